@@ -1,0 +1,54 @@
+"""Fast, fused convolution and inner product, in float, int8 and 4 bits, on your own arrays."""
+
+from plugdnn.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    LayoutError,
+    NoAlgorithmError,
+    PerformanceWarning,
+    ShapeError,
+)
+from plugdnn.operators.post_ops import Binary, Eltwise
+from plugdnn.planning.function import Function, operator
+from plugdnn.planning.listing import algos, plugins
+from plugdnn.planning.options import options
+from plugdnn.planning.plan import Plan
+from plugdnn.tensors.dtypes import (
+    DType,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    qint4,
+    qint8,
+    qint32,
+    quint4,
+    quint8,
+    uint8,
+)
+from plugdnn.tensors.tensor import Spec, Tensor
+
+__version__ = "0.1.0"
+
+conv = Function("conv")
+conv_transpose = Function("conv_transpose")
+conv_backward_data = Function("conv_backward_data")
+conv_backward_weights = Function("conv_backward_weights")
+inner_product = Function("inner_product")
+inner_product_backward_data = Function("inner_product_backward_data")
+inner_product_backward_weights = Function("inner_product_backward_weights")
+matmul = Function("matmul")
+relayout = Function("relayout")
+
+__all__ = [
+    "ArgumentError", "Binary", "DType", "DTypeError", "DeviceError", "Eltwise", "Error",
+    "LayoutError", "NoAlgorithmError", "PerformanceWarning", "Plan", "ShapeError", "Spec", "Tensor",
+    "algos", "bfloat16", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose",
+    "float16", "float32", "float64", "inner_product", "inner_product_backward_data",
+    "inner_product_backward_weights", "int8", "int32", "matmul", "operator", "options", "plugins",
+    "qint4", "qint8", "qint32", "quint4", "quint8", "relayout", "uint8",
+]  # fmt: skip

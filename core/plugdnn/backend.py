@@ -1,0 +1,43 @@
+"""The plugin author's API. A plugin imports this and `plugdnn`, and nothing else of the core."""
+
+from plugdnn.builtin.reference import Reference
+from plugdnn.operators.base import Operator, Problem
+from plugdnn.operators.convolution import Convolution, WeightGradient
+from plugdnn.operators.elementwise import Conversion, Tail, conversion
+from plugdnn.operators.fused import Fused
+from plugdnn.operators.post_ops import PostOp
+from plugdnn.operators.products import MatrixProduct
+from plugdnn.operators.window import Window
+from plugdnn.planning.algorithm import (
+    Algorithm,
+    Context,
+    Kernel,
+    Launch,
+    Native,
+    Setup,
+    Stage,
+    Wire,
+    Wrapper,
+)
+from plugdnn.planning.cache import (
+    TuningResult,
+    cache_directory,
+    store_tuning_results,
+    tuning_file,
+    tuning_results,
+)
+from plugdnn.planning.device import Buffer, Device, get_device
+from plugdnn.planning.hooks import BACKEND_VERSION, hookimpl
+from plugdnn.planning.trial import mismatch
+from plugdnn.tensors.layouts import Layout, as_layout
+from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.storage import array_at, values_at
+
+__all__ = [
+    "BACKEND_VERSION", "Algorithm", "Buffer", "Context", "Conversion", "Convolution", "Device",
+    "Fused", "Kernel", "Launch", "Layout", "MatrixProduct", "Native", "Operand", "Operator",
+    "PostOp", "Problem", "Reference", "Setup", "Stage", "Tail", "TuningResult", "WeightGradient",
+    "Window", "Wire", "Wrapper", "array_at", "as_layout", "cache_directory", "conversion",
+    "get_device", "hookimpl", "mismatch", "store_tuning_results", "tuning_file", "tuning_results",
+    "values_at",
+]  # fmt: skip

@@ -1,0 +1,67 @@
+"""The built-in plugin: dtypes, layout names, operators, the CPU, the reference and the wrappers."""
+
+from collections.abc import Iterator
+
+from plugdnn.builtin import lowering, wrappers
+from plugdnn.builtin.cpu import Cpu
+from plugdnn.builtin.reference import Reference
+from plugdnn.operators import convolution, elementwise, products
+from plugdnn.operators.base import Operator
+from plugdnn.operators.fused import FusedOperator
+from plugdnn.planning.algorithm import Algorithm
+from plugdnn.planning.device import Device
+from plugdnn.planning.hooks import hookimpl
+from plugdnn.tensors import dtypes
+
+OPERATORS: list[Operator] = [
+    convolution.Conv(),
+    convolution.ConvTranspose(),
+    convolution.ConvBackwardData(),
+    convolution.ConvBackwardWeights(),
+    products.InnerProduct(),
+    products.InnerProductBackwardData(),
+    products.InnerProductBackwardWeights(),
+    products.Matmul(),
+    elementwise.Relayout(),
+    elementwise.Epilogue(),
+]
+
+
+@hookimpl
+def plugdnn_operators() -> list[Operator]:
+    return OPERATORS
+
+
+@hookimpl
+def plugdnn_dtypes() -> list[dtypes.DType | dtypes.QuantisedFamily]:
+    return [
+        v for v in vars(dtypes).values() if isinstance(v, dtypes.DType | dtypes.QuantisedFamily)
+    ]
+
+
+@hookimpl
+def plugdnn_layouts() -> dict[str, str]:
+    blocked = {f"NCHW{block}": f"NCHW{block}c" for block in (4, 8, 16, 32, 64)}
+    return blocked | {"CHWN4": "CHWN4c", "NCHW44": "NCHW4c"}
+
+
+@hookimpl
+def plugdnn_devices() -> list[type[Device]]:
+    return [Cpu]
+
+
+@hookimpl
+def plugdnn_algos() -> Iterator[Algorithm]:
+    for operator in OPERATORS:
+        yield Reference(operator.name)
+        if operator.name != "relayout":
+            yield wrappers.Relayout(operator.name)
+        if operator.name not in ("relayout", "epilogue"):
+            yield wrappers.Widen(operator.name, "bfloat16")
+            yield wrappers.Widen(operator.name, "float16")
+        if isinstance(operator, FusedOperator) and "z" in operator.inputs:
+            yield wrappers.PostOps(operator.name)
+    yield wrappers.Group()
+    yield wrappers.Ungroup()
+    yield lowering.DataGradientAsTranspose()
+    yield lowering.InnerProductAsConv()

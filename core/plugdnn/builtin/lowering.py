@@ -1,0 +1,73 @@
+"""Wrappers that pose one operator as another, on the same memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from plugdnn.operators.base import Problem
+from plugdnn.operators.convolution import Convolution
+from plugdnn.operators.fused import Fused
+from plugdnn.operators.window import Window
+from plugdnn.planning.algorithm import Context, Native, Stage, Wire, Wrapper
+from plugdnn.tensors.layouts import Layout
+from plugdnn.tensors.operand import Operand
+
+
+class DataGradientAsTranspose(Wrapper):
+    name = "generic.conv_backward_data.transpose"
+    summary = "Runs the data gradient as the transposed convolution that it is"
+
+    def penalty(self, problem: Problem) -> float:
+        return 1
+
+    def native(self, problem: Problem, context: Context) -> None:
+        return None
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout]:
+        return dict.fromkeys(free, Layout.channels_last(problem.x.rank))
+
+    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+        inputs = (("x", problem.x), *problem.inputs[1:])
+        transposed = replace(problem, operator="conv_transpose", inputs=inputs)
+        return [Stage("main", transposed, {"x": Wire("dy")}, main=True)]
+
+
+class InnerProductAsConv(Wrapper):
+    name = "generic.inner_product.conv"
+    summary = "Runs an inner product as a 1x1 convolution over all of x's features"
+
+    def native(self, problem: Problem, context: Context) -> Native:
+        operands = problem.operands
+        wide = {n: o.dtype.name.replace("int4", "int8") for n, o in operands.items()}
+        wide["w"] = wide["x"] if problem.x.dtype.is_float else wide["w"]
+        if problem.x.rank == 2:
+            return Native(dtypes=wide)
+        # Features flatten alike in x and w if both lie in one order.
+        order = Layout((0, *(axis for axis in problem.x.layout.order if 0 < axis < problem.x.rank)))
+        return Native({"x": order, "w": order}, wide)
+
+    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+        assert isinstance(problem, Fused)
+        conv = Convolution(
+            operator="conv",
+            inputs=problem.inputs,
+            outputs=problem.outputs,
+            device=problem.device,
+            post_ops=problem.post_ops,
+            window=Window(kernel=(1,), stride=(1,), padding=((0, 0),), dilation=(1,)),
+        )
+        return [Stage("main", conv.map(_as_image), main=True)]
+
+
+def _as_image(operand: Operand) -> Operand:
+    """(N, features...) as (N, C, 1), channels last."""
+    if operand.rank == 1:
+        return operand
+    features = math.prod(operand.shape[1:])
+    step = operand.logical_strides[1] if operand.rank == 2 else operand.itemsize
+    image = operand.viewed((operand.shape[0], features, 1), (operand.logical_strides[0], step, 0))
+    return image.relabelled(Layout.channels_last(3)) or image

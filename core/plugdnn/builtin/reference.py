@@ -1,0 +1,43 @@
+"""The algorithm that runs an operator's own NumPy definition."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from plugdnn.operators.base import Problem
+from plugdnn.planning.algorithm import Algorithm, Context, Kernel, Launch, Setup
+from plugdnn.planning.registry import registry
+from plugdnn.tensors import storage
+
+
+class Reference(Algorithm):
+    """Register `Reference(name)` beside a new operator, and it runs on the CPU in any layout."""
+
+    summary = "The definition, in NumPy with float64 sums: slow, and right for every problem"
+    priority = 0
+    last_resort = True
+
+    def __init__(self, operator: str) -> None:
+        self.name = f"reference.{operator}.numpy"
+
+    def native(self, problem: Problem, context: Context) -> None:
+        return None
+
+    def build(self, setup: Setup) -> Kernel:
+        return _ReferenceKernel()
+
+
+class _ReferenceKernel(Kernel):
+    def bind(self, problem: Problem) -> Launch:
+        reference = registry().operators[problem.operator].reference
+
+        def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
+            values = {
+                name: storage.values_at(at[name], operand) for name, operand in problem.inputs
+            }
+            with np.errstate(all="ignore"):
+                results = reference(problem, values)
+            for name, operand in problem.outputs:
+                storage.array_at(at[name], operand)[...] = storage.pack(results[name], operand)
+
+        return launch

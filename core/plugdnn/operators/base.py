@@ -1,0 +1,158 @@
+"""Problem, which says what is to be computed, and Operator, which gives it its meaning."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from plugdnn.tensors.dtypes import DType, Values
+from plugdnn.tensors.operand import Operand
+
+
+@dataclass(frozen=True, kw_only=True)
+class Problem:
+    """An operator's operands and parameters, with no data. Subclasses add the parameters.
+
+    Selection and tuning see only its `form`, in which scales and zero points are stand-ins.
+    """
+
+    operator: str
+    inputs: tuple[tuple[str, Operand], ...]
+    outputs: tuple[tuple[str, Operand], ...]  # the first is named "out"
+    device: str = "cpu"
+
+    @cached_property
+    def operands(self) -> Mapping[str, Operand]:
+        return dict(self.inputs + self.outputs)
+
+    @property
+    def x(self) -> Operand:
+        """The first input, whatever its name."""
+        return self.inputs[0][1]
+
+    @property
+    def out(self) -> Operand:
+        return self.outputs[0][1]
+
+    @property
+    def operations(self) -> int:
+        """Arithmetic operations, a multiply-add counting as two."""
+        return self.out.size
+
+    @property
+    def weight_groups(self) -> int | None:
+        """The groups into which a layout with G splits the weights, if the problem says."""
+        return None
+
+    @property
+    def is_empty(self) -> bool:
+        return any(operand.size == 0 for operand in self.operands.values())
+
+    def with_operands(self, **changed: Operand) -> Self:
+        return replace(
+            self,
+            inputs=tuple((name, changed.get(name, old)) for name, old in self.inputs),
+            outputs=tuple((name, changed.get(name, old)) for name, old in self.outputs),
+        )
+
+    def map(self, change: Callable[[Operand], Operand]) -> Self:
+        return self.with_operands(**{name: change(old) for name, old in self.operands.items()})
+
+    def form(self) -> Self:
+        return self.map(lambda operand: replace(operand, dtype=operand.dtype.form()))
+
+    def batch_slice(self, start: int, count: int) -> tuple[Self, dict[str, int]] | None:
+        """Part of the batch, with each operand's byte offset, if it can be computed by itself."""
+        if not all(operand.batched for _, operand in self.outputs):
+            return None
+        parts, offsets = {}, dict.fromkeys(self.operands, 0)
+        for name, operand in self.operands.items():
+            if operand.batched:
+                if (part := operand.sliced(0, start, count)) is None:
+                    return None
+                parts[name], offsets[name] = part
+        return self.with_operands(**parts), offsets
+
+    def padded_channels(self, in_multiple: int, out_multiple: int) -> Self | None:
+        """The same problem on channels padded with real zeros, if it has such a form."""
+        return self if in_multiple == out_multiple == 1 else None
+
+    def __str__(self) -> str:
+        """All of its form, in a text that stays the same between runs."""
+        operands = (f"{name}: {operand}" for name, operand in self.operands.items())
+        own = fields(self)[len(fields(Problem)) :]
+        parameters = (f"{f.name}={getattr(self, f.name)}" for f in own if f.repr)
+        return f"{self.operator}({'; '.join([*operands, *parameters])})"
+
+
+class Operator(ABC):
+    """What an operator means. Users call it through `dnn.operator(name)`."""
+
+    name: str
+    inputs: tuple[str, ...]  # the parameters of `describe` that are tensors
+    constants: tuple[str, ...] = ()  # the inputs that a plan copies, when they are given as data
+    weights: tuple[str, ...] = ()  # the operands whose axes are O and I, not N and C
+    templates: tuple[str, ...] = ()  # parameters that take a shape, or a tensor of that shape
+    aliases: Mapping[str, str] = {}  # other names for out_dtype and out_layout
+
+    # describe(x, ..., **parameters) -> Problem. Its signature is the one that users call, with an
+    # Operand for each tensor. It checks shapes and gives outputs their default dtype and layout.
+    describe: Callable[..., Problem]
+
+    def validate(self, problem: Any) -> None:
+        """Check dtypes, once the user's choices for the output are in."""
+        return
+
+    def at_batch(self, parameters: Mapping[str, Any], batch: int) -> Mapping[str, Any]:
+        """A plan's parameters for a call with this batch size."""
+        return parameters
+
+    def output_dtype(self, problem: Any, wanted: DType) -> DType:
+        """How a dtype that the user asks for applies to the output."""
+        return wanted
+
+    @abstractmethod
+    def reference(self, problem: Any, values: Mapping[str, Values]) -> Mapping[str, Values]:
+        """The outputs for these inputs: all stored values, unpacked, in logical order."""
+
+    def with_sample_scales(self, problem: Any, rng: np.random.Generator) -> Problem:
+        """A problem of this form whose scales suit random data, for checking and timing."""
+        result: Problem = problem.map(lambda operand: sample_scales(operand, rng, 0.03))
+        return result
+
+    def allowed_levels(self, problem: Any) -> int:
+        """By how much an exact algorithm's integer outputs may differ from the reference's."""
+        return 0
+
+
+def sample_scales(operand: Operand, rng: np.random.Generator, typical: float) -> Operand:
+    dtype = operand.dtype
+    if not dtype.is_quantised:
+        return operand
+    shape = () if dtype.axis is None else (operand.shape[dtype.axis],)
+    scale = (typical * rng.uniform(0.7, 1.4, shape)).astype(np.float32)[()]
+    middle = (dtype.lowest + dtype.highest + 1) // 2
+    zero_point = ((middle + rng.integers(1, 4, shape)) * dtype.has_zero_point).astype(np.int32)
+    return replace(
+        operand,
+        dtype=replace(dtype, scale=scale, zero_point=zero_point if shape else int(zero_point)),
+    )
+
+
+def batched(operand: Operand) -> Operand:
+    return replace(operand, batched=True)
+
+
+def named(**operands: Operand | None) -> tuple[tuple[str, Operand], ...]:
+    """A Problem's inputs or outputs, less those that are absent."""
+    return tuple((name, operand) for name, operand in operands.items() if operand is not None)
+
+
+def by(sizes: Iterable[int]) -> str:
+    """Sizes as people write them: 3x3."""
+    return "x".join(map(str, sizes))

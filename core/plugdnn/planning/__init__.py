@@ -1,0 +1,1 @@
+"""From a Problem to a running Plan: plugins, selection, tuning and binding."""

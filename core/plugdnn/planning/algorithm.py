@@ -1,0 +1,178 @@
+"""The Algorithm contract: what a plugin implements to run a Problem."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from plugdnn.operators.base import Problem
+from plugdnn.planning.device import Device
+from plugdnn.planning.options import Options
+from plugdnn.tensors.layouts import Layout
+
+# launch(at, workspace, stream): `at` holds each operand's address by name, and is read-only.
+# The workspace is aligned to 16 bytes and holds anything. at["z"] may equal at["out"].
+Launch: TypeAlias = Callable[[Mapping[str, int], int, int], object]
+
+
+class Context(NamedTuple):
+    device: Device
+    options: Options
+
+
+@dataclass(frozen=True)
+class Native:
+    """The form in which an algorithm wants its operands.
+
+    The core objects on its behalf to any other, and generic.*.relayout converts to it.
+    An operand without an entry in `layouts` has any strides, but no blocks and no nibbles.
+    """
+
+    layouts: Mapping[str, Layout | str] = field(default_factory=dict)  # dense in these
+    dtypes: Mapping[str, str] = field(default_factory=dict)  # wider types, as {"x": "qint8"}
+    alignment: int = 1  # of the operands in `layouts`, at most 16
+    in_channels: int = 1  # multiples to which a convolution's channels are padded
+    out_channels: int = 1
+
+
+class Setup(NamedTuple):
+    """What a kernel is built from. Here the problem has its real scales and zero points."""
+
+    problem: Problem
+    variant: str
+    context: Context
+    constants: Mapping[str, int]  # the addresses of the constant operands, which hold their data
+
+
+class Kernel(ABC):
+    """An algorithm, compiled and packed for one problem. Many threads may use it at once."""
+
+    # Constants of which it keeps a copy. The plan frees those, and leaves them out of `at`.
+    packed: Collection[str] = ()
+
+    @abstractmethod
+    def bind(self, problem: Problem) -> Launch:
+        """The function that runs this problem. The plan keeps it for later calls.
+
+        The problem is never empty, and the algorithm has no objection to it. It may differ from
+        the one built for in its batch size, and in the strides, alignment, scales and zero points
+        of operands that are not constant: a zero point of 0 may become any other.
+        """
+
+
+class Algorithm(ABC):
+    """One way to run one operator. Until `build`, it sees only the form of a problem."""
+
+    name: str  # <plugin>.<operator>.<technique>
+    summary = ""
+    device: str | None = "cpu"  # a kind of device, or None for any
+    priority = 50  # the reference has 0, general fallbacks about 20, and tuned kernels 50 and up
+    reproducible = True
+    exact = True
+    last_resort = False  # The tuner passes over it, unless it ranks first or all others fail.
+
+    @property
+    def operator(self) -> str:
+        return self.name.split(".")[1]
+
+    def unavailable(self) -> str | None:
+        """Why this machine cannot run it. Must not load a GPU or framework library."""
+        return None
+
+    def native(self, problem: Problem, context: Context) -> Native | None:
+        """The form that it needs, or None if it reads every layout, stride and alignment."""
+        return Native()
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout | str]:
+        """Layouts for the operands in `free`, which were given as "any"."""
+        native = self.native(problem, context)
+        return native.layouts if native else {}
+
+    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+        """Every reason, beyond `native`, why it cannot run this problem, with the value seen."""
+        yield from ()
+
+    def rank(self, problem: Problem, context: Context) -> float:
+        """How well it suits this problem, at most `priority`. Untuned, the highest is chosen."""
+        return self.priority
+
+    def variants(self, problem: Problem, context: Context) -> Iterable[str]:
+        """Its tiles or engines for this problem, best guess first."""
+        return ("",)
+
+    def variant_objections(self, problem: Problem, variant: str, context: Context) -> Iterator[str]:
+        """Why a variant that was named or stored cannot run this problem."""
+        offered = list(self.variants(problem, context))
+        if variant not in offered:
+            listed = ", ".join(filter(None, offered)) or "none"
+            yield f"has no variant {variant!r} here; it offers {listed}"
+
+    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+        """Bytes of scratch memory for one run."""
+        return 0
+
+    def remark(self, problem: Problem, variant: str, context: Context) -> str:
+        """What `explain` should add about how it would run this problem."""
+        return ""
+
+    def precompile(self, problem: Problem, variants: Sequence[str], context: Context) -> None:
+        """The tuner is about to build all these variants: a chance to compile in parallel."""
+        return
+
+    @abstractmethod
+    def build(self, setup: Setup) -> Kernel:
+        """Compile and pack. The core synchronises the device before and after."""
+
+
+class Wire(NamedTuple):
+    """Where a stage's operand lies. A `source` that is not an operand names a scratch buffer."""
+
+    source: str
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One sub-problem of a Wrapper. An operand without a wire is the wrapper's of that name.
+
+    A stage whose inputs are all constant runs once, when the plan is built.
+    """
+
+    key: str  # the same whatever the batch size and strides; stages that share one share a form
+    problem: Problem
+    wires: Mapping[str, Wire] = field(default_factory=dict)
+    main: bool = False  # the wrapper ranks by what runs its main stages
+    algo: str | None = None
+
+    @property
+    def is_constant(self) -> bool:
+        return all(operand.constant for _, operand in self.problem.inputs)
+
+    def wire(self, name: str) -> Wire:
+        return self.wires.get(name) or Wire(name)
+
+
+class Wrapper(Algorithm):
+    """An algorithm made of sub-problems, which are selected and tuned like any other."""
+
+    device = None
+    priority = 10
+
+    def penalty(self, problem: Problem) -> float:
+        """How far it ranks below its main stage."""
+        return 5
+
+    def distinct_stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+        """One stage for each key: enough for selection, where `stages` would be very many."""
+        return self.stages(problem, variant, context)
+
+    @abstractmethod
+    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+        """The sub-problems, in order. Called with the problem's form, and with its real scales."""
+
+    def build(self, setup: Setup) -> Kernel:
+        raise TypeError(f"{self.name} is built from its stages")

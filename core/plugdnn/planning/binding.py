@@ -1,0 +1,164 @@
+"""The last stretch of a call: allocate, check for overlap, launch. Everything else is settled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from plugdnn.errors import ArgumentError, LayoutError, NoAlgorithmError
+from plugdnn.operators.base import Problem
+from plugdnn.planning.request import describe
+from plugdnn.planning.steps import Step, bind_in_chunks
+from plugdnn.tensors import storage
+from plugdnn.tensors.layouts import Layout
+from plugdnn.tensors.libraries import Library, library_of
+from plugdnn.tensors.operand import ALIGNMENT, Operand
+from plugdnn.tensors.tensor import Tensor, key_of, operand_of
+
+_OVERLAP_EFFORT = 100_000
+
+
+class Binding:
+    """Runs all calls whose tensors look alike. `tensors` are one such call's, by operand name."""
+
+    def __init__(
+        self, step: Step, problem: Problem, tensors: Mapping[str, Any], layout_given: bool
+    ) -> None:
+        first = tensors[problem.inputs[0][0]]
+        library = library_of(_array(first))
+        self._step = step  # It owns memory that the launch reads.
+        self._operands = dict(problem.operands)
+        room = step.context.options.workspace_limit
+        if "workspace" in tensors:
+            self._operands["workspace"] = _workspace_operand(tensors["workspace"], step, problem)
+            room = self._operands["workspace"].nbytes
+        self._launch, needed = _bind_within(step, problem, room)
+        self._stream = library.stream(problem.device)
+        self._address = library.address
+        self._new_workspace = None
+        if needed and "workspace" not in tensors:
+            self._new_workspace = library.allocator(
+                (needed,), (0,), np.dtype(np.uint8), problem.device
+            )
+        self._results = [
+            (name, *_result_maker(operand, first, library, problem.device, layout_given))
+            for name, operand in problem.outputs
+            if name not in tensors
+        ]
+        written = [name for name in ("out", "workspace") if name in tensors]
+        self._claims = [(name, library_of(_array(tensors[name])).claim) for name in written]
+        # Two operands can overlap only if the distance between their addresses is within bounds.
+        self._bounds = [
+            (target, other, self._operands[target].span[0] - self._operands[other].span[1],
+             self._operands[target].span[1] - self._operands[other].span[0])
+            for target in written
+            for other in tensors
+            if other != target and self._operands[other].size and self._operands[target].size
+        ]  # fmt: skip
+        z, out = problem.operands.get("z"), problem.out
+        same = z and z.dtype.bits == out.dtype.bits and z.relabelled(out.layout)
+        self._z_may_be_out = bool(same and same.strides == out.strides)
+
+    def run(self, at: dict[str, int], out: Any, workspace: Any) -> Any:
+        """`at` has the addresses of the given tensors, and gains those of the rest."""
+        if self._claims:
+            for target, other, lowest, highest in self._bounds:
+                if lowest < at[other] - at[target] < highest:
+                    self._check_overlap(target, other, at)
+            for name, claim in self._claims:
+                written = out if name == "out" else workspace
+                claim(written._array if type(written) is Tensor else written)
+        if self._new_workspace is not None:
+            workspace = self._new_workspace()
+            scratch = self._address(workspace)
+        else:
+            scratch = 0 if workspace is None else at.pop("workspace")
+        if not self._results:
+            self._launch(at, scratch, self._stream())
+            return out
+        arrays = []
+        for name, allocate, _ in self._results:
+            arrays.append(array := allocate())
+            at[name] = self._address(array)
+        self._launch(at, scratch, self._stream())
+        if out is None and len(arrays) == 1:
+            present = self._results[0][2]
+            return array if present is None else present(array)
+        results = (p(a) if p else a for a, (_, _, p) in zip(arrays, self._results, strict=True))
+        return tuple(results) if out is None else (out, *results)
+
+    def _check_overlap(self, target: str, other: str, at: Mapping[str, int]) -> None:
+        if (target, other) == ("out", "z") and at["z"] == at["out"] and self._z_may_be_out:
+            return
+        # The views are never read, so they may as well describe a GPU's memory.
+        views = (storage.array_at(at[name], self._operands[name]) for name in (target, other))
+        if np.may_share_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type, misc]
+            raise LayoutError(
+                f"{target} overlaps {other} in memory. Only z may be the very same array as out; "
+                f"give {target} memory of its own."
+            )
+
+
+def _array(value: Any) -> Any:
+    return value.array if isinstance(value, Tensor) else value
+
+
+def _workspace_operand(workspace: Any, step: Step, problem: Problem) -> Operand:
+    operand = describe(workspace, "workspace", step.context.device, problem.inputs[0][0])
+    if operand.strides is not None or (operand.size and operand.alignment < ALIGNMENT):
+        raise LayoutError(
+            f"the workspace must be contiguous and aligned to {ALIGNMENT} bytes; got {operand}. "
+            "Pass a freshly allocated array."
+        )
+    return operand
+
+
+def _bind_within(
+    step: Step, problem: Problem, room: int | None
+) -> tuple[Callable[..., object], int]:
+    """Bind, taking the batch a planned batch at a time if the whole is too much at once."""
+    planned = step.choice.problem.x
+    can_cut = planned.batched and problem.x.shape[0] > planned.shape[0]
+    try:
+        bound = step.bind(problem)
+    except NoAlgorithmError:
+        if not can_cut or not (chunked := bind_in_chunks(step, problem, planned.shape[0])):
+            raise
+        bound = chunked
+    if room is not None and bound.workspace > room and can_cut:
+        bound = bind_in_chunks(step, problem, planned.shape[0]) or bound
+    if room is not None and bound.workspace > room:
+        raise ArgumentError(
+            f"this call needs {bound.workspace} bytes of workspace, but workspace= or "
+            f"workspace_limit allows {room}. Allow more, or pass tensors laid out as planned."
+        )
+    return bound
+
+
+def _result_maker(
+    out: Operand, first: Any, library: Library, device: str, layout_given: bool
+) -> tuple[Callable[[], Any], Callable[[Any], Any] | None]:
+    """How to allocate a result, and how to present it once it is written."""
+    as_tensor = (
+        isinstance(first, Tensor) or layout_given or out.dtype.is_quantised or not out.is_plain
+    )
+    shown = out.layout if as_tensor else Layout.logical(out.rank)
+    follows_tensor = isinstance(first, Tensor) and out.is_plain and not layout_given
+    # A strided Tensor's result names its axes as it does, and lies in memory as it does.
+    if follows_tensor and operand_of(first).layout == out.layout != first.layout:
+        shown = first.layout.lettered(out.layout.for_weights)
+    axes = tuple(range(len(out.array_shape)))
+    if shown != out.layout:
+        axes = tuple(out.layout.order.index(axis) for axis in shown.order)
+    allocate = library.allocator(out.array_shape, axes, out.dtype.storage, device)
+    finish = library.finish
+    if not as_tensor:
+        return allocate, finish
+    described = replace(out.dense(shown), batched=False)
+    key = key_of(described)
+    return allocate, lambda array: Tensor._known(
+        finish(array) if finish else array, library, described, key
+    )

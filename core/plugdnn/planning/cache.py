@@ -1,0 +1,125 @@
+"""Tuning results that outlive the process. A cache that fails costs time, never a result."""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from plugdnn.planning.registry import registry
+
+if TYPE_CHECKING:
+    from plugdnn.planning.algorithm import Context
+    from plugdnn.planning.selection import Query
+
+FORMAT_VERSION = 1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS results (
+    device TEXT NOT NULL, versions TEXT NOT NULL, options TEXT NOT NULL, problem TEXT NOT NULL,
+    algo TEXT NOT NULL, seconds REAL NOT NULL,
+    PRIMARY KEY (device, versions, options, problem)
+)"""
+_KEY = "device = ? AND versions = ? AND options = ? AND problem = ?"
+_LOCK_WAIT_SECONDS = 20
+
+
+class TuningResult(NamedTuple):
+    device: str
+    versions: str
+    options: str
+    problem: str
+    algo: str
+    seconds: float
+
+
+def cache_directory() -> Path:
+    """Where tuning results and compiled kernels are kept. It may not exist, or be writable."""
+    if chosen := os.environ.get("PLUGDNN_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("plugdnn")
+
+
+def tuning_file() -> Path:
+    return cache_directory() / f"tuning-v{FORMAT_VERSION}.sqlite"
+
+
+def _read(statement: str, parameters: tuple[str, ...] = ()) -> list[Any]:
+    path = tuning_file()
+    if not os.path.exists(path):
+        return []
+    import sqlite3
+
+    try:
+        with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS)) as database:
+            return database.execute(statement, parameters).fetchall()
+    except sqlite3.Error:
+        return []
+
+
+def tuning_results() -> list[TuningResult]:
+    """All that is stored, for every device."""
+    return [TuningResult(*row) for row in _read("SELECT * FROM results ORDER BY 1, 2, 4, 3")]
+
+
+def store_tuning_results(results: list[TuningResult]) -> bool:
+    """Add results, all or none, replacing any with the same key. Returns whether that worked."""
+    import sqlite3
+
+    path = tuning_file()
+    for _ in range(2):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS)) as database, database:
+                database.execute("BEGIN IMMEDIATE")
+                database.execute(_SCHEMA)
+                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+                database.executemany("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)", results)
+        except (OSError, sqlite3.OperationalError):  # read-only, full or locked
+            return False
+        except sqlite3.DatabaseError:
+            with suppress(OSError):
+                path.replace(path.with_suffix(".damaged"))
+        else:
+            return True
+    return False
+
+
+class TuningCache:
+    """The results for one device and set of options."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    @cached_property
+    def _versions(self) -> str:
+        return " ".join(f"{p.name}={p.version}" for p in registry().plugins if not p.error)
+
+    def _key(self, query: Query) -> tuple[str, str, str, str]:
+        device, options = self._context
+        terms = {
+            "algo": query.algo,
+            "workspace_limit": query.limit,
+            "reproducible": options.reproducible,
+            "exact": options.exact,
+            "allow_tf32": options.allow_tf32,
+            "accumulation": options.accumulation,
+            "threads": options.threads if device.kind == "cpu" else None,
+            "inside": ",".join(sorted(query.inside)) or None,
+        }
+        written = " ".join(f"{name}={value}" for name, value in terms.items() if value is not None)
+        return device.description, self._versions, written, str(query.problem)
+
+    @cached_property
+    def _exists(self) -> bool:
+        return os.path.exists(tuning_file())
+
+    def lookup(self, query: Query) -> str | None:
+        rows = self._exists and _read(f"SELECT algo FROM results WHERE {_KEY}", self._key(query))
+        return str(rows[0][0]) if rows else None
+
+    def store(self, query: Query, label: str, seconds: float) -> None:
+        store_tuning_results([TuningResult(*self._key(query), label, seconds)])

@@ -1,0 +1,105 @@
+"""The Device contract, and finding a device by its name."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from plugdnn.errors import DeviceError
+from plugdnn.planning.registry import registry
+from plugdnn.tensors.dtypes import Values
+from plugdnn.tensors.libraries import Library, library_named
+
+
+class Buffer(NamedTuple):
+    """Bytes on a device. They stay valid while `array` lives."""
+
+    array: Any
+    address: int
+
+
+class Device(ABC):
+    """Memory, ordering and timing for one processor. Kernels see addresses and stream handles."""
+
+    kind: ClassVar[str]
+    array_module: ClassVar[str]  # whose arrays hold its memory: "numpy" or "cupy"
+    cache_bytes = 0  # Timing rotates over buffers until they outgrow this.
+
+    def __init__(self, index: int) -> None:
+        """Raises DeviceError if the machine has no such device."""
+        self.index = index
+        self.name = f"{self.kind}:{index}"
+
+    @classmethod
+    def default_index(cls) -> int:
+        """The device that the bare kind, such as "cuda", stands for."""
+        return 0
+
+    @property
+    def library(self) -> Library:
+        return library_named(self.array_module)
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """The hardware and its driver. Tuning results are valid where this is the same."""
+
+    @abstractmethod
+    def upload(self, values: Values) -> Any:
+        """An array on this device with these values, ready for any stream."""
+
+    @abstractmethod
+    def copy(self, target: int, source: int, nbytes: int, stream: int = 0) -> None:
+        """Copy bytes between two addresses on this device."""
+
+    @abstractmethod
+    def seconds(self, runs: Sequence[Callable[[int], object]]) -> float:
+        """The time of one run. Each takes a stream; they do the same work on different buffers."""
+
+    def allocate(self, nbytes: int) -> Buffer:
+        """Uninitialised memory that outlives a call, as for packed weights."""
+        array = self.library.allocator((nbytes,), (0,), np.dtype(np.uint8), self.name)()
+        return Buffer(array, self.library.address(array))
+
+    def synchronize(self) -> None:
+        """Wait for all work on the device."""
+        return
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether work on this stream is being recorded into a graph."""
+        return False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def device_name(device: object) -> str:
+    """The usual spelling of a device's name, which may be a torch.device."""
+    name = str(device).strip().lower()
+    if not re.fullmatch(r"[a-z_][a-z0-9_]*(:[0-9]{1,4})?", name):
+        raise DeviceError(f'{device!r} is not a device. Write "cpu", "cuda" or "cuda:1".')
+    return "cpu" if name == "cpu:0" else name
+
+
+def get_device(device: object) -> Device:
+    kind, _, index = device_name(device).partition(":")
+    known = registry().devices
+    if kind not in known:
+        failed = "".join(
+            f" Plugin {p.name} failed: {p.error}" for p in registry().plugins if p.error
+        )
+        raise DeviceError(
+            f"no installed plugin serves the device {kind!r}; there is only {', '.join(known)}. "
+            f"Install its backend, or move the data to one of those.{failed}"
+        )
+    return _open(known[kind], int(index) if index else known[kind].default_index())
+
+
+@cache
+def _open(kind: type[Device], index: int) -> Device:
+    return kind(index)

@@ -1,0 +1,141 @@
+"""Plan: an operator that is chosen, compiled and packed once, and then run many times."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+from plugdnn.errors import ArgumentError, DTypeError, ShapeError
+from plugdnn.operators.base import Problem
+from plugdnn.planning import planner
+from plugdnn.planning.binding import Binding
+from plugdnn.planning.request import Request
+from plugdnn.tensors.tensor import Spec, glance
+
+MOST_BINDINGS = 256
+
+
+class Plan:
+    """Call it as `plan(x, z=None, out=None, workspace=None)`, with any Spec operands by name.
+
+    It takes any batch size, and activations with other scales or zero points. Tensors that are
+    laid out otherwise than `inputs` says are converted on the way, at a cost.
+    """
+
+    problem: Problem  # what it was planned for
+    algo: str  # `name` or `name:variant`; as algo=, it selects the same kernel again
+    steps: list[str]  # all that it runs, wrappers' children included
+    workspace_bytes: int  # for the planned shapes
+    inputs: Mapping[str, Spec]  # what a call passes, in the layouts that were chosen
+    output: Spec
+
+    def __init__(self, request: Request) -> None:
+        self._layout_given = request.out_layout is not None
+        request, operands = planner.plan_operands(request)
+        self.problem = problem = request.problem(operands)
+        self._step, self._buffers = planner.build(request, problem)
+        self._constants = {name: buffer.address for name, buffer in self._buffers.items()}
+        self._fixed = {name: operand for name, operand in operands.items() if operand.constant}
+        self._first = request.first
+        self._bindings: dict[Hashable, Binding] = {}
+        # The plan keeps none of the caller's arrays alive.
+        self._request = replace(
+            request.without_tensors(),
+            out_dtype=problem.out.dtype if "out" in operands else request.out_dtype,
+        )
+        self.algo, self.steps = self._step.choice.label, self._step.labels
+        self.workspace_bytes = self._step.bind(planner.nonempty(problem)).workspace
+        passed = {n: o for n, o in operands.items() if not o.constant and n != "out"}
+        specs = {
+            n: Spec(
+                o.shape, o.dtype, o.layout.lettered(n in request.operator.weights), problem.device
+            )
+            for n, o in passed.items()
+        }
+        self.inputs = MappingProxyType(specs)
+        self.output = Spec(problem.out.shape, problem.out.dtype, problem.out.layout, problem.device)
+
+    def __call__(
+        self, x: Any = None, *, out: Any = None, workspace: Any = None, **named: Any
+    ) -> Any:
+        at = self._constants.copy()
+        if x is None:
+            x = named.pop(self._first, None)
+        key, at[self._first] = glance(x, self._first)
+        if out is not None:
+            named["out"] = out
+        if workspace is not None:
+            named["workspace"] = workspace
+        for name, value in named.items():
+            if value is not None:
+                seen, at[name] = glance(value, name)
+                key = key, name, seen, value is out
+        binding = self._bindings.get(key)
+        if binding is None:
+            binding = self._bind(
+                {self._first: x} | {n: v for n, v in named.items() if v is not None}
+            )
+            if len(self._bindings) >= MOST_BINDINGS:
+                self._bindings.clear()
+            self._bindings[key] = binding
+        return binding.run(at, out, workspace)
+
+    def _bind(self, tensors: dict[str, Any]) -> Binding:
+        passed = {name: value for name, value in tensors.items() if name != "workspace"}
+        if (names := set(passed) - {"out"}) != set(self.inputs):
+            raise ArgumentError(
+                f"this plan takes {', '.join(self.inputs)}; got {', '.join(sorted(names))}. "
+                "To pass an operand at run time, plan with a dnn.Spec for it (for z, an array too)."
+            )
+        request = self._request
+        operands = request.operands(passed)
+        for name, spec in self.inputs.items():
+            given = operands[name]
+            if given.dtype.name != spec.dtype.name:
+                raise DTypeError(
+                    f"this plan takes {name} in {spec.dtype.name}; got {given.dtype.name}. "
+                    "Convert it with dnn.relayout, describe it with dnn.Tensor, or plan again."
+                )
+            if given.rank != len(spec.shape) or given.shape[1:] != spec.shape[1:]:
+                raise ShapeError(
+                    f"this plan takes {name} of shape {spec.shape}, with any batch size; got "
+                    f"{given.shape}. Make another plan for that shape."
+                )
+        if "out" not in operands:
+            request = replace(request, out_layout=self.problem.out.layout)
+        else:
+            request = replace(request, out_layout=None)
+        if batch := operands[self._first].shape[:1]:
+            request = replace(
+                request, parameters=request.operator.at_batch(request.parameters, *batch)
+            )
+        problem = request.problem(operands | self._fixed)
+        self._check_like_planned(problem)
+        return Binding(self._step, problem, tensors, self._layout_given)
+
+    def _check_like_planned(self, problem: Problem) -> None:
+        for name, given in problem.operands.items():
+            planned = self.problem.operands[name]
+            fixed_from = int(planned.batched or given.batched)
+            if given.shape[fixed_from:] != planned.shape[fixed_from:]:
+                raise ShapeError(
+                    f"this plan has {name} of shape {planned.shape}; this call needs "
+                    f"{given.shape}. Only the batch size may change: make another plan."
+                )
+            # Activations may change their scale. Weights' scales may be built into the kernel.
+            is_weights = name in self._request.operator.constants and name != "bias"
+            same = (
+                given.dtype == planned.dtype
+                if is_weights
+                else given.dtype.name == planned.dtype.name
+            )
+            if not same or given.dtype.axis != planned.dtype.axis:
+                raise DTypeError(
+                    f"this plan has {name} in {planned.dtype}; this call has {given.dtype}. "
+                    "Match it, or make another plan."
+                )
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.algo} for {self.problem}>"

@@ -1,0 +1,135 @@
+"""Finds the plugins, once, and holds what they bring."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from plugdnn.operators.base import Operator
+    from plugdnn.planning.algorithm import Algorithm
+    from plugdnn.planning.device import Device
+    from plugdnn.tensors.dtypes import DType, QuantisedFamily
+
+
+@dataclass(frozen=True)
+class PluginInfo:
+    """A plugin that was found. `error` is None, or why it did not load."""
+
+    name: str
+    version: str
+    error: str | None = None
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.plugins: list[PluginInfo] = []
+        self.operators: dict[str, Operator] = {}
+        self.layouts: dict[str, str] = {}
+        self.dtypes: dict[str, DType | QuantisedFamily] = {}
+        self.algorithms: dict[str, Algorithm] = {}
+        self.devices: dict[str, type[Device]] = {}
+        self.owners: dict[tuple[str, str], str] = {}  # (table, name) -> plugin
+
+    def load(self, name: str, version: str, load: Callable[[], object]) -> None:
+        """Add all that a plugin brings, or none of it and the reason."""
+        try:
+            offered = self._offers(name, load())
+        except (Exception, SystemExit) as error:
+            self.plugins.append(PluginInfo(name, version, f"{type(error).__name__}: {error}"))
+            return
+        for (table, key), value in offered.items():
+            getattr(self, table)[key] = value
+            self.owners[table, key] = name
+        self.plugins.append(PluginInfo(name, version))
+
+    def _offers(self, name: str, plugin: object) -> dict[tuple[str, str], Any]:
+        import pluggy
+
+        from plugdnn.planning import hooks
+
+        wanted = getattr(plugin, "BACKEND_VERSION", 1)
+        if wanted != hooks.BACKEND_VERSION:
+            raise ImportError(
+                f"it is written for version {wanted} of plugdnn.backend, and this is version "
+                f"{hooks.BACKEND_VERSION}. Upgrade the older of the two."
+            )
+        # One manager a plugin, so that a hook that raises takes no other plugin with it.
+        manager = pluggy.PluginManager(hooks.PROJECT)
+        manager.add_hookspecs(hooks)
+        manager.register(plugin, name)
+        manager.check_pending()
+        hook = manager.hook
+        entries = [
+            *(
+                ("layouts", k.upper(), v)
+                for found in hook.plugdnn_layouts()
+                for k, v in found.items()
+            ),
+            *(("dtypes", item.name, item) for item in _flat(hook.plugdnn_dtypes())),
+            *(("operators", item.name, item) for item in _flat(hook.plugdnn_operators())),
+            *(("devices", item.kind, item) for item in _flat(hook.plugdnn_devices())),
+            *(("algorithms", _checked_name(item), item) for item in _flat(hook.plugdnn_algos())),
+        ]
+        offered: dict[tuple[str, str], Any] = {}
+        for table, key, value in entries:
+            if (table, key) in offered or (table, key) in self.owners:
+                owner = self.owners.get((table, key), name)
+                raise ValueError(
+                    f"duplicate name {key}: plugin {owner} already has it. Rename one."
+                )
+            offered[table, key] = value
+        return offered
+
+    def algorithms_for(self, operator: str) -> list[Algorithm]:
+        """By falling priority, then by name, so that import order never matters."""
+        found = (a for a in self.algorithms.values() if a.operator == operator)
+        return sorted(found, key=lambda algorithm: (-algorithm.priority, algorithm.name))
+
+
+def _flat(results: Iterable[Iterable[Any]]) -> list[Any]:
+    return [item for result in results for item in result]
+
+
+def _checked_name(algorithm: Algorithm) -> str:
+    if isinstance(algorithm, type):
+        raise TypeError(f"plugdnn_algos must give instances; got the class {algorithm.__name__}.")
+    if algorithm.name.count(".") != 2 or ":" in algorithm.name:
+        raise ValueError(f"{algorithm.name!r} is not of the form <plugin>.<operator>.<technique>.")
+    return algorithm.name
+
+
+_lock = threading.RLock()
+_loading: Registry | None = None
+_loaded: Registry | None = None
+
+
+def registry() -> Registry:
+    """The registry. A plugin that asks while it is being imported sees those before it."""
+    global _loading, _loaded
+    if _loaded is not None:
+        return _loaded
+    with _lock:
+        if _loading is None:
+            _loading = Registry()
+            try:
+                _discover(_loading)
+            except BaseException:
+                _loading = None
+                raise
+            _loaded = _loading
+        return _loading
+
+
+def _discover(found: Registry) -> None:
+    from importlib.metadata import entry_points
+
+    from plugdnn import __version__
+    from plugdnn.planning.hooks import PROJECT
+
+    found.load("builtin", __version__, lambda: import_module("plugdnn.builtin"))
+    for entry in sorted(entry_points(group=PROJECT), key=lambda entry: entry.name):
+        found.load(entry.name, entry.dist.version if entry.dist else "unknown", entry.load)

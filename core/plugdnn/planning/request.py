@@ -1,0 +1,200 @@
+"""A call's arguments, checked and sorted into tensors, parameters and options."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from plugdnn.errors import ArgumentError, DeviceError, DTypeError, LayoutError, ShapeError
+from plugdnn.operators.base import Operator, Problem
+from plugdnn.operators.fused import as_list, binary_name
+from plugdnn.operators.post_ops import Binary
+from plugdnn.planning.algorithm import Context
+from plugdnn.planning.device import Device, get_device
+from plugdnn.planning.options import OPTION_NAMES, current_options
+from plugdnn.tensors.dtypes import DType, as_dtype
+from plugdnn.tensors.layouts import Layout, as_layout
+from plugdnn.tensors.libraries import find_library, library_of
+from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.tensor import Spec, Tensor, as_tensor, fit_dtype, operand_of
+
+OUTPUT_KEYWORDS = ("out", "out_dtype", "out_layout", "workspace")
+
+
+@cache
+def signature_of(operator: Operator) -> inspect.Signature:
+    return inspect.signature(operator.describe)
+
+
+@dataclass(frozen=True)
+class Request:
+    operator: Operator
+    parameters: Mapping[str, Any]  # for `describe`; its tensors are put in by `problem`
+    tensors: Mapping[str, Any]  # as they were given, by operand name, "out" among them
+    out_dtype: DType | None
+    out_layout: str | None
+    context: Context
+
+    @property
+    def first(self) -> str:
+        return self.operator.inputs[0]
+
+    def without_tensors(self) -> Request:
+        parameters = {n: value for n, value in self.parameters.items() if n not in self.tensors}
+        if parameters.get("post_ops") is not None:
+            parameters["post_ops"] = [
+                Binary(item.name, None) if isinstance(item, Binary) else item
+                for item in parameters["post_ops"]
+            ]
+        return replace(self, parameters=parameters, tensors={})
+
+    def operands(self, tensors: Mapping[str, Any]) -> dict[str, Operand]:
+        """Checked descriptions of tensors for this call."""
+        found = {}
+        for name, value in tensors.items():
+            # A bare `out` holds whatever dtype was asked for, and so does z when it is that array.
+            is_out = value is tensors.get("out") and not isinstance(value, Tensor | Spec)
+            found[name] = describe(value, name, self.context.device, self.first)
+            if (
+                is_out
+                and self.out_dtype
+                and self.out_dtype.storage == found[name].dtype.storage
+                and self.out_dtype.bits >= 8
+            ):
+                found[name] = replace(found[name], dtype=self.out_dtype)
+        return found
+
+    def problem(self, operands: Mapping[str, Operand]) -> Problem:
+        """The valid problem that these operands pose."""
+        operator, parameters = self.operator, dict(self.parameters)
+        parameters |= {name: operands[name] for name in operator.inputs if name in operands}
+        if parameters.get("post_ops") is not None:
+            names = map(binary_name, range(len(operands)))
+            parameters["post_ops"] = [
+                Binary(item.name, operands[next(names)]) if isinstance(item, Binary) else item
+                for item in parameters["post_ops"]
+            ]
+        problem = replace(operator.describe(**parameters), device=self.context.device.name)
+        problem = problem.with_operands(**self._outputs(problem, operands.get("out")))
+        lettered = {
+            name: replace(operand, layout=operand.layout.lettered(name in operator.weights))
+            for name, operand in problem.operands.items()
+        }
+        problem = problem.with_operands(**lettered)
+        operator.validate(problem)
+        return problem
+
+    def _outputs(self, problem: Problem, given: Operand | None) -> dict[str, Operand]:
+        out = problem.out
+        if given and given.shape != out.shape:
+            raise ShapeError(
+                f"out has shape {given.shape}, but the result has {out.shape}. A bare array is in "
+                "logical order; to name its axes, pass dnn.Tensor(out, layout)."
+            )
+        asked = self.out_dtype or (given.dtype if given else out.dtype)
+        dtype = fit_dtype(self.operator.output_dtype(problem, asked), out.shape)
+        layout = out.layout if self.out_layout is None else as_layout(self.out_layout, out.rank)
+        if given:
+            if self.operator.output_dtype(problem, given.dtype).along(dtype.axis or 0) != dtype:
+                raise DTypeError(
+                    f"out is {given.dtype}, but the result is {dtype}. Make them agree."
+                )
+            if self.out_layout is not None and given.dense().relabelled(layout) != given.dense(
+                layout
+            ):
+                raise LayoutError(
+                    f"out lies in {given.layout}, but {layout} was asked for. Make them agree."
+                )
+            _check_writable_once(given)
+            out = replace(given, dtype=dtype, batched=out.batched)
+        else:
+            groups = problem.weight_groups if layout.grouped else 1
+            if groups is None:
+                raise LayoutError(
+                    f"layout {layout} splits the output channels. Say how, with groups=."
+                )
+            layout.split(out.shape, groups)
+            out = replace(out, dtype=dtype, layout=layout, groups=groups)
+        # Further outputs, such as a bias gradient, follow the first in dtype.
+        others = {
+            n: replace(o, dtype=dtype)
+            for n, o in problem.outputs[1:]
+            if o.dtype == problem.out.dtype
+        }
+        return {"out": out, **others}
+
+
+def describe(value: Any, name: str, device: Device, first: str) -> Operand:
+    """The Operand of an array, Tensor or Spec, which must be on this device."""
+    if isinstance(value, Spec):
+        layout = (
+            value.layout if isinstance(value.layout, Layout) else Layout.logical(len(value.shape))
+        )
+        operand, where = Operand(value.shape, value.dtype, layout), value.device
+    else:
+        tensor = as_tensor(value, name)
+        library_of(tensor.array).check_usable(tensor.array, name)
+        operand, where = operand_of(tensor), tensor.device
+    if where not in (device.name, device.kind):
+        anchor = "the plan" if name == first else first
+        raise DeviceError(
+            f"{name} is on {where}, but {anchor} is on {device}. plugdnn moves no data unasked: "
+            f'use dnn.Tensor({name}).to("{device}"), or your array library\'s own way.'
+        )
+    return operand
+
+
+def _check_writable_once(out: Operand) -> None:
+    reach = out.itemsize
+    for stride, size in sorted(zip(map(abs, out.array_strides), out.array_shape, strict=True)):
+        if size > 1 and stride < reach and out.size:
+            raise LayoutError(
+                f"out's elements overlap one another (strides {out.array_strides} for shape "
+                f"{out.array_shape}). Pass an array that is not broadcast."
+            )
+        reach += stride * (size - 1)
+
+
+def parse_call(operator: Operator, args: tuple[Any, ...], keywords: Mapping[str, Any]) -> Request:
+    kwargs = dict(keywords)
+    changes = {name: kwargs.pop(name) for name in OPTION_NAMES if name in kwargs}
+    options = current_options.get().updated(changes).resolved()
+    output = {name: kwargs.pop(name, None) for name in OUTPUT_KEYWORDS}
+    signature = signature_of(operator)
+    try:
+        parameters = dict(signature.bind(*args, **kwargs).arguments)
+    except TypeError as error:
+        known = ", ".join([*signature.parameters, *OUTPUT_KEYWORDS, *OPTION_NAMES])
+        raise ArgumentError(f"{operator.name}(): {error}. It takes {known}.") from None
+    for alias, name in operator.aliases.items():
+        if (value := parameters.pop(alias, None)) is not None:
+            if output[name] is not None:
+                raise ArgumentError(f"{alias} and {name} are the same argument. Give only one.")
+            output[name] = value
+
+    required = (n for n in operator.inputs if signature.parameters[n].default is not None)
+    tensors = dict.fromkeys(required)
+    tensors |= {n: parameters[n] for n in operator.inputs if parameters.get(n) is not None}
+    if parameters.get("post_ops") is not None:
+        parameters["post_ops"] = items = as_list(parameters["post_ops"])
+        binaries = (item.tensor for item in items if isinstance(item, Binary))
+        tensors |= {binary_name(index): tensor for index, tensor in enumerate(binaries)}
+    if output["out"] is not None:
+        tensors["out"] = output["out"]
+    first_name = operator.inputs[0]
+    first = tensors[first_name]
+    device = get_device((first if isinstance(first, Spec) else as_tensor(first, first_name)).device)
+    for name in operator.templates:
+        value = parameters[name]
+        if isinstance(value, Tensor | Spec) or (find_library(value) and value.ndim > 1):
+            value = value.detach() if hasattr(value, "detach") else value
+            parameters[name] = describe(value, name, device, first_name)
+
+    out_dtype = None if output["out_dtype"] is None else as_dtype(output["out_dtype"])
+    out_layout = output["out_layout"]
+    if isinstance(out_layout, str) and out_layout.strip().lower() == "any":
+        out_layout = None
+    return Request(operator, parameters, tensors, out_dtype, out_layout, Context(device, options))

@@ -1,0 +1,221 @@
+"""Choosing an algorithm and a variant for a problem, and for each of its sub-problems."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from plugdnn.errors import NoAlgorithmError
+from plugdnn.operators.base import Problem
+from plugdnn.planning import fitting
+from plugdnn.planning.algorithm import Algorithm, Context, Stage, Wrapper
+from plugdnn.planning.cache import TuningCache
+from plugdnn.planning.registry import registry
+
+
+class Query(NamedTuple):
+    """A problem's form, and the terms on which it is to be solved."""
+
+    problem: Problem
+    algo: str | None = None
+    limit: int | None = None
+    # The wrappers above it. None may recur, which bounds the search and rules out cycles.
+    inside: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Choice:
+    algorithm: Algorithm
+    variant: str
+    problem: Problem
+    rank: float
+    workspace: int
+    children: Mapping[str, Choice] = field(default_factory=dict)  # by stage key
+    main: Choice | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.algorithm.name}:{self.variant}" if self.variant else self.algorithm.name
+
+    @property
+    def is_last_resort(self) -> bool:
+        return self.algorithm.last_resort or (self.main is not None and self.main.is_last_resort)
+
+    @property
+    def innermost(self) -> Choice:
+        return self.main.innermost if self.main else self
+
+
+class Verdict(NamedTuple):
+    """An algorithm's choices for a problem, best first, or else its objections."""
+
+    algorithm: Algorithm
+    choices: list[Choice]
+    objections: list[str]
+
+
+def problem_objections(algorithm: Algorithm, problem: Problem, context: Context) -> list[str]:
+    return [
+        *algorithm.objections(problem, context),
+        *fitting.native_objections(problem, algorithm.native(problem, context)),
+    ]
+
+
+def general_objections(algorithm: Algorithm, problem: Problem, context: Context) -> Iterator[str]:
+    """Those that no change of layout would answer."""
+    options = context.options
+    if algorithm.device not in (None, context.device.kind):
+        yield f"runs on {algorithm.device}; the data is on {context.device}"
+    elif reason := algorithm.unavailable():
+        yield reason
+    if options.reproducible and not algorithm.reproducible:
+        yield "may give other bits on each run; allow that with reproducible=False"
+    named = algorithm.name in (options.algo or "").lower().split(":")
+    if options.exact and not (
+        algorithm.exact or named or (problem.out.dtype.is_float and problem.x.dtype.is_float)
+    ):
+        yield "may be one level off; allow that with exact=False, or by naming it"
+
+
+class Selector:
+    """Chooses by stored tuning results, or else by rank. It runs nothing."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.cache = TuningCache(context)
+        self._chosen: dict[Query, Choice | None] = {}
+
+    def query(self, problem: Problem) -> Query:
+        options = self.context.options
+        return Query(problem.form(), options.algo, options.workspace_limit)
+
+    def require(self, query: Query) -> Choice:
+        if choice := self.choose(query):
+            return choice
+        raise NoAlgorithmError(self._refusal(query))
+
+    def choose(self, query: Query) -> Choice | None:
+        if query not in self._chosen:
+            self._chosen[query] = self.stored(query) or self.decide(query)
+        return self._chosen[query]
+
+    def stored(self, query: Query) -> Choice | None:
+        label = self.cache.lookup(query)
+        return self.decide_by_rank(query._replace(algo=label)) if label else None
+
+    def decide(self, query: Query) -> Choice | None:
+        return self.decide_by_rank(query)
+
+    def decide_by_rank(self, query: Query) -> Choice | None:
+        best: Choice | None = None
+        kind = self.context.device.kind
+        ceiling = max(
+            a.priority for a in registry().algorithms.values() if a.device in (kind, None)
+        )
+        for algorithm in self.candidates(query):
+            most: float = algorithm.priority
+            if isinstance(algorithm, Wrapper):
+                most = ceiling - algorithm.penalty(query.problem)
+            if best is None or most > best.rank:
+                for choice in self.assess(algorithm, query).choices[:1]:
+                    best = choice if best is None or choice.rank > best.rank else best
+        return best
+
+    def candidates(self, query: Query) -> list[Algorithm]:
+        pattern = (query.algo or "*").partition(":")[0].strip().lower()
+        return [
+            algorithm
+            for algorithm in registry().algorithms_for(query.problem.operator)
+            if fnmatchcase(algorithm.name.lower(), pattern) and algorithm.name not in query.inside
+        ]
+
+    def verdicts(self, query: Query, every_variant: bool = False) -> list[Verdict]:
+        """Those that apply, best first, then the others."""
+        found = [self.assess(a, query, every_variant) for a in self.candidates(query)]
+        return sorted(found, key=lambda v: -v.choices[0].rank if v.choices else float("inf"))
+
+    def assess(self, algorithm: Algorithm, query: Query, every_variant: bool = False) -> Verdict:
+        problem, context = query.problem, self.context
+        objections = list(general_objections(algorithm, problem, context))
+        if objections := objections or problem_objections(algorithm, problem, context):
+            return Verdict(algorithm, [], objections)
+        problem = fitting.relabelled(problem, algorithm.native(problem, context))
+        variants: Iterable[str]
+        if variant := (query.algo or "").partition(":")[2].strip():
+            if objections := list(algorithm.variant_objections(problem, variant, context)):
+                return Verdict(algorithm, [], objections)
+            variants = [variant]
+        else:
+            variants = algorithm.variants(problem, context)
+        choices = []
+        for variant in variants:
+            outcome = self.resolve(algorithm, variant, query._replace(problem=problem))
+            if isinstance(outcome, str):
+                objections.append(outcome)
+                continue
+            choices.append(outcome)
+            if not every_variant and not isinstance(algorithm, Wrapper):
+                break
+        if choices:
+            return Verdict(algorithm, sorted(choices, key=lambda choice: -choice.rank), [])
+        return Verdict(
+            algorithm, [], list(dict.fromkeys(objections))[:3] or ["has nothing to offer here"]
+        )
+
+    def resolve(self, algorithm: Algorithm, variant: str, query: Query) -> Choice | str:
+        """One variant with its sub-problems chosen, or the objection to it."""
+        problem, context, limit = query.problem, self.context, query.limit
+        if isinstance(algorithm, Wrapper):
+            stages = list(algorithm.distinct_stages(problem, variant, context))
+            own = fitting.scratch_places(problem, [s for s in stages if not s.is_constant])[1]
+        else:
+            stages, own = [], algorithm.workspace(problem, variant, context)
+        if limit is not None and own > limit:
+            return f"needs {own} bytes of workspace; workspace_limit leaves {limit}"
+        if not isinstance(algorithm, Wrapper):
+            return Choice(algorithm, variant, problem, algorithm.rank(problem, context), own)
+
+        children, mains, deepest = {}, [], 0
+        for stage in sorted(stages, key=lambda stage: not stage.main):
+            left = None if limit is None else limit - own
+            child = self._child(stage, left, query.inside | {algorithm.name})
+            if child is None:
+                under = f" in the {left} bytes of workspace left" * (left is not None)
+                return f"found no algorithm for its {stage.problem.operator} step{under}"
+            children[stage.key] = child
+            mains += [child] * stage.main
+            deepest = max(deepest, child.workspace * (not stage.is_constant))
+        main = min(mains or children.values(), key=lambda child: child.rank)
+        rank = main.rank - algorithm.penalty(problem)
+        return Choice(algorithm, variant, problem, rank, own + deepest, children, main)
+
+    def _child(self, stage: Stage, limit: int | None, inside: frozenset[str]) -> Choice | None:
+        if stage.is_constant:
+            return self.decide_by_rank(
+                Query(at_run_time(stage.problem).form(), stage.algo, None, inside)
+            )
+        return self.choose(Query(stage.problem.form(), stage.algo, limit, inside))
+
+    def _refusal(self, query: Query) -> str:
+        operator, verdicts = query.problem.operator, self.verdicts(query)
+        if not verdicts:
+            names = ", ".join(a.name for a in registry().algorithms_for(operator)) or "none"
+            return f"no {operator} algorithm matches algo={query.algo!r}. Those installed: {names}."
+        lines = [f"no algorithm can run {query.problem}:"]
+        lines += [f"  {v.algorithm.name}: {'; '.join(v.objections)}" for v in verdicts]
+        if query.algo and (other := self.decide_by_rank(query._replace(algo=None))):
+            lines.append(f"Answer the objections, or leave algo out: {other.label} can run it.")
+        return "\n".join(lines)
+
+
+def at_run_time(problem: Problem) -> Problem:
+    return problem.map(lambda operand: replace(operand, constant=False))
+
+
+def choose_helper(problem: Problem, context: Context) -> Choice:
+    """For a conversion that the core itself needs: by rank, whatever the user named."""
+    selector = Selector(context._replace(options=replace(context.options, algo=None)))
+    query = Query(problem.form())
+    return selector.decide_by_rank(query) or selector.require(query)

@@ -1,0 +1,215 @@
+"""Building a Choice into kernels, and binding those to the exact operands of a call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from plugdnn.errors import NoAlgorithmError
+from plugdnn.operators.base import Problem
+from plugdnn.operators.elementwise import conversion
+from plugdnn.planning import fitting
+from plugdnn.planning.algorithm import Context, Kernel, Launch, Setup, Stage, Wire, Wrapper
+from plugdnn.planning.device import Buffer
+from plugdnn.planning.selection import Choice, at_run_time, choose_helper, problem_objections
+from plugdnn.tensors.operand import Operand
+
+StageId = tuple[str, int]
+
+
+class Bound(NamedTuple):
+    launch: Launch
+    workspace: int
+
+
+class Step:
+    """A built Choice: a kernel, or the steps of a wrapper's stages."""
+
+    def __init__(
+        self, choice: Choice, problem: Problem, constants: Mapping[str, int], context: Context
+    ) -> None:
+        self.choice, self.context = choice, context
+        problem = _in_layouts_of(choice.problem, problem) or problem
+        self._kernel: Kernel | None = None
+        self._children: dict[StageId, Step] = {}
+        self._constants: dict[str, Buffer] = {}
+        self.packed: Collection[str]
+        if isinstance(choice.algorithm, Wrapper):
+            self._build_stages(choice.algorithm.stages(problem, choice.variant, context), constants)
+        else:
+            self._kernel = choice.algorithm.build(
+                Setup(problem, choice.variant, context, constants)
+            )
+            self.packed = set(self._kernel.packed) & set(constants)
+
+    def _build_stages(self, stages: Sequence[Stage], constants: Mapping[str, int]) -> None:
+        device, known, made, used = self.context.device, dict(constants), {}, set()
+        for stage_id, stage in _numbered(stages):
+            choice = self.choice.children[stage.key]
+            if stage.is_constant:
+                for name, operand in stage.problem.outputs:
+                    made[stage.wire(name).source] = buffer = device.allocate(operand.nbytes)
+                    known[stage.wire(name).source] = buffer.address
+                at = _addresses(stage, stage.problem.operands, known)
+                run_once(at_run_time(stage.problem), at, self.context, choice)
+                continue
+            fixed = [name for name, operand in stage.problem.inputs if operand.constant]
+            child = Step(choice, stage.problem, _addresses(stage, fixed, known), self.context)
+            self._children[stage_id] = child
+            used |= {stage.wire(name).source for name in fixed if name not in child.packed}
+        device.synchronize()  # Packing may still be reading the buffers that are about to be freed.
+        self._constants = {source: buffer for source, buffer in made.items() if source in used}
+        self.packed = set(constants) - used
+
+    @property
+    def labels(self) -> list[str]:
+        """All that it runs."""
+        below = (label for child in self._children.values() for label in child.labels)
+        return [self.choice.label, *below]
+
+    def bind(self, problem: Problem) -> Bound:
+        """Bind to a problem like the planned one, converting operands that lie differently."""
+        planned, context = self.choice.problem, self.context
+        if problem.is_empty:
+            return _bind_empty(problem, context)
+        fitted = _in_layouts_of(planned, problem)
+        if fitted and not self._objections(fitted):
+            return self._bind_fitted(fitted)
+        if problem.operator == "relayout":  # It packs nothing, so another algorithm does as well.
+            return helper_step(problem, context).bind(problem)
+        dense = {
+            name: replace(
+                operand.dense(planned.operands[name].layout), groups=planned.operands[name].groups
+            )
+            for name, operand in problem.operands.items()
+            if not operand.constant
+        }
+        inner = problem.with_operands(**dense)
+        if objections := self._objections(inner):
+            raise NoAlgorithmError(
+                f"this plan runs {self.choice.label}, which cannot take the call: "
+                f"{'; '.join(objections)}. Make a plan for these operands."
+            )
+        return _bind_stages(
+            problem, fitting.staged(problem, inner), {("main", 0): self}, {}, context
+        )
+
+    def _objections(self, problem: Problem) -> list[str]:
+        form = problem.form()
+        if form == self.choice.problem:
+            return []
+        return problem_objections(self.choice.algorithm, form, self.context)
+
+    def _bind_fitted(self, problem: Problem) -> Bound:
+        algorithm, variant, context = self.choice.algorithm, self.choice.variant, self.context
+        if self._kernel is not None:
+            workspace = algorithm.workspace(problem.form(), variant, context)
+            return Bound(self._kernel.bind(problem), workspace)
+        assert isinstance(algorithm, Wrapper)
+        stages = algorithm.stages(problem, variant, context)
+        return _bind_stages(problem, stages, self._children, self._constants, context)
+
+
+def helper_step(problem: Problem, context: Context) -> Step:
+    return Step(choose_helper(problem, context), problem, {}, context)
+
+
+def run_once(
+    problem: Problem, at: Mapping[str, int], context: Context, choice: Choice | None = None
+) -> None:
+    """Run a problem that has no constants, and wait for it. For use while a plan is built."""
+    step = Step(choice or choose_helper(problem, context), problem, {}, context)
+    launch, workspace_bytes = step.bind(problem)
+    workspace = context.device.allocate(workspace_bytes)
+    launch(at, workspace.address, 0)
+    context.device.synchronize()
+
+
+def _in_layouts_of(planned: Problem, problem: Problem) -> Problem | None:
+    renamed = {}
+    for name, operand in problem.operands.items():
+        if (same := operand.relabelled(planned.operands[name].layout)) is None:
+            return None
+        renamed[name] = same
+    return problem.with_operands(**renamed)
+
+
+def _numbered(stages: Sequence[Stage]) -> Iterator[tuple[StageId, Stage]]:
+    seen: Counter[str] = Counter()
+    for stage in stages:
+        yield (stage.key, seen[stage.key]), stage
+        seen[stage.key] += 1
+
+
+def _addresses(stage: Stage, names: Collection[str], known: Mapping[str, int]) -> dict[str, int]:
+    return {name: known[stage.wire(name).source] + stage.wire(name).offset for name in names}
+
+
+def _bind_stages(
+    problem: Problem,
+    stages: Sequence[Stage],
+    built: Mapping[StageId, Step],
+    constants: Mapping[str, Buffer],
+    context: Context,
+) -> Bound:
+    running = [stage for stage in stages if not stage.is_constant]
+    scratch, own = fitting.scratch_places(problem, running)
+    parts, deepest = [], 0
+    for stage_id, stage in _numbered(running):
+        step = built.get(stage_id) or helper_step(stage.problem, context)
+        bound = step.bind(stage.problem)
+        wires = [(n, *stage.wire(n)) for n in stage.problem.operands if n not in step.packed]
+        parts.append((bound.launch, wires, step))  # A step owns memory that its launch reads.
+        deepest = max(deepest, bound.workspace)
+
+    def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
+        places = dict(at)
+        for source, buffer in constants.items():
+            places[source] = buffer.address
+        for source, offset in scratch.items():
+            places[source] = workspace + offset
+        for part, wires, _ in parts:
+            part(
+                {name: places[source] + offset for name, source, offset in wires},
+                workspace + own,
+                stream,
+            )
+
+    return Bound(launch, own + deepest)
+
+
+def _bind_empty(problem: Problem, context: Context) -> Bound:
+    """An empty batch leaves nothing to do, but for weight gradients, which are zero."""
+    stages = []
+    for name, out in problem.outputs:
+        if out.size:
+            zeros = Operand((), out.dtype, out.like(()).layout).viewed(out.shape, (0,) * out.rank)
+            fill = conversion(zeros, out, problem.device)
+            stages.append(Stage(name, fill, {"x": Wire("zero"), "out": Wire(name)}))
+    device = context.device
+    zero = device.upload(np.zeros(16, np.uint8)) if stages else None
+    constants = {"zero": Buffer(zero, device.library.address(zero))} if stages else {}
+    return _bind_stages(problem, stages, {}, constants, context)
+
+
+def bind_in_chunks(step: Step, problem: Problem, chunk: int) -> Bound | None:
+    """Run `chunk` items of the batch at a time, or give None if the batch cannot be cut so."""
+    batch, parts = problem.x.shape[0], []
+    bound: dict[Problem, Bound] = {}
+    for start in range(0, batch, chunk):
+        if (cut := problem.batch_slice(start, min(chunk, batch - start))) is None:
+            return None
+        part, offsets = cut
+        if part not in bound:
+            bound[part] = step.bind(part)
+        parts.append((bound[part].launch, offsets))
+
+    def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
+        for part, offsets in parts:
+            part({name: address + offsets[name] for name, address in at.items()}, workspace, stream)
+
+    return Bound(launch, max(each.workspace for each in bound.values()))

@@ -1,0 +1,169 @@
+"""Random data for a problem, on its device, to check and time candidates against the reference."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+
+from plugdnn.operators.base import Problem
+from plugdnn.planning.algorithm import Context
+from plugdnn.planning.device import Buffer
+from plugdnn.planning.registry import registry
+from plugdnn.planning.selection import Choice
+from plugdnn.planning.steps import Step
+from plugdnn.tensors import storage
+from plugdnn.tensors.dtypes import DType, Values
+from plugdnn.tensors.libraries import NUMPY
+from plugdnn.tensors.operand import ALIGNMENT, Operand
+
+# The most by which a float result may differ from the reference's, as a relative 2-norm.
+TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 1e-3, "bfloat16": 8e-3}
+TF32_TOLERANCE = 1e-3
+_POOL = 1_000_003  # Random values are repeated with this period, a prime, to fill large buffers.
+_CHECKED_WHOLE = 1e7  # operations; beyond this only the first and last of the batch are checked
+_MOST_COPIES = 16
+_POISON = 0x7B
+
+
+def mismatch(
+    actual: Values, expected: Values, dtype: DType, levels: int = 0, tolerance: float = 0.0
+) -> str | None:
+    """How a result differs from the reference's by more than is allowed, or None.
+
+    Integers may be `levels` apart. Floats have their type's tolerance, or this one if it is wider.
+    """
+    if actual.shape != expected.shape:
+        return f"the shape is {actual.shape}, not {expected.shape}"
+    got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+    if not dtype.is_float:
+        gaps = np.abs(got - wanted)
+        wrong = int(np.count_nonzero(gaps > levels))
+        return f"{wrong} of {gaps.size} values differ, by up to {gaps.max():.0f}" if wrong else None
+    finite = np.isfinite(wanted)
+    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
+        return "an infinity or NaN is missing"
+    error = np.linalg.norm(got[finite] - wanted[finite])
+    scale = float(np.linalg.norm(wanted[finite]))
+    allowed = max(tolerance, TOLERANCES.get(dtype.name, 2.0 ** (-dtype.bits / 2)))
+    if error <= allowed * scale:
+        return None
+    return f"the relative error is {error / max(scale, 1e-300):.2g}, over {allowed:g}"
+
+
+def random_values(dtype: DType, count: int, rng: np.random.Generator) -> Values:
+    """Stored values: unit normal floats, or integers over their whole range (int32: 14 bits)."""
+    drawn = min(count, _POOL)
+    pool: Values
+    if dtype.is_float:
+        pool = rng.standard_normal(drawn, np.float32)
+    else:
+        info = np.iinfo(dtype.storage)
+        pool = rng.integers(max(info.min, -(1 << 13)), min(info.max, 1 << 13), drawn, endpoint=True)
+    return np.resize(pool.astype(dtype.storage), count)
+
+
+class Trial:
+    """Owns every buffer that it uses, so that tuning never touches a caller's arrays."""
+
+    def __init__(self, form: Problem, context: Context) -> None:
+        rng = np.random.default_rng(0)
+        self.operator, self.context = registry().operators[form.operator], context
+        self.problem = problem = self.operator.with_sample_scales(form, rng)
+        self._host = {name: _random_bytes(operand, rng) for name, operand in problem.inputs}
+        self._host |= {n: np.full(_room(out), _POISON, np.uint8) for n, out in problem.outputs}
+        self._first = {name: self._upload(name) for name in problem.operands}
+        moving = [name for name, operand in problem.operands.items() if not operand.constant]
+        total = sum(self._host[name].size for name in moving)
+        copies = min(_MOST_COPIES, -(-3 * context.device.cache_bytes // total))
+        others = ({name: self._duplicate(name) for name in moving} for _ in range(1, copies))
+        self._sets = [self._first, *(self._first | other for other in others)]
+        self._expected = [
+            (part, offsets, self._reference(part, offsets)) for part, offsets in self._parts()
+        ]
+
+    def seconds(self, choice: Choice) -> float:
+        """The time of one run. Raises ArithmeticError if the result is wrong."""
+        device, problem = self.context.device, self.problem
+        at = [self._addresses(buffers) for buffers in self._sets]
+        constants = {name: at[0][name] for name, operand in problem.inputs if operand.constant}
+        for name, _ in problem.outputs:
+            self._first[name].array.fill(_POISON)
+        device.synchronize()
+        step = Step(choice, problem, constants, self.context)
+        launch, workspace_bytes = step.bind(problem)
+        workspace = device.allocate(workspace_bytes)
+        device.synchronize()
+        launch(at[0], workspace.address, 0)
+        device.synchronize()
+        self._check(choice)
+        return device.seconds([partial(launch, each, workspace.address) for each in at])
+
+    def _check(self, choice: Choice) -> None:
+        levels = max(
+            self.operator.allowed_levels(self.problem), not choice.innermost.algorithm.exact
+        )
+        tolerance = TF32_TOLERANCE * self.context.options.allow_tf32
+        for part, offsets, expected in self._expected:
+            for name, operand in part.outputs:
+                start = _origin(self.problem.operands[name]) + offsets[name] + operand.span[0]
+                stored = self._first[name].array[start : start + operand.nbytes]
+                actual = _values(
+                    self.context.device.library.to_numpy(stored), -operand.span[0], operand
+                )
+                if wrong := mismatch(actual, expected[name], operand.dtype, levels, tolerance):
+                    raise ArithmeticError(f"{name} is wrong: {wrong}")
+
+    def _parts(self) -> list[tuple[Problem, dict[str, int]]]:
+        problem = self.problem
+        if problem.operations > _CHECKED_WHOLE and problem.x.batched and problem.x.shape[0] > 2:
+            first, last = problem.batch_slice(0, 1), problem.batch_slice(problem.x.shape[0] - 1, 1)
+            if first and last:
+                return [first, last]
+        return [(problem, dict.fromkeys(problem.operands, 0))]
+
+    def _reference(self, part: Problem, offsets: Mapping[str, int]) -> Mapping[str, Values]:
+        values = {
+            name: _values(
+                self._host[name], _origin(self.problem.operands[name]) + offsets[name], operand
+            )
+            for name, operand in part.inputs
+        }
+        with np.errstate(all="ignore"):
+            return self.operator.reference(part, values)
+
+    def _upload(self, name: str) -> Buffer:
+        array = self.context.device.upload(self._host[name])
+        return Buffer(array, self.context.device.library.address(array))
+
+    def _duplicate(self, name: str) -> Buffer:
+        device, nbytes = self.context.device, self._host[name].size
+        buffer = device.allocate(nbytes)
+        device.copy(buffer.address, self._first[name].address, nbytes)
+        return buffer
+
+    def _addresses(self, buffers: Mapping[str, Buffer]) -> dict[str, int]:
+        return {n: buffers[n].address + _origin(o) for n, o in self.problem.operands.items()}
+
+
+def _origin(operand: Operand) -> int:
+    """Where an operand's first element lies in its buffer, with the alignment that it states."""
+    before = -operand.span[0]
+    return before + -before % ALIGNMENT + operand.alignment % ALIGNMENT
+
+
+def _room(operand: Operand) -> int:
+    return _origin(operand) + operand.span[1]
+
+
+def _random_bytes(operand: Operand, rng: np.random.Generator) -> Values:
+    raw = np.zeros(_room(operand), np.uint8)
+    count = int(np.prod(operand.array_shape))
+    values = random_values(operand.dtype, count, rng).reshape(operand.array_shape)
+    storage.array_at(NUMPY.address(raw) + _origin(operand), operand)[...] = values
+    return raw
+
+
+def _values(raw: Values, offset: int, operand: Operand) -> Values:
+    return storage.values_at(NUMPY.address(raw) + offset, operand).copy()

@@ -1,0 +1,76 @@
+"""Choosing by measurement: sub-problems first, then every candidate that holds them."""
+
+from __future__ import annotations
+
+import logging
+from itertools import groupby
+
+from plugdnn.errors import NoAlgorithmError
+from plugdnn.planning.algorithm import Context, Wrapper
+from plugdnn.planning.selection import Choice, Query, Selector
+from plugdnn.planning.trial import Trial
+
+log = logging.getLogger("plugdnn.tuner")
+
+
+class Tuner(Selector):
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._by_rank = Selector(context)
+        self._failures: list[str] = []
+
+    def require(self, query: Query) -> Choice:
+        if choice := self.choose(query):
+            return choice
+        self._by_rank.require(query)
+        raise NoAlgorithmError(
+            "\n  ".join(
+                [f"every candidate for {query.problem} failed when it was tried:", *self._failures]
+            )
+        )
+
+    def decide(self, query: Query) -> Choice | None:
+        ranked = [c for v in self._by_rank.verdicts(query, every_variant=True) for c in v.choices]
+        if not ranked:
+            return None
+        trial = Trial(query.problem, self.context)
+        likely = [c for c in ranked if not c.is_last_resort or c.rank == ranked[0].rank]
+        timed = self._measure(likely, query, trial)
+        timed = timed or self._measure([c for c in ranked if c not in likely], query, trial)
+        if not timed:
+            return None
+        seconds, best = min(timed, key=lambda pair: pair[0])
+        self.cache.store(query, best.label, seconds)
+        return best
+
+    def _measure(
+        self, choices: list[Choice], query: Query, trial: Trial
+    ) -> list[tuple[float, Choice]]:
+        timed = []
+        for algorithm, group in groupby(choices, key=lambda choice: choice.algorithm):
+            siblings = list(group)
+            try:
+                algorithm.precompile(
+                    siblings[0].problem, [c.variant for c in siblings], self.context
+                )
+            except Exception as error:  # The variant at fault fails again below, by itself.
+                log.debug("%s failed to precompile: %s", algorithm.name, error)
+            for guess in siblings:
+                try:
+                    choice = self._with_tuned_children(guess, query)
+                    timed.append((trial.seconds(choice), choice))
+                    log.info("%s: %.1f us", choice.label, 1e6 * timed[-1][0])
+                except Exception as error:
+                    self._failures.append(f"{guess.label}: {error}")
+                    log.warning("passing over %s for %s: %s", guess.label, query.problem, error)
+        return timed
+
+    def _with_tuned_children(self, guess: Choice, query: Query) -> Choice:
+        if not isinstance(guess.algorithm, Wrapper):
+            return guess
+        outcome = self.resolve(
+            guess.algorithm, guess.variant, query._replace(problem=guess.problem)
+        )
+        if isinstance(outcome, str):
+            raise NoAlgorithmError(outcome)
+        return outcome

@@ -1,0 +1,1 @@
+"""Describing arrays: dtypes, layouts, and the libraries that own the memory."""

@@ -1,0 +1,314 @@
+"""The array libraries whose memory plugdnn reads and allocates. None is imported unasked."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plugdnn.errors import ArgumentError, DeviceError, DTypeError
+from plugdnn.tensors.dtypes import Values
+from plugdnn.tensors.operand import ALIGNMENT, dense_strides
+
+Shape = tuple[int, ...]
+Glance = Callable[[Any], tuple[Hashable, int]]
+CACHE_LINE = 64
+_LOW_BITS = ALIGNMENT - 1
+
+
+class ArrayFacts(NamedTuple):
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: object
+    device: str
+
+
+class Library(ABC):
+    """One kind of array."""
+
+    # Turns a freshly written result into what the user gets, if that is a step of its own.
+    finish: Callable[[Any], Any] | None = None
+
+    @abstractmethod
+    def facts(self, array: Any) -> ArrayFacts: ...
+
+    @abstractmethod
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        """A quick key, equal for arrays with equal facts and alignment, and the address."""
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def allocator(
+        self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
+    ) -> Callable[[], Any]:
+        """Makes uninitialised arrays that are dense in `shape`, then transposed by `axes`."""
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> Values: ...
+
+    def moved(self, array: Any, device: str) -> Any | None:
+        """A copy on another device, if this library has arrays there."""
+        return None
+
+    def stream(self, device: str) -> Callable[[], int]:
+        """Gives the handle of the current stream."""
+        return int
+
+    def check_usable(self, array: Any, name: str) -> None:
+        """Refuse an array on which a result would be silently wrong."""
+        return
+
+    def claim(self, array: Any) -> None:
+        """Refuse an array that must not be written, or note that it is about to be."""
+        return
+
+
+# NumPy's ABI puts the data pointer first in an array. Each public way to it takes over 1 us.
+_pointer_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__
+
+
+class NumPy(Library):
+    def facts(self, array: Any) -> ArrayFacts:
+        if not array.dtype.isnative:
+            raise DTypeError(
+                f"the array's dtype, {array.dtype}, is in another machine's byte order. "
+                f"Convert it with array.astype(numpy.{array.dtype.name})."
+            )
+        return ArrayFacts(array.shape, array.strides, array.dtype, "cpu")
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        address = _pointer_at(id(array) + _DATA_FIELD).value
+        return (type(array), array.shape, array.strides, array.dtype, address & _LOW_BITS), address
+
+    def address(self, array: Any) -> int:
+        return _pointer_at(id(array) + _DATA_FIELD).value
+
+    def allocator(
+        self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
+    ) -> Callable[[], Any]:
+        if (
+            math.prod(shape) * dtype.itemsize > 1 << 14
+        ):  # Below this, aligning costs more than it saves.
+            return lambda: aligned_empty(shape, dtype).transpose(axes)
+        if list(axes) == sorted(axes):
+            return partial(np.empty, shape, dtype)
+        return lambda: np.empty(shape, dtype).transpose(axes)
+
+    def to_numpy(self, array: Any) -> Values:
+        return np.asarray(array)
+
+    def check_usable(self, array: Any, name: str) -> None:
+        if hasattr(array, "mask"):
+            raise DTypeError(f"{name} is a masked array. Pass {name}.filled(0) instead.")
+
+    def claim(self, array: Any) -> None:
+        if not array.flags.writeable:
+            raise ArgumentError("the array to be written is read-only. Pass a writable one.")
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Values:
+    """A host array that starts on a cache line, so that vector accesses do not straddle two."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -NUMPY.address(raw) % CACHE_LINE)
+
+
+def _index(device: str) -> int:
+    return int(device.partition(":")[2])
+
+
+class CuPy(Library):
+    def __init__(self) -> None:
+        self.cupy = import_module("cupy")
+
+    def facts(self, array: Any) -> ArrayFacts:
+        return ArrayFacts(array.shape, array.strides, array.dtype, f"cuda:{array.device.id}")
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        data = array.data
+        address = data.ptr
+        key = self, array.shape, array.strides, array.dtype, data.device_id, address & _LOW_BITS
+        return key, address
+
+    def address(self, array: Any) -> int:
+        address: int = array.data.ptr
+        return address
+
+    def allocator(
+        self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
+    ) -> Callable[[], Any]:
+        cupy, index = self.cupy, _index(device)
+
+        def allocate() -> Any:
+            with cupy.cuda.Device(index):
+                return cupy.empty(shape, dtype).transpose(axes)
+
+        return allocate
+
+    def to_numpy(self, array: Any) -> Values:
+        with array.device:
+            host: Values = array.get()
+        return host
+
+    def stream(self, device: str) -> Callable[[], int]:
+        current, index = self.cupy.cuda.get_current_stream, _index(device)
+        return lambda: current(index).ptr
+
+
+class PyTorch(Library):
+    def __init__(self) -> None:
+        self.torch = import_module("torch")
+
+    def facts(self, array: Any) -> ArrayFacts:
+        if array.is_quantized or array.layout != self.torch.strided or array.is_neg():
+            raise DTypeError(
+                "the PyTorch tensor is quantised, sparse or lazily negated. Pass an ordinary one: "
+                "dnn.Tensor(t.int_repr(), dtype=...), t.to_dense() or t.resolve_neg()."
+            )
+        strides = tuple(stride * array.element_size() for stride in array.stride())
+        return ArrayFacts(tuple(array.shape), strides, array.dtype, str(array.device))
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            self.facts(array)
+            raise
+        refused = (array.requires_grad and self.torch.is_grad_enabled()) or array.is_neg()
+        key = array.shape, array.stride(), array.dtype, array.device, refused, address & _LOW_BITS
+        return key, address
+
+    def address(self, array: Any) -> int:
+        address: int = array.data_ptr()
+        return address
+
+    def allocator(
+        self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
+    ) -> Callable[[], Any]:
+        strides = dense_strides([max(size, 1) for size in shape], 1)
+        return partial(
+            self.torch.empty_strided,
+            [shape[axis] for axis in axes],
+            [strides[axis] for axis in axes],
+            dtype=getattr(self.torch, dtype.name),
+            device=self.torch.device(device),
+        )
+
+    def to_numpy(self, array: Any) -> Values:
+        # By way of integers, because PyTorch does not export bfloat16 to NumPy.
+        same_width = getattr(self.torch, f"int{8 * array.element_size()}")
+        host: Values = array.detach().cpu().view(same_width).numpy()
+        return host.view(str(array.dtype).removeprefix("torch."))
+
+    def moved(self, array: Any, device: str) -> Any | None:
+        return array.to(device)
+
+    def stream(self, device: str) -> Callable[[], int]:
+        if device == "cpu":
+            return int
+        # The public current_stream() takes as long as a kernel launch.
+        return partial(self.torch._C._cuda_getCurrentRawStream, _index(device))
+
+    def check_usable(self, array: Any, name: str) -> None:
+        if array.requires_grad and self.torch.is_grad_enabled():
+            raise ArgumentError(
+                f"{name} requires a gradient, which this call would lose. Use plugdnn.torch for "
+                f"autograd, or pass {name}.detach(), or call it under torch.no_grad()."
+            )
+
+    def claim(self, array: Any) -> None:
+        self.torch.autograd.graph.increment_version(array)
+
+
+class Jax(Library):
+    """JAX arrays are immutable, so results are written in NumPy or CuPy memory and handed over."""
+
+    def __init__(self) -> None:
+        self.jax = import_module("jax")
+        self.finish = self._adopt
+
+    def facts(self, array: Any) -> ArrayFacts:
+        if isinstance(array, self.jax.core.Tracer) or len(array.devices()) != 1:
+            raise DeviceError(
+                "the JAX array is traced or sharded. Call plugdnn outside jit, grad and vmap, "
+                "on an array that lies on one device."
+            )
+        (device,) = array.devices()
+        name = "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+        strides = dense_strides(array.shape, array.dtype.itemsize)
+        return ArrayFacts(array.shape, strides, array.dtype, name)
+
+    def glance(self, array: Any) -> tuple[Hashable, int]:
+        facts = self.facts(array)
+        address = array.block_until_ready().unsafe_buffer_pointer()
+        return (self, facts, address & _LOW_BITS), address
+
+    def address(self, array: Any) -> int:
+        return library_of(array).glance(array)[1]
+
+    def allocator(
+        self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
+    ) -> Callable[[], Any]:
+        if device == "cpu":  # JAX adopts host memory with no copy only if it is aligned.
+            return lambda: aligned_empty(shape, dtype).transpose(axes)
+        return library_named("cupy").allocator(shape, axes, dtype, device)
+
+    def _adopt(self, array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return self.jax.device_put(array, self.jax.devices("cpu")[0], may_alias=True)
+        # JAX cannot know that the kernel reads its buffers, and might free them under it.
+        array.device.synchronize()
+        return self.jax.dlpack.from_dlpack(array if array.flags.c_contiguous else array.copy("C"))
+
+    def to_numpy(self, array: Any) -> Values:
+        return np.asarray(array)
+
+    def moved(self, array: Any, device: str) -> Any | None:
+        kind, _, index = device.partition(":")
+        return self.jax.device_put(array, self.jax.devices(kind)[int(index or 0)])
+
+    def stream(self, device: str) -> Callable[[], int]:
+        return int if device == "cpu" else library_named("cupy").stream(device)
+
+    def claim(self, array: Any) -> None:
+        raise ArgumentError("JAX arrays are immutable. Leave out= out, and use the result.")
+
+
+NUMPY = NumPy()
+_OTHERS = {"torch": ("Tensor", PyTorch), "cupy": ("ndarray", CuPy), "jax": ("Array", Jax)}
+_BY_TYPE: dict[type, Library] = {np.ndarray: NUMPY}
+
+
+@cache
+def library_named(module: str) -> Library:
+    return NUMPY if module == "numpy" else _OTHERS[module][1]()
+
+
+def find_library(value: object) -> Library | None:
+    """The library of an array, or None for any other value."""
+    if library := _BY_TYPE.get(type(value)):
+        return library
+    if isinstance(value, np.ndarray):
+        return _BY_TYPE.setdefault(type(value), NUMPY)
+    for module, (array_type, _) in _OTHERS.items():
+        if isinstance(value, getattr(sys.modules.get(module), array_type, ())):
+            return _BY_TYPE.setdefault(type(value), library_named(module))
+    return None
+
+
+def library_of(array: object, name: str = "the array") -> Library:
+    if library := find_library(array):
+        return library
+    raise DTypeError(
+        f"{name} must be a NumPy, CuPy, PyTorch or JAX array, or a dnn.Tensor; got "
+        f"{type(array).__name__}. Convert it first, as with numpy.asarray(value, numpy.float32)."
+    )

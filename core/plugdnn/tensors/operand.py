@@ -1,0 +1,209 @@
+"""Operand: where each element of a tensor lies in memory, without the memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from plugdnn.tensors.dtypes import DType
+from plugdnn.tensors.layouts import Digit, Layout
+
+ALIGNMENT = 16
+
+
+def alignment_of(address: int) -> int:
+    """The largest power of two, up to ALIGNMENT, that divides an address or offset."""
+    return math.gcd(address, ALIGNMENT)
+
+
+def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One tensor of a Problem.
+
+    `shape` is logical. `strides` are the stored array's, in bytes and in the layout's order, or
+    None if it is dense. `alignment` is that of its address. `groups` goes with a grouped layout.
+    A `constant` is known when the plan is built, and a `batched` operand's first axis is the batch.
+    """
+
+    shape: tuple[int, ...]
+    dtype: DType
+    layout: Layout
+    strides: tuple[int, ...] | None = None
+    alignment: int = ALIGNMENT
+    groups: int = 1
+    constant: bool = False
+    batched: bool = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.storage.itemsize
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `logical_strides` address it: no blocks, no groups, no nibbles."""
+        return self.layout.is_plain and self.dtype.bits >= 8
+
+    @cached_property
+    def digits(self) -> tuple[Digit, ...]:
+        """The stored axes. With 4 bits, index i of the last one is nibble i % 2 of byte i // 2."""
+        return self.layout.digits(self.shape, self.groups)
+
+    @cached_property
+    def array_shape(self) -> tuple[int, ...]:
+        extents = [digit.extent for digit in self.digits]
+        if self.dtype.bits == 4 and extents:
+            extents[-1] = (extents[-1] + 1) // 2
+        return tuple(extents)
+
+    @cached_property
+    def array_strides(self) -> tuple[int, ...]:
+        return self.strides or dense_strides(self.array_shape, self.itemsize)
+
+    @cached_property
+    def logical_strides(self) -> tuple[int, ...]:
+        """Byte strides of a plain operand in logical order, 0 where the size is 1."""
+        by_axis = dict(zip(self.layout.order, self.array_strides, strict=True))
+        return tuple(by_axis[axis] * (size > 1) for axis, size in enumerate(self.shape))
+
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        """The bytes that it touches, as a half-open range relative to its address."""
+        if self.size == 0:
+            return 0, 0
+        reaches = [(n - 1) * s for n, s in zip(self.array_shape, self.array_strides, strict=True)]
+        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + self.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.span[1] - self.span[0]
+
+    @property
+    def is_element_aligned(self) -> bool:
+        return math.gcd(self.alignment, *self.array_strides) % self.itemsize == 0
+
+    def dense(self, layout: Layout | None = None) -> Operand:
+        """The same tensor in fresh memory, in its own layout or another."""
+        layout = self.layout if layout is None else layout.lettered(self.layout.for_weights)
+        return replace(self, layout=layout, strides=None, alignment=ALIGNMENT)
+
+    def like(self, shape: tuple[int, ...], dtype: DType | None = None) -> Operand:
+        """A fresh tensor in this one's memory order, or in logical order if its rank differs."""
+        fits = len(shape) == self.rank and not self.layout.grouped
+        return Operand(
+            shape, dtype or self.dtype, self.layout if fits else Layout.logical(len(shape))
+        )
+
+    def with_strides(self, strides: Sequence[int]) -> Operand:
+        """With these array strides, less what cannot matter, so that like operands are equal."""
+        dense = dense_strides(self.array_shape, self.itemsize)
+        kept = tuple(
+            s if n > 1 else d for n, s, d in zip(self.array_shape, strides, dense, strict=True)
+        )
+        return replace(self, strides=None if kept == dense or self.size == 0 else kept)
+
+    def viewed(self, shape: tuple[int, ...], strides: Sequence[int]) -> Operand:
+        """The same memory as a plain tensor of this shape, with these logical byte strides."""
+        layout = Layout.logical(len(shape)).lettered(self.layout.for_weights)
+        return replace(self, shape=shape, layout=layout).with_strides(strides).in_memory_order()
+
+    def relabelled(self, layout: Layout) -> Operand | None:
+        """The same memory described in another layout, or None if no strides can do that."""
+        layout = layout.lettered(self.layout.for_weights)
+        if layout == self.layout:
+            return self
+        other = replace(self, layout=layout, strides=None)
+        if self.is_plain and layout.is_plain:
+            return other.with_strides([self.logical_strides[axis] for axis in layout.order])
+        comparable = self.dtype.bits >= 8 and self.layout.grouped == layout.grouped
+        return other if comparable and other._addressing() == self._addressing() else None
+
+    def is_dense_in(self, layout: Layout) -> bool:
+        """Whether its bytes lie as that layout would have them, whatever it is called."""
+        relabelled = self.relabelled(layout)
+        return relabelled is not None and relabelled.strides is None
+
+    def in_memory_order(self) -> Operand:
+        """Relabelled so that strides fall along the layout. The present order wins a tie."""
+        if not self.is_plain or self.strides is None:
+            return self
+        strides = [abs(stride) for stride in self.logical_strides]
+        moving = sorted((a for a in self.layout.order if strides[a]), key=lambda a: -strides[a])
+        by_stride = iter(moving)
+        order = next(
+            order
+            for order in (
+                self.layout.order,
+                Layout.logical(self.rank).order,
+                Layout.channels_last(self.rank).order,
+                tuple(next(by_stride) if strides[axis] else axis for axis in self.layout.order),
+            )
+            if [axis for axis in order if strides[axis]] == moving
+        )
+        return self.relabelled(Layout(order)) or self
+
+    def with_unit_axes(self, at: int, count: int) -> Operand:
+        """With axes of size 1 inserted before axis `at`. It must be plain."""
+        shape = (*self.shape[:at], *(1,) * count, *self.shape[at:])
+        strides = (*self.logical_strides[:at], *(0,) * count, *self.logical_strides[at:])
+        axis = self.dtype.axis or 0
+        dtype = self.dtype.along(axis + count * (axis >= at))
+        return replace(self.viewed(shape, strides), dtype=dtype)
+
+    def sliced(self, axis: int, start: int, count: int) -> tuple[Operand, int] | None:
+        """Part of an axis and its byte offset, or None if that would cut a block or a byte."""
+        position = self.layout.order.index(axis)
+        in_bytes = self.dtype.bits == 4 and position == len(self.digits) - 1
+        unit = 2 if in_bytes else self.layout.block(axis)
+        ends_clean = count % unit == 0 or start + count == self.shape[axis]
+        if self.layout.grouped or start % unit or not ends_clean:
+            return None
+        offset = start // unit * self.array_strides[position]
+        part = replace(
+            self,
+            shape=(*self.shape[:axis], count, *self.shape[axis + 1 :]),
+            dtype=self.dtype.channels(start, count) if self.dtype.axis == axis else self.dtype,
+            alignment=math.gcd(self.alignment, offset),
+        )
+        return part.with_strides(self.array_strides), offset
+
+    def _addressing(self) -> list[tuple[int, int, int, int]]:
+        """Each axis's (axis, step, extent, stride) runs, merged: equal for equal memory."""
+        runs: list[tuple[int, int, int, int]] = []
+        for (axis, step, extent), stride in sorted(
+            zip(self.digits, self.array_strides, strict=True)
+        ):
+            if extent == 1:
+                continue
+            if runs and runs[-1][0] == axis and runs[-1][2] * runs[-1][3] == stride:
+                _, step, inner, stride = runs.pop()
+                extent *= inner
+            runs.append((axis, step, extent, stride))
+        return runs
+
+    def __str__(self) -> str:
+        notes = [
+            "x".join(map(str, self.shape)) or "scalar",
+            self.dtype.name,
+            f"per-channel({self.dtype.axis})" * self.dtype.per_channel,
+            "zero-point" * self.dtype.has_zero_point,
+            str(self.layout),
+            f"groups={self.groups}" * self.layout.grouped,
+            f"strides={self.strides}" * (self.strides is not None),
+            f"aligned={self.alignment}" * (self.alignment < ALIGNMENT),
+            "constant" * self.constant,
+        ]
+        return " ".join(filter(None, notes))

@@ -1,0 +1,239 @@
+"""Tensor, which describes an array, and Spec, which describes one that will come later."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from plugdnn.errors import DTypeError, LayoutError, ShapeError
+from plugdnn.planning.device import device_name, get_device
+from plugdnn.tensors import storage
+from plugdnn.tensors.dtypes import DType, Values, as_dtype
+from plugdnn.tensors.layouts import MAX_RANK, Layout, as_layout
+from plugdnn.tensors.libraries import Library, library_of
+from plugdnn.tensors.operand import Operand, alignment_of
+
+MAX_ELEMENTS = 1 << 40
+
+
+def as_shape(shape: Any, name: str = "a shape") -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        raise ShapeError(f"{name} must be a sequence of ints; got {shape!r}.") from None
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"{name} cannot hold negative sizes; got {sizes}.")
+    if len(sizes) > MAX_RANK or math.prod(filter(None, sizes)) > MAX_ELEMENTS:
+        raise ShapeError(
+            f"{name} may have at most {MAX_RANK} axes and 2^40 elements; got {sizes}. "
+            "Check the sizes, or split the work."
+        )
+    return sizes
+
+
+def fit_dtype(dtype: DType, shape: tuple[int, ...]) -> DType:
+    """The dtype with its channel axis counted from the front, once it is seen to fit the shape."""
+    if dtype.bits == 4 and not shape:
+        raise ShapeError("a 4-bit tensor needs an axis to pack along. Reshape the scalar to (1,).")
+    if dtype.axis is None:
+        return dtype
+    count = np.size(dtype.scale)
+    if not -len(shape) <= dtype.axis < len(shape) or shape[dtype.axis] != count:
+        raise DTypeError(
+            f"{dtype.name} has {count} scales along axis {dtype.axis}, but the tensor's shape is "
+            f"{shape}. Give one scale per channel, and set axis= to the channels' axis."
+        )
+    return dtype.along(dtype.axis % len(shape))
+
+
+class Tensor:
+    """An array with its layout and dtype. Making one changes no byte; `relayout` converts.
+
+    `layout` names the array's axes. Pass the logical `shape` when blocks or nibbles hide it.
+    """
+
+    __slots__ = ("_array", "_described", "_key", "_library")
+
+    def __init__(
+        self,
+        array: Any,
+        layout: str | None = None,
+        dtype: object = None,
+        shape: Iterable[int] | None = None,
+    ) -> None:
+        if isinstance(array, Tensor):
+            shape = array.shape if shape is None and layout is None else shape
+            array, layout, dtype = array.array, layout or array.layout, dtype or array.dtype
+        library = library_of(array)
+        facts = library.facts(array)
+        stored = as_dtype(facts.dtype)
+        element = stored if dtype is None else as_dtype(dtype)
+        if element.storage != stored.storage:
+            raise DTypeError(
+                f"{element.name} is stored in a {element.storage} array, but this one holds "
+                f"{stored}. A Tensor changes no byte: to convert, use relayout(x, dtype=...)."
+            )
+        array_shape = as_shape(facts.shape) if layout is None else facts.shape
+        parsed = _layout_of(array_shape, layout)
+        full, groups = _shape_of(array_shape, parsed, element)
+        if shape is None:
+            logical = as_shape(full)
+        else:
+            logical = as_shape(shape)
+            groups = _groups_of(logical, array_shape, as_layout(parsed, len(logical)), groups)
+        described = Operand(logical, fit_dtype(element, logical), parsed, groups=groups)
+        if described.array_shape != array_shape:
+            raise ShapeError(
+                f"a {element.name} tensor of shape {logical} in layout {parsed} is stored as "
+                f"{described.array_shape}, but the array's shape is {array_shape}. "
+                "Give the logical shape: N, C, then space."
+            )
+        self._array, self._library, self._described = array, library, described
+        self._key = key_of(described)
+
+    @staticmethod
+    def _known(array: Any, library: Library, described: Operand, key: Hashable) -> Tensor:
+        """A Tensor of an array that is known to fit, for results."""
+        self = object.__new__(Tensor)
+        self._array, self._library, self._described, self._key = array, library, described, key
+        return self
+
+    @property
+    def array(self) -> Any:
+        return self._array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """N, C, then space; for weights OC, IC / groups, then space."""
+        return self._described.shape
+
+    @property
+    def layout(self) -> Layout:
+        return self._described.layout
+
+    @property
+    def dtype(self) -> DType:
+        return self._described.dtype
+
+    @property
+    def device(self) -> str:
+        return self._library.facts(self._array).device
+
+    def to(self, device: object) -> Tensor:
+        """The tensor on "cpu", "cuda" or "cuda:1". NumPy arrays go to CuPy and back."""
+        target = get_device(device)
+        if target.name == self.device:
+            return self
+        array = self._library.moved(self._array, target.name)
+        if array is None:
+            array = target.upload(self._library.to_numpy(self._array))
+        return Tensor._known(array, library_of(array), self._described, self._key)
+
+    def numpy(self) -> Values:
+        """The stored values on the host, unpacked, in logical order."""
+        return storage.unpack(self._library.to_numpy(self._array), self._described)
+
+    def __reduce__(self) -> tuple[type[Tensor], tuple[object, ...]]:
+        return Tensor, (self.array, self.layout, self.dtype, self.shape)
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self.shape} {self.dtype} {self.layout} on {self.device}>"
+
+
+def key_of(described: Operand) -> Hashable:
+    """What a Tensor adds to its array, in built-in types, which hash and compare quickly."""
+    return described.shape, str(described.layout), described.dtype._key
+
+
+def glance(value: Any, name: str) -> tuple[Hashable, int]:
+    """A quick key, equal for arrays or Tensors that a plan treats alike, and the address."""
+    if type(value) is Tensor:
+        key, address = value._library.glance(value._array)
+        return (key, value._key), address
+    return library_of(value, name).glance(value)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    library_of(value, name)
+    try:
+        return Tensor(value)
+    except DTypeError as error:
+        raise DTypeError(f"{name}: {error}") from None
+
+
+def operand_of(tensor: Tensor) -> Operand:
+    """Where a Tensor's elements lie, with the layout that they have in memory."""
+    library, array = tensor._library, tensor.array
+    placed = replace(tensor._described, alignment=alignment_of(library.glance(array)[1]))
+    return placed.with_strides(library.facts(array).strides).in_memory_order()
+
+
+def _layout_of(array_shape: tuple[int, ...], layout: str | None) -> Layout:
+    if layout is None:
+        return Layout.logical(len(array_shape))
+    rank = None
+    if isinstance(layout, str) and ("x" in layout.lower() or not array_shape):
+        rank = len(array_shape) - len(re.findall("[0-9]+[a-zA-Z]", layout))
+    parsed = as_layout(layout, rank)
+    if (axes := len(parsed.order) + len(parsed.blocks)) != len(array_shape):
+        raise LayoutError(
+            f"layout {parsed} names {axes} axes, but the array's shape is {array_shape}. "
+            "A Tensor's layout says what the array already is: to reorder, use relayout(x, layout)."
+        )
+    return parsed
+
+
+def _shape_of(
+    array_shape: tuple[int, ...], layout: Layout, dtype: DType
+) -> tuple[tuple[int, ...], int]:
+    """The largest logical shape that the array can hold, and its number of groups."""
+    sizes = [0] * len(layout.order)
+    for axis, extent in zip(layout.order, array_shape, strict=False):
+        sizes[axis] = extent * layout.block(axis)
+    if dtype.bits == 4 and sizes and not layout.blocks:
+        sizes[layout.order[-1]] *= 2
+    return ((sizes[0] * sizes[1], *sizes[2:]), sizes[0]) if layout.grouped else (tuple(sizes), 1)
+
+
+def _groups_of(
+    shape: tuple[int, ...], array_shape: tuple[int, ...], layout: Layout, most: int
+) -> int:
+    """The number of groups, where blocks of G leave it open: the most that fit the array."""
+    if not layout.grouped:
+        return 1
+    outer = layout.order.index(1)
+    for groups in range(most, max(most - 2 * layout.block(0), 0), -1):
+        if (
+            shape[0] % groups == 0
+            and layout.digits(shape, groups)[outer].extent <= array_shape[outer]
+        ):
+            return groups
+    return most
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """A tensor without its data. A plan takes it at run time; layout "any" lets the plan choose."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+    layout: Layout | str
+    device: str
+
+    def __init__(
+        self, shape: Iterable[int], dtype: object, layout: str = "any", device: object = "cpu"
+    ) -> None:
+        sizes = as_shape(shape)
+        is_any = isinstance(layout, str) and layout.strip().lower() == "any"
+        object.__setattr__(self, "shape", sizes)
+        object.__setattr__(self, "dtype", fit_dtype(as_dtype(dtype), sizes))
+        object.__setattr__(self, "layout", "any" if is_any else as_layout(layout, len(sizes)))
+        object.__setattr__(self, "device", device_name(device))
