@@ -29,7 +29,7 @@ def _operand_objections(name: str, operand: Operand, native: Native) -> Iterator
         if operand.alignment < native.alignment:
             yield f"needs {name} aligned to {native.alignment} bytes; got {operand.alignment}"
     elif not operand.is_plain:
-        yield f"needs {name} with no blocks or nibbles; got {operand.dtype.name} in {operand.layout}"
+        yield f"needs {name} free of blocks and nibbles; got {operand}"
     if not operand.is_element_aligned:
         yield f"needs {name}'s elements aligned to their size, {operand.itemsize} bytes"
 

@@ -116,7 +116,7 @@ class Request:
                 raise LayoutError(
                     f"layout {layout} splits the output channels. Say how, with groups=."
                 )
-            layout.split(out.shape, groups)
+            layout.axis_sizes(out.shape, groups)
             out = replace(out, dtype=dtype, layout=layout, groups=groups)
         # Further outputs, such as a bias gradient, follow the first in dtype.
         others = {

@@ -84,7 +84,7 @@ class Layout(str):
         """The multiple to which this axis is padded."""
         return math.prod(size for blocked, size in self.blocks if blocked == axis)
 
-    def split(self, shape: tuple[int, ...], groups: int) -> tuple[int, ...]:
+    def axis_sizes(self, shape: tuple[int, ...], groups: int) -> tuple[int, ...]:
         """The sizes of the axes that `order` counts."""
         if not self.grouped:
             return shape
@@ -97,7 +97,7 @@ class Layout(str):
 
     def digits(self, shape: tuple[int, ...], groups: int = 1) -> tuple[Digit, ...]:
         """The stored axes of a tensor of this logical shape, outermost first."""
-        sizes = self.split(shape, groups)
+        sizes = self.axis_sizes(shape, groups)
         steps = [self.block(axis) for axis in range(len(sizes))]
         digits = [Digit(axis, steps[axis], -(-sizes[axis] // steps[axis])) for axis in self.order]
         for axis, size in self.blocks:

@@ -88,7 +88,13 @@ class NumPy(Library):
 
     def glance(self, array: Any) -> tuple[Hashable, int]:
         address = _pointer_at(id(array) + _DATA_FIELD).value
-        return (type(array), array.shape, array.strides, array.dtype, address & _LOW_BITS), address
+        return (
+            array.__class__,
+            array.shape,
+            array.strides,
+            array.dtype,
+            address & _LOW_BITS,
+        ), address
 
     def address(self, array: Any) -> int:
         return _pointer_at(id(array) + _DATA_FIELD).value

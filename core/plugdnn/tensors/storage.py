@@ -33,7 +33,7 @@ def unpack(array: Values, operand: Operand) -> Values:
         array = row[..., : operand.digits[-1].extent]
     sizes, padded = _sizes(operand)
     whole = array.transpose(_significance(operand)).reshape(padded)
-    return whole[(..., *map(slice, sizes))].reshape(operand.shape)
+    return np.asarray(whole[tuple(map(slice, sizes))]).reshape(operand.shape)
 
 
 def pack(values: Values, operand: Operand) -> Values:
@@ -56,5 +56,5 @@ def _significance(operand: Operand) -> list[int]:
 
 
 def _sizes(operand: Operand) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    sizes = operand.layout.split(operand.shape, operand.groups)
+    sizes = operand.layout.axis_sizes(operand.shape, operand.groups)
     return sizes, tuple(n + -n % operand.layout.block(axis) for axis, n in enumerate(sizes))
