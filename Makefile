@@ -1,0 +1,64 @@
+# Each target sets up what it needs, in the virtual environment VENV.
+PYTHON ?= python3
+VENV ?= .venv
+DIST ?= dist
+PYTEST_ARGS ?=
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+PLUGINS := $(notdir $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml)))
+FOR_THIS_MACHINE := $(filter $(PLUGINS),onednn_like \
+	$(if $(filter aarch64 arm64,$(shell uname -m)),arm) \
+	$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda))
+TYPED := core $(wildcard plugins/*/plugdnn_* examples/*.py examples/*/plugdnn_* benchmarks)
+TYPED := $(filter-out %.egg-info,$(TYPED))
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: run test lint wheels clean
+.SECONDEXPANSION:
+
+run: $(VENV)/.example $(FOR_THIS_MACHINE:%=$(VENV)/.plugin-%)
+	$(BIN)/plugdnn plugins
+	$(BIN)/plugdnn bench resnet50 --dtype int8 --device $(DEVICE)
+	$(BIN)/python examples/resnet.py --device $(DEVICE)
+run: DEVICE ?= $(if $(filter cuda,$(FOR_THIS_MACHINE)),cuda,cpu)
+
+test: lint
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev $(PLUGINS:%=$(VENV)/.plugin-%)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy $(TYPED)
+
+# `build` makes each wheel from its sdist, which proves that the sdist is whole.
+wheels: $(VENV)/.build
+	set -e; for source in . $(PLUGINS:%=plugins/%); do \
+		$(BIN)/python -m build --outdir $(DIST) $$source; done
+
+clean:
+	rm -rf build dist plugins/*/build .mypy_cache .ruff_cache .pytest_cache .hypothesis
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.example: pyproject.toml | $(BIN)/python
+	$(PIP) --editable ".[example]"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
+	$(PIP) --editable ".[example,onnx,plot]" --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/.build: | $(BIN)/python
+	$(PIP) build
+	touch $@
+
+# A plugin is built again when its C or its build files change.
+native = $(shell find plugins/$(1) $(wildcard plugins/cpu_common) -name build -prune -o \
+	\( -name '*.[ch]' -o -name '*.in' -o -name '*build*.py' -o -name setup.py \) -print)
+$(VENV)/.plugin-%: plugins/%/pyproject.toml $$(call native,$$*) | $(VENV)/.example
+	$(PIP) --editable plugins/$*
+	touch $@
