@@ -1,0 +1,54 @@
+"""Lists of layers to explain, check, time or tune: networks, problem strings and files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from plugdnn import ArgumentError
+from plugdnn.workloads.cases import DIRECTIONS, Case, cases
+from plugdnn.workloads.layers import Layer, merged
+from plugdnn.workloads.networks import NETWORKS
+from plugdnn.workloads.problem_strings import parse_problem
+from plugdnn.workloads.shape_files import read_shape_file
+
+__all__ = ["DIRECTIONS", "NETWORKS", "Case", "Layer", "Workload", "cases", "load"]
+
+Workload = str | os.PathLike[str] | Layer
+
+
+def load(workload: Workload | Iterable[Workload], batch: int | None = None) -> list[Layer]:
+    """The layers of a built-in network, a problem string, a shape file or an .onnx file.
+
+    Several may be given in a list. `batch` replaces their own batch size, which is 1 for networks.
+    """
+    if batch is not None and batch < 0:
+        raise ArgumentError(f"the batch size cannot be negative; got {batch}.")
+    parts = [workload] if isinstance(workload, str | os.PathLike | Layer) else workload
+    layers = [layer for part in parts for layer in _layers_of(part)]
+    return layers if batch is None else [layer.at_batch(batch) for layer in layers]
+
+
+def _layers_of(workload: Workload) -> list[Layer]:
+    if isinstance(workload, Layer):
+        return [workload]
+    text = os.fspath(workload).strip()
+    if isinstance(workload, str):
+        for name, network in NETWORKS.items():
+            if name.replace("_", "") == re.sub("[-_ ]", "", text.lower()):
+                return merged(network())
+    path = Path(os.path.expanduser(text))
+    if os.path.exists(path) and text:
+        if path.suffix.lower() != ".onnx":
+            return read_shape_file(path)
+        from plugdnn.workloads.onnx_models import read_model
+
+        return merged(read_model(path))
+    if isinstance(workload, str) and re.match(r"(g|mb|[iokspd][cdhw])-?\d[^./]*($|n)", text, re.I):
+        return [parse_problem(text)]
+    raise ArgumentError(
+        f"{text!r} is not a file, a problem string such as mb1ic64oc64ih56kh3ph1, or one of the "
+        f"built-in networks: {', '.join(NETWORKS)}."
+    )
