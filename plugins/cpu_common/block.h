@@ -1,0 +1,186 @@
+// Moving a strided block of any element type to and from a tile of 32-bit values.
+//
+// In a tile, floats are float32 and integers are int32. A tile's pitch counts values; all other
+// strides count bytes. Nothing outside the block is read or written, on either side.
+#pragma once
+
+#include "vector.h"
+
+INLINE int is_float(int element) { return element <= F64; }
+
+INLINE int size_of(int element) {
+    return element == F32 || element == I32 ? 4
+           : element == I8 || element == U8 ? 1
+           : element == F64                 ? 8
+                                            : 2;
+}
+
+INLINE vint load_wide(const char *from, int element) {
+    switch (element) {
+    case F16: return (vint)load_f16(from);
+    case BF16: return (vint)load_bf16(from);
+    case I8: return load_i8(from);
+    case U8: return load_u8(from);
+    case U16: return load_u16(from);
+    case F64: {
+        VECTOR_OF(double) wide;
+        memcpy(&wide, from, sizeof wide);
+        return (vint)CONVERT(wide, vfloat);
+    }
+    default: return load_int(from);
+    }
+}
+
+INLINE void store_narrow(char *to, int element, vint v) {
+    switch (element) {
+    case F16: return store_f16(to, (vfloat)v);
+    case BF16: return store_bf16(to, (vfloat)v);
+    case U8: return store_8(to, v);
+    case U16: return store_16(to, v);
+    default: return store_int(to, v);
+    }
+}
+
+INLINE int32_t load_one(const char *from, int element) {
+    if (element == I8) return (int8_t)*from;
+    if (element == U8) return (uint8_t)*from;
+    int32_t bits = 0;
+    if (element == I32 || element == U16) return memcpy(&bits, from, size_of(element)), bits;
+    char lanes[LANES * sizeof(double)] = {0};
+    memcpy(lanes, from, size_of(element));
+    return load_wide(lanes, element)[0];
+}
+
+INLINE void store_one(char *to, int element, int32_t value) {
+    char lanes[sizeof(vint)];
+    if (is_float(element)) store_narrow(lanes, element, splat_int(value));
+    memcpy(to, is_float(element) ? lanes : (char *)&value, size_of(element));
+}
+
+// `from` has `rows` rows of `columns` 32-bit values.
+OUTLINE void transpose(void *to, ptrdiff_t to_stride, const void *from, ptrdiff_t stride,
+                       ptrdiff_t rows, ptrdiff_t columns) {
+    enum { SIDE = TRANSPOSE_SIDE };
+    char *target = to;
+    const char *source = from;
+    if (rows < SIDE || columns < SIDE) {
+        for (ptrdiff_t r = 0; r < rows; r++)
+            for (ptrdiff_t c = 0; c < columns; c++)
+                memcpy(target + c * to_stride + 4 * r, source + r * stride + 4 * c, 4);
+        return;
+    }
+    // The last square of a row or column overlaps the one before it.
+    for (ptrdiff_t top = 0; top < rows; top += SIDE)
+        for (ptrdiff_t left = 0; left < columns; left += SIDE) {
+            ptrdiff_t r = MIN(top, rows - SIDE), c = MIN(left, columns - SIDE);
+            transpose_square(target + c * to_stride + 4 * r, to_stride, source + r * stride + 4 * c,
+                             stride);
+        }
+}
+
+struct block {
+    char *data;
+    int element;
+    ptrdiff_t rows, columns, row_stride, column_stride;
+};
+
+INLINE void move_rows(int32_t *tile, ptrdiff_t pitch, struct block b, int element, int storing) {
+    const int size = size_of(element);
+    for (ptrdiff_t r = 0; r < b.rows; r++, tile += pitch, b.data += b.row_stride) {
+        if (b.column_stride == size && b.columns >= LANES) {
+            for (ptrdiff_t next = 0; next < b.columns; next += LANES) {
+                ptrdiff_t c = MIN(next, b.columns - LANES);
+                if (storing) store_narrow(b.data + c * size, element, load_int(tile + c));
+                else store_int(tile + c, load_wide(b.data + c * size, element));
+            }
+        } else if (!storing && b.column_stride == 0 && b.columns >= LANES) {
+            vint same = splat_int(load_one(b.data, element));
+            for (ptrdiff_t c = 0; c < b.columns; c += LANES)
+                store_int(tile + MIN(c, b.columns - LANES), same);
+        } else {
+            for (ptrdiff_t c = 0; c < b.columns; c++) {
+                if (storing) store_one(b.data + c * b.column_stride, element, tile[c]);
+                else tile[c] = load_one(b.data + c * b.column_stride, element);
+            }
+        }
+    }
+}
+
+OUTLINE void load_rows(int32_t *tile, ptrdiff_t pitch, const struct block *b) {
+    switch (b->element) {
+    case F16: return move_rows(tile, pitch, *b, F16, 0);
+    case BF16: return move_rows(tile, pitch, *b, BF16, 0);
+    case F64: return move_rows(tile, pitch, *b, F64, 0);
+    case I8: return move_rows(tile, pitch, *b, I8, 0);
+    case U8: return move_rows(tile, pitch, *b, U8, 0);
+    case U16: return move_rows(tile, pitch, *b, U16, 0);
+    default: return move_rows(tile, pitch, *b, I32, 0);
+    }
+}
+
+OUTLINE void store_rows(int32_t *tile, ptrdiff_t pitch, const struct block *b) {
+    switch (b->element) {
+    case F16: return move_rows(tile, pitch, *b, F16, 1);
+    case BF16: return move_rows(tile, pitch, *b, BF16, 1);
+    case I8:
+    case U8: return move_rows(tile, pitch, *b, U8, 1);
+    case U16: return move_rows(tile, pitch, *b, U16, 1);
+    default: return move_rows(tile, pitch, *b, I32, 1);
+    }
+}
+
+// For a block whose columns are contiguous in memory, rather than its rows.
+OUTLINE void move_transposed(int32_t *tile, ptrdiff_t pitch, const struct block *b, int storing) {
+    enum { SIDE = 32 };
+    if (size_of(b->element) == 4) {
+        if (storing) transpose(b->data, b->column_stride, tile, 4 * pitch, b->rows, b->columns);
+        else transpose(tile, 4 * pitch, b->data, b->column_stride, b->columns, b->rows);
+        return;
+    }
+    int32_t turned[SIDE * SIDE];
+    for (ptrdiff_t c = 0; c < b->columns; c += SIDE)
+        for (ptrdiff_t r = 0; r < b->rows; r += SIDE) {
+            struct block part = {b->data + r * b->row_stride + c * b->column_stride, b->element,
+                                 MIN(SIDE, b->columns - c), MIN(SIDE, b->rows - r),
+                                 b->column_stride, b->row_stride};
+            int32_t *corner = tile + r * pitch + c;
+            if (storing) {
+                transpose(turned, 4 * SIDE, corner, 4 * pitch, part.columns, part.rows);
+                store_rows(turned, SIDE, &part);
+            } else {
+                load_rows(turned, SIDE, &part);
+                transpose(corner, 4 * pitch, turned, 4 * SIDE, part.rows, part.columns);
+            }
+        }
+}
+
+INLINE int lies_transposed(const struct block *b) {
+    return b->row_stride == size_of(b->element) && b->column_stride != b->row_stride &&
+           b->column_stride != 0 && b->rows >= TRANSPOSE_SIDE;
+}
+
+INLINE void load_block(void *tile, ptrdiff_t pitch, struct block b) {
+    if (lies_transposed(&b)) move_transposed(tile, pitch, &b, 0);
+    else load_rows(tile, pitch, &b);
+}
+
+// Integers must be within the element's range.
+INLINE void store_block(struct block b, void *tile, ptrdiff_t pitch) {
+    if (lies_transposed(&b)) move_transposed(tile, pitch, &b, 1);
+    else store_rows(tile, pitch, &b);
+}
+
+INLINE int32_t lowest_of(int element) {
+    return element == I32 ? INT32_MIN : element == I8 ? INT8_MIN : element == I4 ? -8 : 0;
+}
+
+INLINE int32_t highest_of(int element) {
+    return element == I32 ? INT32_MAX : lowest_of(element) + (element >= I4 ? 15 : 255);
+}
+
+// saturate(round_half_even(t) + zero_point), for 8 bits or fewer. NaN gives the lowest value.
+INLINE vint quantise(vfloat t, vint zero_point, int element) {
+    vfloat lowest = to_float(lowest_of(element) - zero_point);
+    vfloat highest = to_float(highest_of(element) - zero_point);
+    return nearest_int(clamp(choose(t == t, t, lowest), lowest, highest)) + zero_point;
+}

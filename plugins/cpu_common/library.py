@@ -1,0 +1,108 @@
+"""A plugin's compiled library, and the jobs that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plugdnn.backend import Algorithm, Context, Kernel, Launch, Operand, Problem
+
+_ELEMENTS = {
+    "float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64",
+    "int32": "I32", "int8": "I8", "uint8": "U8", "int4": "I4", "uint4": "U4",
+}  # fmt: skip
+
+
+class Library(NamedTuple):
+    """A cffi module that declares jobs.h, and its job_runners for the shared jobs."""
+
+    ffi: Any
+    lib: Any
+    relayout: Any
+    epilogue: Any
+
+    def element(self, operand: Operand) -> int:
+        return int(getattr(self.lib, _ELEMENTS[operand.dtype.name.removeprefix("q")]))
+
+
+class Job:
+    """Builds one launch. It numbers the operands, and owns all that its C struct points to."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self._names: list[str] = []
+        self._owned: list[object] = []
+
+    def slot(self, name: str) -> int:
+        """Where a run's `at` holds this operand's address."""
+        if name not in self._names:
+            self._names.append(name)
+        return self._names.index(name)
+
+    def new(self, ctype: str, fields: object) -> Any:
+        self._owned.append(made := self.library.ffi.new(ctype, fields))
+        return made
+
+    def pointer(self, ctype: str, values: NDArray[Any]) -> Any:
+        """A pointer to a contiguous array, which then lives as long as the launch."""
+        self._owned.append(values)
+        return self.library.ffi.cast(f"{ctype} *", values.ctypes.data)
+
+    def launch(self, runner: Any, struct: str, fields: Mapping[str, object]) -> Launch:
+        """One cffi call of `runner`, on a struct with these fields and at least two slots."""
+        job, run = self.new(f"struct {struct} *", fields), self.library.lib.run_job
+        addresses = itemgetter(*self._names)
+
+        def launch(at: Mapping[str, int], workspace: int, stream: int, _: Job = self) -> None:
+            run(runner, job, addresses(at), workspace)
+
+        return launch
+
+
+class BoundOnDemand(Kernel):
+    """A kernel that packs nothing, so that binding is all there is to do."""
+
+    def __init__(self, bind: Callable[[Problem], Launch]) -> None:
+        self._bind = bind
+
+    def bind(self, problem: Problem) -> Launch:
+        return self._bind(problem)
+
+
+class LibraryAlgorithm(Algorithm):
+    """An algorithm that both plugins offer. `load` is not called until a kernel is built."""
+
+    def __init__(
+        self, name: str, load: Callable[[], Library], unavailable: Callable[[], str | None]
+    ) -> None:
+        self.name, self.load, self._unavailable = name, load, unavailable
+
+    def unavailable(self) -> str | None:
+        return self._unavailable()
+
+
+def unknown_dtypes(problem: Problem) -> list[str]:
+    """Objections to dtypes that the kernels cannot read, or cannot write."""
+    written = dict(problem.outputs)
+    return [
+        f"cannot {'write' if name in written else 'read'} {name} in {operand.dtype.name}"
+        for name, operand in problem.operands.items()
+        if operand.dtype.name.removeprefix("q") not in _ELEMENTS
+        or (name in written and operand.dtype.bits == 64)
+    ]
+
+
+def threads_for(work: int, grain: int, context: Context) -> int:
+    """All the threads or one, since libgomp restarts its workers whenever a team's size changes."""
+    return context.options.threads if work >= 2 * grain else 1
+
+
+def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
+    """A vector that starts on a cache line, as for packed weights."""
+    size = count * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype)

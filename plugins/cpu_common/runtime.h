@@ -1,0 +1,21 @@
+// The shared jobs, and threads to run them on. Link runtime.c once, with -fopenmp.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "jobs.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline, unused))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+INLINE ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+INLINE ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return ceil_div(a, b) * b; }
+
+typedef void (*task_function)(const void *context, ptrdiff_t task, int thread);
+
+// Calls `function` once for each task below `tasks`, in any order, with `thread` below `threads`.
+// Workers run in the default floating-point mode. It may be called after fork.
+void parallel_for(int threads, ptrdiff_t tasks, task_function function, const void *context);

@@ -1,0 +1,214 @@
+// The tail, to the bit: from sums to stored outputs, as plugdnn.operators.arithmetic defines it.
+//
+// A kernel leaves a patch of sums in cache and calls apply_tail. If the tail is `simple`, it may
+// instead finish two vectors at a time in registers, with simple_channels and finish_simple.
+// Each element of z is read just before that element of out is written, so they may be one array.
+#pragma once
+
+#include "activations.h"
+#include "block.h"
+
+// Outputs at `rows` positions, `step` apart, and `channels` consecutive channels.
+struct patch {
+    ptrdiff_t position, step, rows;
+    ptrdiff_t channel, channels;
+};
+
+enum { TAIL_TILE = 1024, TAIL_WIDTH = 64 };
+
+INLINE int present(const struct view *view) { return view->slot >= 0; }
+
+// Where a row starts, under a simple tail.
+INLINE char *simple_address(const struct view *view, const uintptr_t *at, ptrdiff_t position,
+                            ptrdiff_t channel) {
+    return (char *)at[view->slot] + position * view->strides[0] + channel * view->channel_stride;
+}
+
+// All that a simple tail needs for 2 * LANES channels, all of which must exist.
+struct simple_channels {
+    vfloat scale[2], lowest, highest, z_scale;
+    vint bias[2], z_zero_point;
+    int float_bias, z_element, zero_point, element;
+};
+
+INLINE struct simple_channels simple_channels(const struct tail *tail, const uintptr_t *at,
+                                              ptrdiff_t channel) {
+    struct simple_channels s = {
+        .lowest = splat(tail->lowest), .highest = splat(tail->highest),
+        .z_scale = splat(tail->z.scale / tail->out.scale),
+        .z_zero_point = splat_int(tail->z.zero_point), .z_element = tail->z.element,
+        .float_bias = present(&tail->bias) && tail->bias.element == F32,
+        .zero_point = tail->out.zero_point, .element = tail->out.element};
+    for (int half = 0; half < 2; half++, channel += LANES) {
+        s.scale[half] = load_float(tail->scales + channel);
+        if (present(&tail->bias)) s.bias[half] = load_int((int32_t *)at[tail->bias.slot] + channel);
+        if (s.float_bias && s.element != F32)
+            s.bias[half] = (vint)((vfloat)s.bias[half] / tail->out.scale);
+    }
+    return s;
+}
+
+// The sums are float bits unless `integer`. `z` is NULL if there is none.
+INLINE void finish_simple(const struct simple_channels *s, int integer, vint first, vint second,
+                          const char *z, char *out) {
+    vfloat t[2];
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++) {
+        vint sums = half ? second : first;
+        if (integer && !s->float_bias) sums = wrapping_add(sums, s->bias[half]);
+        t[half] = (integer ? to_float(sums) : (vfloat)sums) * s->scale[half];
+        if (s->float_bias) t[half] += (vfloat)s->bias[half];
+        if (z && s->z_element == F32) {
+            t[half] += load_float(z + half * sizeof(vfloat)) * s->z_scale;
+        } else if (z) {
+            vint levels = s->z_element == I8 ? load_i8(z + half * LANES) : load_u8(z + half * LANES);
+            t[half] += to_float(levels - s->z_zero_point) * s->z_scale;
+        }
+        t[half] = clamp(t[half], s->lowest, s->highest);
+    }
+    if (s->element != F32) return store_quantised(out, t[0], t[1], s->zero_point, s->element == I8);
+    store_float(out, t[0]);
+    store_float(out + sizeof(vfloat), t[1]);
+}
+
+// The part of an operand that a patch covers. The patch must lie along the last position axis.
+INLINE struct block block_of(const struct tail *tail, const struct view *view, const uintptr_t *at,
+                             struct patch p) {
+    char *data = (char *)at[view->slot] + p.channel * view->channel_stride;
+    for (int axis = tail->rank - 1; axis > 0; p.position /= tail->sizes[axis--])
+        data += p.position % tail->sizes[axis] * view->strides[axis];
+    return (struct block){data + p.position * view->strides[0], view->element, p.rows, p.channels,
+                          p.step * view->strides[tail->rank - 1], view->channel_stride};
+}
+
+INLINE vfloat centred(vint stored, const struct view *view) {
+    return is_float(view->element) ? (vfloat)stored : to_float(stored - view->zero_point);
+}
+
+// Finishes a patch of at most TAIL_TILE values, which `t` holds in rows of `width` vectors.
+OUTLINE void finish_tile(const struct tail *tail, const uintptr_t *at, vfloat *t, int width,
+                         struct patch p) {
+    vint other[TAIL_TILE / LANES], *whole = (vint *)t;
+    const int count = p.rows * width, pitch = width * LANES;
+    const struct view *bias = &tail->bias, *z = &tail->z, *out = &tail->out;
+    const float sy = out->scale, inverse = 1 / sy;
+#define EACH for (int i = 0; i < count; i++)
+#define LOAD_OTHER(view) load_block(other, pitch, block_of(tail, view, at, p))
+
+    if (p.channels != pitch) EACH other[i] = (vint){0};
+    if (present(bias)) LOAD_OTHER(bias);
+    if (present(bias) && !is_float(bias->element)) EACH whole[i] = wrapping_add(whole[i], other[i]);
+    if (out->element == I32) {
+        if (tail->post_op_count) EACH whole[i] &= whole[i] > 0;
+        return store_block(block_of(tail, out, at, p), t, pitch);
+    }
+    if (tail->integer) EACH t[i] = to_float(whole[i]);
+    for (int v = 0; v < width; v++) {
+        vfloat scale = load_float(tail->scales + p.channel + v * LANES);
+        for (int i = v; i < count; i += width) t[i] *= scale;
+    }
+    if (present(bias) && is_float(bias->element))
+        EACH t[i] += sy == 1 ? (vfloat)other[i] : (vfloat)other[i] / sy;
+    if (present(z)) {
+        const float ratio = z->scale / sy;
+        LOAD_OTHER(z);
+        EACH t[i] += centred(other[i], z) * ratio;
+    }
+    for (int step = 0; step < tail->post_op_count; step++) {
+        const struct post_op *op = &tail->post_ops[step];
+        const int kind = op->kind;
+        const float alpha = op->alpha, beta = op->beta, scale = op->operand.scale;
+        if (kind == OP_CLIP) {
+            EACH t[i] = between(t[i], alpha / sy, beta / sy);
+        } else if (kind < OP_ADD) {
+            EACH t[i] = eltwise(kind, t[i] * sy, alpha, beta) * inverse;
+        } else {
+            LOAD_OTHER(&op->operand);
+            EACH t[i] = binary(kind, t[i] * sy, centred(other[i], &op->operand) * scale) * inverse;
+        }
+    }
+    if (!is_float(out->element)) {
+        const int element = out->element;
+        const vint zero_point = splat_int(out->zero_point);
+        EACH whole[i] = quantise(t[i], zero_point, element);
+    }
+    store_block(block_of(tail, out, at, p), t, pitch);
+#undef EACH
+#undef LOAD_OTHER
+}
+
+// Any tail. The sums are `source`, an operand, or else lie at `sums` in rows of `pitch` values.
+OUTLINE void finish_general(const struct tail *tail, const uintptr_t *at, const struct view *source,
+                            const int32_t *sums, ptrdiff_t pitch, struct patch all) {
+    vfloat t[TAIL_TILE / LANES];
+    const ptrdiff_t line = tail->sizes[tail->rank - 1];
+    for (ptrdiff_t c = 0; c < all.channels; c += TAIL_WIDTH) {
+        struct patch p = {.step = all.step, .channel = all.channel + c,
+                          .channels = MIN(TAIL_WIDTH, all.channels - c)};
+        const int width = ceil_div(p.channels, LANES);
+        for (ptrdiff_t r = 0; r < all.rows; r += p.rows) {
+            p.position = all.position + r * all.step;
+            p.rows = MIN(all.rows - r, TAIL_TILE / LANES / width);
+            if (tail->rank > 1) p.rows = MIN(p.rows, ceil_div(line - p.position % line, p.step));
+            if (p.channels % LANES) memset(t, 0, p.rows * width * sizeof(vfloat));
+            load_block(t, width * LANES,
+                       source ? block_of(tail, source, at, p)
+                              : (struct block){(char *)(sums + r * pitch + c), I32, p.rows,
+                                               p.channels, 4 * pitch, 4});
+            finish_tile(tail, at, t, width, p);
+        }
+    }
+}
+
+INLINE void finish_simple_rows(const struct tail *tail, const uintptr_t *at, const int32_t *sums,
+                               ptrdiff_t pitch, struct patch p, int integer, int has_z) {
+    const struct simple_channels s = simple_channels(tail, at, p.channel);
+    const ptrdiff_t out_step = p.step * tail->out.strides[0], z_step = p.step * tail->z.strides[0];
+    char *out = simple_address(&tail->out, at, p.position, p.channel);
+    const char *z = has_z ? simple_address(&tail->z, at, p.position, p.channel) : NULL;
+    for (ptrdiff_t r = 0; r < p.rows; r++, sums += pitch)
+        finish_simple(&s, integer, load_int(sums), load_int(sums + LANES),
+                      has_z ? z + r * z_step : NULL, out + r * out_step);
+}
+
+// Finishes a patch whose sums, int32 or float, lie in rows of `pitch` values. They are only read.
+OUTLINE void apply_tail(const struct tail *tail, const uintptr_t *at, const void *patch_sums,
+                        ptrdiff_t pitch, struct patch p) {
+    const int32_t *sums = patch_sums;
+    for (; tail->simple && p.channels >= 2 * LANES; sums += 2 * LANES) {
+        if (!tail->integer) finish_simple_rows(tail, at, sums, pitch, p, 0, present(&tail->z));
+        else if (present(&tail->z)) finish_simple_rows(tail, at, sums, pitch, p, 1, 1);
+        else finish_simple_rows(tail, at, sums, pitch, p, 1, 0);
+        p.channel += 2 * LANES;
+        p.channels -= 2 * LANES;
+    }
+    if (p.channels) finish_general(tail, at, NULL, sums, pitch, p);
+}
+
+enum { EPILOGUE_ROWS = 32, EPILOGUE_CHANNELS = 1024 };
+
+struct epilogue_run {
+    const struct epilogue_job *job;
+    const uintptr_t *at;
+};
+
+OUTLINE void epilogue_task(const void *context, ptrdiff_t task, int thread) {
+    const struct epilogue_run *run = context;
+    const struct epilogue_job *job = run->job;
+    const ptrdiff_t across = ceil_div(job->channels, EPILOGUE_CHANNELS);
+    const ptrdiff_t row = task / across * EPILOGUE_ROWS, channel = task % across * EPILOGUE_CHANNELS;
+    struct patch p = {row, 1, MIN(EPILOGUE_ROWS, job->positions - row), channel,
+                      MIN(EPILOGUE_CHANNELS, job->channels - channel)};
+    if (job->tail.simple && job->sums.channel_stride == 4)
+        apply_tail(&job->tail, run->at, simple_address(&job->sums, run->at, row, channel),
+                   job->sums.strides[0] / 4, p);
+    else finish_general(&job->tail, run->at, &job->sums, NULL, 0, p);
+}
+
+// The job_runner of an epilogue_job.
+OUTLINE void run_epilogue(const void *epilogue, const uintptr_t *at, char *workspace) {
+    const struct epilogue_job *job = epilogue;
+    const ptrdiff_t tasks =
+        ceil_div(job->positions, EPILOGUE_ROWS) * ceil_div(job->channels, EPILOGUE_CHANNELS);
+    parallel_for(job->threads, tasks, epilogue_task, &(struct epilogue_run){job, at});
+}
