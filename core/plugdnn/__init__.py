@@ -46,6 +46,7 @@ relayout = Function("relayout")
 
 __all__ = [
     "ArgumentError", "Binary", "DType", "DTypeError", "DeviceError", "Eltwise", "Error",
+    "Function",
     "LayoutError", "NoAlgorithmError", "PerformanceWarning", "Plan", "ShapeError", "Spec", "Tensor",
     "algos", "bfloat16", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose",
     "float16", "float32", "float64", "inner_product", "inner_product_backward_data",

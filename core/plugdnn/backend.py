@@ -28,16 +28,57 @@ from plugdnn.planning.cache import (
 )
 from plugdnn.planning.device import Buffer, Device, get_device
 from plugdnn.planning.hooks import BACKEND_VERSION, hookimpl
+from plugdnn.planning.lookup import get_algorithm, get_dtype, get_operator, objections, pose
 from plugdnn.planning.trial import mismatch
+from plugdnn.tensors.dtypes import QuantisedFamily
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.operand import Operand
-from plugdnn.tensors.storage import array_at, values_at
+from plugdnn.tensors.storage import array_at, pack, unpack, values_at
 
 __all__ = [
-    "BACKEND_VERSION", "Algorithm", "Buffer", "Context", "Conversion", "Convolution", "Device",
-    "Fused", "Kernel", "Launch", "Layout", "MatrixProduct", "Native", "Operand", "Operator",
-    "PostOp", "Problem", "Reference", "Setup", "Stage", "Tail", "TuningResult", "WeightGradient",
-    "Window", "Wire", "Wrapper", "array_at", "as_layout", "cache_directory", "conversion",
-    "get_device", "hookimpl", "mismatch", "store_tuning_results", "tuning_file", "tuning_results",
+    "BACKEND_VERSION",
+    "Algorithm",
+    "Buffer",
+    "Context",
+    "Conversion",
+    "Convolution",
+    "Device",
+    "Fused",
+    "Kernel",
+    "Launch",
+    "Layout",
+    "MatrixProduct",
+    "Native",
+    "Operand",
+    "Operator",
+    "PostOp",
+    "Problem",
+    "QuantisedFamily",
+    "Reference",
+    "Setup",
+    "Stage",
+    "Tail",
+    "TuningResult",
+    "WeightGradient",
+    "Window",
+    "Wire",
+    "Wrapper",
+    "array_at",
+    "as_layout",
+    "cache_directory",
+    "conversion",
+    "get_algorithm",
+    "get_device",
+    "get_dtype",
+    "get_operator",
+    "hookimpl",
+    "mismatch",
+    "objections",
+    "pack",
+    "pose",
+    "store_tuning_results",
+    "tuning_file",
+    "tuning_results",
+    "unpack",
     "values_at",
 ]  # fmt: skip

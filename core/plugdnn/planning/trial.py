@@ -28,11 +28,18 @@ _POISON = 0x7B
 
 
 def mismatch(
-    actual: Values, expected: Values, dtype: DType, levels: int = 0, tolerance: float = 0.0
+    actual: Values,
+    expected: Values,
+    dtype: DType,
+    levels: int = 0,
+    tolerance: float = 0.0,
+    magnitude: float = 0.0,
 ) -> str | None:
     """How a result differs from the reference's by more than is allowed, or None.
 
     Integers may be `levels` apart. Floats have their type's tolerance, or this one if it is wider.
+    Their error is relative to the reference's root mean square, or to `magnitude` if that is more:
+    the few sums of a small problem may cancel to nearly nothing.
     """
     if actual.shape != expected.shape:
         return f"the shape is {actual.shape}, not {expected.shape}"
@@ -45,7 +52,7 @@ def mismatch(
     if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
         return "an infinity or NaN is missing"
     error = np.linalg.norm(got[finite] - wanted[finite])
-    scale = float(np.linalg.norm(wanted[finite]))
+    scale = max(float(np.linalg.norm(wanted[finite])), magnitude * int(finite.sum()) ** 0.5)
     allowed = max(tolerance, TOLERANCES.get(dtype.name, 2.0 ** (-dtype.bits / 2)))
     if error <= allowed * scale:
         return None

@@ -55,6 +55,10 @@ class Library(ABC):
     @abstractmethod
     def to_numpy(self, array: Any) -> Values: ...
 
+    def view(self, raw: Any, offset: int, shape: Shape, strides: Shape, dtype: Any) -> Any:
+        """An array that lies in an array of bytes. Only a Device's own library needs this."""
+        return np.ndarray(shape, dtype, raw, offset, strides)
+
     def moved(self, array: Any, device: str) -> Any | None:
         """A copy on another device, if this library has arrays there."""
         return None
@@ -164,6 +168,9 @@ class CuPy(Library):
         with array.device:
             host: Values = array.get()
         return host
+
+    def view(self, raw: Any, offset: int, shape: Shape, strides: Shape, dtype: Any) -> Any:
+        return self.cupy.ndarray(shape, dtype, raw.data + offset, strides)
 
     def stream(self, device: str) -> Callable[[], int]:
         current, index = self.cupy.cuda.get_current_stream, _index(device)

@@ -1,0 +1,176 @@
+"""Values and scales for a case, chosen so that results are about 1 in size and rarely saturate."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import plugdnn as dnn
+from plugdnn.backend import (
+    Conversion,
+    Fused,
+    Problem,
+    QuantisedFamily,
+    Tail,
+    WeightGradient,
+    get_dtype,
+    get_operator,
+)
+from plugdnn.testing.cases import Array, Case
+
+Values = NDArray[Any]
+_LARGEST_INT32 = 1 << 13
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A case with its data: logical values for each input, and the real dtype of each operand."""
+
+    case: Case
+    dtypes: Mapping[str, dnn.DType]
+    values: Mapping[str, Values]
+
+    def expected(self) -> tuple[Problem, Mapping[str, Values]]:
+        problem, _ = self.case.posed(dtypes=self.dtypes)
+        values = {name: self.values[name].reshape(o.shape) for name, o in problem.inputs}
+        with np.errstate(all="ignore"):
+            return problem, get_operator(problem.operator).reference(problem, values)
+
+    def at_batch(self, batch: int) -> Sample:
+        """For the same plan: the same constants, another batch, and x quantised otherwise."""
+        problem, _ = self.case.posed(dtypes=self.dtypes)
+        rng, first = np.random.default_rng([self.case.seed, 1]), problem.inputs[0][0]
+        operator, arrays = get_operator(problem.operator), self.case.arrays
+        moving = {name for name, operand in problem.operands.items() if operand.batched}
+        # A plan's constants keep their shape, so one with a batch axis pins the batch.
+        if first not in moving or not moving <= {first, "dy", "z", "out"}:
+            batch, moving = (*problem.x.shape, 0)[0], set()
+        resized = {
+            name: replace(arrays[name], shape=(batch, *arrays[name].shape[1:])) for name in moving
+        }
+        changed = operator.at_batch(self.case.arguments, batch)
+        case = self.case.with_arrays(
+            resized, **{name: changed[name] for name in operator.templates}
+        )
+        dtypes, values, x = dict(self.dtypes), dict(self.values), self.dtypes[first]
+        if "groups" in case.arguments and isinstance(problem, Conversion):
+            return self  # Its first axis is not a batch.
+        if any(dtypes[name].axis == 0 for name in moving):
+            return self
+        for name in moving - {"out"}:
+            rows = rng.integers(0, arrays[name].shape[0], batch)
+            values[name] = (
+                rng.permuted(values[name][rows], axis=1)
+                if values[name].ndim > 1
+                else values[name][rows]
+            )
+        if x.is_quantised and x.bits < 32 and not x.per_channel:
+            is_pinned = any(dtype.name == "qint32" for dtype in dtypes.values())
+            zero_point = int(rng.integers(x.lowest, x.highest + 1)) * bool(rng.integers(4))
+            dtypes[first] = _family(x)(x.scale * (1 if is_pinned else 0.83), zero_point)
+        return Sample(case, dtypes, values)
+
+
+def sample(case: Case) -> Sample:
+    """The data of a completed case. It follows from the case alone."""
+    problem, _ = case.posed()
+    rng, arrays = np.random.default_rng(case.seed), case.arrays
+    # With scales that are powers of two, some results fall exactly halfway between two levels.
+    dyadic = case.seed % 4 == 3
+    factors = [name for name, _ in problem.inputs[: 1 if isinstance(problem, Tail) else 2]]
+    divisors = [s.operand for s in getattr(problem, "post_ops", ()) if s.name == "div"]
+    dtypes, values, size, drift = {}, {}, 1.0, 1.0
+    for name, array in arrays.items():
+        unit = array.unit_dtype()
+        zero_point = _zero_point(array, unit, rng, near_middle=name == "out" and case.seed % 3 > 0)
+        dtypes[name] = (
+            unit
+            if not unit.is_quantised
+            else _family(unit)(unit.scale, zero_point, array.axis or 0)
+        )
+        if name != "out":
+            values[name] = _values(array.shape, unit, case.values if name in factors else "", rng)
+    for name in [*factors, *(name for name in arrays if name not in factors)]:
+        dtype = dtypes[name]
+        if name == "out":
+            typical = 2.0**dtype.bits / 6 / size
+        else:
+            centred = values[name].astype(np.float64) - dtype.broadcast(values[name].ndim)[1]
+            typical = max(math.sqrt(np.nanmean(np.append(centred**2, 1))), 0.5)
+        if name in factors:
+            drift *= abs(np.nansum(centred)) / max(centred.size, 1) / typical
+            if name == factors[-1]:
+                typical *= size * math.hypot(math.sqrt(_terms(problem)), drift * _terms(problem))
+        if dtype.is_quantised:
+            scale = rng.uniform(0.7, 1.4, np.shape(dtype.scale)) / typical
+            scale = 2 ** np.rint(np.log2(scale)) if dyadic else scale
+            dtypes[name] = _family(dtype)(scale, dtype.zero_point, dtype.axis or 0)
+        elif dtype.is_float and name != "out":
+            real = centred / typical if name in factors else centred
+            real = np.copysign(np.abs(real) + 0.5, real) if name in divisors else real
+            real = np.rint(real * 256) / 256 if dyadic and len(factors) == 1 else real
+            values[name] = np.asarray(real, dtype.unpacked)
+        if name in factors:  # Plain integers cannot be scaled, so what follows makes up for them.
+            size = typical if dtype.kind == "integer" else 1
+    _tie_scales(case, problem, dtypes)
+    return Sample(case, dtypes, values)
+
+
+def _tie_scales(case: Case, problem: Problem, dtypes: dict[str, dnn.DType]) -> None:
+    """Make equal the scales that must be, or that often are."""
+    if isinstance(problem, Fused) and not isinstance(problem, Tail):
+        factors = {n: replace(o, dtype=dtypes[n]) for n, o in problem.inputs[:2]}
+        sums = problem.with_operands(**factors).sum_dtype()
+        for name in ("bias", "out"):
+            if name in dtypes and dtypes[name].name == "qint32":
+                dtypes[name] = sums.along(case.arrays[name].axis or 0)
+    if isinstance(problem, Conversion) and case.seed % 2:
+        x, out = dtypes["x"], dtypes["out"]
+        if x.is_quantised and out.is_quantised and x.axis == out.axis:
+            zero_point = x.zero_point if x.form() == out.form() else out.zero_point
+            dtypes["out"] = _family(out)(x.scale, zero_point, x.axis or 0)
+    if case.in_place:
+        dtypes["z"] = dtypes["out"]
+
+
+def _family(dtype: dnn.DType) -> QuantisedFamily:
+    family = get_dtype(dtype.name)
+    assert isinstance(family, QuantisedFamily)
+    return family
+
+
+def _terms(problem: Problem) -> int:
+    if isinstance(problem, WeightGradient):
+        return max(problem.dy.size // problem.dy.shape[1], 1)
+    return problem.terms if isinstance(problem, Fused) else 1
+
+
+def _zero_point(array: Array, unit: dnn.DType, rng: np.random.Generator, near_middle: bool) -> Any:
+    if array.zero_point is not True or not unit.is_quantised:
+        return int(array.zero_point)
+    levels = np.arange(max(unit.lowest, -_LARGEST_INT32), min(unit.highest, _LARGEST_INT32) + 1)
+    if near_middle:
+        levels = levels[len(levels) // 3 : -len(levels) // 3]
+    elif rng.random() < 0.25:
+        levels = levels[[0, -1]]
+    return rng.choice(levels[levels != 0], np.shape(unit.scale))
+
+
+def _values(
+    shape: tuple[int, ...], dtype: dnn.DType, kind: str, rng: np.random.Generator
+) -> Values:
+    if dtype.is_float:
+        real = rng.standard_normal(shape)
+        if kind == "nan" and real.size and rng.random() < 0.7:
+            real.flat[rng.integers(real.size)] = np.nan
+        return real
+    lowest, highest = max(dtype.lowest, -_LARGEST_INT32), min(dtype.highest, _LARGEST_INT32)
+    choices = {"extremes": [lowest, highest], "lowest": [lowest], "highest": [highest]}
+    return np.asarray(
+        rng.choice(choices.get(kind, np.arange(lowest, highest + 1)), shape), dtype.unpacked
+    )

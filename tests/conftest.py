@@ -1,0 +1,43 @@
+"""What every test shares. This imports nothing heavy, since it also runs under emulation."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+from functools import cache
+
+import pytest
+
+
+def pytest_configure(config):
+    # Set before any test module is imported, and inherited by the processes that tests start.
+    folder = tempfile.mkdtemp(prefix="plugdnn-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    os.environ["PLUGDNN_CACHE_DIR"] = folder
+    os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["DO_NOT_TRACK"] = "1"
+
+
+@pytest.fixture
+def cache_dir(tmp_path, monkeypatch):
+    """An empty cache for one test, so that its tuning results steer no other."""
+    monkeypatch.setenv("PLUGDNN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@cache
+def why_no_gpu():
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return "this machine has no NVIDIA driver"
+    count = ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+        return "the NVIDIA driver finds no GPU"
+    return None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+            item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
