@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 
 import plugdnn as dnn
-from plugdnn.backend import get_device
-from plugdnn.planning.function import Function
 from plugdnn.workloads.layers import DTypes, Layer, Sizes
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
@@ -110,7 +108,7 @@ class Case:
     device: str = "cpu"
 
     @property
-    def function(self) -> Function:
+    def function(self) -> dnn.Function:
         suffix = "" if self.direction == "forward" else f"_{self.direction}"
         return dnn.operator(self.layer.operator + suffix)
 
@@ -139,6 +137,14 @@ class Case:
             for name, spec in plan.inputs.items()
         }
 
+    def output(self, plan: dnn.Plan) -> dnn.Tensor:
+        """For out=. It holds one value throughout, which shows wherever nothing is written."""
+        spec = plan.output
+        poison = np.full(spec.shape, np.nan if spec.dtype.is_float else 5, spec.dtype.unpacked)
+        filled = _tensor(poison, spec.dtype).to(self.device)
+        out: dnn.Tensor = dnn.relayout(filled, spec.layout, groups=self.layer.groups)
+        return out
+
     def expected(self, samples: list[int] | None = None) -> Any:
         """The reference's stored output values, for all of the batch or for these samples."""
         arguments = self._parameters()
@@ -162,7 +168,7 @@ class Case:
         x, w, y = (layer.x_shape, x_dtype), (layer.w_shape, w_dtype), (layer.out_shape, out_dtype)
         if (most := max(math.prod(shape) for shape, _ in (x, w, y))) > _LARGEST:
             raise dnn.ShapeError(
-                f"{layer} has a tensor of {most} elements; a workload's may have {_LARGEST}. "
+                f"one tensor has {most} elements; a workload's may have {_LARGEST}. "
                 "Check the sizes, or use a smaller batch."
             )
         if self.direction != "forward":
@@ -198,7 +204,7 @@ class Case:
         return plain.get(self.layout.upper(), self.layout)
 
     def _on_device(self, name: str) -> dnn.Tensor:
-        return _tensor(self._values(name), self._operands[name][1]).to(get_device(self.device))
+        return _tensor(self._values(name), self._operands[name][1]).to(self.device)
 
     def _values(self, name: str) -> Any:
         """In logical order: normal floats, or integers over their whole range."""

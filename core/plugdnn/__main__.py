@@ -1,0 +1,3 @@
+from plugdnn.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""The `plugdnn` command."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import plugdnn as dnn
+from plugdnn.cli import cache, installed, layers
+from plugdnn.cli.selection import on_workloads
+
+BAD_INPUT = 2
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(installed.algos)
+app.command()(installed.plugins)
+for verb in (layers.explain, layers.check, layers.bench, layers.tune):
+    app.command()(on_workloads(verb))
+app.add_typer(cache.app, name="cache")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"plugdnn {dnn.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Fast, fused convolution and inner product: list, explain, check, time and tune them."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment, unused-ignore]
+        # Every verb names the algorithm that ran, which says as much.
+        warnings.simplefilter("ignore", dnn.PerformanceWarning)
+        try:
+            app(arguments, prog_name="plugdnn")
+        except (dnn.Error, OSError, ModuleNotFoundError, MemoryError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise SystemExit(BAD_INPUT) from None

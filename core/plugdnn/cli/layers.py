@@ -1,0 +1,206 @@
+"""The verbs that take a workload: explain, check, bench and tune."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import plugdnn as dnn
+from plugdnn.backend import tuning_file
+from plugdnn.cli.cache import store
+from plugdnn.cli.output import print_json, print_table, with_progress
+from plugdnn.cli.running import Runner
+from plugdnn.cli.selection import Selection
+from plugdnn.workloads import Case
+
+Record = dict[str, Any]
+MISMATCH = 1
+
+
+def explain(selection: Selection) -> None:
+    """Rank the algorithms for each layer, and give every objection. Runs nothing."""
+
+    def explained(case: Case) -> Iterator[Record]:
+        for pattern in selection.patterns:
+            text = case.explain(algo=pattern, **selection.options)
+            fields = ("algo", "variants", "steps", "workspace_bytes", "tuned", "remark")
+            ranking = [{name: getattr(each, name) for name in fields} for each in text.ranking]
+            if not ranking and not text.objections:
+                case.plan(algo=pattern)  # It raises the error that lists the names there are.
+            yield {"ranking": ranking, "objections": text.objections, "text": str(text)}
+
+    records = _for_each_case(selection, "explaining", explained)
+    if selection.as_json:
+        _print_document(selection, records)
+    else:
+        print("\n\n".join(f"{r['layer']}: {r['text']}" for r in records))
+
+
+def check(
+    selection: Selection,
+    variants: Annotated[bool, typer.Option("--variants", help="Check every variant.")] = False,
+) -> None:
+    """Compare every algorithm that applies with the reference. Exits 1 on a mismatch."""
+    options = selection.options | {"exact": False, "reproducible": False}
+
+    def checked(case: Case) -> Iterator[Record]:
+        runner = Runner(case, options)
+        for algo in runner.applicable(selection.patterns, variants) or selection.patterns:
+            yield _attempt(runner, algo, timed=False)
+
+    records = _for_each_case(selection, "checking", checked)
+    counts = {
+        status: sum(record["status"] == status for record in records)
+        for status in ("ok", "failed", "skipped")
+    }
+    if selection.as_json:
+        _print_document(selection, records, counts=counts)
+    else:
+        rows = [(r["layer"], r["dtype"], r["algo"], _verdict(r)) for r in records]
+        print_table(("layer", "dtype", "algorithm", "result"), rows)
+        print(", ".join(f"{count} {status}" for status, count in counts.items()))
+    _exit_by_status(records)
+
+
+def bench(
+    selection: Selection,
+    every: Annotated[
+        bool, typer.Option("--all", help="Time every algorithm that applies, not just the best.")
+    ] = False,
+    strategy: Annotated[
+        str, typer.Option(help="heuristic, or profile to tune first.")
+    ] = "heuristic",
+    plot: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Draw the times in a .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Time each layer, and check its result. Repeat --algo or --dtype to compare."""
+    if plot:
+        from plugdnn.cli import chart
+
+        chart.check_writable(plot)
+    records = _measure(selection, "timing", strategy, every)
+    if plot and any(record["status"] == "ok" for record in records):
+        chart.draw(records, selection.processor.description, plot)
+    _exit_by_status(records)
+
+
+def tune(selection: Selection) -> None:
+    """Find and store each layer's fastest algorithm. Later plans of that problem use it."""
+    store([])  # Find out now if the results would be lost.
+    _exit_by_status(_measure(selection, "tuning", "profile", every=False))
+    if not selection.as_json:
+        print(f"Stored in {tuning_file()}")
+
+
+def _measure(selection: Selection, verb: str, strategy: str, every: bool) -> list[Record]:
+    def measured(case: Case) -> Iterator[Record]:
+        runner = Runner(case, selection.options | {"strategy": strategy}, sampled=True)
+        algos = (every and runner.applicable(selection.patterns)) or selection.patterns
+        for algo in algos:
+            series = (algo or "best").partition(":")[0] if every else algo or "best"
+            record = _attempt(runner, algo, timed=True)
+            yield record | {"series": series, "operations": case.layer.operations}
+
+    records = _for_each_case(selection, verb, measured)
+    totals = _totals(records)
+    if selection.as_json:
+        _print_document(selection, records, totals=totals)
+        return records
+
+    def figures(record: Record) -> tuple[str, str]:
+        if not (seconds := record.get("seconds")):
+            return "-", "-"
+        return f"{1e6 * seconds:.1f}", f"{record['operations'] / seconds / 1e9:.1f}"
+
+    def ran(record: Record) -> str:
+        return " + ".join(record["steps"]) if record["status"] == "ok" else _verdict(record)
+
+    rows = [
+        (r["layer"], r["problem"], r["count"], r["dtype"], *figures(r), ran(r)) for r in records
+    ]
+    rows += [("total", "", t["count"], t["dtype"], *figures(t), t["series"]) for t in totals]
+    print(selection.processor.description)
+    header = ("layer", "problem", "count", "dtype", "us", "GOP/s", "algorithm")
+    print_table(header, rows, numeric=("count", "us", "GOP/s"))
+    return records
+
+
+def _totals(records: list[Record]) -> list[Record]:
+    """For each series, the sum over the layers that it ran, repeats counted."""
+    groups = defaultdict(list)
+    for record in records:
+        if record["status"] == "ok":
+            groups[record["dtype"], record["series"]].append(record)
+    return [
+        {"dtype": dtype, "series": series, "count": sum(r["count"] for r in ran)}
+        | {key: sum(r["count"] * r[key] for r in ran) for key in ("seconds", "operations")}
+        for (dtype, series), ran in groups.items()
+    ]
+
+
+def _attempt(runner: Runner, algo: str | None, timed: bool) -> Record:
+    record: Record = {"algo": algo or "any", "steps": []}
+    try:
+        plan = runner.plan(algo)
+        record = {"algo": plan.algo, "steps": plan.steps}
+        if wrong := runner.mismatch(plan):
+            return record | {"status": "failed", "reason": wrong}
+        return record | {"status": "ok"} | ({"seconds": runner.seconds(plan)} if timed else {})
+    except dnn.NoAlgorithmError as error:
+        return record | {"status": "skipped", "reason": str(error)}
+    except (dnn.ArgumentError, dnn.ShapeError, dnn.DTypeError, dnn.LayoutError, MemoryError):
+        raise
+    except Exception as error:  # One broken kernel must not hide the verdicts on the others.
+        return record | {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
+
+
+def _for_each_case(
+    selection: Selection, verb: str, run: Callable[[Case], Iterable[Record]]
+) -> list[Record]:
+    records = []
+    for case in with_progress(selection.cases(), verb, _name):
+        names = [dtype.name.removeprefix("q") for dtype in case.dtypes]
+        is_usual = names == [names[0], names[0].removeprefix("u"), names[0]]
+        facts = {
+            "layer": _name(case),
+            "problem": str(case.layer),
+            "operator": case.function.name,
+            "count": case.layer.count,
+            "dtype": names[0] if is_usual else ":".join(names),
+        }
+        try:
+            records += [facts | record for record in run(case)]
+        except dnn.Error as error:
+            raise type(error)(f"{_name(case)}: {error}") from None
+    return records
+
+
+def _name(case: Case) -> str:
+    return case.layer.name or str(case.layer)
+
+
+def _verdict(record: Record) -> str:
+    if record["status"] == "ok":
+        return "ok"
+    # A refusal opens with the problem, which the row has already given.
+    lines = record["reason"].splitlines()
+    reasons = lines[1:] if record["status"] == "skipped" and lines[1:] else lines
+    return f"{record['status'].upper()}: {'; '.join(line.strip() for line in reasons)}"
+
+
+def _print_document(selection: Selection, records: list[Record], **summary: object) -> None:
+    device = selection.processor
+    print_json(
+        {"device": device.name, "hardware": device.description, "results": records, **summary}
+    )
+
+
+def _exit_by_status(records: list[Record]) -> None:
+    statuses = {record["status"] for record in records}
+    if "failed" in statuses:
+        raise typer.Exit(MISMATCH)
+    if statuses == {"skipped"}:
+        raise dnn.NoAlgorithmError(f"nothing ran: {records[0]['reason']}")

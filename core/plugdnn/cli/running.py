@@ -1,0 +1,72 @@
+"""Running a case: choosing what to run, checking its result, and timing it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+import plugdnn as dnn
+from plugdnn.backend import get_algorithm, get_device, get_operator, mismatch
+from plugdnn.workloads import Case
+
+TF32_TOLERANCE = 1e-3
+_MOST_COPIES = 16
+
+
+class Runner:
+    """With `sampled`, only the first and last of a batch are compared with the reference."""
+
+    def __init__(self, case: Case, options: dict[str, Any], sampled: bool = False) -> None:
+        self._case, self._options = case, options
+        batch = case.layer.x_shape[0]
+        is_sampled = sampled and batch > 2 and case.samples_are_independent
+        self._samples = [0, batch - 1] if is_sampled else None
+
+    def applicable(self, patterns: Iterable[str | None], variants: bool = False) -> list[str]:
+        """Values for algo=, best first. The reference is left out, unless it is the best."""
+        found: list[str] = []
+        for pattern in patterns:
+            ranking = self._case.explain(algo=pattern, **self._options).ranking
+            others = [c for c in ranking[1:] if not c.algo.startswith("reference.")]
+            for candidate in ranking[:1] + others:
+                found += candidate.variants if variants else [candidate.algo]
+        return list(dict.fromkeys(found))
+
+    def plan(self, algo: str | None) -> dnn.Plan:
+        return self._case.plan(algo=algo, **self._options)
+
+    def mismatch(self, plan: dnn.Plan) -> str | None:
+        out = self._case.output(plan)
+        plan(**self._case.inputs(plan), out=out)
+        actual = out.numpy() if self._samples is None else out.numpy()[self._samples]
+        is_exact = all(get_algorithm(step.partition(":")[0]).exact for step in plan.steps)
+        levels = max(get_operator(plan.problem.operator).allowed_levels(plan.problem), not is_exact)
+        tolerance = TF32_TOLERANCE * self._options["allow_tf32"]
+        return mismatch(actual, self._expected, out.dtype, levels, tolerance)
+
+    def seconds(self, plan: dnn.Plan) -> float:
+        """Of one call, on buffers that rotate until they outgrow the device's cache."""
+        device = get_device(self._case.device)
+        tensors = self._case.inputs(plan) | {"out": self._case.output(plan)}
+        workspace = device.allocate(plan.workspace_bytes).array if plan.workspace_bytes else None
+        nbytes = sum(tensor.array.nbytes for tensor in tensors.values())
+        copies = min(_MOST_COPIES, math.ceil(3 * device.cache_bytes / max(nbytes, 1)))
+        sets = [tensors, *({n: _copy(t) for n, t in tensors.items()} for _ in range(1, copies))]
+
+        def run_on(operands: dict[str, dnn.Tensor]) -> Callable[[int], object]:
+            return lambda stream: plan(**operands, workspace=workspace)
+
+        runs = [run_on(operands) for operands in sets]
+        runs[0](0)
+        device.synchronize()
+        return device.seconds(runs)
+
+    @cached_property
+    def _expected(self) -> Any:
+        return self._case.expected(self._samples)
+
+
+def _copy(tensor: dnn.Tensor) -> dnn.Tensor:
+    return dnn.Tensor(tensor.array.copy("K"), tensor.layout, tensor.dtype, tensor.shape)
