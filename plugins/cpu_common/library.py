@@ -105,4 +105,4 @@ def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
     """A vector that starts on a cache line, as for packed weights."""
     size = count * np.dtype(dtype).itemsize
     room = np.zeros(size + 64, np.uint8)
-    return room[-room.ctypes.data % 64 :][:size].view(dtype)
+    return np.frombuffer(room.data, dtype, count, -room.ctypes.data % 64)

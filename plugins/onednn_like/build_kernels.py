@@ -1,0 +1,39 @@
+"""The cffi module, and how each instruction set's copy of the template is compiled."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+KERNELS, COMMON = "kernels", "plugdnn_onednn_like/common"
+# Contraction would change quantised results. The kernels ask for FMA where they want it.
+FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni")]
+# Each instruction set's lanes, whether it has VNNI, and the flags that enable it.
+INSTRUCTION_SETS = {
+    "portable": (4, False, []),
+    "avx2": (8, False, _AVX2),
+    "avx_vnni": (8, True, [*_AVX2, "-mavxvnni"]),
+    "avx512_vnni": (16, True, [*_AVX2, *_AVX512]),
+}
+
+
+def template_flags(isa: str) -> list[str]:
+    """All but those that enable the instruction set."""
+    lanes, vnni, _ = INSTRUCTION_SETS[isa]
+    return [*FLAGS, f"-DKERNELS={isa}_kernels", f"-DLANES={lanes}", f"-DVNNI={vnni:d}"]
+
+
+ffi = FFI()
+for header in (f"{COMMON}/jobs.h", f"{KERNELS}/x86_jobs.h"):
+    ffi.cdef(Path(__file__).parent.joinpath(header).read_text())
+ffi.set_source(
+    "plugdnn_onednn_like._kernels",
+    '#include "runtime.h"\n#include "x86_jobs.h"',
+    sources=[f"{KERNELS}/dispatch.c", f"{COMMON}/runtime.c"],
+    include_dirs=[KERNELS, COMMON],
+    depends=[str(path) for folder in (KERNELS, COMMON) for path in Path(folder).glob("*.[ch]")],
+    extra_compile_args=[*FLAGS, "-fopenmp"],
+    extra_link_args=["-fopenmp"],
+    libraries=["m"],
+)

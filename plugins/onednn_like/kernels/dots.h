@@ -1,0 +1,134 @@
+// A few rows times a large matrix, as dot products. The time goes into reading the weights, so
+// they stay as narrow as they came, and are widened in registers.
+//
+// Tile    up to 3 rows by DOT_COLUMNS columns, with the sum across the vectors' lanes.
+// Needs   Each column of the weights is contiguous.
+#pragma once
+
+#include "cells.h"
+
+enum { DOT_COLUMNS = 4, DOT_LOOKAHEAD = 512 };
+
+INLINE vint load_dot_weights(const char *from, int element) {
+    return is_float(element) ? load_wide(from, element) : (vint)load_words(from, element);
+}
+
+INLINE int32_t sum_of_lanes(int cell, vint v) {
+    typedef uint32_t quad __attribute__((vector_size(16)));
+    typedef float float_quad __attribute__((vector_size(16)));
+    union { vint whole; quad parts[LANES / 4]; } split = {v};
+    quad sum = split.parts[0];
+#define ADD(other) sum = cell == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
+    UNROLLED for (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
+    ADD(((quad){sum[2], sum[3], sum[0], sum[1]}));
+    ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));
+#undef ADD
+    return sum[0];
+}
+
+INLINE void dot_tile(const struct dots_job *job, int element, int rows, const char *x,
+                     const char *const *columns, int32_t *results) {
+    const int cell = is_float(element) ? FLOATS : WORDS;
+    const int step = (LANES << cell) * size_of(element), per_line = 64 / step;
+    const ptrdiff_t bytes = job->depth * size_of(element), row_bytes = job->row_bytes;
+    const char *w[DOT_COLUMNS];
+    vint sums[3][DOT_COLUMNS];
+#define EACH_COLUMN UNROLLED for (int j = 0; j < DOT_COLUMNS; j++)
+#define EACH_ROW UNROLLED for (int i = 0; i < rows; i++)
+#define MULTIPLY(address)                                                               \
+    do {                                                                                \
+        vint values[3];                                                                 \
+        EACH_ROW values[i] = load_int(x + i * row_bytes);                               \
+        EACH_COLUMN {                                                                   \
+            const vint weights = load_dot_weights(address, element);                    \
+            EACH_ROW sums[i][j] = accumulate(cell, sums[i][j], values[i], weights);     \
+        }                                                                               \
+        x += sizeof(vint);                                                              \
+    } while (0)
+    EACH_COLUMN w[j] = columns[j];
+    EACH_ROW EACH_COLUMN sums[i][j] = (vint){0};
+
+    ptrdiff_t k = 0;
+    for (; k + 64 <= bytes; k += 64) {
+        EACH_COLUMN prefetch(w[j] + k + DOT_LOOKAHEAD);
+        UNROLLED for (int u = 0; u < per_line; u++) MULTIPLY(w[j] + k + u * step);
+    }
+    if (k < bytes) {
+        char rest[DOT_COLUMNS][64] = {0};
+        EACH_COLUMN memcpy(rest[j], w[j] + k, bytes - k);
+        for (ptrdiff_t u = 0; k + u < bytes; u += step) MULTIPLY(rest[j] + u);
+    }
+    EACH_ROW EACH_COLUMN results[i * job->block_columns + j] = sum_of_lanes(cell, sums[i][j]);
+#undef EACH_COLUMN
+#undef EACH_ROW
+#undef MULTIPLY
+}
+
+INLINE void dot_rows(const struct dots_job *job, int element, const char *x,
+                     const char *const *columns, int32_t *results) {
+    // Without VNNI, integer products need a spare register.
+    const int most = is_float(element) || VNNI ? 3 : 2;
+    for (ptrdiff_t left = job->rows; left > 0; left -= most) {
+        if (left >= 3 && most == 3) dot_tile(job, element, 3, x, columns, results);
+        else if (left >= 2) dot_tile(job, element, 2, x, columns, results);
+        else dot_tile(job, element, 1, x, columns, results);
+        x += most * job->row_bytes, results += most * job->block_columns;
+    }
+}
+
+static void dots_task(const void *context, ptrdiff_t task, int thread) {
+    const struct run *run = context;
+    const struct dots_job *job = run->job;
+    const struct factors *f = &job->factors;
+    THREAD_SCRATCH(scratch, job->scratch, run->workspace, thread);
+    char *const x = scratch + job->scratch.staged;
+    int32_t *const sums = (int32_t *)(scratch + job->scratch.sums);
+    const ptrdiff_t first = task * job->block_columns;
+    const ptrdiff_t width = MIN(job->block_columns, job->columns - first);
+    const ptrdiff_t used = job->depth * value_bytes(f->cell);
+
+    for (ptrdiff_t row = 0; row < job->rows; row++)
+        memset(x + row * job->row_bytes + used, 0, job->row_bytes - used);
+    stage_x(f, x, job->row_bytes, (struct block){(char *)run->at[0], f->x_element, job->rows,
+                                                 job->depth, job->x_row_stride, job->x_stride});
+
+    // Each lane of the tile walks its own quarter of the columns, as one long stream.
+    const ptrdiff_t share = ceil_div(width, DOT_COLUMNS);
+    int32_t *const tile = sums + job->rows * job->block_columns;
+    for (ptrdiff_t column = 0; column < share; column++) {
+        const char *w[DOT_COLUMNS];
+        for (int j = 0; j < DOT_COLUMNS; j++)
+            w[j] = run->packed + (first + MIN(column + j * share, width - 1)) * job->w_stride;
+        switch (f->w_element) {
+        case F32: dot_rows(job, F32, x, w, tile); break;
+        case F16: dot_rows(job, F16, x, w, tile); break;
+        case BF16: dot_rows(job, BF16, x, w, tile); break;
+        case I8: dot_rows(job, I8, x, w, tile); break;
+        default: dot_rows(job, U8, x, w, tile);
+        }
+        for (ptrdiff_t row = 0; row < job->rows * job->block_columns; row += job->block_columns)
+            for (int j = 0; j < DOT_COLUMNS; j++) sums[row + column + j * share] = tile[row + j];
+    }
+
+    // The weights kept their zero points, so each sum has zw * sum(x - zx) too much.
+    for (ptrdiff_t row = 0; f->cell == WORDS && row < job->rows; row++) {
+        vint lanes = {0};
+        for (ptrdiff_t k = 0; k < used; k += sizeof(vint))
+            lanes = accumulate(WORDS, lanes, load_int(x + row * job->row_bytes + k), splat_int(0x10001));
+        const uint32_t total = sum_of_lanes(WORDS, lanes);
+        for (ptrdiff_t column = 0; column < width; column += LANES) {
+            int32_t *v = sums + row * job->block_columns + column;
+            const vuint excess = (vuint)load_int(f->w_zero_points + first + column) * total;
+            store_int(v, (vint)((vuint)load_int(v) - excess));
+        }
+    }
+    apply_tail(&job->tail, run->at, sums, job->block_columns,
+               (struct patch){0, 1, job->rows, first, width});
+}
+
+static void run_dots(const void *dots, const uintptr_t *at, char *workspace) {
+    const struct dots_job *job = dots;
+    const struct factors *f = &job->factors;
+    parallel_for(job->scratch.threads, ceil_div(job->columns, job->block_columns), dots_task,
+                 &(struct run){job, at, workspace, f->packed ? f->packed : (char *)at[f->w_slot]});
+}

@@ -1,0 +1,188 @@
+// Convolution, its transpose and matmul, as an implicit GEMM: pixels x output channels.
+//
+// Task    block_rows pixels by block_panels panels. For each block of the sum, it gathers the
+//         rows once, and multiplies them by each panel in turn.
+// Packed  [matrix][block of the sum][panel][cell][PANEL], the order in which a task reads them.
+// Keeps   Each output is summed by one thread, in an order that the thread count does not change.
+#pragma once
+
+#include "gather.h"
+#include "microkernel.h"
+
+INLINE ptrdiff_t panel_count(const struct convolution *conv) {
+    return ceil_div(conv->out_channels, PANEL);
+}
+
+INLINE ptrdiff_t panel_bytes(int cell, struct depth d) {
+    return (d.segments * d.cells + (cell == BYTES)) * PANEL_BYTES;
+}
+
+// Where a block of the sum starts, in the packed weights.
+INLINE ptrdiff_t packed_offset(int cell, const struct product *p, ptrdiff_t matrix, ptrdiff_t block,
+                               struct depth d) {
+    const ptrdiff_t before = d.segment * p->cells + d.cell + (cell == BYTES) * block;
+    return p->packed_offset + matrix * p->matrix_bytes + before * panel_count(&p->conv) * PANEL_BYTES;
+}
+
+// The offsets of one turn of the outer loops, and how many turns there are.
+INLINE struct repeat repeat_at(const struct gemm_job *job, ptrdiff_t index, int weights_only) {
+    struct repeat sum = {.count = 1};
+    for (int i = job->repeat_count - 1; i >= 0; i--) {
+        const struct repeat *r = &job->repeats[i];
+        if (weights_only && !r->matrix) continue;
+        const ptrdiff_t n = take_digit(&index, r->count);
+        sum = (struct repeat){sum.count * r->count, sum.x + n * r->x, sum.w + n * r->w,
+                              sum.matrix + n * r->matrix, sum.position + n * r->position,
+                              sum.channel + n * r->channel};
+    }
+    return sum;
+}
+
+OUTLINE void pack_panel(const struct run *run, const struct repeat *turn, struct depth d,
+                        ptrdiff_t panel, char *to) {
+    const struct factors *f = &((const struct gemm_job *)run->job)->factors;
+    const struct product *p = run->part;
+    const struct convolution *conv = &p->conv;
+    const struct range channels = depth_channels(p, f->cell, d);
+    const ptrdiff_t count = channels.end - channels.begin, first = panel * PANEL;
+    const ptrdiff_t width = MIN(PANEL, conv->out_channels - first);
+    const ptrdiff_t line = p->feed == FEED_LINES ? conv->axes[2].taps : 1;
+    char *const w = (char *)run->at[f->w_slot] + turn->w + first * conv->w_out_stride +
+                    channels.begin * conv->w_in_stride;
+    char *const cells = to + (f->cell == BYTES) * PANEL_BYTES;
+
+    if (width < PANEL) memset(to, 0, panel_bytes(f->cell, d));
+    struct tap tap = first_tap(p, d);
+    for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap))
+        for (ptrdiff_t i = 0; i < line; i++) {
+            struct block b = {w + tap_offset(conv, tap) + i * conv->axes[2].w_stride, f->w_element,
+                              width, count, conv->w_out_stride, conv->w_in_stride};
+            pack_weights(f, cells + segment * d.cells * PANEL_BYTES, i * count, b,
+                         turn->channel + first);
+        }
+    if (VNNI && f->cell == BYTES)
+        for (int half = 0; half < 2; half++) {
+            vint total = {0};
+            for (ptrdiff_t k = 0; k < d.segments * d.cells; k++)
+                total = accumulate(BYTES, total, splat_int(0x01010101),
+                                   load_int(cells + k * PANEL_BYTES + half * sizeof(vint)));
+            store_int(to + half * sizeof(vint), total);
+        }
+}
+
+static void pack_gemm_task(const void *context, ptrdiff_t task, int thread) {
+    const struct run *run = context;
+    const struct gemm_job *job = run->job;
+    const struct product *p = run->part;
+    const int cell = job->factors.cell;
+    const ptrdiff_t panel = take_digit(&task, panel_count(&p->conv));
+    const struct repeat turn = repeat_at(job, task, 1);
+    for (ptrdiff_t block = 0; block < depth_blocks(p); block++) {
+        const struct depth d = depth_block(p, block);
+        char *to = run->workspace + packed_offset(cell, p, turn.matrix, block, d);
+        pack_panel(run, &turn, d, panel, to + panel * panel_bytes(cell, d));
+    }
+}
+
+static void pack_gemm(const void *gemm, const uintptr_t *at, char *packed) {
+    const struct gemm_job *job = gemm;
+    for (const struct product *p = job->products; p < job->products + job->product_count; p++)
+        parallel_for(job->scratch.threads, repeat_at(job, 0, 1).count * panel_count(&p->conv),
+                     pack_gemm_task, &(struct run){job, at, packed, NULL, p});
+}
+
+// Applies the tail to a block of rows, in runs of evenly spaced positions.
+INLINE void finish_rows(const struct tail *tail, const uintptr_t *at, const int32_t *sums,
+                        ptrdiff_t pitch, const ptrdiff_t *positions, struct patch all) {
+    struct patch p = all;
+    for (ptrdiff_t row = 0; row < all.rows; row += p.rows) {
+        p.position = positions[row];
+        for (p.rows = 1; row + p.rows < all.rows; p.rows++)
+            if (positions[row + p.rows] != p.position + p.rows * p.step) break;
+        apply_tail(tail, at, sums + row * pitch, pitch, p);
+    }
+}
+
+INLINE int finishes_in_registers(const struct tail *tail) {
+    return tail->simple && !tail->integer && tail->out.element == F32 &&
+           (!present(&tail->z) || tail->z.element == F32);
+}
+
+static void gemm_task(const void *context, ptrdiff_t task, int thread) {
+    const struct run *run = context;
+    const struct gemm_job *job = run->job;
+    const struct factors *f = &job->factors;
+    const struct tail *tail = &job->tail;
+    const struct product *p = run->part;
+    const struct convolution *conv = &p->conv;
+    THREAD_SCRATCH(scratch, job->scratch, run->workspace, thread);
+
+    const ptrdiff_t pixels = pixel_count(conv), panels = panel_count(conv), blocks = depth_blocks(p);
+    const ptrdiff_t pixel = take_digit(&task, ceil_div(pixels, p->block_rows)) * p->block_rows;
+    const ptrdiff_t first = take_digit(&task, ceil_div(panels, p->block_panels)) * p->block_panels;
+    const ptrdiff_t rows = MIN(p->block_rows, pixels - pixel), end = MIN(first + p->block_panels, panels);
+    const ptrdiff_t step = conv->axes[2].position_stride;
+    const struct repeat turn = repeat_at(job, task, 0);
+
+    const char **table = (const char **)(scratch + job->scratch.table);
+    ptrdiff_t *positions = (ptrdiff_t *)(scratch + job->scratch.positions);
+    EACH_STRETCH(s, conv, pixel, rows) {
+        const ptrdiff_t position = turn.position + position_of(conv, &s);
+        for (ptrdiff_t i = 0; i < s.count; i++) positions[s.row + i] = position + i * step;
+    }
+
+    struct panel_product m = {table, rows, .step = 4, .x_zero = x_zero(f), .pitch = PANEL,
+                              .positions = positions};
+    for (ptrdiff_t block = 0; block < blocks; block++) {
+        const struct depth d = depth_block(p, block);
+        const ptrdiff_t bytes = panel_bytes(f->cell, d);
+        const char *packed = run->packed + packed_offset(f->cell, p, turn.matrix, block, d);
+        m.segments = gather(f, p, (const char *)run->at[0] + turn.x, pixel, rows, d, table,
+                            scratch + job->scratch.staged);
+        m.cells = p->feed == FEED_STAGED ? d.segments * d.cells : d.cells;
+        m.resume = block > 0;
+        for (ptrdiff_t panel = first; panel < end; panel++) {
+            const ptrdiff_t channel = turn.channel + panel * PANEL;
+            const ptrdiff_t width = MIN(PANEL, conv->out_channels - panel * PANEL);
+            const int last = block == blocks - 1;
+            if (run->packed) {
+                m.panel = packed + panel * bytes;
+                m.upcoming = panel + 1 < end ? m.panel + bytes : packed + (!last * panels + first) * bytes;
+            } else {
+                pack_panel(run, &turn, d, panel, scratch + job->scratch.panel);
+                m.panel = m.upcoming = scratch + job->scratch.panel;
+            }
+            m.sums = (int32_t *)(scratch + job->scratch.sums) + (blocks > 1) * (panel - first) * rows * PANEL;
+            m.tail = last && width == PANEL && finishes_in_registers(tail) ? tail : NULL;
+            if (m.tail) {
+                m.out = simple_address(&tail->out, run->at, 0, channel);
+                m.z = present(&tail->z) ? simple_address(&tail->z, run->at, 0, channel) : NULL;
+                m.bias = present(&tail->bias) ? (float *)run->at[tail->bias.slot] + channel : NULL;
+            }
+            multiply_panel(f->cell, &m);
+            if (last && !m.tail)
+                finish_rows(tail, run->at, m.sums, PANEL, positions,
+                            (struct patch){0, step, rows, channel, width});
+        }
+    }
+}
+
+// The weights as a run finds them: packed already, packed now into the workspace, or NULL.
+INLINE const char *packed_weights(const struct factors *f, const struct scratch *scratch,
+                                  job_runner pack, const void *job, const uintptr_t *at,
+                                  char *workspace) {
+    if (f->packed || !scratch->shared) return f->packed;
+    pack(job, at, cache_aligned(workspace));
+    return cache_aligned(workspace);
+}
+
+static void run_gemm(const void *gemm, const uintptr_t *at, char *workspace) {
+    const struct gemm_job *job = gemm;
+    const char *packed = packed_weights(&job->factors, &job->scratch, pack_gemm, job, at, workspace);
+    for (const struct product *p = job->products; p < job->products + job->product_count; p++) {
+        const ptrdiff_t tasks = ceil_div(pixel_count(&p->conv), p->block_rows) *
+                                ceil_div(panel_count(&p->conv), p->block_panels);
+        parallel_for(job->scratch.threads, repeat_at(job, 0, 0).count * tasks, gemm_task,
+                     &(struct run){job, at, workspace, packed, p});
+    }
+}

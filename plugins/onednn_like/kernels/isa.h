@@ -1,0 +1,151 @@
+// All that differs between instruction sets. With LANES of 4 it needs only baseline x86-64.
+#pragma once
+
+#include <immintrin.h>
+
+#include "runtime.h"
+#include "x86_jobs.h"
+
+// A tile of TILE_ROWS x 2 accumulators leaves registers for two weights and a broadcast input.
+#if LANES == 16
+#define SIMD(operation) _mm512_##operation
+#define TILE_ROWS 8
+typedef __m512i vbits;
+typedef __m256i vhalf;
+#elif LANES == 8
+#define SIMD(operation) _mm256_##operation
+#define TILE_ROWS 6
+typedef __m256i vbits;
+typedef __m128i vhalf;
+#else
+#define SIMD(operation) _mm_##operation
+#define TILE_ROWS 4
+typedef __m128i vbits;
+#endif
+
+// MAXPS and MINPS return their second operand if either is NaN.
+#define clamp(v, lowest, highest) ((vfloat)SIMD(min_ps)(highest, SIMD(max_ps)(lowest, v)))
+#define nearest_int(v) ((vint)SIMD(cvtps_epi32)(v))
+
+#if LANES > 4
+INLINE vhalf load_half_vector(const void *from) {
+    vhalf half;
+    __builtin_memcpy(&half, from, sizeof half);
+    return half;
+}
+INLINE void store_half_vector(void *to, vhalf half) { __builtin_memcpy(to, &half, sizeof half); }
+
+#define load_i8(from) ((vint)SIMD(cvtepi8_epi32)(load_lane_bytes(from)))
+#define load_u8(from) ((vint)SIMD(cvtepu8_epi32)(load_lane_bytes(from)))
+#define load_u16(from) ((vint)SIMD(cvtepu16_epi32)(load_half_vector(from)))
+#define load_f16(from) ((vfloat)SIMD(cvtph_ps)(load_half_vector(from)))
+#define store_f16(to, v) store_half_vector(to, SIMD(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT))
+
+#define TRANSPOSE_SIDE 8
+INLINE void transpose_square(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t stride) {
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++, from += 16, to += 4 * to_stride) {
+        __m256 rows[4];
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) {
+            __m128 low = _mm_loadu_ps((const float *)(from + i * stride));
+            __m128 high = _mm_loadu_ps((const float *)(from + (i + 4) * stride));
+            rows[i] = _mm256_insertf128_ps(_mm256_castps128_ps256(low), high, 1);
+        }
+        __m256 a = _mm256_unpacklo_ps(rows[0], rows[1]), b = _mm256_unpacklo_ps(rows[2], rows[3]);
+        __m256 c = _mm256_unpackhi_ps(rows[0], rows[1]), d = _mm256_unpackhi_ps(rows[2], rows[3]);
+        _mm256_storeu_ps((float *)to, _mm256_shuffle_ps(a, b, 0x44));
+        _mm256_storeu_ps((float *)(to + to_stride), _mm256_shuffle_ps(a, b, 0xEE));
+        _mm256_storeu_ps((float *)(to + 2 * to_stride), _mm256_shuffle_ps(c, d, 0x44));
+        _mm256_storeu_ps((float *)(to + 3 * to_stride), _mm256_shuffle_ps(c, d, 0xEE));
+    }
+}
+#endif
+
+#if LANES == 16
+#define load_lane_bytes(from) _mm_loadu_si128((const __m128i *)(from))
+#elif LANES == 8
+#define load_lane_bytes(from) _mm_loadl_epi64((const __m128i *)(from))
+
+#define store_8(to, v) store_low_bytes(to, (vbits)(v))
+INLINE void store_low_bytes(void *to, vbits v) {
+    v = _mm256_shuffle_epi8(v, _mm256_set1_epi32(0x0C080400));
+    _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
+}
+
+#define store_16(to, v) store_low_words(to, (vbits)(v))
+INLINE void store_low_words(void *to, vbits v) {
+    v = _mm256_shuffle_epi8(v, _mm256_set1_epi64x(0x0D0C090805040100));
+    _mm_storeu_si128(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(v, 0x08)));
+}
+
+// NaN converts to INT32_MIN, which the saturating packs turn into the lowest value.
+#define store_quantised store_quantised
+INLINE void store_quantised(char *to, __m256 first, __m256 second, int zero_point, int is_signed) {
+    vbits words = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+    words = _mm256_adds_epi16(words, _mm256_set1_epi16(zero_point));
+    __m128i low = _mm256_castsi256_si128(words), high = _mm256_extracti128_si256(words, 1);
+    __m128i bytes = is_signed ? _mm_packs_epi16(low, high) : _mm_packus_epi16(low, high);
+    _mm_storeu_si128((__m128i *)to, _mm_shuffle_epi32(bytes, 0xD8));
+}
+#endif
+
+#include "tail.h"
+
+#define PANEL (2 * LANES)  // output channels in a panel of packed weights
+#define PANEL_BYTES (4 * PANEL)
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef int16_t vwords __attribute__((vector_size(sizeof(vint))));
+
+// 2 * LANES bytes, as int16.
+INLINE vwords load_words(const char *from, int element) {
+#if LANES > 4
+    vhalf bytes = load_half_vector(from);
+    return (vwords)(element == I8 ? SIMD(cvtepi8_epi16)(bytes) : SIMD(cvtepu8_epi16)(bytes));
+#else
+    vbits bytes = _mm_loadl_epi64((const vbits *)from), twice = _mm_unpacklo_epi8(bytes, bytes);
+    return (vwords)(element == I8 ? _mm_srai_epi16(twice, 8) : _mm_srli_epi16(twice, 8));
+#endif
+}
+
+INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
+#if LANES > 4
+    return SIMD(fmadd_ps)(a, b, sum);
+#else
+    return a * b + sum;
+#endif
+}
+
+// Adds the products of two vectors of cells. BYTES are unsigned in x and signed in w.
+// VPMADDUBSW is no use here: it saturates at 16 bits.
+INLINE vint accumulate(int cell, vint sum, vint x, vint w) {
+    if (cell == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
+#if VNNI && LANES == 8
+    return (vint)(cell == BYTES ? _mm256_dpbusd_avx_epi32((vbits)sum, (vbits)x, (vbits)w)
+                                : _mm256_dpwssd_avx_epi32((vbits)sum, (vbits)x, (vbits)w));
+#elif VNNI
+    return (vint)(cell == BYTES ? _mm512_dpbusd_epi32((vbits)sum, (vbits)x, (vbits)w)
+                                : _mm512_dpwssd_epi32((vbits)sum, (vbits)x, (vbits)w));
+#elif LANES == 8
+    // As intrinsics, GCC hoists the multiplications and then spills the accumulators.
+    vint product;
+    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(x), "x"(w));
+    return sum;
+#else
+    return wrapping_add(sum, (vint)_mm_madd_epi16((vbits)x, (vbits)w));
+#endif
+}
+
+INLINE vint add_sums(int cell, vint a, vint b) {
+    return cell == FLOATS ? (vint)((vfloat)a + (vfloat)b) : wrapping_add(a, b);
+}
+
+INLINE vint broadcast_cell(const char *from) {
+    float cell;
+    memcpy(&cell, from, sizeof cell);
+    return (vint)SIMD(set1_ps)(cell);
+}
+
+INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }
+INLINE void prefetch_far(const void *address) { __builtin_prefetch(address, 0, 2); }

@@ -1,0 +1,27 @@
+// Every kernel, for one instruction set. The build compiles this file once for each, with
+// KERNELS naming the table, LANES the vector's width, and VNNI 0 or 1.
+#include "isa.h"
+
+#include "depthwise.h"
+#include "dots.h"
+#include "gemm.h"
+#include "gradient.h"
+#include "relayout.h"
+#include "winograd.h"
+
+const struct kernels KERNELS = {
+    .lanes = LANES,
+    .tile_rows = TILE_ROWS,
+    .vnni = VNNI,
+    .relayout = run_relayout,
+    .epilogue = run_epilogue,
+    .gemm = run_gemm,
+    .pack_gemm = pack_gemm,
+    .winograd = run_winograd,
+    .pack_winograd = pack_winograd,
+    .depthwise = run_depthwise,
+    .pack_depthwise = pack_depthwise,
+    .dots = run_dots,
+    .weight_gradient = run_weight_gradient,
+    .depthwise_gradient = run_depthwise_gradient,
+};

@@ -1,0 +1,123 @@
+// What Python tells the x86 kernels. It follows jobs.h, and cffi reads it too.
+
+#define MAX_DEPTH 2048     // cells in one block of the sum
+#define MAX_REPEATS 6      // matmul's batch axes
+#define STACK_SCRATCH 65536
+#define STRIP_TILES 4      // Winograd stages this many tiles at once,
+#define STRIP_CELLS 64     // this deep.
+
+// Products work on 32-bit cells: one float, two int16 less their zero points, or four bytes.
+enum cell { FLOATS, WORDS, BYTES };
+
+// Python lays out the scratch memory. After any weights that are packed on each run, every thread
+// has `bytes` of the workspace, or of its own stack if that is at most STACK_SCRATCH.
+struct scratch {
+    int threads;
+    ptrdiff_t shared, bytes;
+    ptrdiff_t table, positions, staged, sums, panel;  // offsets within a thread's part
+};
+
+// Output o and tap k read input o * stride - before + k * dilation.
+struct axis {
+    ptrdiff_t inputs, outputs, taps, stride, dilation, before;
+    ptrdiff_t x_stride, w_stride, position_stride;
+};
+
+// A forward convolution of one group, in three dimensions. A matmul is one with a single tap, and
+// a transposed convolution is one for each phase of its stride.
+struct convolution {
+    ptrdiff_t batch, in_channels, out_channels;
+    struct axis axes[3];
+    ptrdiff_t x_batch_stride, x_channel_stride;
+    ptrdiff_t w_offset, w_in_stride, w_out_stride;
+    ptrdiff_t first_position, position_batch_stride;  // as the tail counts positions
+};
+
+// x is in slot 0. The weights are `packed` if constant, and otherwise in their slot.
+struct factors {
+    int cell, x_element, x_zero_point, w_element, w_slot;
+    const int32_t *w_zero_points;  // by the tail's channel
+    const char *packed;
+};
+
+// An outer loop, over groups or a matmul's batch. `matrix` counts packed weight matrices.
+struct repeat {
+    ptrdiff_t count, x, w, matrix, position, channel;
+};
+
+enum feed {
+    FEED_DIRECT,  // Rows point into x itself.
+    FEED_STAGED,  // Rows are gathered and converted into scratch.
+    FEED_LINES    // Lines of x are staged, and a line of taps is one run of cells in them.
+};
+
+// A convolution as a GEMM. Its sum is a sequence of segments, one for each tap or line of taps.
+// A block of the sum is several whole segments, or part of one.
+struct product {
+    struct convolution conv;
+    int feed;
+    ptrdiff_t segments, cells;  // in all, and in each segment
+    ptrdiff_t block_segments, block_cells, block_rows, block_panels;
+    ptrdiff_t packed_offset, matrix_bytes;
+};
+
+struct gemm_job {
+    struct scratch scratch;
+    struct factors factors;
+    struct tail tail;
+    int repeat_count, product_count;
+    struct repeat repeats[MAX_REPEATS];
+    const struct product *products;
+};
+
+// dw = x^T dy. dy is in slot 1, dw is the weights' slot, and dy's strides are the position strides.
+struct gradient_job {
+    struct scratch scratch;
+    struct factors factors;
+    struct product product;
+    struct repeat groups;
+    ptrdiff_t dy_channel_stride;
+    struct view dbias;
+};
+
+struct winograd_job {
+    struct scratch scratch;
+    struct factors factors;
+    struct tail tail;
+    struct convolution conv;
+    int side;  // of an output tile: 2 or 4
+    ptrdiff_t cells, block_tiles, block_panels;
+    ptrdiff_t row_bytes, plane_bytes;  // of transformed inputs
+};
+
+// Each phase has one input channel and one output channel for each of `channels` groups.
+struct depthwise_job {
+    struct scratch scratch;
+    struct factors factors;
+    struct tail tail;
+    int phase_count, staged;
+    const struct convolution *phases;
+    ptrdiff_t channels, w_channel_stride;
+    ptrdiff_t block_rows, block_columns, block_channels, line_bytes;
+};
+
+// A few rows of a, times weights whose columns are contiguous.
+struct dots_job {
+    struct scratch scratch;
+    struct factors factors;
+    struct tail tail;
+    ptrdiff_t rows, depth, columns, block_columns;
+    ptrdiff_t x_row_stride, x_stride, w_stride, row_bytes;
+};
+
+// One instruction set's build of the template. A pack_ runner writes weights to its workspace.
+struct kernels {
+    int lanes, tile_rows, vnni;
+    job_runner relayout, epilogue, gemm, pack_gemm, winograd, pack_winograd, depthwise,
+        pack_depthwise, dots, weight_gradient, depthwise_gradient;
+};
+
+enum isa { ISA_PORTABLE, ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512_VNNI };
+
+// NULL if this CPU lacks the instruction set.
+const struct kernels *kernels_for(int isa);

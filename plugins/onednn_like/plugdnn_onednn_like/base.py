@@ -1,0 +1,183 @@
+"""What the x86 algorithms share: each draws up a Blueprint, and the rest follows from that."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from plugdnn.backend import (
+    Algorithm,
+    Context,
+    Fused,
+    Kernel,
+    Launch,
+    Layout,
+    Native,
+    Problem,
+    Setup,
+)
+
+from . import machine
+from .common.library import Job, aligned_zeros, threads_for, unknown_dtypes
+from .common.tail import TailViews, whole_bytes
+
+_GRAIN = 1 << 19  # operations that are worth a thread
+_VECTOR_PADDING = 64
+
+
+class Cell(IntEnum):
+    """`enum cell`."""
+
+    FLOATS = 0
+    WORDS = 1
+    BYTES = 2
+
+    def needed(self, values: int) -> int:
+        return ceil_div(values, 1 << self)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, b: int) -> int:
+    return a + -a % b
+
+
+def even_share(total: int, most: int, multiple: int = 1) -> int:
+    """The size of the fewest equal parts, of about `most` or less, that cover `total`."""
+    return round_up(ceil_div(total, ceil_div(total, max(most, 1))), multiple)
+
+
+def odd_lines(size: int) -> int:
+    """An odd number of cache lines, so that rows of this size spread over the cache's sets."""
+    return round_up(size, 64) | 64
+
+
+def threads(problem: Problem, context: Context, weight: int = 1) -> int:
+    """`weight` is how much slower than a GEMM's its operations are."""
+    return threads_for(problem.operations * weight, _GRAIN, context)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """One job for the kernels, less the addresses and scales."""
+
+    runner: str  # in `struct kernels`
+    struct: str
+    fields: Mapping[str, object]
+    threads: int
+    scratch: Mapping[str, int]  # the bytes of each part of a thread's scratch
+    cell: Cell = Cell.FLOATS
+    arrays: Mapping[str, tuple[str, list[Any]]] = field(default_factory=dict)  # struct, and items
+    packed_bytes: int = 0
+    packs_each_run: bool = False  # into the workspace
+    one_channel: bool = False
+
+    def layout(self) -> dict[str, int]:
+        """A `struct scratch`."""
+        offsets, total = {}, 0
+        for name, size in self.scratch.items():
+            offsets[name], total = total, total + round_up(size, 64)
+        shared = round_up(max(self.packed_bytes, 1), 64) * self.packs_each_run
+        return {"threads": self.threads, "shared": shared, "bytes": total, **offsets}
+
+    @property
+    def workspace(self) -> int:
+        layout = self.layout()
+        on_stack = layout["bytes"] <= machine.current().lib.STACK_SCRATCH
+        size = layout["shared"] + (0 if on_stack else self.threads * layout["bytes"])
+        return size and size + 64
+
+
+class X86Algorithm(Algorithm):
+    """Reads operands of any plain strides, and is fastest with channels last."""
+
+    technique: str
+
+    def __init__(self, operator: str) -> None:
+        self.name = f"onednn_like.{operator}.{self.technique}"
+
+    def unavailable(self) -> str | None:
+        return machine.unavailable()
+
+    def native(self, problem: Problem, context: Context) -> Native:
+        return Native(dtypes=whole_bytes(problem))
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout]:
+        return {name: Layout.channels_last(problem.operands[name].rank) for name in free}
+
+    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+        yield from unknown_dtypes(problem)
+        if problem.x.dtype.name == "float64":
+            yield "sums in float32 or int32; got float64"
+        yield from self.shape_objections(problem)
+
+    def shape_objections(self, problem: Any) -> Iterator[str]:
+        yield from ()
+
+    @abstractmethod
+    def blueprint(self, problem: Any, variant: str, context: Context) -> Blueprint:
+        """Its packed weights must not depend on the batch, or on operands that are not constant."""
+
+    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+        return self.blueprint(problem, variant, context).workspace
+
+    def remark(self, problem: Problem, variant: str, context: Context) -> str:
+        return f"uses {machine.current().isa}"
+
+    def build(self, setup: Setup) -> Kernel:
+        return FusedKernel(self, setup)
+
+
+def launch_of(blueprint: Blueprint, job: Job, runner: str, **fields: object) -> Launch:
+    fields |= {"scratch": blueprint.layout(), **blueprint.fields}
+    for name, (struct, items) in blueprint.arrays.items():
+        fields[name] = job.new(f"struct {struct}[]", items)
+    return job.launch(getattr(machine.current().kernels, runner), blueprint.struct, fields)
+
+
+class FusedKernel(Kernel):
+    def __init__(self, algorithm: X86Algorithm, setup: Setup) -> None:
+        self._algorithm, self._variant, self._context = algorithm, setup.variant, setup.context
+        self._weights = None
+        problem, name = setup.problem, setup.problem.inputs[1][0]
+        assert isinstance(problem, Fused)
+        blueprint = algorithm.blueprint(problem, setup.variant, setup.context)
+        if name in setup.constants and blueprint.packed_bytes:
+            weights = aligned_zeros(blueprint.packed_bytes, np.uint8)
+            at = dict.fromkeys(problem.operands, 0) | dict(setup.constants)
+            self._launch(problem, blueprint, f"pack_{blueprint.runner}")(at, weights.ctypes.data, 0)
+            self._weights, self.packed = weights, (name,)
+
+    def bind(self, problem: Problem) -> Launch:
+        assert isinstance(problem, Fused)
+        blueprint = self._algorithm.blueprint(problem, self._variant, self._context)
+        return self._launch(problem, blueprint, blueprint.runner)
+
+    def _launch(self, problem: Fused, blueprint: Blueprint, runner: str) -> Launch:
+        job = Job(machine.current().library)
+        (x_name, x), (w_name, w) = problem.inputs[:2]
+        job.slot(x_name)
+        zero_points = np.zeros(problem.out_channels + _VECTOR_PADDING, np.int32)
+        zero_points[: problem.out_channels] = problem.per_channel(w.dtype.zero_point)
+        factors = {
+            "cell": blueprint.cell,
+            "x_element": job.library.element(x),
+            "x_zero_point": x.dtype.zero_point,
+            "w_element": job.library.element(w),
+            "w_zero_points": job.pointer("int32_t", zero_points),
+        }
+        if self._weights is None:
+            factors["w_slot"] = job.slot(w_name)
+        else:
+            factors["packed"] = job.pointer("char", self._weights)
+        tail = TailViews(problem, job, blueprint.one_channel).tail()
+        return launch_of(blueprint, job, runner, factors=factors, tail=tail)

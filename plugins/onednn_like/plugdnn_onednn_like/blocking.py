@@ -1,0 +1,157 @@
+"""Cutting a GEMM into blocks that fit the caches, and into tasks that keep every thread busy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from plugdnn.backend import Context, Fused, Problem
+
+from . import machine
+from .base import Blueprint, Cell, X86Algorithm, ceil_div, even_share, odd_lines, threads
+from .geometry import Geometry, Repeat
+
+# Sized for 512 KiB of L2 cache, the least that a core with AVX2 is likely to have.
+_RESIDENT_WEIGHTS = 256 << 10
+_SUMS_BYTES = 192 << 10
+_MOST_SEGMENTS = 64
+
+
+class Feed(IntEnum):
+    """`enum feed`."""
+
+    DIRECT = 0
+    STAGED = 1
+    LINES = 2
+
+
+class Blocks(NamedTuple):
+    """At most how many rows, and how many cells of the sum, a task holds at once."""
+
+    rows: int
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.depth}"
+
+
+SHORT, TALL, DEEP = Blocks(24, 512), Blocks(96, 512), Blocks(48, 1024)
+LEAN = Blocks(24, 128)  # Its scratch fits on the stack, so it needs no workspace.
+BLOCKS = {str(blocks): blocks for blocks in (TALL, SHORT, DEEP, Blocks(192, 256), LEAN)}
+
+
+class Product(NamedTuple):
+    """A `struct product`."""
+
+    conv: Geometry
+    feed: Feed
+    segments: int
+    cells: int
+    block_segments: int
+    block_cells: int
+    block_rows: int = 1
+    block_panels: int = 1
+    packed_offset: int = 0
+    matrix_bytes: int = 0
+
+    @property
+    def depth(self) -> int:
+        """The cells in one block of the sum."""
+        return self.block_segments * self.block_cells
+
+    @property
+    def depth_blocks(self) -> int:
+        segments = ceil_div(self.segments, self.block_segments)
+        return max(1, segments * ceil_div(self.cells, self.block_cells))
+
+
+def cut_sum(conv: Geometry, feed: Feed, cell: Cell, depth: int) -> Product:
+    line = conv.axes[2].taps if feed is Feed.LINES else 1
+    segments, cells = conv.taps // line, cell.needed(line * conv.in_channels)
+    if cells > depth:
+        return Product(conv, feed, segments, cells, 1, even_share(cells, depth, 16))
+    together = even_share(max(segments, 1), min(depth // cells, _MOST_SEGMENTS))
+    return Product(conv, feed, segments, cells, together, cells)
+
+
+def share_out(
+    rows: int, most_rows: int, panels: int, most_panels: int, repeats: int, team: int, bias: float
+) -> tuple[int, int]:
+    """A task's rows and panels. Rows are split first while they outnumber `bias` per panel."""
+    down, across = ceil_div(rows, most_rows), ceil_div(panels, most_panels)
+    while (tasks := repeats * down * across) % team and tasks < 8 * team:
+        if across < panels and rows / down < bias * panels / across:
+            across += 1
+        elif down < rows:
+            down += 1
+        else:
+            break
+    return ceil_div(rows, down), ceil_div(panels, across)
+
+
+def cell_for(problem: Fused) -> Cell:
+    """VNNI multiplies bytes, if the weights are signed and have no zero point."""
+    if not problem.is_integer:
+        return Cell.FLOATS
+    w = problem.w.dtype
+    symmetric = w.is_signed and not w.has_zero_point
+    return Cell.BYTES if symmetric and machine.current().vnni else Cell.WORDS
+
+
+class GemmAlgorithm(X86Algorithm):
+    """Runs gemm.h. Its variants are Blocks."""
+
+    def variants(self, problem: Problem, context: Context) -> Iterator[str]:
+        assert isinstance(problem, Fused)
+        # Weights that stay in cache let x and the output stream past, a few rows at a time.
+        resident = 4 * cell_for(problem).needed(problem.w.size) <= _RESIDENT_WEIGHTS
+        first = SHORT if resident and problem.w.constant else TALL
+        yield from dict.fromkeys([str(first), *BLOCKS])
+
+    def feed(self, problem: Fused, conv: Geometry) -> Feed:
+        in_place = conv.x_channel_stride == 4 or conv.in_channels == 1
+        return Feed.DIRECT if problem.x.dtype.name == "float32" and in_place else Feed.STAGED
+
+    def gemm(
+        self,
+        problem: Fused,
+        convs: Sequence[Geometry],
+        repeats: Sequence[Repeat],
+        variant: str,
+        context: Context,
+    ) -> Blueprint:
+        cpu, cell, blocks = machine.current(), cell_for(problem), BLOCKS[variant]
+        team, turns = threads(problem, context), math.prod(r.turns for r in repeats)
+        matrices = math.prod(r.turns for r in repeats if r.matrix)
+        panels = ceil_div(convs[0].out_channels, cpu.panel)
+        products, packed_bytes = [], 0
+        scratch = dict.fromkeys(("table", "positions", "staged", "sums", "panel"), 0)
+        for conv in convs:
+            p = cut_sum(conv.in_long_lines(), self.feed(problem, conv), cell, blocks.depth)
+            room = (8 << 10 if blocks is LEAN else _SUMS_BYTES) // cpu.panel_bytes
+            kept = max(1, room // min(blocks.rows, conv.pixels)) if p.depth_blocks > 1 else panels
+            rows, across = share_out(conv.pixels, blocks.rows, panels, kept, turns, team, cpu.panel)
+            rows = min(blocks.rows, rows + -rows % cpu.tile_rows, conv.pixels)
+            steps = p.segments * p.cells + p.depth_blocks * (cell is Cell.BYTES)
+            size = steps * panels * cpu.panel_bytes
+            products.append(Product(*p[:6], rows, across, packed_bytes, size))
+            packed_bytes += matrices * size
+            needs = {
+                "table": 8 * rows * p.block_segments,
+                "positions": 8 * rows,
+                "staged": rows * odd_lines(4 * p.depth) * (p.feed is not Feed.DIRECT),
+                "sums": rows * cpu.panel_bytes * (across if p.depth_blocks > 1 else 1),
+                "panel": (p.depth + 1) * cpu.panel_bytes * (not problem.w.constant),
+            }
+            scratch = {name: max(size, needs[name]) for name, size in scratch.items()}
+        # Weights that arrive with the call are packed first if more than one task reads them.
+        reread = turns > matrices or any(p.conv.pixels > p.block_rows for p in products)
+        counts = {"repeat_count": len(repeats), "product_count": len(products)}
+        return Blueprint(
+            "gemm", "gemm_job", {**counts, "repeats": list(repeats)}, team, scratch, cell,
+            arrays={"products": ("product", products)},
+            packed_bytes=max(packed_bytes, 64),
+            packs_each_run=reread and not problem.w.constant and blocks is not LEAN,
+        )  # fmt: skip

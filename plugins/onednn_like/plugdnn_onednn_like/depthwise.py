@@ -1,0 +1,73 @@
+"""Depthwise convolution, and its transpose."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from plugdnn.backend import Context, Convolution, Problem
+
+from . import geometry, machine
+from .base import Blueprint, X86Algorithm, ceil_div, even_share, odd_lines, round_up, threads
+
+_RING_BYTES = 24 << 10  # most of L1
+_PIXELS = 4  # in a tile
+_STAGED_CHANNELS = 64  # a cache line of 8-bit values
+_SUMS_BYTES = 16 << 10
+_WEIGHT = 4
+
+
+class Depthwise(X86Algorithm):
+    technique = "depthwise"
+    summary = "Depthwise convolution with any filter, in float or exact 8-bit integers"
+    priority = 60
+
+    def shape_objections(self, problem: Convolution) -> Iterator[str]:
+        yield from geometry.depthwise_objections(problem.window, problem.x, problem.out)
+        yield from geometry.phase_objections(problem)
+
+    def rank(self, problem: Problem, context: Context) -> float:
+        return self.priority if problem.x.shape[1] > 1 else 45
+
+    def blueprint(self, problem: Convolution, variant: str, context: Context) -> Blueprint:
+        cpu, phases, channels = machine.current(), geometry.phases(problem), problem.in_channels
+        team = threads(problem, context, _WEIGHT)
+        in_place = problem.x.dtype.name == "float32" and problem.x.logical_strides[1] == 4
+        staged = not in_place or channels % cpu.panel != 0
+        lines = max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)
+        _, down, across = phases[0].axes
+
+        width = even_share(channels, _STAGED_CHANNELS if staged else 1024, cpu.panel)
+        most = _SUMS_BYTES // (4 * width)
+        if staged:
+            most = min(most, max(_RING_BYTES // (4 * width * max(lines, 1)), 32) // across.stride)
+        columns = min(even_share(across.outputs, most, _PIXELS), across.outputs)
+        tasks = phases[0].pixels // down.outputs // across.outputs
+        tasks *= ceil_div(channels, width) * ceil_div(across.outputs, columns)
+        bands = 1 if tasks % team == 0 or tasks >= 8 * team else team
+        rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), 32))
+        reach = max(min(conv.axes[2].reach(columns), across.inputs) for conv in phases)
+        line_bytes = odd_lines(4 * width * reach) * staged
+
+        fields = {
+            "phase_count": len(phases),
+            "staged": staged,
+            "channels": channels,
+            "w_channel_stride": problem.w.logical_strides[0],
+            "block_rows": rows,
+            "block_columns": columns,
+            "block_channels": width,
+            "line_bytes": line_bytes,
+        }
+        scratch = {
+            "table": 16 * lines,
+            "positions": 8 * lines,
+            "staged": lines * line_bytes,
+            "sums": 4 * width * columns,
+        }
+        taps = sum(conv.taps for conv in phases)
+        return Blueprint(
+            "depthwise", "depthwise_job", fields, team, scratch,
+            arrays={"phases": ("convolution", phases)},
+            packed_bytes=4 * round_up(channels, cpu.panel) * max(taps, 1),
+            packs_each_run=not problem.w.constant,
+        )  # fmt: skip

@@ -1,0 +1,112 @@
+"""The gradient of a convolution for its weights and bias."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from plugdnn.backend import Context, Kernel, Launch, Problem, Setup, WeightGradient
+
+from . import geometry, machine
+from .base import (
+    Blueprint,
+    Cell,
+    X86Algorithm,
+    ceil_div,
+    even_share,
+    launch_of,
+    odd_lines,
+    threads,
+)
+from .blocking import Feed, Product, cut_sum, share_out
+from .common.library import BoundOnDemand, Job
+
+# At most how many pixels, (tap, input channel) pairs and output channels a task holds at once.
+# The second fits on the stack.
+_BLOCKS = {"128x192x256": (128, 192, 256), "64x64x64": (64, 64, 64)}
+_LINE_PIXELS = 128
+
+
+def _geometry(problem: WeightGradient) -> tuple[geometry.Geometry, dict[str, object]]:
+    """The forward convolution, whose positions are dy's bytes, and the fields that go with it."""
+    assert problem.window is not None
+    batch_stride, channel_stride, *space = problem.dy.logical_strides
+    operands = problem.window, problem.x, problem.out, problem.dy
+    fields = {"groups": geometry.groups(*operands), "dy_channel_stride": channel_stride}
+    return geometry.forward(*operands, [batch_stride, *space]), fields
+
+
+class _Gradient(X86Algorithm):
+    def build(self, setup: Setup) -> Kernel:
+        def bind(problem: Problem) -> Launch:
+            assert isinstance(problem, WeightGradient)
+            blueprint = self.blueprint(problem, setup.variant, setup.context)
+            job = Job(machine.current().library)
+            job.slot("x")
+            job.slot("dy")
+            factors = {
+                "x_element": job.library.element(problem.x),
+                "w_element": job.library.element(problem.out),
+                "w_slot": job.slot("out"),
+            }
+            dbias = {"slot": -1}
+            if problem.dbias:
+                dbias = {
+                    "slot": job.slot("dbias"),
+                    "element": job.library.element(problem.dbias),
+                    "channel_stride": problem.dbias.logical_strides[0],
+                }
+            return launch_of(blueprint, job, blueprint.runner, factors=factors, dbias=dbias)
+
+        return BoundOnDemand(bind)
+
+
+class WeightGradientGemm(_Gradient):
+    technique = "igemm"
+    summary = "The weight and bias gradients as a GEMM that sums over pixels, in a fixed order"
+    priority = 50
+
+    def variants(self, problem: Problem, context: Context) -> Iterator[str]:
+        yield from _BLOCKS
+
+    def blueprint(self, problem: WeightGradient, variant: str, context: Context) -> Blueprint:
+        cpu, team = machine.current(), threads(problem, context)
+        (conv, fields), (most_pixels, depth, outs) = _geometry(problem), _BLOCKS[variant]
+        pixels, panels = (
+            even_share(conv.pixels, most_pixels),
+            ceil_div(conv.out_channels, cpu.panel),
+        )
+        p = cut_sum(conv.in_long_lines(), Feed.STAGED, Cell.FLOATS, depth)
+        turns = p.depth_blocks * problem.weight_groups
+        across = share_out(1, 1, panels, outs // cpu.panel, turns, team, 2)[1]
+        scratch = {
+            "table": 8 * p.depth,
+            "positions": 8 * pixels,
+            "staged": pixels * odd_lines(4 * p.depth),
+            "sums": (p.depth + 1) * across * cpu.panel_bytes,
+            "panel": pixels * cpu.panel_bytes,
+        }
+        fields["product"] = p._replace(block_rows=pixels, block_panels=across)
+        return Blueprint("weight_gradient", "gradient_job", fields, team, scratch)
+
+
+class DepthwiseWeightGradient(_Gradient):
+    technique = "depthwise"
+    summary = "The weight and bias gradients of a depthwise convolution"
+    priority = 60
+
+    def shape_objections(self, problem: WeightGradient) -> Iterator[str]:
+        assert problem.window is not None
+        yield from geometry.depthwise_objections(problem.window, problem.x, problem.dy)
+
+    def blueprint(self, problem: WeightGradient, variant: str, context: Context) -> Blueprint:
+        (conv, fields), size = _geometry(problem), machine.current().panel_bytes
+        across = conv.axes[2]
+        pixels = min(across.outputs, ceil_div(_LINE_PIXELS, across.stride))
+        fields["product"] = Product(conv, Feed.STAGED, conv.taps, 1, 1, 1, block_rows=pixels)
+        scratch = {
+            "staged": across.reach(pixels) * size,
+            "panel": pixels * size,
+            "sums": (conv.taps + 1) * size,
+        }
+        team = threads(problem, context, weight=4)
+        return Blueprint("depthwise_gradient", "gradient_job", fields, team, scratch)

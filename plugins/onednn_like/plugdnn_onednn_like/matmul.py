@@ -1,0 +1,114 @@
+"""matmul: a packed GEMM, and dot products for a few rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from plugdnn.backend import Context, Layout, MatrixProduct, Native, Operand, Problem
+
+from .base import Blueprint, Cell, X86Algorithm, ceil_div, even_share, odd_lines, round_up, threads
+from .blocking import TALL, GemmAlgorithm
+from .common.tail import whole_bytes
+from .geometry import Axis, Geometry, Repeat
+
+_FEW_ROWS = 16
+_DOT_COLUMNS = 1024  # in a task
+_DOTS_WEIGHT = 4
+
+
+def _as_matrices(problem: MatrixProduct) -> tuple[Operand, Operand]:
+    """a and b with the same rank, at least 2."""
+    a, b = problem.x, problem.w
+    b = b.with_unit_axes(1, 1) if b.rank == 1 else b
+    rank = max(a.rank, b.rank)
+    return a.with_unit_axes(0, rank - a.rank), b.with_unit_axes(0, rank - b.rank)
+
+
+def _by_columns(b: Operand) -> Layout:
+    order = list(range(b.rank))
+    return Layout((*order[:-2], *order[:-3:-1]))
+
+
+def _gemm_geometry(problem: MatrixProduct) -> tuple[Geometry, list[Repeat]]:
+    """Rows are the pixels of a 1x1 convolution, and batch axes are outer loops."""
+    a, b = _as_matrices(problem)
+    (*a_strides, a_step), (*b_strides, b_in, b_out) = a.logical_strides, b.logical_strides
+    rows, row_stride = a.shape[-2], a_strides[-1]
+    repeats: list[Repeat] = []
+    positions, matrices = rows, 1
+    for axis in reversed(range(a.rank - 2)):
+        count, own = max(a.shape[axis], b.shape[axis]), b.shape[axis] > 1
+        follows = rows == 1 or a_strides[axis] == rows * row_stride
+        if not repeats and not own and follows:
+            rows, row_stride = rows * count, row_stride if rows > 1 else a_strides[axis]
+        elif count > 1:
+            turn = Repeat(count, a_strides[axis], b_strides[axis], matrices * own, positions)
+            repeats.insert(0, turn)
+        positions, matrices = positions * count, matrices * b.shape[axis]
+    line = Axis(rows, rows, x_stride=row_stride, position_stride=1)
+    axes = (Axis(), Axis(), line)
+    return Geometry(1, b.shape[-2], b.shape[-1], axes, 0, a_step, 0, b_in, b_out, 0, 0), repeats
+
+
+class PackedGemm(GemmAlgorithm):
+    technique = "gemm"
+    summary = "Packed GEMM in float or exact 8-bit integers, with the tail fused"
+    priority = 50
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout]:
+        return {name: Layout.logical(problem.operands[name].rank) for name in free}
+
+    def blueprint(self, problem: MatrixProduct, variant: str, context: Context) -> Blueprint:
+        conv, repeats = _gemm_geometry(problem)
+        blueprint = self.gemm(problem, [conv], repeats, variant, context)
+        return replace(blueprint, one_channel=problem.w.rank == 1)
+
+
+class Dots(X86Algorithm):
+    technique = "dots"
+    summary = "For 1 to 16 rows: streams the weights once, as narrow as they are stored"
+    priority = 60
+
+    def native(self, problem: Problem, context: Context) -> Native:
+        b = problem.operands["b"]
+        return Native({"b": _by_columns(b)}, whole_bytes(problem))
+
+    def shape_objections(self, problem: MatrixProduct) -> Iterator[str]:
+        if problem.w.rank != 2:
+            yield f"needs b to be one matrix; got shape {problem.w.shape}"
+
+    def rank(self, problem: Problem, context: Context) -> float:
+        assert isinstance(problem, MatrixProduct)
+        rows, b = math.prod(problem.x.shape[:-1]), problem.w
+        # Packed float32 is no larger, and its GEMM reuses each weight better.
+        most = _FEW_ROWS if not b.constant else 3 if b.itemsize == 4 else 6
+        return self.priority if rows <= most and problem.terms >= 32 else 45
+
+    def blueprint(self, problem: MatrixProduct, variant: str, context: Context) -> Blueprint:
+        conv, repeats = _gemm_geometry(problem)
+        rows, depth, columns = conv.pixels, conv.in_channels, conv.out_channels
+        if repeats or rows > _FEW_ROWS:  # A plan takes any batch, with the weights as they lie.
+            loose = problem.with_operands(b=replace(problem.w, constant=False))
+            blueprint = PackedGemm(self.operator).blueprint(loose, str(TALL), context)
+            return replace(blueprint, packed_bytes=0, packs_each_run=False)
+        cell = Cell.WORDS if problem.is_integer else Cell.FLOATS
+        team = threads(problem, context, _DOTS_WEIGHT)
+        tasks = round_up(ceil_div(columns, _DOT_COLUMNS), team)
+        width = even_share(columns, ceil_div(columns, tasks), 32)
+        row_bytes = odd_lines(4 * cell.needed(depth))
+        fields = {
+            "rows": rows,
+            "depth": depth,
+            "columns": columns,
+            "block_columns": width,
+            "x_row_stride": conv.axes[2].x_stride,
+            "x_stride": conv.x_channel_stride,
+            "w_stride": conv.w_out_stride,
+            "row_bytes": row_bytes,
+        }
+        scratch = {"staged": rows * row_bytes, "sums": 2 * 4 * rows * width}
+        return Blueprint("dots", "dots_job", fields, team, scratch, cell)

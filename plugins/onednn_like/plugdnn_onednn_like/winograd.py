@@ -1,0 +1,111 @@
+"""3x3 convolution by Winograd's minimal filtering."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from plugdnn.backend import Context, Convolution, Operand, Problem
+
+from . import geometry, machine
+from .base import Blueprint, Cell, X86Algorithm, ceil_div, odd_lines, round_up, threads
+from .blocking import cell_for, share_out
+
+_SIDES = {"f4": 4, "f2": 2}
+_MOST_FLOAT_CHANNELS = 2048  # Rounding error grows with their root; this keeps it under 2e-5.
+_PLANES_BYTES = 256 << 10  # half of a small L2 cache
+_TILES = (24, 48)  # in a task: enough to hide the weights' fetch, and few enough for L1
+# Costs, in units of one vector multiply-add.
+_FETCH = 9  # a vector of weights from beyond L2
+_PACK = 16  # a vector of weights that arrive with the call
+_TRANSFORM = 6  # a vector at one point, in or out
+
+
+def _largest(operand: Operand) -> int:
+    """The largest magnitude of a value less its zero point."""
+    dtype = operand.dtype
+    if dtype.is_signed and operand.constant and not dtype.has_zero_point:
+        return 1 << dtype.bits - 1
+    return (1 << dtype.bits) - 1
+
+
+class Winograd(X86Algorithm):
+    technique = "winograd"
+    summary = "3x3 at stride 1 in fewer multiplications: F(4,3) in float, and exact F(2,3) in int16"
+    priority = 60
+
+    def shape_objections(self, problem: Convolution) -> Iterator[str]:
+        window, channels = problem.window, problem.in_channels
+        if window.kernel != (3, 3):
+            yield f"needs a 3x3 filter; got {'x'.join(map(str, window.kernel))}"
+        if {*window.stride, *window.dilation} != {1}:
+            yield f"needs stride and dilation 1; got {window.stride} and {window.dilation}"
+        if window.groups != 1:
+            yield f"needs one group; got {window.groups}"
+        most, reason = _MOST_FLOAT_CHANNELS, "keep rounding error within bounds"
+        if problem.is_integer:
+            most = (1 << 29) // (9 * 255 * _largest(problem.w))
+            reason = "stay exact in int32"
+        if channels > most:
+            yield f"needs at most {most} input channels to {reason}; got {channels}"
+
+    def variants(self, problem: Problem, context: Context) -> list[str]:
+        assert isinstance(problem, Convolution)
+        if problem.is_integer:
+            return ["f2"]
+        return sorted(_SIDES, key=lambda variant: _cost(problem, _SIDES[variant]))
+
+    def rank(self, problem: Problem, context: Context) -> float:
+        assert isinstance(problem, Convolution)
+        side = _SIDES[self.variants(problem, context)[0]]
+        return self.priority if _cost(problem, side) < _direct_cost(problem) else 40
+
+    def blueprint(self, problem: Convolution, variant: str, context: Context) -> Blueprint:
+        cpu, side, team = machine.current(), _SIDES[variant], threads(problem, context)
+        cell = Cell.WORDS if problem.is_integer else Cell.FLOATS
+        cells, points = cell.needed(problem.in_channels), (side + 2) ** 2
+        panels = ceil_div(problem.out_channels, cpu.panel)
+        row_bytes = round_up(4 * cells, 64)
+        most = _PLANES_BYTES // (points * row_bytes) // cpu.tile_rows * cpu.tile_rows
+        most = min(max(most, _TILES[0]), _TILES[1])
+        tiles, across = share_out(_tiles(problem, side), most, panels, panels, 1, team, 3)
+        plane_bytes = odd_lines(tiles * row_bytes)
+        strip = 6 * (4 * cpu.lib.STRIP_TILES + 2) * 4 * cpu.lib.STRIP_CELLS
+        fields = {
+            "conv": geometry.phases(problem)[0],
+            "side": side,
+            "cells": cells,
+            "block_tiles": tiles,
+            "block_panels": across,
+            "row_bytes": row_bytes,
+            "plane_bytes": plane_bytes,
+        }
+        scratch = {
+            "table": 8 * tiles,
+            "staged": points * plane_bytes,
+            "sums": tiles * (points + 1) * cpu.panel_bytes,
+            "panel": max(strip, tiles * side * side * cpu.panel_bytes),
+        }
+        return Blueprint(
+            "winograd", "winograd_job", fields, team, scratch, cell,
+            packed_bytes=panels * points * cells * cpu.panel_bytes,
+            packs_each_run=not problem.w.constant,
+        )  # fmt: skip
+
+
+def _tiles(problem: Convolution, side: int) -> int:
+    batch, _, height, width = problem.out.shape
+    return batch * ceil_div(height, side) * ceil_div(width, side)
+
+
+def _cost(problem: Convolution, side: int) -> float:
+    panel, tiles = machine.current().panel, _tiles(problem, side)
+    cells = (Cell.WORDS if problem.is_integer else Cell.FLOATS).needed(problem.in_channels)
+    outs = round_up(problem.out_channels, panel)
+    uses = max(tiles, _FETCH) + _PACK * (not problem.w.constant)
+    return (side + 2) ** 2 * (cells * outs * uses + _TRANSFORM * tiles * (max(cells, panel) + outs))
+
+
+def _direct_cost(problem: Convolution) -> float:
+    outs = round_up(problem.out_channels, machine.current().panel)
+    uses = max(_tiles(problem, 1), _FETCH) + _PACK * (not problem.w.constant)
+    return 9 * cell_for(problem).needed(problem.in_channels) * outs * uses

@@ -1,0 +1,33 @@
+"""Builds the kernels on x86-64. Elsewhere the plugin is pure Python, with its inner product."""
+
+import os
+import runpy
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+
+class BuildEachInstructionSet(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        recipe = runpy.run_path("build_kernels.py")
+
+        def compile_template(isa: str) -> str:
+            (built,) = self.compiler.compile(
+                [f"{recipe['KERNELS']}/template.c"],
+                output_dir=os.path.join(self.build_temp, isa),
+                include_dirs=ext.include_dirs,
+                extra_postargs=recipe["template_flags"](isa) + recipe["INSTRUCTION_SETS"][isa][2],
+            )
+            return built
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            ext.extra_objects = list(pool.map(compile_template, recipe["INSTRUCTION_SETS"]))
+        super().build_extension(ext)
+
+
+if sysconfig.get_platform().endswith("x86_64"):
+    setup(cffi_modules=["build_kernels.py:ffi"], cmdclass={"build_ext": BuildEachInstructionSet})
+else:
+    setup()
