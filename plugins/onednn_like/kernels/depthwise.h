@@ -5,12 +5,13 @@
 //         ring of lines, so that each value is converted once.
 // Exact   Integers less their zero points are floats too: a product is below 2^16, so sums of
 //         EXACT_TERMS are exact. Longer sums move to int32 as they go.
-// Packed  [phase][panel][tap][PANEL], as float32.
+// Packed  [phase][panel][tap][PANEL], as float32. Any weights for sliding.h follow.
 #pragma once
 
 #include "gemm.h"
+#include "sliding.h"
 
-enum { PIXELS = 4, EXACT_TERMS = 256 };
+enum { PIXELS = 4, WAITING = 12, EXACT_TERMS = 256 };
 
 INLINE ptrdiff_t tap_count(const struct convolution *conv) {
     return conv->axes[0].taps * conv->axes[1].taps * conv->axes[2].taps;
@@ -23,6 +24,7 @@ INLINE ptrdiff_t phase_bytes(const struct depthwise_job *job, const struct convo
 static void pack_depthwise(const void *depthwise, const uintptr_t *at, char *packed) {
     const struct depthwise_job *job = depthwise;
     const struct factors *f = &job->factors;
+    const float *const floats = (const float *)packed;
     for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count; conv++)
         for (ptrdiff_t channel = 0; channel < job->channels; channel += PANEL) {
             const struct axis *across = &conv->axes[2];
@@ -41,6 +43,8 @@ static void pack_depthwise(const void *depthwise, const uintptr_t *at, char *pac
             }
             packed += taps * PANEL_BYTES;
         }
+    for (ptrdiff_t panel = 0; job->sliding_rows && panel < job->channels / PANEL; panel++)
+        pack_sliding((vint(*)[2])packed + panel * SLIDING_CELLS, floats + panel * 9 * PANEL);
 }
 
 // A line of x that the output line meets. `pixels` is where its pixel 0 is, or would be.
@@ -57,7 +61,7 @@ struct depthwise_line {
     const struct axis *across;
     ptrdiff_t column;
     struct patch patch;
-    int32_t *sums;  // for a tail that is not simple
+    int32_t *sums;  // of up to WAITING pixels, for FINISH_LATER
 };
 
 #define EACH_OUTPUT UNROLLED for (int i = 0; i < PIXELS; i++) UNROLLED for (int j = 0; j < 2; j++)
@@ -70,11 +74,11 @@ INLINE void three_taps(vfloat sums[][2], const char *x, ptrdiff_t pixel_bytes, c
     UNROLLED for (int c = 0; c < (PIXELS - 1) * stride + 3; c++, x += pixel_bytes) {
         if (!__builtin_expect(present >> c & 1, 1)) continue;
         UNROLLED for (int j = 0; j < 2; j++) {
-            vfloat value = load_float(x + j * sizeof(vfloat));
-            __asm__("" : "+x"(value));  // Load it once, not once for each tap.
+            const vfloat value = load_float(x + j * sizeof(vfloat));
             UNROLLED for (int i = 0; i < PIXELS; i++)
                 if (c - i * stride >= 0 && c - i * stride < 3)
-                    sums[i][j] = multiply_add(value, weights[c - i * stride][j], sums[i][j]);
+                    sums[i][j] = (vfloat)accumulate(FLOATS, (vint)sums[i][j], (vint)value,
+                                                    (vint)weights[c - i * stride][j]);
         }
     }
 }
@@ -155,15 +159,19 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
                 }
             if (finish != FINISH_LATER) EACH_OUTPUT sums[i][j] = clamp(sums[i][j], lowest, highest);
             UNROLLED for (int i = 0; i < PIXELS; i++) {
-                char *to = finish == FINISH_LATER ? (char *)(l->sums + (first + i) * pitch + channel)
+                char *to = finish == FINISH_LATER ? (char *)(l->sums + (first % WAITING + i) * pitch + channel)
                                                   : out + i * out_step + channel * (integer ? 1 : 4);
                 if (i >= count) break;
                 if (finish == FINISH_LEVELS) store_quantised(to, sums[i][0], sums[i][1], zero_point, is_signed);
                 else UNROLLED for (int j = 0; j < 2; j++) store_float(to + j * sizeof(vfloat), sums[i][j]);
             }
         }
+        const ptrdiff_t waiting = first % WAITING + count;
+        if (finish == FINISH_LATER && (waiting == WAITING || first + count == p.rows))
+            apply_tail(tail, run->at, l->sums, pitch,
+                       (struct patch){p.position + (first + count - waiting) * p.step, p.step, waiting,
+                                      p.channel, p.channels});
     }
-    if (finish == FINISH_LATER) apply_tail(tail, run->at, l->sums, pitch, p);
 }
 #undef EACH_OUTPUT
 
@@ -275,6 +283,12 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
 static void run_depthwise(const void *depthwise, const uintptr_t *at, char *workspace) {
     const struct depthwise_job *job = depthwise;
     const char *packed = packed_weights(&job->factors, &job->scratch, pack_depthwise, job, at, workspace);
+    if (can_slide(job, job->phases)) {
+        const struct convolution *conv = job->phases;
+        parallel_for(job->scratch.threads, conv->batch * ceil_div(conv->axes[1].outputs, job->sliding_rows),
+                     sliding_task, &(struct run){job, at, workspace, packed + phase_bytes(job, conv), conv});
+        return;
+    }
     for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count; conv++) {
         const ptrdiff_t tasks = conv->batch * conv->axes[0].outputs *
                                 ceil_div(conv->axes[1].outputs, job->block_rows) *

@@ -109,6 +109,17 @@ INLINE vwords load_words(const char *from, int element) {
 #endif
 }
 
+INLINE void store_word_bytes(char *to, vwords v) {
+#if LANES == 8
+    vbits bytes = _mm256_shuffle_epi8((vbits)v, _mm256_set1_epi64x(0x0E0C0A0806040200));
+    store_half_vector(to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(bytes, 0x08)));
+#else
+    typedef uint8_t bytes __attribute__((vector_size(PANEL)));
+    const bytes narrow = CONVERT(v, bytes);
+    memcpy(to, &narrow, sizeof narrow);
+#endif
+}
+
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
 #if LANES > 4
     return SIMD(fmadd_ps)(a, b, sum);
@@ -119,7 +130,15 @@ INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
 
 // Adds the products of two vectors of cells. BYTES are unsigned in x and signed in w.
 // VPMADDUBSW is no use here: it saturates at 16 bits.
+//
+// With 16 registers, GCC reorders intrinsics until the sums spill. Assembly keeps each in place.
 INLINE vint accumulate(int cell, vint sum, vint x, vint w) {
+#if LANES == 8
+    if (cell == FLOATS) {
+        __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
+        return sum;
+    }
+#endif
     if (cell == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
 #if VNNI && LANES == 8
     return (vint)(cell == BYTES ? _mm256_dpbusd_avx_epi32((vbits)sum, (vbits)x, (vbits)w)
@@ -128,13 +147,30 @@ INLINE vint accumulate(int cell, vint sum, vint x, vint w) {
     return (vint)(cell == BYTES ? _mm512_dpbusd_epi32((vbits)sum, (vbits)x, (vbits)w)
                                 : _mm512_dpwssd_epi32((vbits)sum, (vbits)x, (vbits)w));
 #elif LANES == 8
-    // As intrinsics, GCC hoists the multiplications and then spills the accumulators.
     vint product;
-    __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(x), "x"(w));
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+x"(sum), "=&x"(product)
+                     : "x"(x), "x"(w));
     return sum;
 #else
     return wrapping_add(sum, (vint)_mm_madd_epi16((vbits)x, (vbits)w));
 #endif
+}
+
+// The same for two vectors of weights.
+INLINE void accumulate_pair(int cell, vint sums[2], vint x, vint left, vint right) {
+#if LANES == 8 && !VNNI
+    if (cell == WORDS) {
+        vint product;
+        __asm__ volatile("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\t"
+                         "vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
+                         : "+x"(sums[0]), "+x"(sums[1]), "=&x"(product), "+&x"(x)
+                         : "x"(left), "x"(right));
+        return;
+    }
+#endif
+    sums[0] = accumulate(cell, sums[0], x, left);
+    sums[1] = accumulate(cell, sums[1], x, right);
 }
 
 INLINE vint add_sums(int cell, vint a, vint b) {

@@ -39,28 +39,26 @@ struct lookahead {
 INLINE void multiply_step(int cell, int rows, vint sums[][2], const char *const *x, ptrdiff_t k,
                           const char *w) {
     const vint left = load_int(w), right = load_int(w + sizeof(vint));
-    UNROLLED for (int i = 0; i < rows; i++) {
-        const vint value = broadcast_cell(x[i] + k);
-        sums[i][0] = accumulate(cell, sums[i][0], value, left);
-        sums[i][1] = accumulate(cell, sums[i][1], value, right);
-    }
+    UNROLLED for (int i = 0; i < rows; i++)
+        accumulate_pair(cell, sums[i], broadcast_cell(x[i] + k), left, right);
 }
+
+#define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < 2; j++)
 
 INLINE void finish_floats(const struct panel_product *p, int rows, ptrdiff_t first, vint sums[][2]) {
     const struct tail *tail = p->tail;
     const ptrdiff_t *positions = p->positions + first;
-#define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < 2; j++)
-    if (p->bias) EACH_SUM sums[i][j] = add_sums(FLOATS, sums[i][j], load_int(p->bias + j * LANES));
     if (p->z)
         EACH_SUM sums[i][j] = add_sums(
             FLOATS, sums[i][j], load_int(p->z + positions[i] * tail->z.strides[0] + j * sizeof(vint)));
-    const vfloat lowest = splat(tail->lowest), highest = splat(tail->highest);
+    if (tail->lowest != -INFINITY) EACH_SUM sums[i][j] = (vint)SIMD(max_ps)(splat(tail->lowest), (vfloat)sums[i][j]);
+    if (tail->highest != INFINITY) EACH_SUM sums[i][j] = (vint)SIMD(min_ps)(splat(tail->highest), (vfloat)sums[i][j]);
     const ptrdiff_t stride = tail->out.strides[0];
     char *const out = p->out;
     UNROLLED for (int i = 0; i < rows; i++) {
         char *row = out + positions[i] * stride;
-        store_float(row, clamp((vfloat)sums[i][0], lowest, highest));
-        store_float(row + sizeof(vint), clamp((vfloat)sums[i][1], lowest, highest));
+        store_int(row, sums[i][0]);
+        store_int(row + sizeof(vint), sums[i][1]);
     }
 }
 
@@ -69,7 +67,12 @@ INLINE void multiply_tile(int cell, int rows, const struct panel_product *p, ptr
     vint sums[TILE_ROWS][2];
     const char *w = p->panel, *next = ahead->next;
     const ptrdiff_t step = cell == FLOATS ? p->step : 4, next_step = ahead->step;
-    EACH_SUM sums[i][j] = cell == BYTES ? load_int(w + j * sizeof(vint)) * -p->x_zero : (vint){0};
+    vint start[2] = {0};
+    UNROLLED for (int j = 0; j < 2; j++) {
+        if (cell == BYTES) start[j] = load_int(w + j * sizeof(vint)) * -p->x_zero;
+        if (cell == FLOATS && p->tail && p->bias) start[j] = load_int(p->bias + j * LANES);
+    }
+    EACH_SUM sums[i][j] = start[j];
     if (cell == BYTES) w += PANEL_BYTES;
     if (cell == FLOATS && p->tail)
         UNROLLED for (int i = 0; i < rows; i++) {

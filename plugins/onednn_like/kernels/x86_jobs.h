@@ -99,6 +99,7 @@ struct depthwise_job {
     const struct convolution *phases;
     ptrdiff_t channels, w_channel_stride;
     ptrdiff_t block_rows, block_columns, block_channels, line_bytes;
+    ptrdiff_t sliding_rows;  // in a task of sliding.h, or 0 if its weights are not packed
 };
 
 // A few rows of a, times weights whose columns are contiguous.

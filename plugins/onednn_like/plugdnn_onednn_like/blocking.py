@@ -14,7 +14,6 @@ from .base import Blueprint, Cell, X86Algorithm, ceil_div, even_share, odd_lines
 from .geometry import Geometry, Repeat
 
 # Sized for 512 KiB of L2 cache, the least that a core with AVX2 is likely to have.
-_RESIDENT_WEIGHTS = 256 << 10
 _SUMS_BYTES = 192 << 10
 _MOST_SEGMENTS = 64
 
@@ -37,9 +36,9 @@ class Blocks(NamedTuple):
         return f"{self.rows}x{self.depth}"
 
 
-SHORT, TALL, DEEP = Blocks(24, 512), Blocks(96, 512), Blocks(48, 1024)
+USUAL = Blocks(96, 512)
 LEAN = Blocks(24, 128)  # Its scratch fits on the stack, so it needs no workspace.
-BLOCKS = {str(blocks): blocks for blocks in (TALL, SHORT, DEEP, Blocks(192, 256), LEAN)}
+BLOCKS = {str(blocks): blocks for blocks in (USUAL, Blocks(48, 1024), Blocks(192, 256), LEAN)}
 
 
 class Product(NamedTuple):
@@ -104,11 +103,7 @@ class GemmAlgorithm(X86Algorithm):
     """Runs gemm.h. Its variants are Blocks."""
 
     def variants(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Fused)
-        # Weights that stay in cache let x and the output stream past, a few rows at a time.
-        resident = 4 * cell_for(problem).needed(problem.w.size) <= _RESIDENT_WEIGHTS
-        first = SHORT if resident and problem.w.constant else TALL
-        yield from dict.fromkeys([str(first), *BLOCKS])
+        yield from BLOCKS
 
     def feed(self, problem: Fused, conv: Geometry) -> Feed:
         in_place = conv.x_channel_stride == 4 or conv.in_channels == 1

@@ -12,7 +12,10 @@ from .base import Blueprint, X86Algorithm, ceil_div, even_share, odd_lines, roun
 _RING_BYTES = 24 << 10  # most of L1
 _PIXELS = 4  # in a tile
 _STAGED_CHANNELS = 64  # a cache line of 8-bit values
-_SUMS_BYTES = 16 << 10
+_CHANNELS, _COLUMNS = 1024, 256  # in a task
+_WAITING = 12  # pixels whose sums wait for the tail
+_BAND_BYTES = 128 << 10
+_SLIDING_CELLS = 6
 _WEIGHT = 4
 
 
@@ -36,10 +39,10 @@ class Depthwise(X86Algorithm):
         lines = max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)
         _, down, across = phases[0].axes
 
-        width = even_share(channels, _STAGED_CHANNELS if staged else 1024, cpu.panel)
-        most = _SUMS_BYTES // (4 * width)
+        width = even_share(channels, _STAGED_CHANNELS if staged else _CHANNELS, cpu.panel)
+        most = _COLUMNS
         if staged:
-            most = min(most, max(_RING_BYTES // (4 * width * max(lines, 1)), 32) // across.stride)
+            most = max(_RING_BYTES // (4 * width * max(lines, 1)), 32) // across.stride
         columns = min(even_share(across.outputs, most, _PIXELS), across.outputs)
         tasks = phases[0].pixels // down.outputs // across.outputs
         tasks *= ceil_div(channels, width) * ceil_div(across.outputs, columns)
@@ -48,7 +51,13 @@ class Depthwise(X86Algorithm):
         reach = max(min(conv.axes[2].reach(columns), across.inputs) for conv in phases)
         line_bytes = odd_lines(4 * width * reach) * staged
 
+        slides = problem.is_integer and problem.window.kernel == (3, 3) and len(phases) == 1
+        slides &= across.dilation == 1 and across.stride <= 2 and phases[0].taps == 9
+        band = _BAND_BYTES // (channels * across.inputs * down.stride)
+        band = even_share(down.outputs, min(band, ceil_div(down.outputs, team)))
+
         fields = {
+            "sliding_rows": band * slides,
             "phase_count": len(phases),
             "staged": staged,
             "channels": channels,
@@ -62,9 +71,9 @@ class Depthwise(X86Algorithm):
             "table": 16 * lines,
             "positions": 8 * lines,
             "staged": lines * line_bytes,
-            "sums": 4 * width * columns,
+            "sums": 4 * width * _WAITING,
         }
-        taps = sum(conv.taps for conv in phases)
+        taps = sum(conv.taps for conv in phases) + _SLIDING_CELLS * slides
         return Blueprint(
             "depthwise", "depthwise_job", fields, team, scratch,
             arrays={"phases": ("convolution", phases)},

@@ -9,7 +9,7 @@ from dataclasses import replace
 from plugdnn.backend import Context, Layout, MatrixProduct, Native, Operand, Problem
 
 from .base import Blueprint, Cell, X86Algorithm, ceil_div, even_share, odd_lines, round_up, threads
-from .blocking import TALL, GemmAlgorithm
+from .blocking import USUAL, GemmAlgorithm
 from .common.tail import whole_bytes
 from .geometry import Axis, Geometry, Repeat
 
@@ -93,7 +93,7 @@ class Dots(X86Algorithm):
         rows, depth, columns = conv.pixels, conv.in_channels, conv.out_channels
         if repeats or rows > _FEW_ROWS:  # A plan takes any batch, with the weights as they lie.
             loose = problem.with_operands(b=replace(problem.w, constant=False))
-            blueprint = PackedGemm(self.operator).blueprint(loose, str(TALL), context)
+            blueprint = PackedGemm(self.operator).blueprint(loose, str(USUAL), context)
             return replace(blueprint, packed_bytes=0, packs_each_run=False)
         cell = Cell.WORDS if problem.is_integer else Cell.FLOATS
         team = threads(problem, context, _DOTS_WEIGHT)

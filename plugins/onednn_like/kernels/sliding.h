@@ -1,0 +1,174 @@
+// The 3x3 depthwise convolution of 8-bit values, at stride 1 or 2, with nothing staged.
+//
+// A window slides along a line, for one panel of channels. Each input column is loaded once. Its
+// top two values make a cell, and its bottom value makes one with its left neighbour's, so nine
+// taps take five multiplications. The outputs that the column also belongs to wait in registers.
+//
+// Order   Interleaving works within 16 bytes, so the two vectors of a panel hold its even and its
+//         odd fours of channels. Packing the results back to int16 restores the order.
+// Zero    x keeps its zero point, and padding reads as that. The bias takes it off again.
+// Packed  [panel][SLIDING_CELLS][PANEL]
+#pragma once
+
+#include "gather.h"
+
+enum { LEFT, MIDDLE, RIGHT, BOTTOM_LEFT, BOTTOM_REST, WEIGHT_SUM, SLIDING_CELLS };
+
+INLINE void deal_fours(vint to[2], const void *panel) {
+    const vint first = load_int(panel), second = load_int((const int32_t *)panel + LANES);
+    vint even;
+    UNROLLED EACH_LANE(i) even[i] = i + i / 4 * 4;
+    to[0] = __builtin_shuffle(first, second, even);
+    to[1] = __builtin_shuffle(first, second, even + 4);
+}
+
+// From nine taps of centred weights, in floats.
+INLINE void pack_sliding(vint to[SLIDING_CELLS][2], const float *taps) {
+    vint w[9][2];
+    for (int tap = 0; tap < 9; tap++) deal_fours(w[tap], taps + tap * PANEL);
+    for (int j = 0; j < 2; j++) {
+#define PAIR(low, high) (((low) & 0xFFFF) | (high) * 0x10000)
+        to[WEIGHT_SUM][j] = splat_int(0);
+        for (int tap = 0; tap < 9; tap++) to[WEIGHT_SUM][j] += w[tap][j] = nearest_int((vfloat)w[tap][j]);
+        for (int column = LEFT; column <= RIGHT; column++)
+            to[column][j] = PAIR(w[column][j], w[3 + column][j]);
+        to[BOTTOM_LEFT][j] = PAIR(0, w[6][j]);
+        to[BOTTOM_REST][j] = PAIR(w[7][j], w[8][j]);
+#undef PAIR
+    }
+}
+
+struct window {
+    const vint (*w)[2];
+    vint bias[2], scale[2];
+    vfloat highest;
+    vwords zero_point, lowest, padding;
+
+    const char *lines[3];  // the next input column
+    ptrdiff_t steps[3];
+    vwords bottom;         // of the last column
+    vint next[2], after[2];  // the sums of the next two outputs
+
+    // An output is finished over the two turns that follow its last tap. In one go, the chain of
+    // dependent instructions would be longer than the CPU can overlap.
+    vint sums[2];
+    vwords levels;
+    char *sums_out, *levels_out;
+};
+
+INLINE void drain(struct window *s) {
+    store_word_bytes(s->levels_out, (vwords)SIMD(max_epi16)((vbits)s->levels, (vbits)s->lowest) + s->zero_point);
+    vint whole[2];
+    UNROLLED for (int j = 0; j < 2; j++)
+        whole[j] = nearest_int((vfloat)SIMD(min_ps)(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
+    s->levels = (vwords)SIMD(packs_epi32)((vbits)whole[0], (vbits)whole[1]);
+    s->levels_out = s->sums_out;
+}
+
+INLINE vint interleave(int high, vwords a, vwords b) {
+    return (vint)(high ? SIMD(unpackhi_epi16)((vbits)a, (vbits)b) : SIMD(unpacklo_epi16)((vbits)a, (vbits)b));
+}
+
+INLINE vint add_pairs(vint sum, vint x, vint w) {
+    if (VNNI) return accumulate(WORDS, sum, x, w);
+    return wrapping_add(sum, (vint)SIMD(madd_epi16)((vbits)x, (vbits)w));
+}
+
+// Takes in one input column, as the taps of each column of the filter that `roles` has a bit for.
+INLINE void slide(struct window *s, int element, int inside, int roles, char *out) {
+    vwords x[3];
+    UNROLLED for (int i = 0; i < 3; i++) {
+        x[i] = inside ? load_words(s->lines[i], element) : s->padding;
+        s->lines[i] += s->steps[i];
+    }
+    if (roles & 1 << RIGHT) drain(s), s->sums_out = out;
+    UNROLLED for (int j = 0; j < 2; j++) {
+        const vint top = interleave(j, x[0], x[1]), bottom = interleave(j, s->bottom, x[2]);
+        if (roles & 1 << RIGHT)
+            s->sums[j] = add_pairs(add_pairs(s->next[j], top, s->w[RIGHT][j]), bottom, s->w[BOTTOM_REST][j]);
+        if (roles & 1 << MIDDLE) s->next[j] = add_pairs(s->after[j], top, s->w[MIDDLE][j]);
+        if (roles & 1 << LEFT)
+            s->after[j] = add_pairs(add_pairs(s->bias[j], top, s->w[LEFT][j]), bottom, s->w[BOTTOM_LEFT][j]);
+    }
+    s->bottom = x[2];
+}
+
+// `count` outputs, whose first input column is `input`. Only the first and last may be padding.
+INLINE void slide_line(struct window *s, int element, int stride, const struct axis *across,
+                       ptrdiff_t input, ptrdiff_t count, char *out, ptrdiff_t out_step) {
+    const int full = 1 << LEFT | (stride == 1) << MIDDLE | 1 << RIGHT;
+    slide(s, element, input >= 0, 1 << LEFT, NULL);
+    if (stride == 1) slide(s, element, 1, 1 << LEFT | 1 << MIDDLE, NULL);
+    for (ptrdiff_t left = count - 1; left > 0; left--, out += out_step) {
+        if (stride == 2) slide(s, element, 1, 1 << MIDDLE, NULL);
+        slide(s, element, 1, full, out);
+    }
+    if (stride == 2) slide(s, element, 1, 1 << MIDDLE, NULL);
+    slide(s, element, input + (count - 1) * stride + 2 < across->inputs, 1 << RIGHT, out);
+}
+
+// Whole lines from `first`, up to line `end`, for every panel of channels.
+INLINE void slide_lines(const struct run *run, struct stretch first, ptrdiff_t end,
+                        const vint (*w)[2], int element, int stride) {
+    const struct depthwise_job *job = run->job;
+    const struct tail *tail = &job->tail;
+    const struct convolution *conv = run->part;
+    const struct axis across = conv->axes[2], down = conv->axes[1];
+    const ptrdiff_t out_stride = tail->out.strides[0];
+    const int zero = job->factors.x_zero_point;
+    const char *const x = (const char *)run->at[0] + first.image * conv->x_batch_stride -
+                          across.before * across.x_stride;
+    char padding[PANEL], unwanted[PANEL];
+    memset(padding, zero, PANEL);
+    struct window s = {.highest = splat(tail->highest), .padding = load_words(padding, element),
+                       .zero_point = (int16_t)tail->out.zero_point + (vwords){0},
+                       .lowest = (int16_t)nearest_int(splat(tail->lowest))[0] + (vwords){0}};
+
+    for (ptrdiff_t channel = 0; channel < job->channels; channel += PANEL, w += SLIDING_CELLS) {
+        s.w = w;
+        s.sums_out = s.levels_out = unwanted;
+        s.bias[0] = s.bias[1] = splat_int(0);
+        if (present(&tail->bias)) deal_fours(s.bias, (int32_t *)run->at[tail->bias.slot] + channel);
+        UNROLLED for (int j = 0; j < 2; j++) s.bias[j] = wrapping_add(s.bias[j], w[WEIGHT_SUM][j] * -zero);
+        deal_fours(s.scale, tail->scales + channel);
+        char *out = simple_address(&tail->out, run->at, position_of(conv, &first), channel);
+        for (ptrdiff_t line = first.index[1]; line < end; line++, out += down.position_stride * out_stride) {
+            UNROLLED for (int i = 0; i < 3; i++) {
+                const ptrdiff_t input = input_at(&down, line, i);
+                s.lines[i] = within(&down, input) ? x + input * down.x_stride + channel : padding;
+                s.steps[i] = within(&down, input) ? across.x_stride : 0;
+            }
+            slide_line(&s, element, stride, &across, -across.before, across.outputs, out,
+                       across.position_stride * out_stride);
+        }
+        drain(&s);
+        drain(&s);
+    }
+}
+
+// Python gives `sliding_rows` if the filter suits. This says whether all the rest does.
+INLINE int can_slide(const struct depthwise_job *job, const struct convolution *conv) {
+    const struct tail *tail = &job->tail;
+    const struct axis *across = &conv->axes[2];
+    return job->sliding_rows && job->channels % PANEL == 0 && conv->x_channel_stride == 1 &&
+           tail->simple && tail->out.element != F32 && !present(&tail->z) &&
+           (!present(&tail->bias) || tail->bias.element == I32) && across->before <= 1 &&
+           input_at(across, across->outputs - 1, 2) <= across->inputs;
+}
+
+static void sliding_task(const void *context, ptrdiff_t task, int thread) {
+    const struct run *run = context;
+    const struct depthwise_job *job = run->job;
+    const struct convolution *conv = run->part;
+    const ptrdiff_t lines = conv->axes[1].outputs;
+    struct stretch first = {0};
+    first.index[1] = take_digit(&task, ceil_div(lines, job->sliding_rows)) * job->sliding_rows;
+    first.image = task;
+    const ptrdiff_t end = MIN(lines, first.index[1] + job->sliding_rows);
+    const vint(*w)[2] = (const vint(*)[2])run->packed;
+    const int is_signed = job->factors.x_element == I8, stride = conv->axes[2].stride;
+    if (is_signed && stride == 1) slide_lines(run, first, end, w, I8, 1);
+    else if (is_signed) slide_lines(run, first, end, w, I8, 2);
+    else if (stride == 1) slide_lines(run, first, end, w, U8, 1);
+    else slide_lines(run, first, end, w, U8, 2);
+}
