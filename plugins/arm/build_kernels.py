@@ -1,0 +1,32 @@
+"""The cffi recipe of the kernels. Paths are relative to this folder, where setup.py runs."""
+
+from pathlib import Path
+
+from cffi import FFI
+
+KERNELS, COMMON = Path("kernels"), Path("plugdnn_arm/common")
+FLAGS = [
+    "-O2",
+    "-march=armv8-a",  # One binary serves every CPU; see neon.h.
+    "-ffp-contract=off",  # The tail rounds each operation by itself.
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    # The kernels fill the register file, and scheduling before allocation would make them spill.
+    "-fno-schedule-insns",
+    "-fvisibility=hidden",
+    "-fopenmp",
+    "-Wall",
+]
+
+ffi = FFI()
+ffi.cdef((COMMON / "jobs.h").read_text() + (KERNELS / "api.h").read_text())
+ffi.set_source(
+    "_plugdnn_arm",
+    '#include "neon.h"',
+    sources=sorted(map(str, [*KERNELS.glob("*.c"), COMMON / "runtime.c"])),
+    depends=sorted(map(str, [*KERNELS.glob("*.h"), *COMMON.glob("*.h")])),
+    include_dirs=[str(KERNELS), str(COMMON)],
+    libraries=["m"],
+    extra_compile_args=FLAGS,
+    extra_link_args=["-fopenmp"],
+)

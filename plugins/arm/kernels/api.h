@@ -1,0 +1,85 @@
+// What Python tells the ARM kernels. cffi reads this file after jobs.h, so it has no #include.
+
+// What multiplies. Integer data under ARM_FLOAT is converted, and its sums are converted back.
+enum arithmetic { ARM_NEON, ARM_DOTPROD, ARM_I8MM, ARM_FLOAT };
+
+// Of x and out, which are dense. NHWC stands for channels-last in any number of dimensions.
+enum layout { NHWC, NCHW, NCHW44 };
+
+// Output o and tap k read input o * stride - before + k * dilation.
+struct axis {
+    ptrdiff_t in, out, kernel, stride, dilation, before;
+};
+
+// Weight (o, i, tap) lies outs[o] + ins[i] + taps[tap] bytes into its matrix: any layout is such
+// a sum, and a flipped filter is only another order of taps.
+struct filter {
+    int slot;
+    int element;
+    const ptrdiff_t *outs, *ins, *taps;
+    bool outs_adjoin, ins_adjoin;  // The offsets are those of consecutive elements.
+    const int32_t *zero_points;    // one for each output channel
+    bool is_centred;               // All zero points are 0 (signed) or 128 (unsigned).
+    int reach;                     // the most that |weight - zero point| can be
+};
+
+// For a matmul with many right-hand matrices, each image has its own x and filter.
+struct batch {
+    ptrdiff_t matrices;
+    const ptrdiff_t *matrix_offsets;  // NULL if all images share one filter and x is dense
+    const ptrdiff_t *image_matrices, *image_offsets;
+};
+
+// The tails of integer sums that finish.c keeps in registers. All others go to the shared tail.h.
+enum finish {
+    FINISH_GENERAL,
+    FINISH_SATURATE,  // scale and round to 8 bits
+    FINISH_CLAMP,     // the same within narrower bounds, with or without an 8-bit z
+    FINISH_FLEXIBLE,  // also a float bias, hardswish, and float32 or int32 outputs
+};
+
+struct job {
+    const struct method *method;
+    enum arithmetic arithmetic;
+    enum layout layout;
+    int threads;
+    int variant;  // Its meaning is the method's.
+    ptrdiff_t images, groups;
+    ptrdiff_t in_channels, out_channels;  // of one group
+    struct axis depth, height, width;
+
+    int x_slot, x_element, x_zero_point;
+    struct filter filter;
+    struct batch batch;
+    const char *packed;  // NULL if the weights come with each run
+
+    struct view bias;  // an int32 for each channel, from which sums start; the tail leaves it out
+    struct tail tail;
+    enum finish finish;
+    bool hardswish;
+    float lowest, highest;  // bounds of t, for all but FINISH_GENERAL
+
+    // The tail sees an NCHW44 operand as 4 channels. Each further block lies this much further on.
+    int slots;
+    const ptrdiff_t *block_skips;
+};
+
+extern const struct method *const IGEMM;
+extern const struct method *const DEPTHWISE;
+extern const struct method *const CHANWISE;
+extern const struct method *const DIRECT;    // variant: 1 for a task per group, else 0
+extern const struct method *const WINOGRAD;  // variant: tiles in a task, a multiple of 4 up to 32
+
+// These two need only the fields before `x_slot`, and `x_element` and `batch.matrices`.
+ptrdiff_t packed_bytes(const struct job *job);
+ptrdiff_t scratch_bytes(const struct job *job);
+
+void pack_weights(const struct job *job, uintptr_t weights, uintptr_t packed);
+
+// The workspace holds the packed weights, unless the job has them, and then the scratch.
+extern const job_runner RUN_CONVOLUTION;
+extern const job_runner RUN_RELAYOUT;
+extern const job_runner RUN_EPILOGUE;
+
+bool has_dotprod(void);
+bool has_i8mm(void);

@@ -1,0 +1,68 @@
+// What every kernel file needs: the intrinsics, the jobs, attributes and a few helpers.
+//
+// A kernel family is one INLINE function, called with constants. Its UNROLLED loops then vanish,
+// and its arrays of vectors become registers.
+#pragma once
+
+#include <arm_neon.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "runtime.h"
+
+#include "api.h"
+
+// The library is compiled for ARMv8.0-A. Only functions marked like this use later instructions,
+// and only a job that names their arithmetic reaches them.
+#define DOTPROD __attribute__((target("arch=armv8.2-a+dotprod")))
+#define I8MM __attribute__((target("arch=armv8.2-a+i8mm")))
+
+#define UNROLLED _Pragma("GCC unroll 32")
+
+// Hides a pointer's value from the optimiser. A run of loads then keeps its post-increment form,
+// where GCC would otherwise spend an addition on each address.
+#define OPAQUE(pointer) __asm__("" : "+r"(pointer))
+
+// Loads `count` vectors, 2 to 4, with one instruction, and moves the pointer past them.
+#define TAKE(suffix, count, pointer)                            \
+    ({                                                          \
+        __auto_type taken = vld1q_##suffix##_x##count(pointer); \
+        pointer += sizeof taken / sizeof *pointer;              \
+        OPAQUE(pointer);                                        \
+        taken;                                                  \
+    })
+
+// Sums travel from the kernels to the tail in rows of this many, four vectors.
+enum { BLOCK = 16, CACHE_LINE = 64 };
+
+// The first `count` bytes, 1 to 8, and zeros after them. It touches no other byte.
+INLINE uint64_t load_bytes(const uint8_t *from, int count) {
+    if (count < 4) {
+        const int middle = count / 2, last = count - 1;
+        return from[0] | (uint64_t)from[middle] << 8 * middle | (uint64_t)from[last] << 8 * last;
+    }
+    uint32_t head, tail;
+    memcpy(&head, from, 4);
+    memcpy(&tail, from + count - 4, 4);
+    return head | (uint64_t)tail << 8 * (count - 4);
+}
+
+INLINE int32x4_t low_halves(int32x4_t a, int32x4_t b) {
+    return (int32x4_t)vzip1q_s64((int64x2_t)a, (int64x2_t)b);
+}
+
+INLINE int32x4_t high_halves(int32x4_t a, int32x4_t b) {
+    return (int32x4_t)vzip2q_s64((int64x2_t)a, (int64x2_t)b);
+}
+
+// Four rows of bytes as four vectors of four columns each: 4 bytes for a column, as SDOT takes.
+INLINE void interleave_bytes(int8x16_t columns[4], const int8x16_t rows[4]) {
+    const int16x8_t low[2] = {(int16x8_t)vzip1q_s8(rows[0], rows[1]),
+                              (int16x8_t)vzip1q_s8(rows[2], rows[3])};
+    const int16x8_t high[2] = {(int16x8_t)vzip2q_s8(rows[0], rows[1]),
+                               (int16x8_t)vzip2q_s8(rows[2], rows[3])};
+    columns[0] = (int8x16_t)vzip1q_s16(low[0], low[1]);
+    columns[1] = (int8x16_t)vzip2q_s16(low[0], low[1]);
+    columns[2] = (int8x16_t)vzip1q_s16(high[0], high[1]);
+    columns[3] = (int8x16_t)vzip2q_s16(high[0], high[1]);
+}

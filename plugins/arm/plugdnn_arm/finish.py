@@ -1,0 +1,105 @@
+"""Describing a tail to finish.c, and deciding how much of it can stay in registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from plugdnn import DType
+from plugdnn.backend import Fused, Layout, Operand, PostOp
+
+from .common.library import Job
+from .common.tail import TailViews
+from .geometry import Fields
+
+_SAFE_SCALE = 2.0**90  # Any int32 times this, twice over, is still finite in float32.
+
+
+def tail_fields(problem: Fused, job: Job, layout: Layout, one_channel: bool = False) -> Fields:
+    """The fields of a `struct job` from `bias` on.
+
+    `layout` is out's. With `one_channel`, the kernel has a single column whatever out's shape.
+    """
+    blocked = {
+        name: operand
+        for name, operand in problem.operands.items()
+        if layout.blocks and name not in ("x", "w") and _lies_like_out(operand, problem, layout)
+    }
+    plain = problem.with_operands(**{n: _first_block(o, layout) for n, o in blocked.items()})
+    starts_with_bias = not one_channel and _is_vector(problem.bias, "int32")
+    bias = TailViews(plain, job).view("bias" if starts_with_bias else None)
+    if starts_with_bias:
+        problem, plain = _without_bias(problem), _without_bias(plain)
+    tail = TailViews(plain, job, one_channel).tail()
+
+    skips = {
+        job.slot(name): 4 * (math.prod(operand.shape[2:]) - 1) * operand.itemsize
+        for name, operand in blocked.items()
+    }
+    slots = 1 + max(job.slot(name) for name, _ in (*problem.inputs[2:], *problem.outputs))
+    return {
+        "bias": bias,
+        "tail": tail,
+        "slots": slots,
+        "block_skips": job.new("ptrdiff_t[]", [skips.get(slot, 0) for slot in range(slots)]),
+        **({} if one_channel else _in_registers(problem, job, layout)),
+    }
+
+
+def _is_vector(operand: Operand | None, dtype: str) -> bool:
+    return bool(operand and operand.rank == 1 and operand.dtype.name.removeprefix("q") == dtype)
+
+
+def _lies_like_out(operand: Operand, problem: Fused, layout: Layout) -> bool:
+    return operand.shape == problem.out.shape and operand.is_dense_in(layout)
+
+
+def _without_bias(problem: Fused) -> Fused:
+    return replace(problem, inputs=tuple(each for each in problem.inputs if each[0] != "bias"))
+
+
+def _first_block(operand: Operand, layout: Layout) -> Operand:
+    """A dense NCHW44 operand, with plain strides that are right for its first 4 channels."""
+    image, _, row, column, channel = operand.dense(layout).array_strides
+    return operand.viewed(operand.shape, (image, channel, row, column))
+
+
+def _in_registers(problem: Fused, job: Job, layout: Layout) -> Fields:
+    """The fields for the quickest finish that serves, or none for FINISH_GENERAL."""
+    lib, out, bias, z = job.library.lib, problem.out.dtype, problem.bias, problem.z
+    steps = problem.post_ops
+    hardswish = bool(steps) and steps[0].name == "hardswish"
+    clips = steps[hardswish:]
+    if (
+        not problem.is_integer
+        or out.bits == 16
+        or any(step.name != "clip" for step in clips)
+        or (bias and not (_is_vector(bias, "float32") and bias.strides is None))
+        or (z and not (z.dtype.bits == 8 and _lies_like_out(z, problem, layout)))
+    ):
+        return {}
+    if problem.is_raw:
+        return {"finish": lib.FINISH_FLEXIBLE}
+
+    with np.errstate(all="ignore"):
+        lowest, highest = clip_bounds(clips, out)
+        scales = np.append(problem.sum_scales, z.dtype.scale if z else 1) / out.scale
+    if out.is_float or bias or hardswish or scales.max() > _SAFE_SCALE:
+        finish = lib.FINISH_FLEXIBLE
+    elif z or np.ptp(np.rint([lowest, highest])) < out.highest - out.lowest:
+        finish = lib.FINISH_CLAMP
+    else:
+        finish = lib.FINISH_SATURATE
+    return {"finish": finish, "hardswish": hardswish, "lowest": lowest, "highest": highest}
+
+
+def clip_bounds(steps: Sequence[PostOp], out: DType) -> tuple[float, float]:
+    bounds = np.array([-math.inf, math.inf], np.float32)
+    for step in steps:
+        bounds = bounds.clip(*(np.array([step.alpha, step.beta], np.float32) / out.scale))
+    if not out.is_float:
+        bounds = bounds.clip(out.lowest - out.zero_point, out.highest - out.zero_point)
+    return float(bounds[0]), float(bounds[1])

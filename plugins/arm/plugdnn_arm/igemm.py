@@ -1,0 +1,108 @@
+"""Implicit GEMM: any channels-last convolution, and matmul."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from plugdnn.backend import Context, Convolution, Fused, Layout, Native, Problem
+
+from . import library
+from .common.library import Job
+from .common.tail import whole_bytes
+from .finish import tail_fields
+from .geometry import Axis, Fields, Offsets, axis_offsets, filter_fields, flattened
+from .method import ConvolutionMethod, Method
+
+
+class _Gemm(Method):
+    method = "IGEMM"
+    priority = 60
+    takes_floats = True
+
+    def variants(self, problem: Problem, context: Context) -> Iterator[str]:
+        if problem.x.dtype.is_float:
+            yield "fmla"
+            return
+        if library.has_i8mm():
+            yield "smmla"
+        if library.has_dotprod():
+            yield "sdot"
+        yield "smlal"
+
+
+class ImplicitGemm(_Gemm, ConvolutionMethod):
+    name = "arm.conv.igemm"
+    summary = "Channels-last implicit GEMM of any geometry, on SMMLA, SDOT, plain NEON or float32"
+
+    def layout(self, problem: Fused) -> Layout:
+        return Layout.channels_last(problem.x.rank)
+
+    def sizes(self, problem: Convolution) -> Fields:
+        sizes = super().sizes(problem)
+        axes = [sizes[name] for name in ("depth", "height", "width")]
+        if all(axis._replace(dilation=1) == Axis(axis.size, axis.size) for axis in axes):
+            # A pointwise filter: all pixels make one long row, whose windows are quick to find.
+            sizes |= _one_row(problem.x.size // problem.in_channels)
+        return sizes
+
+
+def _one_row(pixels: int, images: int = 1) -> Fields:
+    return {"images": images, "depth": Axis(), "height": Axis(), "width": Axis(pixels, pixels)}
+
+
+class Matmul(_Gemm):
+    """a's rows are the pixels of a pointwise convolution, and each of b's matrices is a filter."""
+
+    name = "arm.matmul.gemm"
+    summary = "Batched GEMM with the fused tail, on SMMLA, SDOT, plain NEON or float32"
+
+    def layout(self, problem: Fused) -> Layout:
+        return Layout.logical(problem.out.rank)
+
+    def native(self, problem: Problem, context: Context) -> Native:
+        dtypes = whole_bytes(problem) | ({"b": "float32"} if problem.x.dtype.is_float else {})
+        layouts = {name: Layout.logical(problem.operands[name].rank) for name in ("a", "out")}
+        return Native(layouts, dtypes)
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout]:
+        return {name: Layout.logical(problem.operands[name].rank) for name in free}
+
+    def sizes(self, problem: Fused) -> Fields:
+        a, b = problem.x.shape, problem.w.shape
+        columns, matrices = b[-1] if len(b) > 1 else 1, math.prod(b[:-2])
+        rows = math.prod(a[-2:-1] if matrices > 1 else a[:-1])
+        return {
+            "groups": 1,
+            "in_channels": a[-1],
+            "out_channels": columns,
+            "batch": {"matrices": matrices},
+            **_one_row(rows, images=problem.out.size // columns // rows),
+        }
+
+    def weights(self, problem: Fused, job: Job) -> Fields:
+        a, b, origin = problem.x, problem.w, flattened([])
+        *batch, ins, outs = axis_offsets(b) + [origin] * (b.rank == 1)
+        fields = {"filter": filter_fields(problem, job, outs, ins, origin)}
+        matrices = flattened(batch)
+        if len(matrices) == 1:
+            return fields
+        shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+        def for_each_image(values: Offsets, own: tuple[int, ...]) -> object:
+            return job.pointer("ptrdiff_t", np.broadcast_to(values.reshape(own), shape).flatten())
+
+        fields["batch"] = {
+            "matrices": len(matrices),
+            "matrix_offsets": job.pointer("ptrdiff_t", matrices),
+            "image_matrices": for_each_image(np.arange(len(matrices)), b.shape[:-2]),
+            "image_offsets": for_each_image(flattened(axis_offsets(a)[:-2]), a.shape[:-2]),
+        }
+        return fields
+
+    def tail(self, problem: Fused, job: Job) -> Fields:
+        return tail_fields(problem, job, self.layout(problem), one_channel=problem.w.rank == 1)

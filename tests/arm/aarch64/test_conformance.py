@@ -1,0 +1,99 @@
+"""Every algorithm against the reference, on random cases with guard pages around the arrays."""
+
+import pytest
+
+BYTES = ["qint8", "quint8/qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8", "uint8/int8"]
+# The tails that stay in registers. A draw from all tails seldom is one.
+USUAL_TAILS = {
+    "out_dtypes": ["qint8", "qint8", "quint8", "quint8", "float32", "int32"],
+    "biases": [None, "int32", "int32", "int32", "float"],
+    "activations": [None, None, "relu", "relu6", "hardswish"],
+    "binaries": [None],
+    "views": ["dense"],
+}
+TAILS = pytest.mark.parametrize("tails", [{}, USUAL_TAILS], ids=["any_tail", "usual_tail"])
+STRIDES = pytest.mark.parametrize("stride", [1, 2])
+PLANES = [*range(1, 21), (3, 70), (70, 5), (9, 131)]
+
+
+def squares(sizes, stride):
+    kernels = [(size, size) for size in sizes]
+    return {"dims": [2], "kernels": kernels, "strides": [stride], "dilations": [1]}
+
+
+@TAILS
+def test_igemm(conforms, tails):
+    conforms("arm.conv.igemm", 5, variants=None, dtypes=BYTES, **tails)
+
+
+def test_igemm_float(conforms):
+    conforms("arm.conv.igemm", 4, dtypes=["float32"])
+
+
+def test_igemm_deep_and_wide(conforms):
+    """Several blocks of depth, and more panels than one block holds."""
+    sizes = {"in_channels": [171, 200, 515], "out_channels": [17, 150], "sizes": range(1, 9)}
+    small = {"dims": [1, 2], "kernels": [1, 3], "groups": [1], "batches": [1, 2]}
+    conforms("arm.conv.igemm", 2, 1, variants=None, dtypes=[*BYTES, "float32"], **sizes, **small)
+
+
+@TAILS
+def test_matmul(conforms, tails):
+    conforms("arm.matmul.gemm", 4, variants=None, dtypes=[*BYTES, "float32", "float32"], **tails)
+
+
+@pytest.mark.parametrize("dtypes", [BYTES, ["float32"]], ids=["int8", "float32"])
+def test_depthwise(conforms, dtypes):
+    conforms("arm.conv.depthwise", 4, dims=[1, 2, 2, 2], groups=["depthwise"], dtypes=dtypes)
+
+
+@STRIDES
+def test_depthwise_common_filters(conforms, stride):
+    shapes = {"groups": ["depthwise"], "multipliers": [1], "sizes": PLANES, "batches": [1, 2]}
+    types = {"dtypes": ["qint8", "quint8/qint8", "float32"], "zero_points": ["x", "z", "out"]}
+    conforms("arm.conv.depthwise", 3, **squares([3, 3, 5], stride), **shapes, **types)
+
+
+@STRIDES
+@TAILS
+@pytest.mark.parametrize("technique", ["direct", "dot_direct"])
+def test_direct(conforms, technique, tails, stride):
+    channels = {"in_channels": range(1, 7), "out_channels": range(1, 11), "sizes": PLANES}
+    algo = f"arm.conv.{technique}_s{stride}"
+    report = conforms(algo, 2, dtypes=BYTES, **squares([2, 3, 5, 7], stride), **channels, **tails)
+    assert len(report.variants) == 2
+
+
+@STRIDES
+@TAILS
+def test_chanwise(conforms, tails, stride):
+    shapes = {"groups": ["depthwise"], "multipliers": [1], "in_channels": [4, 8, 20]}
+    algo = f"arm.conv.chanwise_s{stride}_nchw44"
+    conforms(algo, 2, dtypes=BYTES, sizes=PLANES, **squares([2, 3, 5], stride), **shapes, **tails)
+
+
+@TAILS
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_winograd(conforms, layout, tails):
+    layouts = {"x": [layout], "out": [layout]}
+    conforms("arm.conv.winograd_f23", 2, dtypes=BYTES, layouts=layouts, **squares([3], 1), **tails)
+
+
+@TAILS
+@pytest.mark.parametrize("technique", ["winograd_f23_nchw44", "winograd_f23_f32_nchw44"])
+def test_winograd_nchw44(conforms, technique, tails):
+    channels = {"in_channels": [4, 8, 12, 32, 36], "out_channels": [4, 8, 16, 20]}
+    shapes = {"groups": [1, 1, 2], **channels, **squares([3], 1)}
+    conforms(f"arm.conv.{technique}", 2, dtypes=BYTES, **shapes, **tails)
+
+
+@pytest.mark.parametrize("algo", ["arm.relayout.tiles", "arm.epilogue.tiles"])
+def test_elementwise(conforms, algo):
+    conforms(algo, 8)
+
+
+@pytest.mark.parametrize(
+    "algo", ["generic.conv.relayout:arm.conv.igemm", "generic.matmul.relayout:arm.matmul.gemm"]
+)
+def test_other_layouts_and_nibbles_reach_the_kernels(conforms, algo):
+    conforms(algo, 2)
