@@ -1,0 +1,10 @@
+"""plugdnn for PyTorch: operators with autograd, and whole models in float or int8."""
+
+from plugdnn.extras import require
+
+require("torch", "plugdnn.torch")
+from plugdnn.torch.functional import conv, conv_transpose, linear
+from plugdnn.torch.modules import accelerate
+from plugdnn.torch.quantization import quantize
+
+__all__ = ["accelerate", "conv", "conv_transpose", "linear", "quantize"]

@@ -1,0 +1,119 @@
+import copy
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import plugdnn.torch as pt
+
+MODES = ["zeros", "reflect", "replicate", "circular"]
+LAYERS = [
+    *((nn.Conv2d(4, 6, (3, 2), 2, (2, 1), groups=2, padding_mode=m), (2, 4, 7, 6)) for m in MODES),
+    *((nn.Conv1d(4, 2, 4, padding="same", padding_mode=mode), (4, 9)) for mode in MODES),
+    (nn.Conv3d(2, 3, 2, dilation=2, bias=False), (1, 2, 4, 5, 4)),
+    (nn.ConvTranspose1d(4, 2, 3, 2, 1, 1), (2, 4, 5)),
+    (nn.ConvTranspose2d(4, 6, 3, 3, groups=2, dilation=2), (2, 4, 3, 3)),
+    (nn.ConvTranspose3d(2, 2, 2, 2), (2, 2, 2, 2)),
+    (nn.Linear(5, 3), (2, 4, 5)),
+    (nn.utils.parametrizations.weight_norm(nn.Conv1d(2, 3, 3)), (2, 2, 6)),
+]
+
+
+def calls_plugdnn(model, x):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(x)
+    return any(event.name.startswith("plugdnn::") for event in profile.events())
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(inplace=True),
+        nn.ConvTranspose2d(8, 4, 2, 2), nn.ReLU(inplace=True),
+        nn.Flatten(), nn.Linear(4 * 8 * 8, 5), nn.SiLU(inplace=True),
+    )  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("layer", "shape"), LAYERS, ids=lambda value: type(value).__name__)
+def test_layers_give_the_same_results_and_gradients(layer, shape, device):
+    layer, x = (
+        copy.deepcopy(layer).to(device),
+        torch.randn(shape, device=device, requires_grad=True),
+    )
+
+    def results():
+        y = layer(x)
+        return y, *torch.autograd.grad(y.square().sum(), (x, *layer.parameters()))
+
+    expected = results()
+    assert calls_plugdnn(pt.accelerate(layer), x)
+    assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_output_size_is_honoured():
+    layer = pt.accelerate(nn.ConvTranspose2d(2, 2, 3, 2, 1))
+    assert layer(torch.ones(1, 2, 4, 4), output_size=(8, 7)).shape == (1, 2, 8, 7)
+
+
+def test_parameters_and_keys_stay_and_the_model_pickles():
+    model, x = network().eval(), torch.randn(2, 3, 4, 4)
+    parameters, keys = list(model.parameters()), list(model.state_dict())
+    assert pt.accelerate(pt.accelerate(model)) is model
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == keys
+    restored = pickle.loads(pickle.dumps(model))
+    assert calls_plugdnn(restored, x)
+    assert torch.equal(restored(x), model(x))
+
+
+def test_subclasses_are_left_alone():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert type(pt.accelerate(Doubled(2, 2))) is Doubled
+
+
+def test_weights_changed_in_place_are_never_stale(device):
+    layer = pt.accelerate(nn.Conv2d(8, 8, 3, bias=False)).to(device)
+    x = torch.randn(1, 8, 5, 5, device=device)
+    with torch.inference_mode():
+        before = layer(x)
+    layer.weight.data.mul_(2)  # This does not even bump the tensor's version.
+    with torch.inference_mode():
+        assert torch.equal(layer(x), 2 * before)
+
+
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_training_follows_pytorchs(order, device):
+    theirs = network().to(device, memory_format=order)
+    ours = pt.accelerate(copy.deepcopy(theirs))
+    x, labels = torch.randn(6, 3, 4, 4, device=device), torch.arange(6, device=device) % 5
+    for model in ours, theirs:
+        optimiser = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for _ in range(4):
+            optimiser.zero_grad()
+            nn.functional.cross_entropy(model(x), labels).backward()
+            optimiser.step()
+    assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_distributed_data_parallel_averages_over_two_processes(tmp_path):
+    torch.manual_seed(0)
+    model, x = network().eval(), torch.randn(4, 3, 4, 4)
+    torch.save((pt.accelerate(copy.deepcopy(model)), x), tmp_path / "job")
+    script = Path(__file__).with_name("ddp_worker.py")
+    workers = [subprocess.Popen([sys.executable, script, tmp_path, rank]) for rank in "01"]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    model(x).square().mean().backward()
+    for rank in "01":
+        assert_close(torch.load(tmp_path / rank), [p.grad for p in model.parameters()])

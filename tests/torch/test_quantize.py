@@ -1,0 +1,188 @@
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import plugdnn as dnn
+import plugdnn.torch as pt
+
+
+def normed(ins, outs, kernel, stride=1, groups=1):
+    conv = nn.Conv2d(ins, outs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outs))
+
+
+class ResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(normed(3, 16, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1))
+        self.first = nn.Sequential(normed(16, 16, 3, 2), nn.ReLU(True), normed(16, 32, 1))
+        self.shortcut, self.second = normed(16, 32, 1, 2), normed(32, 32, 3)
+        self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+
+    def forward(self, x):
+        x = self.stem(x)
+        y = self.first(x)
+        y += self.shortcut(x)
+        y = y.relu_()
+        return self.head(F.relu(y + self.second(y)))
+
+
+class MobileNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = normed(3, 8, 3, 2)
+        self.block = nn.Sequential(
+            normed(8, 24, 1), nn.ReLU6(True), normed(24, 24, 3, groups=24), nn.Hardswish(),
+            normed(24, 8, 1),
+        )  # fmt: skip
+        self.head = nn.Sequential(nn.Dropout(), nn.Linear(8 * 12 * 12, 10), nn.BatchNorm1d(10))
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = x + self.block(x)
+        return self.head(x.view(x.size(0), -1))
+
+
+class ConvNeXt(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.spatial = nn.Conv2d(3, 16, 4, 4), nn.Conv2d(16, 16, 7, 1, 3, groups=16)
+        self.mlp = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16))
+        self.gamma = nn.Parameter(torch.rand(16))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return x + (self.mlp(self.spatial(x).permute(0, 2, 3, 1)) * self.gamma).permute(0, 3, 1, 2)
+
+
+class Decoder(nn.Module):
+    """Two arguments and two results, other ranks, and a tensor that is needed in float too."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Sequential(nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, groups=2), nn.BatchNorm1d(6))
+        self.mix = nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 6, 4, padding="same"))
+        self.volume = nn.Conv3d(1, 2, 3, padding=1, padding_mode="reflect")
+
+    def forward(self, x, gate):
+        y = F.leaky_relu(self.up(x), 0.2)
+        return {"wave": self.mix(y) + gate, "more": [y, self.volume(y.unflatten(1, (1, 2, 3)))]}
+
+
+def trained(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.2), module.running_var.uniform_(0.2, 1)
+            module.weight.data.uniform_(0.5, 1.5), module.bias.data.normal_(0, 0.2)
+    return model.eval()
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.detach().norm())
+
+
+def left_to_pytorch(model):
+    calls = (node.target for node in model.graph.graph.nodes if node.op == "call_function")
+    return {call.__name__.partition(".")[0] for call in calls} - {"sym_size", "contiguous"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "in_float", "quantisations"),
+    [
+        (ResNet, {"adaptive_avg_pool2d", "reshape"}, 2),
+        (MobileNet, {"reshape"}, 1),
+        (ConvNeXt, {"layer_norm", "permute", "add"}, 3),
+    ],
+)
+def test_networks_stay_close_and_stay_in_int8(architecture, in_float, quantisations, device):
+    model, x = trained(architecture()).to(device), torch.randn(8, 3, 24, 24, device=device)
+    quantised = pt.quantize(model, x.chunk(2))
+    assert left_to_pytorch(quantised) == in_float
+    assert [type(m).__name__ for m in quantised.modules()].count("Quantize") == quantisations
+    assert not any(t.is_floating_point() and t.dim() > 1 for t in quantised.parameters())
+    with torch.no_grad():
+        for batch in x, x[:1], x[:3].contiguous(memory_format=torch.channels_last):
+            assert 0 < error(quantised(batch), model(batch.contiguous())) < 0.04
+        assert quantised(x).is_contiguous()
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_arguments_results_and_open_axes(device):
+    def batch(size, length):
+        return torch.randn(size, 4, length).to(device), torch.randn(size, 6, 1).to(device)
+
+    model = trained(Decoder()).to(device)
+    x, gate = batch(3, 20)
+    quantised = pt.quantize(model, [batch(1, 8), {"x": x, "gate": gate}])
+    x = x[..., :11]
+    with torch.no_grad():
+        actual, expected = quantised(x, gate=gate), model(x, gate)
+    assert error(actual["wave"], expected["wave"]) < 0.02
+    assert max(map(error, actual["more"], expected["more"])) < 0.02
+    assert not any(name.startswith("conv") for name in left_to_pytorch(quantised))
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    torch.manual_seed(0)
+    model, x = pt.accelerate(trained(ResNet())).train(), torch.randn(4, 3, 24, 24)
+    state = copy.deepcopy(model.state_dict())
+    loader = torch.utils.data.DataLoader(list(zip(x, range(4), strict=True)), batch_size=1)
+    quantised = pt.quantize(model, loader)
+    assert model.training
+    torch.testing.assert_close(model.state_dict(), state)
+    return quantised, x
+
+
+def test_it_saves_and_loads(resnet):
+    quantised, x = resnet
+    expected = quantised(x)
+    assert left_to_pytorch(quantised) == {"adaptive_avg_pool2d", "reshape"}
+    torch.save(quantised, file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), expected)
+
+    other = pt.quantize(trained(ResNet()), [2 * x])
+    assert not torch.equal(other(x), expected)
+    torch.save(quantised.state_dict(), file := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert torch.equal(other(x), expected)
+
+
+def test_half_changes_only_the_float_parts(resnet):
+    quantised, x = resnet
+    y = copy.deepcopy(quantised).half()(x.half())
+    assert y.dtype == torch.float16
+    assert error(y.float(), quantised(x)) < 0.02
+
+
+def test_dead_channels_keep_their_bias():
+    model, x = nn.Conv2d(2, 2, 1), torch.randn(2, 2, 4, 4)
+    model.weight.data[0], model.weight.data[1] = 0, 1e-12
+    assert error(pt.quantize(model, x)(x), model(x).detach()) < 1e-5
+
+
+def test_bad_input_names_its_cause(resnet):
+    quantised, x = resnet
+    with pytest.raises(dnn.ShapeError, match=r"like \(None, 3, 24, 24\).*got \(4, 3, 20, 24\)"):
+        quantised(x[:, :, :20])
+    with pytest.raises(dnn.ArgumentError, match="is empty"):
+        pt.quantize(nn.Linear(2, 2), [])
+    with pytest.raises(dnn.ArgumentError, match="NaN or infinity"):
+        pt.quantize(nn.Linear(2, 2), [torch.full((2, 2), torch.nan)])
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_cpus_bits_in_a_cuda_graph(replayed):
+    model = trained(nn.Sequential(ResNet().stem, normed(16, 32, 3), nn.ReLU6(), normed(32, 8, 1)))
+    x = torch.randn(4, 3, 32, 32)
+    quantised = pt.quantize(model, [x])
+    expected, static = quantised(x), torch.zeros_like(x, device="cuda")
+    quantised.cuda()
+    result, replay = replayed(lambda: quantised(static))
+    static.copy_(x)
+    replay()
+    assert torch.equal(result.cpu(), expected)
