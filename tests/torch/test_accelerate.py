@@ -27,7 +27,7 @@ LAYERS = [
 def calls_plugdnn(model, x):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
-    return any(event.name.startswith("plugdnn::") for event in profile.events())
+    return any(event.name == "PlugdnnLayer" for event in profile.events())
 
 
 def network():

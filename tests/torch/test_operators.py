@@ -1,8 +1,10 @@
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import plugdnn as dnn
@@ -63,8 +65,20 @@ def assert_same_with_gradients(ours, theirs, inputs, tolerance=1e-4):
     )  # fmt: skip
 
 
+@pytest.fixture(params=["eager", "dispatched"])
+def route(request):
+    """Any function mode, such as a default device, sends calls through torch.ops.plugdnn."""
+    with torch.device("cpu") if request.param == "dispatched" else nullcontext():
+        yield request.param
+
+
+def test_only_untraced_calls_skip_the_dispatcher(route):
+    node = pt.conv(*operands("conv1d")[:3]).grad_fn.name()
+    assert ("plugdnn_conv" in node) == (route == "dispatched")
+
+
 @pytest.mark.parametrize("name", LAYERS)
-def test_results_and_gradients_match_pytorch(name, device):
+def test_results_and_gradients_match_pytorch(name, device, route):
     ours, theirs = LAYERS[name][:2]
     x, w, bias, z = inputs = operands(name, device=device)
     fused = ours(x, w, bias, z=z, activation="silu")
@@ -79,7 +93,7 @@ def test_fused_activations_have_pytorchs_gradients(activation, device):
 
 
 @pytest.mark.parametrize("name", ["conv1d", "transpose", "linear"])
-def test_second_gradients(name):
+def test_second_gradients(name, route):
     def layer(x, w, bias, z):
         return LAYERS[name][0](x, w, bias, z=z, activation="tanh")
 
@@ -112,7 +126,7 @@ def test_memory_format_follows_pytorchs_rule(device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["conv2d", "transpose", "linear"])
-def test_autocast(name, dtype, device):
+def test_autocast(name, dtype, device, route):
     ours, theirs = LAYERS[name][:2]
     x, w, bias, _ = operands(name, device=device)
     with torch.autocast(device, dtype):
@@ -140,6 +154,35 @@ def test_compile_takes_the_whole_graph(device):
         assert_same_with_gradients(compiled(*inputs), network(*inputs), (w, bias, up, head))
 
 
+def test_gradients_run_under_their_layers_options(monkeypatch):
+    def spy(*_, **__):
+        with dnn.options() as options:
+            seen.append(options.threads)
+
+    seen, (x, w, *_) = [], operands("linear")
+    with dnn.options(threads=3, algo="reference.inner_product.*"):
+        y = pt.linear(x, w)
+    monkeypatch.setattr(dnn, "inner_product_backward_data", spy)
+    (dw,) = torch.autograd.grad(y.sum(), w)
+    assert seen == [3]
+    assert_close(dw, x.sum((0, 1)).expand_as(w))
+
+
+def test_tracers_and_transforms_see_the_operator():
+    x, w = torch.randn(2, 3, 5), torch.randn(4, 5)
+    assert_close(torch.vmap(partial(pt.linear, w=w))(x), F.linear(x, w))
+    assert pt.linear(x.to("meta"), w.to("meta")).shape == (2, 3, 4)
+    program = torch.export.export(pt.accelerate(torch.nn.Linear(5, 4)), (x,))
+    assert torch.ops.plugdnn.linear.default in [node.target for node in program.graph.nodes]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_tangents_are_not_dropped_in_silence():
+    x = torch.ones(2, 2)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        pt.linear(forward_ad.make_dual(x, x), x)
+
+
 def test_an_empty_batch_gives_zero_gradients(device):
     w = torch.randn(4, 3, 3, 3, device=device, requires_grad=True)
     y = pt.conv(torch.empty(0, 3, 5, 5, device=device), w)
@@ -153,6 +196,8 @@ def test_an_empty_batch_gives_zero_gradients(device):
         (lambda x, w: pt.conv(x[:, :2], w), dnn.ShapeError, "has 2 channels"),
         (lambda x, w: pt.conv(x, w, dilation=4), dnn.ShapeError, "spans 9x9"),
         (lambda x, w: pt.conv(x, w, stride=0), dnn.ShapeError, "at least 1"),
+        (lambda x, w: pt.conv(x, w, padding=0.5), dnn.ShapeError, "whole numbers"),
+        (lambda x, w: pt.conv(x, w, w[:, :1, :1, 0]), dnn.ShapeError, "one value for each"),
         (lambda x, w: pt.conv(x, w.half()), dnn.DTypeError, "w is float16"),
         (lambda x, w: pt.conv(x, w, activation="rule"), dnn.ArgumentError, "no activation 'rule'"),
         (lambda x, w: pt.conv(x, w, activation="exp"), dnn.ArgumentError, "no fused gradient"),

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import plugdnn as dnn
-import plugdnn.torch.operators  # It registers torch.ops.plugdnn.
+from plugdnn.torch.kernels import MOST_REMEMBERED, Geometry
+from plugdnn.torch.operators import Activation, call, call_eagerly, is_eager
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
-Activation = str | dnn.Eltwise | None
+Shape = Sequence[int]
 
 
 def conv(
@@ -29,14 +30,8 @@ def conv(
     activation: Activation = None,
 ) -> Tensor:
     """activation(conv(x, w) + bias + z) in 1 to 3 dimensions, as one differentiable operator."""
-    strides, dilations = _window(x, w, stride, dilation)
-    sizes = x.shape[2 - w.dim() :]
-    same = [
-        max((n - 1) // s * s + (k - 1) * d + 1 - n, 0) if isinstance(padding, str) else 0
-        for n, k, s, d in zip(sizes, w.shape[2:], strides, dilations, strict=True)
-    ]
-    geometry = strides, _pads(padding, same), dilations, groups
-    return _call(torch.ops.plugdnn.conv.default, x, w, bias, z, geometry, activation)
+    settings = stride, padding, dilation, groups
+    return _layer("conv", x, w, bias, z, activation, _conv_geometry, settings)
 
 
 def conv_transpose(
@@ -53,18 +48,8 @@ def conv_transpose(
     activation: Activation = None,
 ) -> Tensor:
     """PyTorch's transposed convolution, then the bias, z and the activation."""
-    strides, dilations = _window(x, w, stride, dilation)
-    axes = list(zip(w.shape[2:], strides, dilations, strict=True))
-    pads = _pads(padding, [(k - 1) * d + 1 - s for k, s, d in axes])
-    for axis, extra in enumerate(_per_axis("output_padding", output_padding, len(axes))):
-        if not 0 <= extra < max(strides[axis], dilations[axis]):
-            raise dnn.ShapeError(
-                f"output_padding {output_padding} must be at least 0, and less than the stride, "
-                f"{stride}, or the dilation, {dilation}."
-            )
-        pads[2 * axis + 1] -= extra
-    geometry = strides, pads, dilations, groups
-    return _call(torch.ops.plugdnn.conv_transpose.default, x, w, bias, z, geometry, activation)
+    settings = stride, padding, output_padding, dilation, groups
+    return _layer("conv_transpose", x, w, bias, z, activation, _transposed_geometry, settings)
 
 
 def linear(
@@ -81,39 +66,89 @@ def linear(
             f"x has shape {tuple(x.shape)} and w {tuple(w.shape)}. "
             "They must be (..., C) and (OC, C)."
         )
+    if x.dim() == 2:
+        return _layer("linear", x, w, bias, z, activation, _linear_geometry, ())
     shape = (*x.shape[:-1], w.shape[0])
     if z is not None and z.shape != shape:
         raise dnn.ShapeError(f"z has shape {tuple(z.shape)}, but the output has {shape}.")
     rows, z = x.reshape(-1, w.shape[1]), None if z is None else z.reshape(-1, w.shape[0])
-    return _call(torch.ops.plugdnn.linear.default, rows, w, bias, z, (), activation).view(shape)
+    return linear(rows, w, bias, z=z, activation=activation).view(shape)
 
 
-def _call(
-    operator: Any,
+def _layer(
+    name: str,
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
     z: Tensor | None,
-    geometry: tuple[Any, ...],
     activation: Activation,
+    work_out: Callable[..., Geometry],
+    settings: tuple[Any, ...],
 ) -> Tensor:
-    if x.dim() < w.dim():  # One sample with no batch axis, as PyTorch allows.
+    if x.dim() == w.dim() - 1:  # One sample with no batch axis, as PyTorch allows.
         z = None if z is None else z[None]
-        return _call(operator, x[None], w, bias, z, geometry, activation)[0]
-    tail: tuple[Any, ...] = (activation,)
-    if isinstance(activation, dnn.Eltwise):
-        tail = activation.name, activation.alpha, activation.beta
-    y: Tensor = operator(x, w, bias, z, *geometry, *tail)
-    return y
-
-
-def _window(
-    x: Tensor, w: Tensor, stride: PerAxis, dilation: PerAxis
-) -> tuple[list[int], list[int]]:
-    rank = w.dim() - 2
-    if not 1 <= rank <= 3 or w.dim() - x.dim() not in (0, 1):
+        return _layer(name, x[None], w, bias, z, activation, work_out, settings)[0]
+    if bias is not None and bias.dim() != 1:
         raise dnn.ShapeError(
-            f"the data has shape {tuple(x.shape)} and the weights {tuple(w.shape)}. The weights "
+            f"the bias has shape {tuple(bias.shape)}. Give one value for each output channel, or "
+            "pass it, in the output's shape, as z."
+        )
+    if not is_eager(x, w, bias, z):
+        return call(name, (x, w, bias, z), work_out(x.shape, w.shape, *settings), activation)
+    try:
+        geometry = _remembered(work_out, x.shape, w.shape, settings)
+    except TypeError:  # A list cannot be a key.
+        geometry = work_out(x.shape, w.shape, *settings)
+    return call_eagerly(name, (x, w, bias, z), geometry, activation)
+
+
+@lru_cache(MOST_REMEMBERED)
+def _remembered(work_out: Callable[..., Geometry], x: Shape, w: Shape, settings: Any) -> Geometry:
+    return work_out(x, w, *settings)
+
+
+def _linear_geometry(x: Shape, w: Shape) -> Geometry:
+    return Geometry()
+
+
+def _conv_geometry(
+    x: Shape, w: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, groups: int
+) -> Geometry:
+    strides, dilations = _window(x, w, stride, dilation)
+    same = [
+        max((n - 1) // s * s + (k - 1) * d + 1 - n, 0) if isinstance(padding, str) else 0
+        for n, k, s, d in zip(x[2:], w[2:], strides, dilations, strict=True)
+    ]
+    return Geometry(tuple(strides), tuple(_pads(padding, same)), tuple(dilations), groups)
+
+
+def _transposed_geometry(
+    x: Shape,
+    w: Shape,
+    stride: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+    dilation: PerAxis,
+    groups: int,
+) -> Geometry:
+    strides, dilations = _window(x, w, stride, dilation)
+    axes = list(zip(w[2:], strides, dilations, strict=True))
+    pads = _pads(padding, [(k - 1) * d + 1 - s for k, s, d in axes])
+    for axis, extra in enumerate(_per_axis("output_padding", output_padding, len(axes))):
+        if not 0 <= extra < max(strides[axis], dilations[axis]):
+            raise dnn.ShapeError(
+                f"output_padding {output_padding} must be at least 0, and less than the stride, "
+                f"{stride}, or the dilation, {dilation}."
+            )
+        pads[2 * axis + 1] -= extra
+    return Geometry(tuple(strides), tuple(pads), tuple(dilations), groups)
+
+
+def _window(x: Shape, w: Shape, stride: PerAxis, dilation: PerAxis) -> tuple[list[int], list[int]]:
+    rank = len(w) - 2
+    if not 1 <= rank <= 3 or len(x) != len(w):
+        raise dnn.ShapeError(
+            f"the data has shape {tuple(x)} and the weights {tuple(w)}. The weights "
             "need 3, 4 or 5 axes, and the data as many, or one fewer for a single sample."
         )
     strides, dilations = _per_axis("stride", stride, rank), _per_axis("dilation", dilation, rank)
@@ -126,6 +161,8 @@ def _per_axis(name: str, value: Any, count: int) -> list[Any]:
     items = list(value) if isinstance(value, (list, tuple)) else [value]
     if len(items) not in (1, count):
         raise dnn.ShapeError(f"{name} has {len(items)} values, {value}. Give one, or {count}.")
+    if any(isinstance(item, (float, str)) for item in items):
+        raise dnn.ShapeError(f"{name} takes whole numbers; got {value!r}.")
     return items * (count // len(items))
 
 
