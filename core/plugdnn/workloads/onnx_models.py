@@ -113,12 +113,10 @@ class _Graph:
         geometry = {}
         if operator.startswith("conv"):
             geometry = window(attributes, x, w, operator == "conv_transpose")
-        elif operator == "inner_product":
-            x = x[::-1] if attributes.get("transA") else x
-            w = w if attributes.get("transB") else w[::-1]
         elif len(w) <= 2:  # All of x's leading axes are rows for the one matrix.
+            x = (*x[:-2], *x[-2:][::-1]) if attributes.get("transA") else x
             operator, x = "inner_product", (math.prod(x[:-1]), x[-1])
-            w = (math.prod(w[1:]), w[0])
+            w = w if attributes.get("transB") else (math.prod(w[1:]), w[0])
         else:
             x = (1,) * (len(w) - len(x)) + x
         return Layer(

@@ -1,0 +1,104 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx.helper import make_node
+from onnx.reference import ReferenceEvaluator
+
+import plugdnn as dnn
+from plugdnn import workloads
+from plugdnn.backend import store_tuning_results, tuning_results
+from plugdnn.cli import main
+from plugdnn.onnx import OPS
+
+
+@pytest.fixture
+def saved(model_of, tmp_path):
+    """A float convolution twice, a quantised one, a transposed one, and three kinds of product."""
+    nodes = [
+        make_node("Conv", ["x", "w", "b"], ["c1"], "first", pads=[1] * 4),
+        make_node("Conv", ["c1", "w", "b"], ["c2"], "second", auto_pad="SAME_UPPER"),
+        make_node("QuantizeLinear", ["c2", "s", "z"], ["q"]),
+        make_node("QLinearConv", ["q", "s", "z", "wq", "sw", "zw", "s", "z"], ["c3"], "int8"),
+        make_node("DequantizeLinear", ["c3", "s", "z"], ["d"]),
+        make_node("ConvTranspose", ["d", "w"], ["up"], "up", strides=[2, 2]),
+        make_node("MatMul", ["up", "up"], ["square"], "attend"),
+        make_node("MatMul", ["square", "m"], ["mixed"], "mix"),
+        make_node("Flatten", ["mixed"], ["flat"]),
+        make_node("Gemm", ["flat", "fc", "b"], ["y"], "fc", transB=1),
+    ]
+    shapes = {"w": (4, 4, 3, 3), "b": (4,), "m": (13, 2), "fc": (4, 4 * 13 * 2)}
+    constants = {name: np.full(shape, 0.1, np.float32) for name, shape in shapes.items()} | {
+        "s": np.float32(0.1), "z": np.uint8(9), "wq": np.ones((4, 4, 1, 1), np.int8),
+        "sw": np.arange(1, 5, dtype=np.float32), "zw": np.zeros(4, np.int8),
+    }  # fmt: skip
+    model = model_of(nodes, {"x": np.zeros((1, 4, 6, 6), np.float32)}, constants)
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
+    onnx.save(model, path := tmp_path / "Model.ONNX", "protobuf")
+    return path
+
+
+def plugdnn(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(list(map(str, arguments)))
+    return stop.value.code
+
+
+def test_layers_are_read_with_their_shapes_counts_and_dtypes(saved):
+    layers = workloads.load(saved, batch=3)
+    assert [(layer.name, str(layer), layer.count) for layer in layers] == [
+        ("first", "mb3ic4oc4ih6kh3ph1", 2),
+        ("int8", "mb3ic4oc4ih6kh1", 1),
+        ("up", "conv_transpose:3x4x6x6:4x4x3x3", 1),
+        ("attend", "matmul:3x4x13x13:3x4x13x13", 1),
+        ("mix", "mb156ic13oc2", 1),
+        ("fc", "mb3ic104oc4", 1),
+    ]
+    x, w, out = workloads.cases(layers)[1].dtypes
+    assert (x.name, w.name, out.name) == ("quint8", "qint8", "quint8")
+    assert (x.has_zero_point, w.has_zero_point, w.per_channel) == (True, False, True)
+
+
+@pytest.mark.parametrize("verb", ["explain", "check", "bench"])
+def test_each_verb_takes_a_model(saved, verb, capsys):
+    assert plugdnn(verb, saved) == 0
+    assert "attend" in capsys.readouterr().out
+
+
+def test_tuning_a_model_steers_the_evaluator(saved, cache_dir):
+    assert plugdnn("tune", saved) == 0
+    # The heuristic never chooses the reference, so a plan that does has followed the cache.
+    store_tuning_results(
+        [r._replace(algo=f"reference.{r.algo.split('.')[1]}.numpy") for r in tuning_results()]
+    )
+    session = ReferenceEvaluator(onnx.load(saved, "protobuf"), new_ops=OPS)
+    session.run(None, {"x": np.zeros((1, 4, 6, 6), np.float32)})
+    planned = [node for node in session.rt_nodes_ if type(node) in OPS]
+    steered = {
+        node.onnx_node.name
+        for node in planned
+        if all(plan.algo.startswith("reference.") for plan in node.plans.values())
+    }
+    assert steered >= {"first", "second", "int8", "up", "mix", "fc"}
+
+
+def test_onnxs_own_resnet50_is_read_whole():
+    path = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
+    assert sum(layer.count for layer in workloads.load(path)) == 54
+
+
+def test_bad_models_name_their_cause(saved, model_of, tmp_path):
+    model = onnx.load(saved, "protobuf")
+    model.graph.input[0].type.tensor_type.shape.dim[2].dim_param = "height"
+    onnx.save(model, tmp_path / "open.onnx")
+    relu = model_of([make_node("Relu", ["x"], ["y"])], {"x": np.zeros(2, np.float32)}, {})
+    onnx.save(relu, tmp_path / "relu.onnx")
+    (tmp_path / "cut.onnx").write_bytes(saved.read_bytes()[:500])
+    for name, cause in [
+        ("open", "shape of 'x' is not known"),
+        ("relu", "has none of these nodes"),
+        ("cut", "cannot be read as an ONNX model"),
+    ]:
+        with pytest.raises(dnn.Error, match=cause):
+            workloads.load(tmp_path / f"{name}.onnx")
