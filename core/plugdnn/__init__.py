@@ -10,6 +10,7 @@ from plugdnn.errors import (
     PerformanceWarning,
     ShapeError,
 )
+from plugdnn.fleet import tune
 from plugdnn.operators.post_ops import Binary, Eltwise
 from plugdnn.planning.function import Function, operator
 from plugdnn.planning.listing import algos, plugins
@@ -45,11 +46,10 @@ matmul = Function("matmul")
 relayout = Function("relayout")
 
 __all__ = [
-    "ArgumentError", "Binary", "DType", "DTypeError", "DeviceError", "Eltwise", "Error",
-    "Function",
+    "ArgumentError", "Binary", "DType", "DTypeError", "DeviceError", "Eltwise", "Error", "Function",
     "LayoutError", "NoAlgorithmError", "PerformanceWarning", "Plan", "ShapeError", "Spec", "Tensor",
     "algos", "bfloat16", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose",
     "float16", "float32", "float64", "inner_product", "inner_product_backward_data",
     "inner_product_backward_weights", "int8", "int32", "matmul", "operator", "options", "plugins",
-    "qint4", "qint8", "qint32", "quint4", "quint8", "relayout", "uint8",
+    "qint4", "qint8", "qint32", "quint4", "quint8", "relayout", "tune", "uint8",
 ]  # fmt: skip

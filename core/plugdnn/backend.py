@@ -1,6 +1,7 @@
 """The plugin author's API. A plugin imports this and `plugdnn`, and nothing else of the core."""
 
 from plugdnn.builtin.reference import Reference
+from plugdnn.builtin.wrappers import Relayout as RelayoutWrapper
 from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.convolution import Convolution, WeightGradient
 from plugdnn.operators.elementwise import Conversion, Tail, conversion
@@ -55,6 +56,7 @@ __all__ = [
     "Problem",
     "QuantisedFamily",
     "Reference",
+    "RelayoutWrapper",
     "Setup",
     "Stage",
     "Tail",

@@ -25,7 +25,10 @@ class Generic(Wrapper):
 
 
 class Relayout(Generic):
-    """Its variants are the algorithms for which it converts."""
+    """Register one beside a new operator, and its algorithms serve every layout.
+
+    Its variants are the algorithms for which it converts.
+    """
 
     summary = "Converts layouts, strides, alignment and channel counts for another algorithm"
     priority = 15

@@ -89,17 +89,17 @@ BINARY: dict[str, Callable[[Values, Values], Any]] = {
 RELU = PostOp("clip", 0.0, math.inf)
 
 _SIXTH = float(np.float32(1) / 6)
-_DEFAULTS = {
+_DEFAULTS: dict[str, tuple[float, ...]] = {  # of the parameters that each one has
     "clip": (-math.inf, math.inf),
-    "relu6": (0.0, 6.0),
-    "leaky_relu": (0.01, 0.0),
+    "relu": (0.0,),
+    "leaky_relu": (0.01,),
     "hardswish": (_SIXTH, 0.5),
     "hardsigmoid": (_SIXTH, 0.5),
     "linear": (1.0, 0.0),
     "pow": (1.0, 1.0),
-    "elu": (1.0, 0.0),
-    "silu": (1.0, 0.0),
-    "softplus": (1.0, 0.0),
+    "elu": (1.0,),
+    "silu": (1.0,),
+    "softplus": (1.0,),
 }
 _SYNONYMS = {
     "logistic": "sigmoid",
@@ -135,14 +135,18 @@ class Eltwise:
     def __init__(self, name: str, alpha: float | None = None, beta: float | None = None) -> None:
         name = _known(name, "activation", _ACTIVATIONS)
         object.__setattr__(self, "name", name)
-        defaults = _DEFAULTS.get(name, (0.0, 0.0))
-        for field, given, default in zip(("alpha", "beta"), (alpha, beta), defaults, strict=True):
+        defaults = _DEFAULTS.get(name, ())
+        for place, (field, given) in enumerate({"alpha": alpha, "beta": beta}.items()):
             if given is not None and (not isinstance(given, Real) or math.isnan(given)):
                 raise ArgumentError(f"{name}'s {field} must be a number; got {given!r}.")
-            with np.errstate(over="ignore"):
-                object.__setattr__(
-                    self, field, float(np.float32(default if given is None else given))
+            if given and place >= len(defaults):
+                raise ArgumentError(
+                    f"{name} has no {field}; got {given}. Leave it out, or add a step such as "
+                    'Eltwise("linear", a, b) or Eltwise("clip", low, high) to post_ops.'
                 )
+            value = (*defaults, 0.0, 0.0)[place] if given is None else given
+            with np.errstate(over="ignore"):
+                object.__setattr__(self, field, float(np.float32(value)))
         if name == "clip" and self.alpha > self.beta:
             raise ArgumentError(f"clip's bounds are reversed: {alpha} is above {beta}. Swap them.")
         if name == "softplus" and self.alpha == 0:

@@ -16,9 +16,16 @@ from plugdnn.tensors import storage
 from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.libraries import Library, library_of
 from plugdnn.tensors.operand import ALIGNMENT, Operand
-from plugdnn.tensors.tensor import Tensor, key_of, operand_of
+from plugdnn.tensors.tensor import Tensor, key_of, operand_of, recogniser
 
 _OVERLAP_EFFORT = 100_000
+_MOST_DISTANCES = 256
+# shortcut(x, z, out) runs a call that is like an earlier one and gives its result, or else None.
+Shortcut = Callable[[Any, Any, Any], Any]
+
+
+def no_shortcut(x: Any, z: Any, out: Any) -> None:
+    return None
 
 
 class Binding:
@@ -27,7 +34,8 @@ class Binding:
     def __init__(
         self, step: Step, problem: Problem, tensors: Mapping[str, Any], layout_given: bool
     ) -> None:
-        first = tensors[problem.inputs[0][0]]
+        self._first = problem.inputs[0][0]
+        first = tensors[self._first]
         library = library_of(_array(first))
         self._step = step  # It owns memory that the launch reads.
         self._operands = dict(problem.operands)
@@ -49,7 +57,11 @@ class Binding:
             if name not in tensors
         ]
         written = [name for name in ("out", "workspace") if name in tensors]
-        self._claims = [(name, library_of(_array(tensors[name])).claim) for name in written]
+        self._claim_out, self._claim_workspace = (
+            library_of(_array(tensors[name])).claim if name in tensors else None
+            for name in ("out", "workspace")
+        )
+        self._out_is_tensor = isinstance(tensors.get("out"), Tensor)
         # Two operands can overlap only if the distance between their addresses is within bounds.
         self._bounds = [
             (target, other, self._operands[target].span[0] - self._operands[other].span[1],
@@ -60,22 +72,27 @@ class Binding:
         ]  # fmt: skip
         z, out = problem.operands.get("z"), problem.out
         same = z and z.dtype.bits == out.dtype.bits and z.relabelled(out.layout)
+        # Distances that are within bounds but harmless, as between two slices of one array.
+        self._harmless: set[tuple[str, str, int]] = set()
         self._z_may_be_out = bool(same and same.strides == out.strides)
 
     def run(self, at: dict[str, int], out: Any, workspace: Any) -> Any:
         """`at` has the addresses of the given tensors, and gains those of the rest."""
-        if self._claims:
-            for target, other, lowest, highest in self._bounds:
-                if lowest < at[other] - at[target] < highest:
-                    self._check_overlap(target, other, at)
-            for name, claim in self._claims:
-                written = out if name == "out" else workspace
-                claim(written._array if type(written) is Tensor else written)
+        for target, other, lowest, highest in self._bounds:
+            distance = at[other] - at[target]
+            if lowest < distance < highest and (target, other, distance) not in self._harmless:
+                self._check_overlap(target, other, at)
+        if self._claim_out is not None:
+            self._claim_out(out._array if self._out_is_tensor else out)
         if self._new_workspace is not None:
             workspace = self._new_workspace()
             scratch = self._address(workspace)
+        elif workspace is None:
+            scratch = 0
         else:
-            scratch = 0 if workspace is None else at.pop("workspace")
+            scratch = at.pop("workspace")
+            if self._claim_workspace is not None:
+                self._claim_workspace(_array(workspace))
         if not self._results:
             self._launch(at, scratch, self._stream())
             return out
@@ -90,16 +107,61 @@ class Binding:
         results = (p(a) if p else a for a, (_, _, p) in zip(arrays, self._results, strict=True))
         return tuple(results) if out is None else (out, *results)
 
+    def shortcut(self, tensors: Mapping[str, Any], constants: Mapping[str, int]) -> Shortcut:
+        """A quicker way in for calls like this one, if it passes no more than x, z and out."""
+        if not set(tensors) <= {self._first, "z", "out"}:
+            return no_shortcut
+        first, find_x = self._first, recogniser(tensors[self._first])
+        find_z, find_out = (recogniser(tensors[n]) if n in tensors else None for n in ("z", "out"))
+        z_is_out = tensors.get("z") is tensors.get("out")
+        bounds = {other: (lowest, highest) for _, other, lowest, highest in self._bounds}
+        (x_lowest, x_highest), (z_lowest, z_highest) = (bounds.get(n, (0, 0)) for n in (first, "z"))
+        run, launch, stream = self.run, self._launch, self._stream
+        claim, out_is_tensor = self._claim_out, self._out_is_tensor
+        allocates = bool(self._results or self._new_workspace)
+
+        def shortcut(x: Any, z: Any, out: Any) -> Any:
+            if (z is out) is not z_is_out or not (at_x := find_x(x)):
+                return None
+            at = {**constants, first: at_x}
+            if find_out is None:
+                if out is not None:
+                    return None
+            elif at_out := find_out(out):
+                at["out"] = at_out
+            else:
+                return None
+            if find_z is None:
+                if z is not None:
+                    return None
+            elif at_z := at_out if z_is_out else find_z(z):
+                at["z"] = at_z
+                if not (allocates or z_is_out) and z_lowest < at_z - at_out < z_highest:
+                    return run(at, out, None)
+            else:
+                return None
+            if allocates or x_lowest < at_x - at_out < x_highest:
+                return run(at, out, None)
+            if claim is not None:
+                claim(out._array if out_is_tensor else out)
+            launch(at, 0, stream())
+            return out
+
+        return shortcut
+
     def _check_overlap(self, target: str, other: str, at: Mapping[str, int]) -> None:
-        if (target, other) == ("out", "z") and at["z"] == at["out"] and self._z_may_be_out:
-            return
+        distance = at[other] - at[target]
+        in_place = (target, other, distance) == ("out", "z", 0) and self._z_may_be_out
         # The views are never read, so they may as well describe a GPU's memory.
-        views = (storage.array_at(at[name], self._operands[name]) for name in (target, other))
-        if np.may_share_memory(*views, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type, misc]
+        first, second = (storage.array_at(at[n], self._operands[n]) for n in (target, other))
+        if not in_place and np.may_share_memory(first, second, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
             raise LayoutError(
                 f"{target} overlaps {other} in memory. Only z may be the very same array as out; "
                 f"give {target} memory of its own."
             )
+        if len(self._harmless) >= _MOST_DISTANCES:
+            self._harmless.clear()
+        self._harmless.add((target, other, distance))
 
 
 def _array(value: Any) -> Any:

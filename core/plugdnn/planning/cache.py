@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +24,8 @@ CREATE TABLE IF NOT EXISTS results (
     PRIMARY KEY (device, versions, options, problem)
 )"""
 _KEY = "device = ? AND versions = ? AND options = ? AND problem = ?"
+_SELECT = "SELECT device, versions, options, problem, algo, seconds FROM results"
+_DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_CORRUPT_INDEX", "SQLITE_ERROR")
 _LOCK_WAIT_SECONDS = 20
 
 
@@ -37,7 +41,7 @@ class TuningResult(NamedTuple):
 def cache_directory() -> Path:
     """Where tuning results and compiled kernels are kept. It may not exist, or be writable."""
     if chosen := os.environ.get("PLUGDNN_CACHE_DIR"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     import platformdirs
 
     return platformdirs.user_cache_path("plugdnn")
@@ -56,13 +60,13 @@ def _read(statement: str, parameters: tuple[str, ...] = ()) -> list[Any]:
     try:
         with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS)) as database:
             return database.execute(statement, parameters).fetchall()
-    except sqlite3.Error:
+    except (sqlite3.Error, UnicodeError):  # A message about damage may quote damaged bytes.
         return []
 
 
 def tuning_results() -> list[TuningResult]:
     """All that is stored, for every device."""
-    return [TuningResult(*row) for row in _read("SELECT * FROM results ORDER BY 1, 2, 4, 3")]
+    return [TuningResult(*row) for row in _read(f"{_SELECT} ORDER BY 1, 2, 4, 3")]
 
 
 def store_tuning_results(results: list[TuningResult]) -> bool:
@@ -70,22 +74,69 @@ def store_tuning_results(results: list[TuningResult]) -> bool:
     import sqlite3
 
     path = tuning_file()
-    for _ in range(2):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS)) as database, database:
-                database.execute("BEGIN IMMEDIATE")
-                database.execute(_SCHEMA)
-                database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-                database.executemany("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)", results)
-        except (OSError, sqlite3.OperationalError):  # read-only, full or locked
-            return False
-        except sqlite3.DatabaseError:
-            with suppress(OSError):
-                path.replace(path.with_suffix(".damaged"))
-        else:
-            return True
-    return False
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not _write(path, results):
+            with exclusively(path.parent):  # Another writer may have mended it in the meantime.
+                if not _write(path, results):
+                    path.replace(path.with_suffix(".damaged"))
+                    return _write(path, results)
+    except (OSError, sqlite3.Error):  # read-only, full or locked
+        return False
+    return True
+
+
+def _write(path: Path, results: list[TuningResult]) -> bool:
+    """False if the file is damaged, or holds a table that is not ours."""
+    import sqlite3
+
+    try:
+        with closing(sqlite3.connect(path, timeout=_LOCK_WAIT_SECONDS)) as database, database:
+            database.execute("BEGIN IMMEDIATE")
+            database.execute(_SCHEMA)
+            database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            database.executemany("REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)", results)
+    except UnicodeDecodeError:  # A message about damage may quote damaged bytes.
+        return False
+    except sqlite3.DatabaseError as error:
+        if getattr(error, "sqlite_errorname", "") not in _DAMAGE:
+            raise
+        return False
+    return True
+
+
+@contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Wait until no other thread or process holds this file or folder. Death releases it."""
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+        os.close(descriptor)
+
+
+_recorded: ContextVar[list[TuningResult] | None] = ContextVar("plugdnn_recorded", default=None)
+
+
+@contextmanager
+def recording() -> Iterator[list[TuningResult]]:
+    """Collects the results that planning measures or looks up in this block, stored or not."""
+    results: list[TuningResult] = []
+    token = _recorded.set(results)
+    try:
+        yield results
+    finally:
+        _recorded.reset(token)
+
+
+def _record(result: TuningResult) -> TuningResult:
+    if (results := _recorded.get()) is not None:
+        results.append(result)
+    return result
 
 
 class TuningCache:
@@ -96,7 +147,7 @@ class TuningCache:
 
     @cached_property
     def _versions(self) -> str:
-        return " ".join(f"{p.name}={p.version}" for p in registry().plugins if not p.error)
+        return " ".join(sorted(f"{p.name}={p.version}" for p in registry().plugins if not p.error))
 
     def _key(self, query: Query) -> tuple[str, str, str, str]:
         device, options = self._context
@@ -118,8 +169,8 @@ class TuningCache:
         return os.path.exists(tuning_file())
 
     def lookup(self, query: Query) -> str | None:
-        rows = self._exists and _read(f"SELECT algo FROM results WHERE {_KEY}", self._key(query))
-        return str(rows[0][0]) if rows else None
+        rows = self._exists and _read(f"{_SELECT} WHERE {_KEY}", self._key(query))
+        return str(_record(TuningResult(*rows[0])).algo) if rows else None
 
-    def store(self, query: Query, label: str, seconds: float) -> None:
-        store_tuning_results([TuningResult(*self._key(query), label, seconds)])
+    def store(self, query: Query, label: str, seconds: float) -> bool:
+        return store_tuning_results([_record(TuningResult(*self._key(query), label, seconds))])

@@ -49,6 +49,11 @@ class Device(ABC):
     def description(self) -> str:
         """The hardware and its driver. Tuning results are valid where this is the same."""
 
+    @property
+    def identity(self) -> str:
+        """Names the same processor in every process on this machine, as an index may not."""
+        return self.name
+
     @abstractmethod
     def upload(self, values: Values) -> Any:
         """An array on this device with these values, ready for any stream."""
@@ -90,12 +95,9 @@ def get_device(device: object) -> Device:
     kind, _, index = device_name(device).partition(":")
     known = registry().devices
     if kind not in known:
-        failed = "".join(
-            f" Plugin {p.name} failed: {p.error}" for p in registry().plugins if p.error
-        )
         raise DeviceError(
             f"no installed plugin serves the device {kind!r}; there is only {', '.join(known)}. "
-            f"Install its backend, or move the data to one of those.{failed}"
+            f"Install its backend, or move the data to one of those.{registry().failures()}"
         )
     return _open(known[kind], int(index) if index else known[kind].default_index())
 

@@ -12,15 +12,18 @@ from plugdnn.operators.base import Operator
 from plugdnn.operators.post_ops import Binary
 from plugdnn.planning import listing, planner
 from plugdnn.planning.binding import Binding
+from plugdnn.planning.lookup import get_operator
 from plugdnn.planning.options import current_options
 from plugdnn.planning.plan import Plan
-from plugdnn.planning.registry import registry
 from plugdnn.planning.request import Request, parse_call, signature_of
 from plugdnn.planning.selection import Selector
-from plugdnn.tensors.libraries import find_library
-from plugdnn.tensors.tensor import Spec, Tensor, glance
+from plugdnn.tensors.tensor import GLANCES, Spec, find_glance
 
 MOST_CALLS = 2048
+_COMMON_HELP = (
+    "It also takes out=, out_dtype=, out_layout=, workspace= and the options of dnn.options.\n"
+    ".plan, .explain and .algos take the same arguments."
+)
 _SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
@@ -40,34 +43,31 @@ def _fingerprint(values: Iterable[Any], addresses: list[int]) -> tuple[Any, ...]
     for value in values:
         kind = type(value)
         if kind in _SCALARS:
-            key += kind, value
+            key.append(value if kind is int or kind is str else (kind, value))  # 1 == 1.0 == True
         elif kind is tuple or kind is list:
-            key.append(_fingerprint(value, addresses))
-        elif kind is Tensor or find_library(value):
-            seen, address = glance(value, "")
+            key.append((list, _fingerprint(value, addresses)))
+        elif glance := GLANCES.get(kind) or find_glance(value):
+            seen, address = glance(value)
             key.append(seen)
             addresses.append(address)
         elif kind is Binary:
-            key.append((value.name, _fingerprint((value.tensor,), addresses)))
+            key.append((kind, value.name, _fingerprint((value.tensor,), addresses)))
         else:
-            key += kind, value
+            key.append((kind, value))
     return tuple(key)
 
 
 class Function:
-    """Call it on arrays to run it once. Takes out=, out_dtype=, out_layout= and the options too."""
-
     def __init__(self, name: str) -> None:
         self.name = self.__name__ = name
 
     @cached_property
     def _operator(self) -> Operator:
-        known = registry().operators
-        if self.name not in known:
-            raise ArgumentError(
-                f"there is no operator {self.name!r}. Installed: {', '.join(known)}."
-            )
-        return known[self.name]
+        return get_operator(self.name)
+
+    @property
+    def __doc__(self) -> str:  # type: ignore[override]
+        return f"{self.name}{self.__signature__}\n\n{self._operator.__doc__}\n\n{_COMMON_HELP}"
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -82,7 +82,7 @@ class Function:
         out = kwargs.get("out")
         key: Hashable = (
             self.name,
-            current_options.get(),
+            current_options.get().key,
             _fingerprint((*args, *kwargs.values()), addresses),
             out is kwargs.get("z"),
             *kwargs,
@@ -93,9 +93,10 @@ class Function:
             call = key = None
         if call is None:
             call = self._prepare(key, args, kwargs)
-        at = dict(zip(call.names, addresses, strict=True))
+        names, binding, _ = call
+        at = dict(zip(names, addresses))  # noqa: B905 (strict=True takes 0.2 us)
         at.pop("", None)
-        return call.binding.run(at, out, kwargs.get("workspace"))
+        return binding.run(at, out, kwargs.get("workspace"))
 
     def _prepare(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         request = self._request(args, kwargs)
@@ -167,6 +168,4 @@ class Function:
 
 def operator(name: str) -> Function:
     """The operator of this name, built in or from a plugin."""
-    function = Function(name)
-    function.__doc__ = function._operator.__doc__
-    return function
+    return Function(get_operator(name).name)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from plugdnn.planning.algorithm import Algorithm
 from plugdnn.planning.registry import PluginInfo, registry
-from plugdnn.planning.selection import Choice, Query, Selector
+from plugdnn.planning.selection import Choice, Query, Selector, why_unavailable
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class AlgorithmInfo:
             summary=algorithm.summary,
             reproducible=algorithm.reproducible,
             exact=algorithm.exact,
-            unavailable=algorithm.unavailable(),
+            unavailable=why_unavailable(algorithm),
         )
 
 

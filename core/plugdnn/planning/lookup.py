@@ -16,10 +16,9 @@ T = TypeVar("T")
 
 def _named(kind: str, table: Mapping[str, T], name: str) -> T:
     if name not in table:
-        failed = "".join(
-            f" Plugin {p.name} failed: {p.error}" for p in registry().plugins if p.error
+        raise ArgumentError(
+            f"there is no {kind} {name!r}. Installed: {', '.join(table)}.{registry().failures()}"
         )
-        raise ArgumentError(f"there is no {kind} {name!r}. Installed: {', '.join(table)}.{failed}")
     return table[name]
 
 

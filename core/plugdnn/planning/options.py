@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -33,6 +34,11 @@ class Options:
     allow_tf32: bool = False
     accumulation: str = "strict"
     threads: int = 0  # 0 until `resolved`; algorithms always see a positive number
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal options, and quick to hash."""
+        return repr(self)
 
     def updated(self, changes: Mapping[str, Any]) -> Options:
         return replace(self, **{name: _checked(name, value) for name, value in changes.items()})

@@ -10,9 +10,9 @@ from typing import Any
 from plugdnn.errors import ArgumentError, DTypeError, ShapeError
 from plugdnn.operators.base import Problem
 from plugdnn.planning import planner
-from plugdnn.planning.binding import Binding
+from plugdnn.planning.binding import Binding, Shortcut, no_shortcut
 from plugdnn.planning.request import Request
-from plugdnn.tensors.tensor import Spec, glance
+from plugdnn.tensors.tensor import GLANCES, Spec, glance
 
 MOST_BINDINGS = 256
 
@@ -39,7 +39,8 @@ class Plan:
         self._constants = {name: buffer.address for name, buffer in self._buffers.items()}
         self._fixed = {name: operand for name, operand in operands.items() if operand.constant}
         self._first = request.first
-        self._bindings: dict[Hashable, Binding] = {}
+        self._bindings: dict[Hashable, tuple[Binding, Shortcut]] = {}
+        self._shortcut: Shortcut = no_shortcut
         # The plan keeps none of the caller's arrays alive.
         self._request = replace(
             request.without_tensors(),
@@ -58,28 +59,35 @@ class Plan:
         self.output = Spec(problem.out.shape, problem.out.dtype, problem.out.layout, problem.device)
 
     def __call__(
-        self, x: Any = None, *, out: Any = None, workspace: Any = None, **named: Any
+        self, x: Any = None, *, z: Any = None, out: Any = None, workspace: Any = None, **named: Any
     ) -> Any:
-        at = self._constants.copy()
         if x is None:
             x = named.pop(self._first, None)
-        key, at[self._first] = glance(x, self._first)
-        if out is not None:
-            named["out"] = out
-        if workspace is not None:
+        # A GPU launch takes 5 us, so each tenth shows. Most calls are like the one before.
+        if workspace is None and not named and (result := self._shortcut(x, z, out)) is not None:
+            return result
+        tensors = {self._first: x}
+        if z is not None:
+            tensors["z"] = z
+        if named or workspace is not None:
             named["workspace"] = workspace
-        for name, value in named.items():
-            if value is not None:
-                seen, at[name] = glance(value, name)
-                key = key, name, seen, value is out
-        binding = self._bindings.get(key)
-        if binding is None:
-            binding = self._bind(
-                {self._first: x} | {n: v for n, v in named.items() if v is not None}
-            )
+            tensors |= {name: value for name, value in named.items() if value is not None}
+        if out is not None:
+            tensors["out"] = out
+        at = self._constants.copy()
+        key: Hashable = None
+        for name, value in tensors.items():
+            look = GLANCES.get(type(value))
+            seen, at[name] = look(value) if look else glance(value, name)
+            key = key, name, seen, value is out
+        known = self._bindings.get(key)
+        if known is None:
+            binding = self._bind(tensors)
+            known = binding, binding.shortcut(tensors, self._constants)
             if len(self._bindings) >= MOST_BINDINGS:
                 self._bindings.clear()
-            self._bindings[key] = binding
+            self._bindings[key] = known
+        binding, self._shortcut = known
         return binding.run(at, out, workspace)
 
     def _bind(self, tensors: dict[str, Any]) -> Binding:

@@ -13,9 +13,9 @@ from plugdnn.planning.request import Request
 from plugdnn.planning.selection import Choice, Selector, general_objections
 from plugdnn.planning.steps import Step, run_once
 from plugdnn.tensors.layouts import Layout, as_layout
-from plugdnn.tensors.libraries import library_of
+from plugdnn.tensors.libraries import active_libraries
 from plugdnn.tensors.operand import Operand
-from plugdnn.tensors.tensor import Spec, as_tensor, glance
+from plugdnn.tensors.tensor import Spec, glance
 
 LARGE_OPERATIONS = 2e7
 _warned: set[tuple[str, ...]] = set()
@@ -100,11 +100,7 @@ def build(request: Request, problem: Problem) -> tuple[Step, dict[str, Buffer]]:
 
 def _refuse_during_capture(request: Request) -> None:
     device = request.context.device
-    libraries = {device.library} | {
-        library_of(as_tensor(value, name).array)
-        for name, value in request.tensors.items()
-        if not isinstance(value, Spec)
-    }
+    libraries = {device.library, *active_libraries(device.name)}
     if any(device.is_capturing(library.stream(device.name)()) for library in libraries):
         raise DeviceError(
             "planning may synchronise the device, so it cannot happen while a graph is being "

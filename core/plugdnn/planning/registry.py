@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from plugdnn.operators.base import Operator
@@ -74,6 +75,8 @@ class Registry:
             *(("devices", item.kind, item) for item in _flat(hook.plugdnn_devices())),
             *(("algorithms", _checked_name(item), item) for item in _flat(hook.plugdnn_algos())),
         ]
+        if not manager.get_hookcallers(plugin):
+            raise TypeError("it implements no hook. Mark each with @plugdnn.backend.hookimpl.")
         offered: dict[tuple[str, str], Any] = {}
         for table, key, value in entries:
             if (table, key) in offered or (table, key) in self.owners:
@@ -83,6 +86,10 @@ class Registry:
                 )
             offered[table, key] = value
         return offered
+
+    def failures(self) -> str:
+        """A sentence for each plugin that failed, to follow an error about a missing name."""
+        return "".join(f" Plugin {p.name} failed: {p.error}" for p in self.plugins if p.error)
 
     def algorithms_for(self, operator: str) -> list[Algorithm]:
         """By falling priority, then by name, so that import order never matters."""
@@ -99,37 +106,58 @@ def _checked_name(algorithm: Algorithm) -> str:
         raise TypeError(f"plugdnn_algos must give instances; got the class {algorithm.__name__}.")
     if algorithm.name.count(".") != 2 or ":" in algorithm.name:
         raise ValueError(f"{algorithm.name!r} is not of the form <plugin>.<operator>.<technique>.")
+    if isinstance(algorithm.priority, bool) or not isinstance(algorithm.priority, int | float):
+        raise TypeError(f"{algorithm.name}'s priority is {algorithm.priority!r}, not a number.")
     return algorithm.name
 
 
+class _Source(NamedTuple):
+    name: str
+    version: str
+    module: str
+    load: Callable[[], object]
+
+    @property
+    def is_half_imported(self) -> bool:
+        """As when a program imports the plugin first, and that import uses the core."""
+        spec = getattr(sys.modules.get(self.module), "__spec__", None)
+        return bool(getattr(spec, "_initializing", False))
+
+
 _lock = threading.RLock()
-_loading: Registry | None = None
-_loaded: Registry | None = None
+_registry = Registry()
+_waiting: list[_Source] | None = None
+_is_loading = _is_complete = False
 
 
 def registry() -> Registry:
-    """The registry. A plugin that asks while it is being imported sees those before it."""
-    global _loading, _loaded
-    if _loaded is not None:
-        return _loaded
+    """The registry. A plugin that asks while it is being imported sees those loaded before it."""
+    global _waiting, _is_loading, _is_complete
+    if _is_complete:
+        return _registry
     with _lock:
-        if _loading is None:
-            _loading = Registry()
+        if not _is_loading:
+            _is_loading = True
             try:
-                _discover(_loading)
-            except BaseException:
-                _loading = None
-                raise
-            _loaded = _loading
-        return _loading
+                _waiting = _sources() if _waiting is None else _waiting
+                for source in [source for source in _waiting if not source.is_half_imported]:
+                    _registry.load(source.name, source.version, source.load)
+                    _waiting.remove(source)
+            finally:
+                _is_loading = False
+            _is_complete = not _waiting
+    return _registry
 
 
-def _discover(found: Registry) -> None:
+def _sources() -> list[_Source]:
     from importlib.metadata import entry_points
 
     from plugdnn import __version__
     from plugdnn.planning.hooks import PROJECT
 
-    found.load("builtin", __version__, lambda: import_module("plugdnn.builtin"))
+    builtin = "plugdnn.builtin"
+    found = [_Source("builtin", __version__, builtin, lambda: import_module(builtin))]
     for entry in sorted(entry_points(group=PROJECT), key=lambda entry: entry.name):
-        found.load(entry.name, entry.dist.version if entry.dist else "unknown", entry.load)
+        version = entry.dist.version if entry.dist else "unknown"
+        found.append(_Source(entry.name, version, entry.value.partition(":")[0], entry.load))
+    return found

@@ -37,7 +37,10 @@ class Choice:
 
     @property
     def label(self) -> str:
-        return f"{self.algorithm.name}:{self.variant}" if self.variant else self.algorithm.name
+        variant = self.variant
+        if self.main and self.main.algorithm.name == variant:  # It names what it wraps.
+            variant = self.main.label
+        return f"{self.algorithm.name}:{variant}" if variant else self.algorithm.name
 
     @property
     def is_last_resort(self) -> bool:
@@ -63,16 +66,24 @@ def problem_objections(algorithm: Algorithm, problem: Problem, context: Context)
     ]
 
 
+def why_unavailable(algorithm: Algorithm) -> str | None:
+    """Plugins load their libraries here, and one that fails must not stop the others."""
+    try:
+        return algorithm.unavailable()
+    except Exception as error:
+        return f"failed to load: {type(error).__name__}: {error}"
+
+
 def general_objections(algorithm: Algorithm, problem: Problem, context: Context) -> Iterator[str]:
     """Those that no change of layout would answer."""
     options = context.options
     if algorithm.device not in (None, context.device.kind):
         yield f"runs on {algorithm.device}; the data is on {context.device}"
-    elif reason := algorithm.unavailable():
+    elif reason := why_unavailable(algorithm):
         yield reason
     if options.reproducible and not algorithm.reproducible:
         yield "may give other bits on each run; allow that with reproducible=False"
-    named = algorithm.name in (options.algo or "").lower().split(":")
+    named = algorithm.name.lower() in map(str.strip, (options.algo or "").lower().split(":"))
     if options.exact and not (
         algorithm.exact or named or (problem.out.dtype.is_float and problem.x.dtype.is_float)
     ):
@@ -202,11 +213,18 @@ class Selector:
         operator, verdicts = query.problem.operator, self.verdicts(query)
         if not verdicts:
             names = ", ".join(a.name for a in registry().algorithms_for(operator)) or "none"
-            return f"no {operator} algorithm matches algo={query.algo!r}. Those installed: {names}."
+            return (
+                f"no {operator} algorithm matches algo={query.algo!r}. "
+                f"Those installed: {names}.{registry().failures()}"
+            )
         lines = [f"no algorithm can run {query.problem}:"]
         lines += [f"  {v.algorithm.name}: {'; '.join(v.objections)}" for v in verdicts]
         if query.algo and (other := self.decide_by_rank(query._replace(algo=None))):
             lines.append(f"Answer the objections, or leave algo out: {other.label} can run it.")
+            for verdict in verdicts[:1]:
+                wrapped = f"generic.{operator}.relayout:{verdict.algorithm.name}"
+                if self.decide_by_rank(query._replace(algo=wrapped)):
+                    lines.append(f"To have the operands converted for it, use algo={wrapped!r}.")
         return "\n".join(lines)
 
 

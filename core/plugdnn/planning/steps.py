@@ -37,6 +37,7 @@ class Step:
         self._kernel: Kernel | None = None
         self._children: dict[StageId, Step] = {}
         self._constants: dict[str, Buffer] = {}
+        self._first_bound: tuple[Problem, Bound] | None = None
         self.packed: Collection[str]
         if isinstance(choice.algorithm, Wrapper):
             self._build_stages(choice.algorithm.stages(problem, choice.variant, context), constants)
@@ -73,6 +74,14 @@ class Step:
 
     def bind(self, problem: Problem) -> Bound:
         """Bind to a problem like the planned one, converting operands that lie differently."""
+        # Binding may upload tables. A plan binds once as it is made, so that its first call need
+        # not, and can be captured in a graph.
+        if self._first_bound is None:
+            self._first_bound = problem, self._bind(problem)
+        first, bound = self._first_bound
+        return bound if problem == first else self._bind(problem)
+
+    def _bind(self, problem: Problem) -> Bound:
         planned, context = self.choice.problem, self.context
         if problem.is_empty:
             return _bind_empty(problem, context)

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.planning.algorithm import Context, Wrapper
+from plugdnn.planning.cache import tuning_file
 from plugdnn.planning.selection import Choice, Query, Selector
 from plugdnn.planning.trial import Trial
 
@@ -18,6 +19,7 @@ class Tuner(Selector):
         super().__init__(context)
         self._by_rank = Selector(context)
         self._failures: list[str] = []
+        self._shortages = 0
 
     def require(self, query: Query) -> Choice:
         if choice := self.choose(query):
@@ -33,14 +35,22 @@ class Tuner(Selector):
         ranked = [c for v in self._by_rank.verdicts(query, every_variant=True) for c in v.choices]
         if not ranked:
             return None
-        trial = Trial(query.problem, self.context)
+        shortages = self._shortages
+        try:
+            trial = Trial(query.problem, self.context)
+        except MemoryError as error:
+            log.warning("no memory to tune %s in: %s", query.problem, error)
+            self._shortages += 1
+            return ranked[0]
         likely = [c for c in ranked if not c.is_last_resort or c.rank == ranked[0].rank]
         timed = self._measure(likely, query, trial)
         timed = timed or self._measure([c for c in ranked if c not in likely], query, trial)
         if not timed:
             return None
         seconds, best = min(timed, key=lambda pair: pair[0])
-        self.cache.store(query, best.label, seconds)
+        # A candidate that found no memory today might be the fastest tomorrow.
+        if self._shortages == shortages and not self.cache.store(query, best.label, seconds):
+            log.warning("%s cannot be written, so this tuning will be repeated", tuning_file())
         return best
 
     def _measure(
@@ -61,6 +71,7 @@ class Tuner(Selector):
                     timed.append((trial.seconds(choice), choice))
                     log.info("%s: %.1f us", choice.label, 1e6 * timed[-1][0])
                 except Exception as error:
+                    self._shortages += isinstance(error, MemoryError)
                     self._failures.append(f"{guess.label}: {error}")
                     log.warning("passing over %s for %s: %s", guess.label, query.problem, error)
         return timed

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from importlib import import_module
 from typing import Any, Literal, TypeAlias
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from plugdnn.errors import DTypeError
 from plugdnn.planning.registry import registry
@@ -20,12 +21,13 @@ _ONE = np.float32(1)
 class DType:
     """An element type. One that is not quantised has scale 1 and zero point 0.
 
+    `scalar` is the NumPy type of one value, or "module:name" to import it when it is first needed.
     `scale` and `zero_point` are scalars, or both vectors along `axis`.
     """
 
     name: str
     kind: Literal["float", "integer", "quantised"]
-    unpacked: np.dtype[Any]
+    scalar: DTypeLike
     bits: int
     scale: Any = _ONE
     zero_point: Any = 0
@@ -35,6 +37,15 @@ class DType:
     def __post_init__(self) -> None:
         parameters = self.scale.tobytes(), np.asarray(self.zero_point, np.int32).tobytes()
         object.__setattr__(self, "_key", (self.name, self.axis, *parameters))
+
+    @cached_property
+    def unpacked(self) -> np.dtype[Any]:
+        """The NumPy dtype of one value."""
+        scalar: Any = self.scalar
+        if isinstance(scalar, str) and ":" in scalar:
+            module, name = scalar.split(":")
+            scalar = getattr(import_module(module), name)
+        return np.dtype(scalar)  # type: ignore[no-any-return]
 
     @property
     def storage(self) -> np.dtype[Any]:
@@ -57,7 +68,7 @@ class DType:
     def per_channel(self) -> bool:
         return self.axis is not None
 
-    @property
+    @cached_property
     def has_zero_point(self) -> bool:
         return bool(np.any(self.zero_point))
 
@@ -75,6 +86,10 @@ class DType:
         """The stand-in for all dtypes like this one: per channel or not, zero point or not."""
         if not self.is_quantised:
             return self
+        return self._form
+
+    @cached_property
+    def _form(self) -> DType:
         return replace(self, scale=_ONE, zero_point=int(self.has_zero_point))
 
     def stored_as(self, name: str) -> DType:
@@ -109,7 +124,7 @@ class DType:
         return not self.is_quantised and self.name == _name_of(other)
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self._key if self.is_quantised else self.name)
 
     def __repr__(self) -> str:
         if not self.is_quantised:
@@ -125,9 +140,9 @@ class DType:
 class QuantisedFamily:
     """Makes quantised dtypes: `qint8(0.02)`, or `qint8(scales, axis=0)` for one scale a channel."""
 
-    def __init__(self, name: str, unpacked: type[np.integer[Any]], bits: int) -> None:
+    def __init__(self, name: str, scalar: type[np.integer[Any]], bits: int) -> None:
         self.name = name
-        self.unscaled = DType(name, "quantised", np.dtype(unpacked), bits)
+        self.unscaled = DType(name, "quantised", scalar, bits)
 
     def __call__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0) -> DType:
         scales, zero_points = self._numbers("scale", scale), self._numbers("zero point", zero_point)
@@ -171,18 +186,13 @@ class QuantisedFamily:
         return self.name
 
 
-def _plain(kind: Literal["float", "integer"], scalar: Any) -> DType:
-    unpacked = np.dtype(scalar)
-    return DType(unpacked.name, kind, unpacked, 8 * unpacked.itemsize)
-
-
-float64 = _plain("float", np.float64)
-float32 = _plain("float", np.float32)
-float16 = _plain("float", np.float16)
-bfloat16 = _plain("float", ml_dtypes.bfloat16)
-int8 = _plain("integer", np.int8)
-uint8 = _plain("integer", np.uint8)
-int32 = _plain("integer", np.int32)
+float64 = DType("float64", "float", np.float64, 64)
+float32 = DType("float32", "float", np.float32, 32)
+float16 = DType("float16", "float", np.float16, 16)
+bfloat16 = DType("bfloat16", "float", "ml_dtypes:bfloat16", 16)  # It is slow to import.
+int8 = DType("int8", "integer", np.int8, 8)
+uint8 = DType("uint8", "integer", np.uint8, 8)
+int32 = DType("int32", "integer", np.int32, 32)
 qint8 = QuantisedFamily("qint8", np.int8, 8)
 quint8 = QuantisedFamily("quint8", np.uint8, 8)
 qint4 = QuantisedFamily("qint4", np.int8, 4)
@@ -190,10 +200,13 @@ quint4 = QuantisedFamily("quint4", np.uint8, 4)
 qint32 = QuantisedFamily("qint32", np.int32, 32)
 
 
+_numpy_name = lru_cache(maxsize=64)(str)  # NumPy takes microseconds to spell a name.
+
+
 def _name_of(dtype: Any) -> str:
     """The name that a NumPy, JAX or PyTorch dtype, or a string, stands for."""
     if isinstance(dtype, type | np.dtype):
-        return str(np.dtype(dtype))
+        return _numpy_name(np.dtype(dtype))
     return str(dtype).strip().lower().removeprefix("torch.")
 
 

@@ -168,7 +168,7 @@ def _parse(text: str, rank: int | None) -> Layout:
             f"layout {text!r} must name each axis once: N and C for data, or O and I (and G) for "
             "weights, with W, HW or DHW for space."
         )
-    blocks = []
+    blocks: list[tuple[int, int]] = []
     for size, letter in re.findall(r"([0-9]+)([A-Z])", match[2]):
         if letter not in letters or not 1 <= int(size) <= MAX_BLOCK:
             raise LayoutError(
@@ -176,4 +176,9 @@ def _parse(text: str, rank: int | None) -> Layout:
                 f"to {MAX_BLOCK}, then one of the axes {letters}."
             )
         blocks.append((letters.index(letter), int(size)))
+    if len(blocks) > MAX_RANK or math.prod(size for _, size in blocks) > MAX_BLOCK:
+        raise LayoutError(
+            f"layout {text!r} has too many blocks. It may have {MAX_RANK}, whose sizes multiply "
+            f"to at most {MAX_BLOCK}."
+        )
     return Layout(tuple(map(letters.index, outer)), tuple(blocks), grouped, for_weights)

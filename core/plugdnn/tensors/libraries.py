@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plugdnn.errors import ArgumentError, DeviceError, DTypeError
-from plugdnn.tensors.dtypes import Values
+from plugdnn.tensors.dtypes import Values, as_dtype
 from plugdnn.tensors.operand import ALIGNMENT, dense_strides
 
 Shape = tuple[int, ...]
 Glance = Callable[[Any], tuple[Hashable, int]]
 CACHE_LINE = 64
 _LOW_BITS = ALIGNMENT - 1
+_WORTH_ALIGNING = 1 << 14  # bytes; for a smaller result, aligning costs more than it saves
 
 
 class ArrayFacts(NamedTuple):
@@ -35,6 +36,8 @@ class Library(ABC):
 
     # Turns a freshly written result into what the user gets, if that is a step of its own.
     finish: Callable[[Any], Any] | None = None
+    # Refuses an array that must not be written, or notes that it is about to be.
+    claim: Callable[[Any], None] | None = None
 
     @abstractmethod
     def facts(self, array: Any) -> ArrayFacts: ...
@@ -45,6 +48,20 @@ class Library(ABC):
 
     @abstractmethod
     def address(self, array: Any) -> int: ...
+
+    def recogniser(self, array: Any) -> Callable[[Any], int]:
+        """Gives the address of an array with this one's key, and 0 for any other value."""
+        kind, glance = type(array), self.glance
+        key = glance(array)[0]
+
+        def address_if_alike(other: Any) -> int:
+            if type(other) is kind:
+                seen, address = glance(other)
+                if seen == key:
+                    return address
+            return 0
+
+        return address_if_alike
 
     @abstractmethod
     def allocator(
@@ -71,9 +88,9 @@ class Library(ABC):
         """Refuse an array on which a result would be silently wrong."""
         return
 
-    def claim(self, array: Any) -> None:
-        """Refuse an array that must not be written, or note that it is about to be."""
-        return
+    def is_active_on(self, device: str) -> bool:
+        """Whether it may have a stream there, which can be asked for with no side effect."""
+        return False
 
 
 # NumPy's ABI puts the data pointer first in an array. Each public way to it takes over 1 us.
@@ -82,6 +99,9 @@ _DATA_FIELD = object.__basicsize__
 
 
 class NumPy(Library):
+    def __init__(self) -> None:
+        self.claim = self._refuse_read_only
+
     def facts(self, array: Any) -> ArrayFacts:
         if not array.dtype.isnative:
             raise DTypeError(
@@ -92,23 +112,29 @@ class NumPy(Library):
 
     def glance(self, array: Any) -> tuple[Hashable, int]:
         address = _pointer_at(id(array) + _DATA_FIELD).value
-        return (
-            array.__class__,
-            array.shape,
-            array.strides,
-            array.dtype,
-            address & _LOW_BITS,
-        ), address
+        key = array.__class__, array.shape, array.strides, array.dtype, address & _LOW_BITS
+        return key, address
 
     def address(self, array: Any) -> int:
         return _pointer_at(id(array) + _DATA_FIELD).value
 
+    def recogniser(self, array: Any) -> Callable[[Any], int]:
+        kind, shape, strides, dtype = type(array), array.shape, array.strides, array.dtype
+        low_bits = self.address(array) & _LOW_BITS
+
+        def address_if_alike(other: Any) -> int:
+            if type(other) is not kind or other.dtype is not dtype:
+                return 0
+            address = _pointer_at(id(other) + _DATA_FIELD).value
+            is_alike = other.shape == shape and other.strides == strides
+            return address if is_alike and address & _LOW_BITS == low_bits else 0
+
+        return address_if_alike
+
     def allocator(
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
-        if (
-            math.prod(shape) * dtype.itemsize > 1 << 14
-        ):  # Below this, aligning costs more than it saves.
+        if math.prod(shape) * dtype.itemsize > _WORTH_ALIGNING:
             return lambda: aligned_empty(shape, dtype).transpose(axes)
         if list(axes) == sorted(axes):
             return partial(np.empty, shape, dtype)
@@ -121,7 +147,7 @@ class NumPy(Library):
         if hasattr(array, "mask"):
             raise DTypeError(f"{name} is a masked array. Pass {name}.filled(0) instead.")
 
-    def claim(self, array: Any) -> None:
+    def _refuse_read_only(self, array: Any) -> None:
         if not array.flags.writeable:
             raise ArgumentError("the array to be written is read-only. Pass a writable one.")
 
@@ -156,11 +182,17 @@ class CuPy(Library):
     def allocator(
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
-        cupy, index = self.cupy, _index(device)
+        new, index = self.cupy.ndarray, _index(device)
+        current, switch = self.cupy.cuda.runtime.getDevice, self.cupy.cuda.Device
+        is_ordered = list(axes) == sorted(axes)
 
         def allocate() -> Any:
-            with cupy.cuda.Device(index):
-                return cupy.empty(shape, dtype).transpose(axes)
+            if current() == index:
+                array = new(shape, dtype)
+            else:
+                with switch(index):
+                    array = new(shape, dtype)
+            return array if is_ordered else array.transpose(axes)
 
         return allocate
 
@@ -176,29 +208,55 @@ class CuPy(Library):
         current, index = self.cupy.cuda.get_current_stream, _index(device)
         return lambda: current(index).ptr
 
+    def is_active_on(self, device: str) -> bool:
+        return device.startswith("cuda")
+
 
 class PyTorch(Library):
     def __init__(self) -> None:
         self.torch = import_module("torch")
+        self.claim = self.torch.autograd.graph.increment_version
 
     def facts(self, array: Any) -> ArrayFacts:
-        if array.is_quantized or array.layout != self.torch.strided or array.is_neg():
+        is_strided = array.layout == self.torch.strided and not array.is_nested
+        if array.is_quantized or not is_strided or array.is_neg():
             raise DTypeError(
-                "the PyTorch tensor is quantised, sparse or lazily negated. Pass an ordinary one: "
+                "the PyTorch tensor is quantised, sparse, nested or lazily negated. Pass "
                 "dnn.Tensor(t.int_repr(), dtype=...), t.to_dense() or t.resolve_neg()."
             )
-        strides = tuple(stride * array.element_size() for stride in array.stride())
+        itemsize = array.element_size()
+        strides = tuple(stride * itemsize for stride in array.stride())
         return ArrayFacts(tuple(array.shape), strides, array.dtype, str(array.device))
 
     def glance(self, array: Any) -> tuple[Hashable, int]:
         try:
             address = array.data_ptr()
-        except RuntimeError:
-            self.facts(array)
-            raise
-        refused = (array.requires_grad and self.torch.is_grad_enabled()) or array.is_neg()
-        key = array.shape, array.stride(), array.dtype, array.device, refused, address & _LOW_BITS
-        return key, address
+            return (
+                array.shape,
+                array.stride(),
+                array.dtype,
+                array.get_device(),  # -1 for "meta" too, but there the address is 0
+                address & _LOW_BITS if address else None,
+                (array.requires_grad and self.torch.is_grad_enabled()) or array.is_neg(),
+            ), address
+        except RuntimeError:  # It has no memory or no strides, which the full checks report.
+            return None, 0
+
+    def recogniser(self, array: Any) -> Callable[[Any], int]:
+        # The check that torch.compile made for its inputs takes a fifth of the time of a glance.
+        guards = getattr(self.torch._C._dynamo.guards, "TensorGuards", None)
+        if guards is None or array.requires_grad:
+            return super().recogniser(array)
+        is_alike = guards(
+            array, dynamic_dims_sizes=[[*array.shape]], dynamic_dims_strides=[[*array.stride()]]
+        ).check
+        low_bits = array.data_ptr() & _LOW_BITS
+
+        def address_if_alike(other: Any) -> int:
+            address: int = other.data_ptr() if is_alike(other) else 0
+            return address if address & _LOW_BITS == low_bits else 0
+
+        return address_if_alike
 
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()
@@ -208,19 +266,18 @@ class PyTorch(Library):
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
         strides = dense_strides([max(size, 1) for size in shape], 1)
+        like = self.torch.empty(0, dtype=getattr(self.torch, dtype.name), device=device)
         return partial(
-            self.torch.empty_strided,
-            [shape[axis] for axis in axes],
-            [strides[axis] for axis in axes],
-            dtype=getattr(self.torch, dtype.name),
-            device=self.torch.device(device),
+            like.new_empty_strided,
+            tuple(shape[axis] for axis in axes),
+            tuple(strides[axis] for axis in axes),
         )
 
     def to_numpy(self, array: Any) -> Values:
         # By way of integers, because PyTorch does not export bfloat16 to NumPy.
         same_width = getattr(self.torch, f"int{8 * array.element_size()}")
         host: Values = array.detach().cpu().view(same_width).numpy()
-        return host.view(str(array.dtype).removeprefix("torch."))
+        return host.view(as_dtype(array.dtype).storage)
 
     def moved(self, array: Any, device: str) -> Any | None:
         return array.to(device)
@@ -237,9 +294,14 @@ class PyTorch(Library):
                 f"{name} requires a gradient, which this call would lose. Use plugdnn.torch for "
                 f"autograd, or pass {name}.detach(), or call it under torch.no_grad()."
             )
+        if not self.glance(array)[1] and array.numel():
+            raise DeviceError(
+                f"{name} has no memory: it is traced, fake or freed. Under torch.compile and "
+                "torch.func, use plugdnn.torch."
+            )
 
-    def claim(self, array: Any) -> None:
-        self.torch.autograd.graph.increment_version(array)
+    def is_active_on(self, device: str) -> bool:
+        return device.startswith("cuda") and self.torch.cuda.is_initialized()
 
 
 class Jax(Library):
@@ -247,7 +309,7 @@ class Jax(Library):
 
     def __init__(self) -> None:
         self.jax = import_module("jax")
-        self.finish = self._adopt
+        self.finish, self.claim = self._adopt, self._refuse_writing
 
     def facts(self, array: Any) -> ArrayFacts:
         if isinstance(array, self.jax.core.Tracer) or len(array.devices()) != 1:
@@ -256,8 +318,12 @@ class Jax(Library):
                 "on an array that lies on one device."
             )
         (device,) = array.devices()
-        name = "cpu" if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
-        strides = dense_strides(array.shape, array.dtype.itemsize)
+        name = f"cuda:{device.local_hardware_id}" if device.platform == "gpu" else device.platform
+        if array.is_deleted():
+            raise DeviceError("the JAX array was deleted or donated. Pass one that is alive.")
+        order = array.format.layout.major_to_minor  # row-major, unless the user chose otherwise
+        dense = dense_strides([array.shape[axis] for axis in order], array.dtype.itemsize)
+        strides = tuple(dense[order.index(axis)] for axis in range(array.ndim))
         return ArrayFacts(array.shape, strides, array.dtype, name)
 
     def glance(self, array: Any) -> tuple[Hashable, int]:
@@ -279,8 +345,10 @@ class Jax(Library):
         if isinstance(array, np.ndarray):
             return self.jax.device_put(array, self.jax.devices("cpu")[0], may_alias=True)
         # JAX cannot know that the kernel reads its buffers, and might free them under it.
-        array.device.synchronize()
-        return self.jax.dlpack.from_dlpack(array if array.flags.c_contiguous else array.copy("C"))
+        with array.device:
+            array = array if array.flags.c_contiguous else array.copy("C")
+            import_module("cupy").cuda.get_current_stream().synchronize()
+            return self.jax.dlpack.from_dlpack(array)
 
     def to_numpy(self, array: Any) -> Values:
         return np.asarray(array)
@@ -292,7 +360,7 @@ class Jax(Library):
     def stream(self, device: str) -> Callable[[], int]:
         return int if device == "cpu" else library_named("cupy").stream(device)
 
-    def claim(self, array: Any) -> None:
+    def _refuse_writing(self, array: Any) -> None:
         raise ArgumentError("JAX arrays are immutable. Leave out= out, and use the result.")
 
 
@@ -304,6 +372,12 @@ _BY_TYPE: dict[type, Library] = {np.ndarray: NUMPY}
 @cache
 def library_named(module: str) -> Library:
     return NUMPY if module == "numpy" else _OTHERS[module][1]()
+
+
+def active_libraries(device: str) -> list[Library]:
+    """Those that the program has imported, and that may have work under way on a device."""
+    imported = (library_named(module) for module in _OTHERS if sys.modules.get(module))
+    return [library for library in imported if library.is_active_on(device)]
 
 
 def find_library(value: object) -> Library | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from plugdnn.planning.device import device_name, get_device
 from plugdnn.tensors import storage
 from plugdnn.tensors.dtypes import DType, Values, as_dtype
 from plugdnn.tensors.layouts import MAX_RANK, Layout, as_layout
-from plugdnn.tensors.libraries import Library, library_of
+from plugdnn.tensors.libraries import Glance, Library, find_library, library_of
 from plugdnn.tensors.operand import Operand, alignment_of
 
 MAX_ELEMENTS = 1 << 40
@@ -79,23 +80,11 @@ class Tensor:
                 f"{element.name} is stored in a {element.storage} array, but this one holds "
                 f"{stored}. A Tensor changes no byte: to convert, use relayout(x, dtype=...)."
             )
-        array_shape = as_shape(facts.shape) if layout is None else facts.shape
-        parsed = _layout_of(array_shape, layout)
-        full, groups = _shape_of(array_shape, parsed, element)
-        if shape is None:
-            logical = as_shape(full)
-        else:
-            logical = as_shape(shape)
-            groups = _groups_of(logical, array_shape, as_layout(parsed, len(logical)), groups)
-        described = Operand(logical, fit_dtype(element, logical), parsed, groups=groups)
-        if described.array_shape != array_shape:
-            raise ShapeError(
-                f"a {element.name} tensor of shape {logical} in layout {parsed} is stored as "
-                f"{described.array_shape}, but the array's shape is {array_shape}. "
-                "Give the logical shape: N, C, then space."
-            )
-        self._array, self._library, self._described = array, library, described
-        self._key = key_of(described)
+        if not isinstance(layout, str | None):
+            as_layout(layout)
+        logical = None if shape is None else as_shape(shape)
+        self._array, self._library = array, library
+        self._described, self._key = _describe(facts.shape, layout, element, logical)
 
     @staticmethod
     def _known(array: Any, library: Library, described: Operand, key: Hashable) -> Tensor:
@@ -146,17 +135,61 @@ class Tensor:
         return f"<Tensor {self.shape} {self.dtype} {self.layout} on {self.device}>"
 
 
+@lru_cache(maxsize=1024)  # Programs wrap a new array of the same kind on every call.
+def _describe(
+    array_shape: tuple[int, ...], layout: str | None, dtype: DType, shape: tuple[int, ...] | None
+) -> tuple[Operand, Hashable]:
+    parsed = _layout_of(as_shape(array_shape) if layout is None else array_shape, layout)
+    full, groups = _shape_of(array_shape, parsed, dtype)
+    if shape is None:
+        shape = as_shape(full)
+    else:
+        groups = _groups_of(shape, array_shape, as_layout(parsed, len(shape)), groups)
+    described = Operand(shape, fit_dtype(dtype, shape), parsed, groups=groups)
+    if described.array_shape != array_shape:
+        raise ShapeError(
+            f"a {dtype.name} tensor of shape {shape} in layout {parsed} is stored as "
+            f"{described.array_shape}, but the array's shape is {array_shape}. "
+            "Give the logical shape: N, C, then space."
+        )
+    return described, key_of(described)
+
+
 def key_of(described: Operand) -> Hashable:
-    """What a Tensor adds to its array, in built-in types, which hash and compare quickly."""
-    return described.shape, str(described.layout), described.dtype._key
+    """What a Tensor adds to its array, as one string, which remembers its hash."""
+    return repr((described.shape, str(described.layout), described.groups, described.dtype._key))
+
+
+def _glance_at_tensor(tensor: Tensor) -> tuple[Hashable, int]:
+    key, address = tensor._library.glance(tensor._array)
+    return (key, tensor._key), address
+
+
+# By type: gives a quick key, equal for values that a plan treats alike, and the address.
+GLANCES: dict[type, Glance] = {Tensor: _glance_at_tensor}
+
+
+def find_glance(value: object) -> Glance | None:
+    """The way to glance at an array or Tensor, which GLANCES holds from then on."""
+    kind = type(value)
+    if kind not in GLANCES:
+        if isinstance(value, Tensor):
+            GLANCES[kind] = _glance_at_tensor
+        elif library := find_library(value):
+            GLANCES[kind] = library.glance
+    return GLANCES.get(kind)
 
 
 def glance(value: Any, name: str) -> tuple[Hashable, int]:
-    """A quick key, equal for arrays or Tensors that a plan treats alike, and the address."""
-    if type(value) is Tensor:
-        key, address = value._library.glance(value._array)
-        return (key, value._key), address
-    return library_of(value, name).glance(value)
+    return (find_glance(value) or library_of(value, name).glance)(value)
+
+
+def recogniser(value: Any) -> Callable[[Any], int]:
+    """Gives the address of an array or Tensor with this one's key, and 0 for any other value."""
+    if not isinstance(value, Tensor):
+        return library_of(value).recogniser(value)
+    key, inner = value._key, value._library.recogniser(value._array)
+    return lambda other: inner(other._array) if type(other) is Tensor and other._key == key else 0
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
@@ -171,9 +204,16 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def operand_of(tensor: Tensor) -> Operand:
     """Where a Tensor's elements lie, with the layout that they have in memory."""
-    library, array = tensor._library, tensor.array
-    placed = replace(tensor._described, alignment=alignment_of(library.glance(array)[1]))
-    return placed.with_strides(library.facts(array).strides).in_memory_order()
+    library, array, described = tensor._library, tensor.array, tensor._described
+    facts = library.facts(array)
+    stored = as_dtype(facts.dtype).storage
+    if (facts.shape, stored) != (described.array_shape, described.dtype.storage):
+        raise ShapeError(
+            f"the array of {tensor} has been changed in place, to {facts.shape} {stored}. "
+            "Make a new Tensor of it."
+        )
+    placed = replace(described, alignment=alignment_of(library.glance(array)[1]))
+    return placed.with_strides(facts.strides).in_memory_order()
 
 
 def _layout_of(array_shape: tuple[int, ...], layout: str | None) -> Layout:

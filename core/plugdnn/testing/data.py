@@ -94,7 +94,9 @@ def sample(case: Case) -> Sample:
             else _family(unit)(unit.scale, zero_point, array.axis or 0)
         )
         if name != "out":
-            values[name] = _values(array.shape, unit, case.values if name in factors else "", rng)
+            kind = case.values if name in factors else ""
+            kind = "" if kind == "nan" and _meets_padding(name, problem) else kind
+            values[name] = _values(array.shape, unit, kind, rng)
     for name in [*factors, *(name for name in arrays if name not in factors)]:
         dtype = dtypes[name]
         if name == "out":
@@ -119,6 +121,15 @@ def sample(case: Case) -> Sample:
             size = typical if dtype.kind == "integer" else 1
     _tie_scales(case, problem, dtypes)
     return Sample(case, dtypes, values)
+
+
+def _meets_padding(name: str, problem: Problem) -> bool:
+    """A NaN that meets a padding zero may be multiplied by it or skipped: both are right."""
+    window = getattr(problem, "window", None)
+    if window is None or name == problem.inputs[0][0]:
+        return False
+    is_transposed = isinstance(problem, Fused) and problem.operator != "conv"
+    return is_transposed or any(max(pair) > 0 for pair in window.padding)
 
 
 def _tie_scales(case: Case, problem: Problem, dtypes: dict[str, dnn.DType]) -> None:

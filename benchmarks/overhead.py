@@ -1,0 +1,118 @@
+"""Host time: importing plugdnn, and one call of a tiny convolution, beside PyTorch's.
+
+    python benchmarks/overhead.py [--device cpu|cuda]
+
+On a GPU the clock stops before the device is waited for, so these are times to enqueue.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import plugdnn as dnn
+from plugdnn.backend import get_device
+
+IMPORT_TARGET_MS = 60
+CALLS, ROUNDS = 200, 40  # Few enough calls that a GPU's launch queue never fills.
+IMPORT = (
+    "import numpy, time; t = time.perf_counter(); import plugdnn; print(time.perf_counter() - t)"
+)
+
+
+class Row(NamedTuple):
+    name: str
+    call: Callable[[], object]
+    target: float | None = None  # in microseconds
+
+
+def import_milliseconds() -> float:
+    # An installed package has its bytecode, so the first run may write it.
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-c", IMPORT]
+    return 1e3 * min(float(subprocess.check_output(command, env=environment)) for _ in range(7))
+
+
+def rows(library: str, device: str) -> Iterator[Row]:
+    on_cpu = device == "cpu"
+    channels, size, real = (8, 4, np.float32) if on_cpu else (64, 8, np.float16)
+    planned, plain = (5, 25) if on_cpu else (9, None)
+    module, rng = import_module(library), np.random.default_rng(0)
+
+    def array(*shape: int, dtype: Any = real) -> Any:
+        """Channels last in memory."""
+        host = rng.integers(-3, 4, shape).astype(dtype)
+        made = module.from_numpy(host).to(device) if library == "torch" else module.asarray(host)
+        return module.moveaxis(made, -1, 1) if len(shape) > 1 else made
+
+    image, filters = (1, size, size, channels), (channels, 1, 1, channels)
+    x, y, z, w, bias = array(*image), array(*image), array(*image), array(*filters), array(channels)
+    plan = dnn.conv.plan(x, w, bias, activation="relu")
+    residual = dnn.conv.plan(x, w, bias, z=z, activation="relu")
+    expected = dnn.conv(
+        *(dnn.Tensor(a).numpy() for a in (x, w, bias)), activation="relu", algo="reference.*"
+    )
+    np.testing.assert_array_equal(dnn.Tensor(plan(x, out=y)).numpy(), expected)
+    xq, yq, wq = (
+        dnn.Tensor(array(*shape, dtype=np.int8), dtype=dnn.qint8(0.1))
+        for shape in (image, image, filters)
+    )
+    quantised = dnn.conv.plan(xq, wq, activation="relu", out=yq)
+    print(f"{library}: {channels} channels, {size}x{size}, 1x1 filter, by {plan.algo}")
+
+    yield Row(f"{library}: plan(x, out=y)", lambda: plan(x, out=y), planned)
+    yield Row(f"{library}: plan(xq, out=yq), int8", lambda: quantised(xq, out=yq), planned)
+    yield Row(f"{library}: plan(x, z=z, out=y)", lambda: residual(x, z=z, out=y))
+    yield Row(f"{library}: plan(x)", lambda: plan(x))
+    yield Row(f"{library}: conv(x, w)", lambda: dnn.conv(x, w), plain)
+    yield Row(
+        f"{library}: conv(x, w, bias, relu)", lambda: dnn.conv(x, w, bias, activation="relu"), plain
+    )
+    if library == "torch":
+        yield Row("PyTorch's conv2d(x, w)", lambda: module.conv2d(x, w))
+        yield Row("PyTorch's conv2d(x, w, bias).relu_()", lambda: module.conv2d(x, w, bias).relu_())
+
+
+def microseconds(measured: list[Row], wait: Callable[[], None]) -> list[float]:
+    """The median over interleaved rounds."""
+    rounds = np.empty((ROUNDS + 1, len(measured)))
+    for times in rounds:
+        for column, (_, call, _) in enumerate(measured):
+            wait()
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            times[column] = 1e6 * (time.perf_counter() - start) / CALLS
+    wait()
+    return list(np.median(rounds[1:], axis=0))
+
+
+def report(name: str, value: float, unit: str, target: float | None) -> None:
+    verdict = "" if target is None else f"{'within' if value <= target else 'OVER'} {target}"
+    print(f"{name:44}{value:7.2f} {unit}  {verdict}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    device = get_device(parser.parse_args().device)
+    print(device.description)
+    importing = import_milliseconds()
+    libraries = [device.array_module]
+    if find_spec("torch") and (device.kind == "cpu" or import_module("torch").cuda.is_available()):
+        libraries.append("torch")
+    measured = [row for library in libraries for row in rows(library, device.name)]
+    report("import plugdnn, after NumPy", importing, "ms", IMPORT_TARGET_MS)
+    for row, taken in zip(measured, microseconds(measured, device.synchronize), strict=True):
+        report(row.name, taken, "us", row.target)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""`dnn.tune`: tuning a workload's layers here, or on the workers of any executor."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from plugdnn.errors import ArgumentError, Error, PerformanceWarning
+from plugdnn.planning import cache
+from plugdnn.planning.device import Device, device_name, get_device
+from plugdnn.planning.options import current_options
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+    from plugdnn.workloads import Case, Workload
+
+
+@dataclass(frozen=True)
+class TunedLayer:
+    """The fastest way to run a layer on `hardware`. It occurs `count` times in the workload."""
+
+    layer: str
+    count: int
+    algo: str
+    steps: tuple[str, ...]
+    seconds: float
+    hardware: str
+
+
+def tune(
+    workload: Workload | Iterable[Workload],
+    *,
+    executor: Executor | None = None,
+    dtype: object = None,
+    layout: str = "any",
+    batch: int | None = None,
+    direction: str = "forward",
+    device: object = "cpu",
+    **options: Any,
+) -> list[TunedLayer]:
+    """Find each layer's fastest algorithm, and store it in this machine's cache.
+
+    With an executor, its workers do the measuring, each on its own `device`, and workers that
+    share a device take turns. If a layer fails, what has been measured is still stored.
+    """
+    from concurrent.futures import Executor, as_completed
+
+    from plugdnn import workloads
+
+    if executor is not None and not isinstance(executor, Executor):
+        raise ArgumentError(
+            f"executor must be a concurrent.futures.Executor; got {type(executor).__name__}. "
+            "For a Dask client, pass client.get_executor()."
+        )
+    # Results are kept by these, so the workers' own defaults must not come into it.
+    terms = asdict(current_options.get().updated(options).resolved()) | {"strategy": "profile"}
+    layers = workloads.load(workload, batch)
+    cases = workloads.cases(layers, dtype, layout, direction, device_name(device))
+    if executor is None:
+        return [_keep(*_tune_one(case, terms)) for case in cases]
+    futures = [executor.submit(_tune_one, case, terms) for case in cases]
+    try:
+        for future in as_completed(futures):
+            if future.exception() is None:
+                _keep(*future.result())
+    finally:
+        for future in futures:
+            future.cancel()
+    return [future.result()[0] for future in futures]
+
+
+def _keep(layer: TunedLayer, results: list[cache.TuningResult]) -> TunedLayer:
+    if not cache.store_tuning_results(results):
+        warnings.warn(
+            f"{cache.tuning_file()} cannot be written, so later plans will not use this tuning. "
+            "Set PLUGDNN_CACHE_DIR to a folder that can be.",
+            PerformanceWarning,
+            stacklevel=3,
+        )
+    return layer
+
+
+def _tune_one(case: Case, terms: dict[str, Any]) -> tuple[TunedLayer, list[cache.TuningResult]]:
+    """With the results for the layer and its sub-problems, since a worker has its own cache."""
+    name, device = case.layer.name or str(case.layer), get_device(case.device)
+    try:
+        with cache.exclusively(_turnstile(device)), cache.recording() as results:
+            plan = case.plan(**terms)
+    except Error as error:
+        raise type(error)(f"{name}: {error}") from None
+    own = [result for result in results if "inside=" not in result.options]
+    if not own:
+        raise MemoryError(f"{name}: {device} has too little free memory to tune it. Free some.")
+    steps, count = tuple(plan.steps), case.layer.count
+    return TunedLayer(name, count, plan.algo, steps, own[-1].seconds, own[-1].device), results
+
+
+def _turnstile(device: Device) -> Path:
+    """The file that stands for a device on this machine. The cache may be shared by several."""
+    identity = re.sub(r"\W", "-", device.identity)
+    path = Path("/tmp", f"plugdnn-{os.getuid()}-{identity}.lock")  # Workers' TMPDIRs may differ.
+    os.close(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+    return path
