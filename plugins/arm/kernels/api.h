@@ -30,12 +30,13 @@ struct batch {
     const ptrdiff_t *image_matrices, *image_offsets;
 };
 
-// The tails of integer sums that finish.c keeps in registers. All others go to the shared tail.h.
+// The tails that finish.c keeps in registers. All others go to the shared tail.h.
 enum finish {
     FINISH_GENERAL,
     FINISH_SATURATE,  // scale and round to 8 bits
     FINISH_CLAMP,     // the same within narrower bounds, with or without an 8-bit z
     FINISH_FLEXIBLE,  // also a float bias, hardswish, and float32 or int32 outputs
+    FINISH_FLOAT,     // float32 sums, bias, z and out, within bounds
 };
 
 struct job {

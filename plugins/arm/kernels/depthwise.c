@@ -9,7 +9,7 @@
 #include "depthwise_rows.h"
 #include "finish.h"
 
-enum { TASK_UNITS = CACHE_LINE / BLOCK };  // so that threads seldom write to one cache line
+enum { LINE_UNITS = CACHE_LINE / BLOCK };  // Tasks take multiples, and seldom share a cache line.
 
 struct staging {
     const struct call *call;
@@ -17,7 +17,8 @@ struct staging {
     ptrdiff_t columns, line_bytes;
     struct tiling tiling;
     ptrdiff_t staged_bytes, spare_bytes;  // a thread has the first, and 4 times the second
-    row_kernel kernel;
+    ptrdiff_t units, splits;              // of a task, and how many tasks share a patch
+    rows_kernel kernel;
 };
 
 INLINE bool uses_sdot(const struct job *job) { return job->arithmetic == ARM_DOTPROD; }
@@ -90,20 +91,28 @@ struct window {
     const uint8_t *padding;  // one pixel of it
 };
 
-// Lanes past the last channel may hold anything. Where they would lie beyond x, or a multiplier
-// repeats channels, the row is first copied to `spare`.
-INLINE struct source source_of(const struct call *call, const struct window *w, ptrdiff_t y,
+// In pixels from the start of x, the first of row `y` that the window reads.
+INLINE ptrdiff_t first_pixel(const struct job *job, const struct window *w, ptrdiff_t y) {
+    return (w->image * job->height.in + y) * job->width.in + w->left + w->inside.begin;
+}
+
+// Lanes past the last channel may hold anything. Rows are read in place up to the one in which
+// such lanes would lie beyond x, unless a multiplier repeats channels.
+INLINE ptrdiff_t rows_in_place(const struct job *job, const struct window *w) {
+    if (job->out_channels > 1) return 0;
+    if (w->channel + BLOCK <= job->groups) return job->height.in;
+    const ptrdiff_t read = w->inside.end - w->inside.begin + (w->channel + BLOCK - 1) / job->groups;
+    const ptrdiff_t pixels = job->images * job->height.in * job->width.in;
+    const ptrdiff_t to_spare = pixels - first_pixel(job, w, 0) - read;
+    return to_spare < 0 ? 0 : MIN(to_spare / job->width.in + 1, job->height.in);
+}
+
+OUTLINE struct source copy_row(const struct call *call, const struct window *w, ptrdiff_t y,
                                uint8_t *spare) {
     const struct job *job = call->job;
     const ptrdiff_t count = w->inside.end - w->inside.begin;
-    if (!is_within(y, job->height.in) || !count) return (struct source){w->padding, 0};
     const ptrdiff_t item = item_bytes(job), step = job->groups * item;
-    const ptrdiff_t pixel = (w->image * job->height.in + y) * job->width.in + w->left + w->inside.begin;
-    const ptrdiff_t pixels_after = job->images * job->height.in * job->width.in - (pixel + count);
-    const uint8_t *from = call->x + pixel * step;
-    if (job->out_channels == 1 && w->channel + BLOCK <= (pixels_after + 1) * job->groups)
-        return (struct source){from + w->channel * item, step};
-
+    const uint8_t *from = call->x + first_pixel(job, w, y) * step;
     for (int c = 0; c < MIN(BLOCK, channels_of(job) - w->channel); c++) {
         const uint8_t *input = from + (w->channel + c) / job->out_channels * item;
         if (item == 1) for (ptrdiff_t p = 0; p < count; p++) spare[p * BLOCK + c] = input[p * step];
@@ -112,67 +121,79 @@ INLINE struct source source_of(const struct call *call, const struct window *w, 
     return (struct source){spare, BLOCK * item};
 }
 
-INLINE void stage_wide(char *to, ptrdiff_t half, struct source s, ptrdiff_t count, uint8_t flip) {
-    const uint8x16_t middle = vdupq_n_u8(flip);
-    int16_t *low = (int16_t *)to, *high = (int16_t *)(to + half);
-    for (const int16_t *end = low + 8 * count; low != end; s.from += s.step, low += 8, high += 8) {
-        const uint8x16_t bytes = vld1q_u8(s.from);
-        if (flip) {
-            vst1q_s16(low, (int16x8_t)vsubl_u8(vget_low_u8(bytes), vget_low_u8(middle)));
-            vst1q_s16(high, (int16x8_t)vsubl_high_u8(bytes, middle));
-        } else {
-            vst1q_s16(low, vmovl_s8(vget_low_s8((int8x16_t)bytes)));
-            vst1q_s16(high, vmovl_high_s8((int8x16_t)bytes));
-        }
-    }
-}
-
-INLINE void stage_interleaved(char *to, const struct source sources[4], ptrdiff_t count,
-                              uint8_t flip) {
-    struct source s[4] = {sources[0], sources[1], sources[2], sources[3]};
-    for (const char *end = to + 64 * count; to != end; to += 64) {
-        int8x16_t rows[4], columns[4];
-        UNROLLED for (int r = 0; r < 4; r++) {
-            rows[r] = (int8x16_t)(vld1q_u8(s[r].from) ^ flip);
-            s[r].from += s[r].step;
-        }
-        interleave_bytes(columns, rows);
-        UNROLLED for (int q = 0; q < 4; q++) vst1q_s8((int8_t *)to + 16 * q, columns[q]);
-    }
-}
-
-// `count` columns of a line, from `first` on.
-INLINE void stage_columns(const struct staging *s, char *line, const struct source *sources,
-                          ptrdiff_t first, ptrdiff_t count, enum arithmetic arithmetic, uint8_t flip) {
+// `count` columns, each from one source, or with SDOT from four.
+INLINE void stage_columns(int8_t **low, int8_t **high, struct source *s, int count,
+                          enum arithmetic arithmetic, uint8_t flip) {
+    int8x16_t vectors[4];  // two for each half
     if (arithmetic == ARM_NEON) {
-        stage_wide(line + 16 * first, s->line_bytes / 2, sources[0], count, flip);
+        const uint8x16_t middle = vdupq_n_u8(flip);
+        UNROLLED for (int i = 0; i < count; i++) {
+            const uint8x16_t u = take_strided(&s->from, s->step);
+            vectors[i] = flip ? (int8x16_t)vsubl_u8(vget_low_u8(u), vget_low_u8(middle))
+                              : (int8x16_t)vmovl_s8(vget_low_s8((int8x16_t)u));
+            vectors[2 + i] = flip ? (int8x16_t)vsubl_high_u8(u, middle)
+                                  : (int8x16_t)vmovl_high_s8((int8x16_t)u);
+        }
     } else if (arithmetic == ARM_DOTPROD) {
-        stage_interleaved(line + 64 * first, sources, count, flip);
+        int8x16_t rows[4];
+        UNROLLED for (int r = 0; r < 4; r++)
+            rows[r] = (int8x16_t)(take_strided(&s[r].from, s[r].step) ^ flip);
+        interleave_bytes(vectors, rows);
     } else {
-        for (ptrdiff_t p = 0; p < count; p++)
-            memcpy(line + 64 * (first + p), sources[0].from + p * sources[0].step, 64);
+        load_vectors(vectors, 4, (const int8_t *)s->from);
+        s->from += s->step;
     }
+    const int each = arithmetic == ARM_NEON ? count : 2;
+    UNROLLED for (int v = 0; v < each; v++) vst1q_s8(*low + 16 * v, vectors[v]);
+    UNROLLED for (int v = 0; v < each; v++) vst1q_s8(*high + 16 * v, vectors[2 + v]);
+    *low += 16 * each, *high += 16 * each;
+    OPAQUE(*low);
+    OPAQUE(*high);
 }
 
-// The columns in the padding are the same for all channels, so they are written only if `fresh`.
-INLINE void stage_lines(const struct staging *s, const struct window *w, ptrdiff_t lines, char *to,
+// Columns `begin` to `end` of a line.
+INLINE void stage_span(int8_t *line, ptrdiff_t line_bytes, struct source *sources, struct span span,
+                       enum arithmetic arithmetic, uint8_t flip) {
+    const int at_once = arithmetic == ARM_NEON ? 2 : 1, column_bytes = 32 / at_once;
+    int8_t *low = line + span.begin * column_bytes, *high = low + line_bytes / 2;
+    const int8_t *end = line + span.end * column_bytes;
+    if ((span.end - span.begin) % at_once) stage_columns(&low, &high, sources, 1, arithmetic, flip);
+    while (low != end) stage_columns(&low, &high, sources, at_once, arithmetic, flip);
+}
+
+// Padding is the same for all channels, so where it has whole columns or lines it is written only
+// if the patch is `fresh`.
+INLINE void stage_lines(const struct staging *s, const struct window *w, ptrdiff_t lines, int8_t *to,
                         bool fresh, enum arithmetic arithmetic, uint8_t flip) {
-    const struct source pad = {w->padding, 0}, pads[4] = {pad, pad, pad, pad};
+    const struct job *job = s->call->job;
+    const struct source pad = {w->padding, 0};
     const struct span inside = w->inside;
+    const ptrdiff_t line_bytes = s->line_bytes, pitch = s->pitch;
+    const ptrdiff_t item = item_bytes(job), step = job->groups * item, row_step = job->width.in * step;
+    const ptrdiff_t height = inside.begin < inside.end ? job->height.in : 0;
+    const ptrdiff_t in_place = height ? rows_in_place(job, w) : 0;
+    const uintptr_t origin = (uintptr_t)s->call->x + first_pixel(job, w, 0) * step + w->channel * item;
+    const int line_rows = arithmetic == ARM_DOTPROD ? 4 : 1;
     uint8_t *spare = (uint8_t *)to + s->staged_bytes;
-    for (ptrdiff_t line = 0; line < lines; line++, to += s->line_bytes) {
-        struct source sources[4];
-        for (int r = 0; r < (arithmetic == ARM_DOTPROD ? 4 : 1); r++)
-            sources[r] = source_of(s->call, w, w->top + line * s->pitch + r, spare + r * s->spare_bytes);
-        stage_columns(s, to, sources, inside.begin, inside.end - inside.begin, arithmetic, flip);
+
+    for (ptrdiff_t top = w->top; lines--; top += pitch, to += line_bytes) {
+        struct source sources[4], pads[4] = {pad, pad, pad, pad};
+        if (line_rows == 1 && !fresh && !is_within(top, height)) continue;
+        UNROLLED for (int r = 0; r < line_rows; r++) {
+            const ptrdiff_t y = top + r;
+            if (is_within(y, in_place)) sources[r] = (struct source){(uint8_t *)origin + y * row_step, step};
+            else if (is_within(y, height)) sources[r] = copy_row(s->call, w, y, spare + r * s->spare_bytes);
+            else sources[r] = pad;
+        }
+        stage_span(to, line_bytes, sources, inside, arithmetic, flip);
         if (!fresh) continue;
-        stage_columns(s, to, pads, 0, inside.begin, arithmetic, flip);
-        stage_columns(s, to, pads, inside.end, s->columns - inside.end, arithmetic, flip);
+        stage_span(to, line_bytes, pads, (struct span){0, inside.begin}, arithmetic, flip);
+        stage_span(to, line_bytes, pads, (struct span){inside.end, s->columns}, arithmetic, flip);
     }
 }
 
-static void stage(const struct staging *s, const struct window *w, ptrdiff_t lines, char *to,
-                  bool fresh) {
+OUTLINE void stage(const struct staging *s, const struct window *w, ptrdiff_t lines, int8_t *to,
+                   bool fresh) {
     const struct job *job = s->call->job;
     const bool flips = job->x_element == U8;
     if (!is_integer(job)) stage_lines(s, w, lines, to, fresh, ARM_FLOAT, 0);
@@ -183,34 +204,31 @@ static void stage(const struct staging *s, const struct window *w, ptrdiff_t lin
 }
 
 static void convolve_patch(const struct staging *s, const struct window *w, struct region patch,
-                           const char *staged) {
+                           const int8_t *staged) {
     enum { MOST_PIXELS = 2 * MOST_COLUMNS };
     const struct job *job = s->call->job;
+    const struct axis *height = &job->height, *width = &job->width;
     const struct header *header = header_of(s->call, w->channel / BLOCK);
     const int channels = MIN(BLOCK, channels_of(job) - w->channel);
     int32_t start[BLOCK], sums[(MOST_PIXELS + PIXELS) * BLOCK] __attribute__((aligned(CACHE_LINE)));
     starting_sums(s->call, header, w->channel, channels, start);
-    struct row row = {
-        .half_bytes = job->arithmetic == ARM_NEON ? s->line_bytes / 2 : 32,
-        .weight_half_bytes = filter_bytes(job),
-        .line_step = s->line_bytes * (uses_sdot(job) ? 1 : job->height.dilation),
-        .width = job->width.kernel, .stride = job->width.stride, .dilation = job->width.dilation,
-        .start = start, .pixels = patch.columns};
+    struct rows rows = {
+        .staged = staged, .weights = weights_of(header),
+        .line_bytes = s->line_bytes, .weight_half_bytes = filter_bytes(job),
+        .line_step = s->line_bytes * (uses_sdot(job) ? 1 : height->dilation),
+        .pitch_shift = __builtin_ctzl(s->pitch),
+        .height = height->kernel, .extent = reach(height, 1), .row_stride = height->stride,
+        .width = width->kernel, .stride = width->stride, .dilation = width->dilation,
+        .start = start, .sums = sums, .pixels = patch.columns};
 
     const ptrdiff_t at_once = rows_at_once(&s->tiling, MOST_PIXELS);
     for (ptrdiff_t first = 0; first < patch.rows; first += at_once) {
-        const ptrdiff_t rows = MIN(at_once, patch.rows - first);
-        for (ptrdiff_t r = 0; r < rows; r++) {
-            const ptrdiff_t y = (first + r) * job->height.stride, phase = y % s->pitch;
-            row.staged = staged + y / s->pitch * s->line_bytes;
-            row.weights = (const char *)weights_of(header) + phase * 2 * row.weight_half_bytes;
-            row.lines = window_lines(job, phase);
-            row.sums = sums + r * patch.columns * BLOCK;
-            s->kernel(&row);
-        }
-        const ptrdiff_t pixel = (patch.top + first) * job->width.out + patch.left;
-        finish_channels(s->call, sums, &(struct run){w->image, pixel, rows * patch.columns, w->channel},
-                        channels);
+        const ptrdiff_t count = MIN(at_once, patch.rows - first);
+        rows.top = first * height->stride, rows.bottom = (first + count) * height->stride;
+        s->kernel(&rows);
+        const struct run run = {w->image, (patch.top + first) * width->out + patch.left,
+                                count * patch.columns, w->channel};
+        finish_channels(s->call, sums, &run, channels);
     }
 }
 
@@ -219,21 +237,21 @@ static ptrdiff_t units(const struct job *job) { return ceil_div(channels_of(job)
 static void run_task(const void *context, ptrdiff_t task, int thread) {
     const struct staging *s = context;
     const struct job *job = s->call->job;
-    const ptrdiff_t parts = ceil_div(units(job), TASK_UNITS);
     const ptrdiff_t patches = s->tiling.down * s->tiling.across;
-    const struct region patch = patch_of(job, &s->tiling, task / parts % patches);
-    char *staged = s->call->scratch + thread * (s->staged_bytes + 4 * s->spare_bytes);
+    const struct region patch = patch_of(job, &s->tiling, task / s->splits % patches);
+    int8_t *staged = (int8_t *)s->call->scratch + thread * (s->staged_bytes + 4 * s->spare_bytes);
     uint8_t padding[4 * BLOCK];
     memset(padding, job->x_zero_point, sizeof padding);
 
-    struct window w = {.image = task / parts / patches, .padding = padding,
+    struct window w = {.image = task / s->splits / patches, .padding = padding,
                        .top = patch.top * job->height.stride - job->height.before,
                        .left = patch.left * job->width.stride - job->width.before};
     w.inside = span_within(w.left, s->columns, job->width.in);
-    const ptrdiff_t first = task % parts * TASK_UNITS;
-    for (ptrdiff_t unit = first; unit < MIN(first + TASK_UNITS, units(job)); unit++) {
+    const ptrdiff_t first = task % s->splits * s->units, end = MIN(first + s->units, units(job));
+    const ptrdiff_t lines = patch_lines(job, patch.rows);
+    for (ptrdiff_t unit = first; unit < end; unit++) {
         w.channel = unit * BLOCK;
-        stage(s, &w, patch_lines(job, patch.rows), staged, unit == first);
+        stage(s, &w, lines, staged, unit == first);
         convolve_patch(s, &w, patch, staged);
     }
 }
@@ -242,11 +260,11 @@ static void run(const struct call *call) {
     const struct job *job = call->job;
     struct staging s = staging_of(job);
     s.call = call;
-    s.kernel = !is_integer(job) ? fmla_kernel(job, true)
-               : uses_sdot(job) ? sdot_kernel(job, s.pitch == 2)
-                                : smlal_kernel(job, job->height.kernel == 3);
+    s.kernel = (!is_integer(job) ? fmla_kernel : uses_sdot(job) ? sdot_kernel : smlal_kernel)(job);
     const ptrdiff_t patches = job->images * s.tiling.down * s.tiling.across;
-    parallel_for(job->threads, patches * ceil_div(units(job), TASK_UNITS), run_task, &s);
+    s.units = round_up(ceil_div(units(job), splits_for(job, patches, units(job))), LINE_UNITS);
+    s.splits = ceil_div(units(job), s.units);
+    parallel_for(job->threads, patches * s.splits, run_task, &s);
 }
 
 static ptrdiff_t weight_bytes(const struct job *job) { return pitch_of(job) * 2 * filter_bytes(job); }

@@ -4,7 +4,8 @@
 //              output channels. Nothing is shared, so it suits more groups than threads.
 // Small group  For each image, the threads first pad every plane into one scratch, and then share
 //              out the output channels and bands of rows.
-// Needs        Weights without a zero point for SDOT. The int16 form takes it off as it packs.
+// Zeros        The int16 form takes the weights' zero point off as it packs. SDOT multiplies them as
+//              stored, and takes zw * sum(x) off after; a filter of ones gives that sum.
 #include "direct_rows.h"
 #include "finish.h"
 
@@ -39,6 +40,11 @@ static struct staging staging_of(const struct job *job) {
     return s;
 }
 
+static ptrdiff_t filter_elements(const struct job *job) {
+    return job->in_channels * job->height.kernel * padded_width(job) * OUTPUTS;
+}
+
+// With SDOT, the filter of ones follows the real one.
 static void pack(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct header *header,
                  void *to) {
     const ptrdiff_t size = job->width.kernel, first = unit % group_units(job) * OUTPUTS;
@@ -50,8 +56,13 @@ static void pack(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct
                     const int weight =
                         take_weight(job, w, channel + o, input, y * size + x, header->weight_sums + o);
                     const ptrdiff_t k = (input * size + y) * padded_width(job) + x;
-                    if (uses_sdot(job)) ((int8_t *)to)[(k / 4 * OUTPUTS + o) * 4 + k % 4] = weight;
-                    else ((int16_t *)to)[k * OUTPUTS + o] = weight;
+                    if (uses_sdot(job)) {
+                        int8_t *byte = (int8_t *)to + (k / 4 * OUTPUTS + o) * 4 + k % 4;
+                        byte[0] = weight + weight_zero_point(job, channel + o);
+                        byte[filter_elements(job)] = 1;
+                    } else {
+                        ((int16_t *)to)[k * OUTPUTS + o] = weight;
+                    }
                 }
 }
 
@@ -64,6 +75,19 @@ static void stage_plane(const struct staging *s, ptrdiff_t group, ptrdiff_t inpu
         const ptrdiff_t y = row - job->height.before, at = input * s->plane + row * s->pitch;
         if (uses_sdot(job)) stage_byte_row(job, (int8_t *)staged + at, x, y, left, s->pitch);
         else stage_wide_row(job, (int16_t *)staged + at, x, y, left, s->pitch, 1);
+    }
+}
+
+static void subtract_zero_points(const struct job *job, struct row row, ptrdiff_t channel,
+                                 int outputs) {
+    int32_t *sums = row.sums, window_sums[MOST_COLUMNS];
+    row.weights = (const int8_t *)row.weights + filter_elements(job);
+    row.start = &(int32_t){0}, row.sums = window_sums;
+    SDOT_KERNELS[job->width.kernel][job->width.stride - 1][0](&row);
+    for (int o = 0; o < outputs; o++, sums += SUMS_PITCH) {
+        const int zero_point = weight_zero_point(job, channel + o);
+        for (ptrdiff_t c = 0; c < row.columns; c += 4)
+            vst1q_s32(sums + c, vmlsq_n_s32(vld1q_s32(sums + c), vld1q_s32(window_sums + c), zero_point));
     }
 }
 
@@ -89,6 +113,7 @@ static void convolve(const struct staging *s, ptrdiff_t group, ptrdiff_t index, 
             row.staged = staged + ((top + r) * s->pitch + patch.left) * stride * s->element;
             row.sums = sums[0] + r * patch.columns;
             kernel(&row);
+            if (uses_sdot(job) && !job->filter.is_centred) subtract_zero_points(job, row, channel, outputs);
         }
         struct run run = {group / job->groups, top * job->width.out + patch.left,
                           rows * patch.columns, channel};
@@ -138,10 +163,7 @@ static void run(const struct call *call) {
 
 static ptrdiff_t units(const struct job *job) { return job->groups * group_units(job); }
 
-static ptrdiff_t weight_bytes(const struct job *job) {
-    const ptrdiff_t elements = job->in_channels * job->height.kernel * padded_width(job) * OUTPUTS;
-    return elements * (uses_sdot(job) ? 1 : 2);
-}
+static ptrdiff_t weight_bytes(const struct job *job) { return 2 * filter_elements(job); }
 
 static ptrdiff_t scratch(const struct job *job) {
     return (has_large_groups(job) ? job->threads : job->groups) * staging_of(job).group_bytes;

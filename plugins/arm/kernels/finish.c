@@ -1,4 +1,4 @@
-// The common tails of integer sums, 16 lanes at a time and to the bit.
+// The common tails, 16 lanes at a time and to the bit.
 //
 // The lanes are 16 channels (NHWC), 16 pixels (NCHW) or 4 of each (NCHW44). Only their scales
 // differ, so one loop serves all three. Each vector of z is read before its place in out is written.
@@ -122,6 +122,23 @@ static void finish_flexibly(const struct job *job, const struct lanes *lanes, st
     }
 }
 
+INLINE void finish_floats(const struct job *job, const struct lanes *lanes, struct vectors v,
+                          bool has_z) {
+    const float32x4_t lowest = splat(job->lowest), highest = splat(job->highest);
+    const float *sums = (const float *)v.sums, *end = sums + v.count * BLOCK, *z = (const float *)v.z;
+    float32x4_t bias[4];  // Adding -0 changes nothing, not even the sign of a zero.
+    UNROLLED for (int q = 0; q < 4; q++)
+        bias[q] = present(&job->tail.bias) ? lanes->bias[q] : vdupq_n_f32(-0.0f);
+    for (float *out = (float *)v.out; sums != end; out += v.step, z += has_z * v.step) {
+        const float32x4x4_t acc = TAKE(f32, 4, sums);
+        float32x4_t t[4];
+        UNROLLED for (int q = 0; q < 4; q++) t[q] = acc.val[q] + bias[q];
+        if (has_z) UNROLLED for (int q = 0; q < 4; q++) t[q] += vld1q_f32(z + 4 * q);
+        UNROLLED for (int q = 0; q < 4; q++) t[q] = clamp(t[q], lowest, highest);
+        UNROLLED for (int q = 0; q < 4; q++) vst1q_f32(out + 4 * q, t[q]);
+    }
+}
+
 static void finish_vectors(const struct job *job, const struct lanes *lanes,
                            const struct vectors *v) {
     const int element = job->tail.out.element;
@@ -131,6 +148,9 @@ static void finish_vectors(const struct job *job, const struct lanes *lanes,
     } else if (job->finish == FINISH_CLAMP) {
         if (v->z) requantise(job, lanes, *v, WITHIN_BOUNDS, true);
         else requantise(job, lanes, *v, WITHIN_BOUNDS, false);
+    } else if (job->finish == FINISH_FLOAT) {
+        if (v->z) finish_floats(job, lanes, *v, true);
+        else finish_floats(job, lanes, *v, false);
     } else if (element == I32) {
         finish_raw(job, *v);
     } else {
@@ -158,9 +178,10 @@ INLINE void set_lanes(struct lanes *lanes, const struct call *call, ptrdiff_t ch
 INLINE struct vectors vectors_at(const struct call *call, const int32_t *sums, ptrdiff_t element,
                                  ptrdiff_t count, ptrdiff_t step) {
     const struct view *z = &call->job->tail.z, *out = &call->job->tail.out;
-    return (struct vectors){sums, present(z) ? (const uint8_t *)call->at[z->slot] + element : NULL,
-                            (uint8_t *)call->at[out->slot] + element * size_of(out->element), count,
-                            step};
+    const uint8_t *first_z =
+        present(z) ? (const uint8_t *)call->at[z->slot] + element * size_of(z->element) : NULL;
+    uint8_t *first_out = (uint8_t *)call->at[out->slot] + element * size_of(out->element);
+    return (struct vectors){sums, first_z, first_out, count, step};
 }
 
 // A run's outputs, which adjoin in memory. What is left after the whole vectors goes by a copy.

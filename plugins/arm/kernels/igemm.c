@@ -19,24 +19,25 @@ struct schedule {
 };
 
 // Adds the sum of each row of A.
-static void sum_rows(const int8_t *a, ptrdiff_t rows, ptrdiff_t depth, int32_t *sums) {
+INLINE void sum_rows(int step, const int8_t *a, ptrdiff_t rows, ptrdiff_t depth, int32_t *sums) {
+    const int vectors = TILE_ROWS * step / 16;
     for (ptrdiff_t row = 0; row < rows; row += TILE_ROWS) {
-        int32x4_t acc[TILE_ROWS / 2] = {0};
-        for (ptrdiff_t k = 0; k < depth; k += 8, a += 8 * TILE_ROWS)
-            UNROLLED for (int i = 0; i < TILE_ROWS / 2; i++)
+        int32x4_t acc[TILE_ROWS] = {0};
+        for (ptrdiff_t k = 0; k < depth; k += step, a += step * TILE_ROWS)
+            UNROLLED for (int i = 0; i < vectors; i++)
                 acc[i] = vpadalq_s16(acc[i], vpaddlq_s8(vld1q_s8(a + 16 * i)));
         UNROLLED for (int i = 0; i < TILE_ROWS / 2; i++) {
+            const int32x4_t two = step == 8 ? acc[i] : vpaddq_s32(acc[2 * i], acc[2 * i + 1]);
             int32_t *pair = sums + row + 2 * i;
-            vst1_s32(pair, vadd_s32(vld1_s32(pair), vget_low_s32(vpaddq_s32(acc[i], acc[i]))));
+            vst1_s32(pair, vadd_s32(vld1_s32(pair), vget_low_s32(vpaddq_s32(two, two))));
         }
     }
 }
 
-static void subtract_zero_points(const struct filter *f, ptrdiff_t channel, int channels,
+static void subtract_zero_points(const struct job *job, ptrdiff_t channel, int channels,
                                  const int32_t *row_sums, ptrdiff_t rows, int32_t *sums) {
     int32_t zero_points[BLOCK] = {0};
-    for (int c = 0; c < channels; c++)
-        zero_points[c] = f->zero_points[channel + c] - sign_flip(f->element);
+    for (int c = 0; c < channels; c++) zero_points[c] = weight_zero_point(job, channel + c);
     const int32x4x4_t zw = vld1q_s32_x4(zero_points);
     for (ptrdiff_t r = 0; r < rows; r++)
         UNROLLED for (int q = 0; q < 4; q++, sums += 4)
@@ -55,7 +56,10 @@ static void multiply_block(const struct schedule *s, const struct windows *windo
     for (ptrdiff_t from = 0; from < all; from += s->depth) {
         const ptrdiff_t depth = MIN(s->depth, all - from);
         gather_windows(windows, from, depth, a);
-        if (!job->filter.is_centred) sum_rows((const int8_t *)a, rows, depth, row_sums);
+        if (!job->filter.is_centred) {
+            if (step_of(job->arithmetic) == 8) sum_rows(8, (const int8_t *)a, rows, depth, row_sums);
+            else sum_rows(16, (const int8_t *)a, rows, depth, row_sums);
+        }
 
         for (ptrdiff_t panel = first; panel < last; panel++) {
             const struct header *header = header_of(s->call, unit + panel);
@@ -66,10 +70,10 @@ static void multiply_block(const struct schedule *s, const struct windows *windo
             multiply(job->arithmetic,
                      &(struct product){a, (const char *)weights_of(header) + from * BLOCK,
                                        from ? tile : start, from ? BLOCK : 0, tile, rows, depth,
-                                       header->overflows});
+                                       channels, header->overflows});
             if (from + depth < all) continue;
             if (!job->filter.is_centred)
-                subtract_zero_points(&job->filter, run.channel, channels, row_sums, rows, tile);
+                subtract_zero_points(job, run.channel, channels, row_sums, rows, tile);
             finish_channels(s->call, tile, &run, channels);
         }
     }
@@ -105,7 +109,7 @@ static void run(const struct call *call) {
     const struct job *job = call->job;
     const ptrdiff_t series = job->batch.matrix_offsets ? job->images : 1, panels = panels_of(job);
     struct schedule s = {call, segments_of(job), .rows = job->images / series * out_pixels(job)};
-    s.depth = even_part(s.segments.depth, BLOCK_DEPTH, DEPTH_STEP);
+    s.depth = MIN(even_part(s.segments.depth, BLOCK_DEPTH, 16), s.segments.depth);
     s.blocks = ceil_div(s.rows, BLOCK_ROWS);
     const ptrdiff_t tasks = series * s.blocks * job->groups;
     s.panels = ceil_div(panels, splits_for(job, tasks, panels));

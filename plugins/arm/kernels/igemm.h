@@ -17,7 +17,8 @@ INLINE struct segments segments_of(const struct job *job) {
     const ptrdiff_t taps = job->groups == 1 && job->width.dilation == 1 ? job->width.kernel : 1;
     const ptrdiff_t bytes = taps * job->in_channels * item_bytes(job), padded = round_up(bytes, 8);
     const ptrdiff_t count = taps_of(job) / taps;
-    return (struct segments){taps, bytes, padded, count, round_up(count * padded, DEPTH_STEP)};
+    const ptrdiff_t depth = round_up(count * padded, step_of(job->arithmetic));
+    return (struct segments){taps, bytes, padded, count, depth};
 }
 
 // A unit of packed weights is one panel of B. They are ordered by matrix, group and panel.

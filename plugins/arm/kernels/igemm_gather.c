@@ -46,33 +46,52 @@ void locate_windows(struct windows *w, ptrdiff_t first) {
     }
 }
 
-// Writes `bytes` of each of 6 rows as [bytes / 8][6][8], the last 8 filled up with zeros.
-INLINE void interleave(uint8_t *to, const uint8_t *const from[TILE_ROWS], ptrdiff_t bytes,
-                       uint8_t flip) {
-    const ptrdiff_t whole = bytes & -16;
-    ptrdiff_t k = 0;
-    for (; k != whole; k += 16, to += 16 * TILE_ROWS) {
+// Where a tile's first row has this depth, a multiple of 8.
+INLINE uint8_t *place(uint8_t *tile, size_t depth, size_t step) {
+    return tile + depth / step * step * TILE_ROWS + depth % step;
+}
+
+// Up to 8 of the `bytes` of each row, from `k` on, filled up with zeros.
+INLINE void put_words(uint8_t *to, int step, const uint8_t *const from[TILE_ROWS], ptrdiff_t k,
+                      ptrdiff_t bytes, uint8_t flip) {
+    const int count = MIN(8, bytes - k), spare = 8 - count;
+    const uint64_t flips = 0x0101010101010101 * flip;
+    uint64_t words[TILE_ROWS];
+    if (bytes >= 8) {  // Read the 8 bytes that end here, and drop those already taken.
+        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+            words[r] = (load_bytes(from[r] + k - spare, 8) ^ flips) >> 8 * spare;
+    } else {
+        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+            words[r] = load_bytes(from[r], count) ^ flips >> 8 * spare;
+    }
+    UNROLLED for (int r = 0; r < TILE_ROWS; r++) memcpy(to + step * r, words + r, 8);
+}
+
+// Writes `bytes` of each of 6 rows into a tile, from this depth on.
+INLINE void interleave(uint8_t *tile, size_t depth, int step, const uint8_t *const from[TILE_ROWS],
+                       ptrdiff_t bytes, uint8_t flip) {
+    ptrdiff_t k = step == 16 ? depth & 8 : 0;
+    if (k) put_words(place(tile, depth, step), step, from, 0, bytes, flip);
+    for (uint8_t *to = place(tile, depth + k, step); k <= bytes - 16; k += 16, to += 16 * TILE_ROWS) {
+        OPAQUE(to);
         int32x4_t rows[TILE_ROWS];
         UNROLLED for (int r = 0; r < TILE_ROWS; r++)
             rows[r] = (int32x4_t)(vld1q_u8(from[r] + k) ^ flip);
-        UNROLLED for (int r = 0; r < TILE_ROWS; r += 2)
-            vst1q_u8(to + 8 * r, (uint8x16_t)low_halves(rows[r], rows[r + 1]));
-        UNROLLED for (int r = 0; r < TILE_ROWS; r += 2)
-            vst1q_u8(to + 8 * (TILE_ROWS + r), (uint8x16_t)high_halves(rows[r], rows[r + 1]));
-    }
-    for (; k < bytes; k += 8, to += 8 * TILE_ROWS) {
-        const int count = MIN(8, bytes - k), spare = 8 - count;
-        const uint64_t flips = 0x0101010101010101 * flip;
-        uint64_t words[TILE_ROWS];
-        if (bytes >= 8) {  // Read the 8 bytes that end here, and drop those already taken.
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-                words[r] = (load_bytes(from[r] + k - spare, 8) ^ flips) >> 8 * spare;
-        } else {
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
-                words[r] = load_bytes(from[r], count) ^ flips >> 8 * spare;
+        if (step == 16) {
+            UNROLLED for (int r = 0; r < TILE_ROWS; r++) vst1q_u8(to + 16 * r, (uint8x16_t)rows[r]);
+            continue;
         }
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++) memcpy(to + 8 * r, words + r, 8);
+        uint8x16_t pairs[TILE_ROWS];
+        UNROLLED for (int i = 0; i < TILE_ROWS / 2; i++) {
+            pairs[i] = (uint8x16_t)low_halves(rows[2 * i], rows[2 * i + 1]);
+            pairs[TILE_ROWS / 2 + i] = (uint8x16_t)high_halves(rows[2 * i], rows[2 * i + 1]);
+        }
+        UNROLLED for (int i = 0; i < TILE_ROWS; i += 2) {
+            TOGETHER(pairs[i], pairs[i + 1]);
+            vst1q_u8(to + 16 * i, pairs[i]), vst1q_u8(to + 16 * i + 16, pairs[i + 1]);
+        }
     }
+    for (; k < bytes; k += 8) put_words(place(tile, depth + k, step), step, from, k, bytes, flip);
 }
 
 // Part of a segment, the same for every window.
@@ -80,6 +99,7 @@ struct piece {
     ptrdiff_t z, y, x;  // the segment's first tap, from the corner
     ptrdiff_t skip, bytes;
     ptrdiff_t offset;  // of the piece's first byte, from the corner
+    ptrdiff_t depth;   // at which it lies in A
 };
 
 // The piece of a window that may cross the edge: in x, all `padding`, or put together in `spare`.
@@ -104,10 +124,10 @@ INLINE const uint8_t *piece_at_edge(const struct windows *w, ptrdiff_t row, cons
 }
 
 INLINE void gather_piece(const struct windows *w, const struct piece *p, const uint8_t *padding,
-                         uint8_t *to, ptrdiff_t depth, uint8_t flip) {
+                         uint8_t *to, ptrdiff_t depth, int step, uint8_t flip) {
     uint8_t spare[TILE_ROWS][BLOCK_DEPTH];
     const uintptr_t base = (uintptr_t)w->x + p->offset;
-    const ptrdiff_t tiles = ceil_div(w->rows, TILE_ROWS), bytes = p->bytes;
+    const ptrdiff_t tiles = ceil_div(w->rows, TILE_ROWS), bytes = p->bytes, at = p->depth;
     for (ptrdiff_t tile = 0; tile < tiles; tile++, to += TILE_ROWS * depth) {
         const ptrdiff_t row = tile * TILE_ROWS;
         const uint8_t *from[TILE_ROWS];
@@ -118,13 +138,15 @@ INLINE void gather_piece(const struct windows *w, const struct piece *p, const u
             UNROLLED for (int r = 0; r < TILE_ROWS; r++)
                 from[r] = (const uint8_t *)(base + w->offsets[row + r]);
         }
-        interleave(to, from, bytes, flip);
+        interleave(to, at, step, from, bytes, flip);
     }
 }
 
 void gather_windows(const struct windows *w, ptrdiff_t from, ptrdiff_t depth, uint8_t *a) {
     const struct job *job = w->job;
     const struct segments s = w->segments;
+    const int step = step_of(job->arithmetic);
+    const bool flips = job->x_element == U8;
     uint8_t padding[BLOCK_DEPTH];
     memset(padding, job->x_zero_point, MIN(s.bytes, BLOCK_DEPTH));
 
@@ -134,16 +156,18 @@ void gather_windows(const struct windows *w, ptrdiff_t from, ptrdiff_t depth, ui
         struct piece p = {.z = line / job->height.kernel * job->depth.dilation,
                           .y = line % job->height.kernel * job->height.dilation,
                           .x = tap % job->width.kernel * job->width.dilation,
-                          .skip = (from + done) % s.padded};
+                          .skip = (from + done) % s.padded, .depth = done};
         p.bytes = MIN(s.bytes - p.skip, used - done);
         p.offset = (((size_t)p.z * job->height.in + p.y) * job->width.in + p.x) * pixel_bytes(job) +
                    p.skip;
-        uint8_t *to = a + done * TILE_ROWS;
-        if (job->x_element == U8) gather_piece(w, &p, padding, to, depth, 0x80);
-        else gather_piece(w, &p, padding, to, depth, 0);
+        if (step == 8 && flips) gather_piece(w, &p, padding, a, depth, 8, 0x80);
+        else if (step == 8) gather_piece(w, &p, padding, a, depth, 8, 0);
+        else if (flips) gather_piece(w, &p, padding, a, depth, 16, 0x80);
+        else gather_piece(w, &p, padding, a, depth, 16, 0);
         done += round_up(p.bytes, 8);
     }
-    if (used < depth)
+    if (used < depth)  // by half a step of 16
         for (ptrdiff_t row = 0; row < w->rows; row += TILE_ROWS)
-            memset(a + row * depth + used * TILE_ROWS, 0, 8 * TILE_ROWS);
+            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+                memset(place(a + row * depth, used, 16) + 16 * r, 0, 8);
 }

@@ -52,6 +52,11 @@ INLINE int signed_zero_point(const struct job *job) {
     return job->x_zero_point - sign_flip(job->x_element);
 }
 
+// zw, for weights that have been made signed like x.
+INLINE int weight_zero_point(const struct job *job, ptrdiff_t channel) {
+    return job->filter.zero_points[channel] - sign_flip(job->filter.element);
+}
+
 INLINE ptrdiff_t taps_of(const struct job *job) {
     return job->depth.kernel * job->height.kernel * job->width.kernel;
 }

@@ -23,6 +23,9 @@
 // where GCC would otherwise spend an addition on each address.
 #define OPAQUE(pointer) __asm__("" : "+r"(pointer))
 
+// Has two vectors ready at once, so that their loads or stores become one LDP or STP.
+#define TOGETHER(first, second) __asm__("" : "+w"(first), "+w"(second))
+
 // Loads `count` vectors, 2 to 4, with one instruction, and moves the pointer past them.
 #define TAKE(suffix, count, pointer)                            \
     ({                                                          \
@@ -31,6 +34,13 @@
         OPAQUE(pointer);                                        \
         taken;                                                  \
     })
+
+// Loads a vector and moves the pointer on by any step, with one instruction. GCC takes two.
+INLINE uint8x16_t take_strided(const uint8_t **from, ptrdiff_t step) {
+    uint8x16_t bytes;
+    __asm__("ld1 {%0.16b}, [%1], %2" : "=w"(bytes), "+r"(*from) : "r"(step) : "memory");
+    return bytes;
+}
 
 // Sums travel from the kernels to the tail in rows of this many, four vectors.
 enum { BLOCK = 16, CACHE_LINE = 64 };
@@ -55,6 +65,13 @@ INLINE int32x4_t high_halves(int32x4_t a, int32x4_t b) {
     return (int32x4_t)vzip2q_s64((int64x2_t)a, (int64x2_t)b);
 }
 
+INLINE void transpose_words(int32x4_t v[4]) {
+    const int32x4_t even[2] = {vtrn1q_s32(v[0], v[1]), vtrn1q_s32(v[2], v[3])};
+    const int32x4_t odd[2] = {vtrn2q_s32(v[0], v[1]), vtrn2q_s32(v[2], v[3])};
+    v[0] = low_halves(even[0], even[1]), v[1] = low_halves(odd[0], odd[1]);
+    v[2] = high_halves(even[0], even[1]), v[3] = high_halves(odd[0], odd[1]);
+}
+
 // Four rows of bytes as four vectors of four columns each: 4 bytes for a column, as SDOT takes.
 INLINE void interleave_bytes(int8x16_t columns[4], const int8x16_t rows[4]) {
     const int16x8_t low[2] = {(int16x8_t)vzip1q_s8(rows[0], rows[1]),
@@ -65,4 +82,16 @@ INLINE void interleave_bytes(int8x16_t columns[4], const int8x16_t rows[4]) {
     columns[1] = (int8x16_t)vzip2q_s16(low[0], low[1]);
     columns[2] = (int8x16_t)vzip1q_s16(high[0], high[1]);
     columns[3] = (int8x16_t)vzip2q_s16(high[0], high[1]);
+}
+
+// Transposes 16 by 16 bytes.
+INLINE void transpose_bytes(int8x16_t v[16]) {
+    int8x16_t quarters[4][4];
+    UNROLLED for (int i = 0; i < 4; i++) interleave_bytes(quarters[i], v + 4 * i);
+    UNROLLED for (int q = 0; q < 4; q++) {
+        int32x4_t words[4];
+        UNROLLED for (int i = 0; i < 4; i++) words[i] = (int32x4_t)quarters[i][q];
+        transpose_words(words);
+        UNROLLED for (int i = 0; i < 4; i++) v[4 * q + i] = (int8x16_t)words[i];
+    }
 }

@@ -130,8 +130,8 @@ static void transform_batch(const struct call *call, ptrdiff_t group, const stru
     }
 
 // One position of all tiles. `m` is [tile][position][16 outputs].
-static void multiply_mk8(const int16_t *u, const int16_t *v, ptrdiff_t inputs, ptrdiff_t tiles,
-                         int32_t *m) {
+OUTLINE void multiply_mk8(const int16_t *u, const int16_t *v, ptrdiff_t inputs, ptrdiff_t tiles,
+                          int32_t *m) {
     for (; tiles > 0; tiles -= GROUP_TILES) {
         int32x4_t acc[GROUP_TILES][4] = {0};
         const int16_t *weights = u, *end = v + GROUP_TILES * inputs;
@@ -154,8 +154,8 @@ static void multiply_mk8(const int16_t *u, const int16_t *v, ptrdiff_t inputs, p
     }
 
 // The same in floats, which sum `exact_inputs` at a time.
-static void multiply_mk4(const float *u, const float *v, ptrdiff_t inputs, ptrdiff_t exact_inputs,
-                         ptrdiff_t tiles, int32_t *m) {
+OUTLINE void multiply_mk4(const float *u, const float *v, ptrdiff_t inputs, ptrdiff_t exact_inputs,
+                          ptrdiff_t tiles, int32_t *m) {
     for (; tiles > 0; tiles -= GROUP_TILES, m += GROUP_TILES * TILE_SUMS) {
         const float *weights = u;
         for (ptrdiff_t done = 0; done < inputs; done += exact_inputs) {

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
 
 from . import library
-from .geometry import has_plain_weights
 from .method import NCHW, ConvolutionMethod, square_window_objections
 
 
 class Direct(ConvolutionMethod):
     method = "DIRECT"
-    priority = 66
+    priority = 62  # For channels-last data, igemm is quicker than a relayout and this.
     _technique, _arithmetic = "direct", "smlal"
 
     def __init__(self, stride: int) -> None:
@@ -48,17 +47,10 @@ class Direct(ConvolutionMethod):
 
 
 class DotDirect(Direct):
-    priority = 67
+    priority = 63
     _technique, _arithmetic = "dot_direct", "sdot"
 
     def unavailable(self) -> str | None:
         if (reason := super().unavailable()) or library.has_dotprod():
             return reason
         return "needs a CPU with the dotprod extension (SDOT); this one has none"
-
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
-        yield from super().objections(problem, context)
-        if not has_plain_weights(problem):
-            skewed = " with a zero point" * problem.w.dtype.has_zero_point
-            yield f"needs signed weights with zero point 0; got {problem.w.dtype.name}{skewed}"

@@ -49,8 +49,12 @@ def tail_fields(problem: Fused, job: Job, layout: Layout, one_channel: bool = Fa
     }
 
 
+def _stored_as(operand: Operand) -> str:
+    return operand.dtype.name.removeprefix("q")
+
+
 def _is_vector(operand: Operand | None, dtype: str) -> bool:
-    return bool(operand and operand.rank == 1 and operand.dtype.name.removeprefix("q") == dtype)
+    return bool(operand and operand.rank == 1 and _stored_as(operand) == dtype)
 
 
 def _lies_like_out(operand: Operand, problem: Fused, layout: Layout) -> bool:
@@ -71,14 +75,14 @@ def _in_registers(problem: Fused, job: Job, layout: Layout) -> Fields:
     """The fields for the quickest finish that serves, or none for FINISH_GENERAL."""
     lib, out, bias, z = job.library.lib, problem.out.dtype, problem.bias, problem.z
     steps = problem.post_ops
-    hardswish = bool(steps) and steps[0].name == "hardswish"
+    hardswish = problem.is_integer and bool(steps) and steps[0].name == "hardswish"
     clips = steps[hardswish:]
+    residuals = ("int8", "uint8") if problem.is_integer else ("float32",)
     if (
-        not problem.is_integer
-        or out.bits == 16
+        (out.bits == 16 if problem.is_integer else out.name != "float32")
         or any(step.name != "clip" for step in clips)
         or (bias and not (_is_vector(bias, "float32") and bias.strides is None))
-        or (z and not (z.dtype.bits == 8 and _lies_like_out(z, problem, layout)))
+        or (z and not (_stored_as(z) in residuals and _lies_like_out(z, problem, layout)))
     ):
         return {}
     if problem.is_raw:
@@ -87,7 +91,9 @@ def _in_registers(problem: Fused, job: Job, layout: Layout) -> Fields:
     with np.errstate(all="ignore"):
         lowest, highest = clip_bounds(clips, out)
         scales = np.append(problem.sum_scales, z.dtype.scale if z else 1) / out.scale
-    if out.is_float or bias or hardswish or scales.max() > _SAFE_SCALE:
+    if not problem.is_integer:
+        finish = lib.FINISH_FLOAT
+    elif out.is_float or bias or hardswish or scales.max() > _SAFE_SCALE:
         finish = lib.FINISH_FLEXIBLE
     elif z or np.ptp(np.rint([lowest, highest])) < out.highest - out.lowest:
         finish = lib.FINISH_CLAMP

@@ -11,6 +11,11 @@ from plugdnn_arm import method
 SOAK = int(os.environ.get("PLUGDNN_ARM_SOAK", "1"))
 
 
+def skip_if_unavailable(algo):
+    if reason := next(a.unavailable for a in dnn.algos() if a.name == algo.partition(":")[0]):
+        pytest.skip(reason)
+
+
 @pytest.fixture(autouse=True)
 def threads_for_small_problems(monkeypatch):
     monkeypatch.setattr(method, "_GRAIN", 0)
@@ -21,9 +26,7 @@ def conforms(request):
     """Holds an algorithm to the reference, with guard pages. Each CPU draws other cases."""
 
     def check(algo, cases, threads=3, **domain):
-        name = algo.partition(":")[0]
-        if reason := next(a.unavailable for a in dnn.algos() if a.name == name):
-            pytest.skip(reason)
+        skip_if_unavailable(algo)
         seed = zlib.crc32(f"{request.node.name} {os.environ.get('QEMU_CPU')} {SOAK}".encode())
         options = {"threads": threads}
         return testing.check(
@@ -31,3 +34,25 @@ def conforms(request):
         )
 
     return check
+
+
+@pytest.fixture
+def holds():
+    """Holds all of an algorithm's variants to the reference on one case, with guard pages."""
+
+    def check(algo, case):
+        skip_if_unavailable(algo)
+        testing.check_case(algo, case, guard_pages=True, options={"threads": 3})
+
+    return check
+
+
+@pytest.fixture
+def labels_of():
+    """Every variant that an algorithm offers for a convolution, as `algo=` takes it."""
+
+    def labels(algo, *operands, **arguments):
+        skip_if_unavailable(algo)
+        return dnn.conv.explain(*operands, **arguments, algo=algo).ranking[0].variants
+
+    return labels

@@ -1,0 +1,91 @@
+"""What each CPU offers, and what it picks unasked."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from plugdnn_arm import library
+
+KNOWN_CPUS = {"cortex-a53": (False, False), "neoverse-n1": (True, False), "max": (True, True)}
+
+
+def best_arithmetic():
+    return "smmla" if library.has_i8mm() else "sdot" if library.has_dotprod() else "smlal"
+
+
+def plan(ins, outs, size, layout, **arguments):
+    x = dnn.Spec((1, ins, 16, 16), dnn.quint8(0.1, 7), layout)
+    w = np.ones((outs, ins // arguments.get("groups", 1), size, size), np.int8)
+    w = dnn.Tensor(w, dtype=dnn.qint8(0.1))
+    return dnn.conv.plan(x, w, padding="same", out_dtype=dnn.quint8(1), **arguments)
+
+
+@pytest.mark.skipif(os.environ.get("QEMU_CPU") not in KNOWN_CPUS, reason="needs a known QEMU_CPU")
+def test_the_cpu_is_recognised():
+    assert (library.has_dotprod(), library.has_i8mm()) == KNOWN_CPUS[os.environ["QEMU_CPU"]]
+
+
+def test_only_what_needs_dotprod_can_be_unavailable():
+    reasons = {a.name: a.unavailable for a in dnn.algos() if a.plugin == "arm" and a.unavailable}
+    needing = [] if library.has_dotprod() else [f"arm.conv.dot_direct_s{s}" for s in (1, 2)]
+    assert sorted(reasons) == needing
+    assert all("dotprod" in reason for reason in reasons.values())
+
+
+@pytest.mark.parametrize(
+    ("algo", "layout", "is_there"),
+    [
+        ("arm.conv.igemm:smmla", "NHWC", library.has_i8mm),
+        ("arm.conv.igemm:sdot", "NHWC", library.has_dotprod),
+        ("arm.conv.depthwise:sdot", "NHWC", library.has_dotprod),
+        ("arm.conv.dot_direct_s1:small_group", "NCHW", library.has_dotprod),
+    ],
+)
+def test_naming_a_missing_instruction_is_an_error(algo, layout, is_there):
+    if is_there():
+        assert plan(8, 8, 3, layout, groups=8, algo=algo).algo == algo
+    else:
+        with pytest.raises(dnn.NoAlgorithmError, match=r"it offers|dotprod"):
+            plan(8, 8, 3, layout, groups=8, algo=algo)
+
+
+def test_channels_last_layers_need_no_wrapper():
+    igemm = f"arm.conv.igemm:{best_arithmetic()}"
+    assert plan(3, 32, 3, "NHWC", stride=2).steps == [igemm]
+    assert plan(64, 32, 1, "NHWC").steps == [igemm]
+    assert plan(32, 32, 3, "NHWC", groups=32).algo.startswith("arm.conv.depthwise:")
+    dense = plan(32, 32, 3, "NHWC").algo
+    assert dense.startswith(igemm if library.has_dotprod() else "arm.conv.winograd_f23:")
+
+
+def test_other_layouts_get_their_own_kernels():
+    direct = "dot_direct" if library.has_dotprod() else "direct"
+    assert plan(3, 16, 5, "NCHW").algo.startswith(f"arm.conv.{direct}_s1:")
+    assert plan(8, 8, 3, "NCHW44", groups=8, stride=2).algo == "arm.conv.chanwise_s2_nchw44"
+
+
+def test_many_channels_are_worth_a_relayout_but_direct_still_takes_them():
+    assert f"arm.conv.igemm:{best_arithmetic()}" in plan(64, 64, 5, "NCHW").steps
+    assert plan(64, 64, 5, "NCHW", algo="arm.conv.direct_s1").algo.startswith("arm.conv.direct")
+
+
+@pytest.mark.parametrize(("threads", "variant"), [(4, "large_group"), (5, "small_group")])
+def test_direct_shares_out_groups_if_there_are_enough(threads, variant):
+    chosen = plan(8, 8, 3, "NCHW", groups=4, threads=threads, algo="arm.conv.direct_s1")
+    assert chosen.algo == f"arm.conv.direct_s1:{variant}"
+
+
+def test_a_planned_igemm_needs_no_workspace():
+    assert plan(16, 16, 3, "NHWC", workspace_limit=0).algo.startswith("arm.conv.igemm")
+
+
+def test_one_plan_serves_many_threads():
+    planned = plan(24, 24, 3, "NHWC", groups=24, threads=2)
+    levels = np.random.default_rng(0).integers(0, 256, (8, 1, 16, 16, 24), np.uint8)
+    inputs = [dnn.Tensor(each, "NHWC", dnn.quint8(0.1, 7)) for each in levels]
+    with ThreadPoolExecutor(4) as pool:
+        together = [y.array for y in pool.map(planned, inputs)]
+    np.testing.assert_array_equal(together, [planned(x).array for x in inputs])
