@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from plugdnn.errors import ArgumentError
 from plugdnn.tensors.dtypes import DType, Values
 from plugdnn.tensors.operand import Operand
 
@@ -151,6 +152,12 @@ def batched(operand: Operand) -> Operand:
 def named(**operands: Operand | None) -> tuple[tuple[str, Operand], ...]:
     """A Problem's inputs or outputs, less those that are absent."""
     return tuple((name, operand) for name, operand in operands.items() if operand is not None)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise ArgumentError(f"{name} must be True or False; got {value!r}.")
+    return bool(value)
 
 
 def by(sizes: Iterable[int]) -> str:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from plugdnn.errors import ShapeError
-from plugdnn.operators.base import Operator, Problem, batched, by, named
+from plugdnn.operators.base import Operator, Problem, batched, by, flag, named
 from plugdnn.operators.fused import (
     Fused,
     FusedOperator,
@@ -122,7 +122,7 @@ def _unpadded(w: Sizes, stride: Any, dilation: Any, groups: Any, flip: Any) -> W
         padding=((0, 0),) * rank,
         dilation=per_axis("dilation", dilation, rank, 1),
         groups=whole("groups", groups, 1),
-        flip=bool(flip),
+        flip=flag("flip", flip),
     )
     if w[0] % window.groups:
         raise ShapeError(
@@ -320,7 +320,7 @@ def gradient_like(template: Any, first: Operand, name: str) -> Operand:
 
 
 def weight_gradients(dw: Operand, with_bias: bool) -> tuple[tuple[str, Operand], ...]:
-    return named(out=dw, dbias=dw.like(dw.shape[:1]) if with_bias else None)
+    return named(out=dw, dbias=dw.like(dw.shape[:1]) if flag("with_bias", with_bias) else None)
 
 
 def unblocked(x: Operand) -> Operand:

@@ -12,15 +12,11 @@ from numbers import Integral
 from typing import Any
 
 from plugdnn.errors import ArgumentError
+from plugdnn.operators.base import flag
 
 MAX_THREADS = 1024
-_CHOICES = {
-    "strategy": ("heuristic", "profile"),
-    "accumulation": ("strict", "relaxed"),
-    "reproducible": (True, False),
-    "exact": (True, False),
-    "allow_tf32": (True, False),
-}
+_CHOICES = {"strategy": ("heuristic", "profile"), "accumulation": ("strict", "relaxed")}
+_FLAGS = ("reproducible", "exact", "allow_tf32")
 _RANGES = {"workspace_limit": (0, 1 << 62), "threads": (1, MAX_THREADS)}
 
 
@@ -62,11 +58,12 @@ def options(**changes: Any) -> Iterator[Options]:
 
 
 def _checked(name: str, value: Any) -> Any:
+    if name in _FLAGS:
+        return flag(name, value)
     if name in _CHOICES:
-        value = value.strip().lower() if isinstance(value, str) else value
-        if value not in _CHOICES[name]:
+        if not isinstance(value, str) or value.strip().lower() not in _CHOICES[name]:
             raise ArgumentError(f"{name} must be one of {_CHOICES[name]}; got {value!r}.")
-        return value if isinstance(value, str) else bool(value)
+        return value.strip().lower()
     if name in _RANGES:
         if value is None:
             return getattr(Options(), name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -43,13 +44,14 @@ class Request:
         return self.operator.inputs[0]
 
     def without_tensors(self) -> Request:
+        """To keep: it shares nothing that the caller might change or want freed."""
         parameters = {n: value for n, value in self.parameters.items() if n not in self.tensors}
         if parameters.get("post_ops") is not None:
             parameters["post_ops"] = [
                 Binary(item.name, None) if isinstance(item, Binary) else item
                 for item in parameters["post_ops"]
             ]
-        return replace(self, parameters=parameters, tensors={})
+        return replace(self, parameters=deepcopy(parameters), tensors={})
 
     def operands(self, tensors: Mapping[str, Any]) -> dict[str, Operand]:
         """Checked descriptions of tensors for this call."""

@@ -78,6 +78,8 @@ class Layout(str):
 
     def lettered(self, for_weights: bool) -> Layout:
         """The same layout, spelt with O and I or with N and C."""
+        if self.for_weights == (for_weights or self.grouped):
+            return self
         return Layout(self.order, self.blocks, self.grouped, for_weights or self.grouped)
 
     def block(self, axis: int) -> int:

@@ -312,15 +312,16 @@ class Jax(Library):
         self.finish, self.claim = self._adopt, self._refuse_writing
 
     def facts(self, array: Any) -> ArrayFacts:
-        if isinstance(array, self.jax.core.Tracer) or len(array.devices()) != 1:
+        is_traced = isinstance(array, self.jax.core.Tracer)
+        if not is_traced and array.is_deleted():
+            raise DeviceError("the JAX array was deleted or donated. Pass one that is alive.")
+        if is_traced or len(array.devices()) != 1:
             raise DeviceError(
                 "the JAX array is traced or sharded. Call plugdnn outside jit, grad and vmap, "
                 "on an array that lies on one device."
             )
         (device,) = array.devices()
         name = f"cuda:{device.local_hardware_id}" if device.platform == "gpu" else device.platform
-        if array.is_deleted():
-            raise DeviceError("the JAX array was deleted or donated. Pass one that is alive.")
         order = array.format.layout.major_to_minor  # row-major, unless the user chose otherwise
         dense = dense_strides([array.shape[axis] for axis in order], array.dtype.itemsize)
         strides = tuple(dense[order.index(axis)] for axis in range(array.ndim))

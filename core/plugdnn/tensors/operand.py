@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from plugdnn.tensors.dtypes import DType
-from plugdnn.tensors.layouts import Digit, Layout
+from plugdnn.tensors.layouts import Digit, Layout, as_layout
 
 ALIGNMENT = 16
 
@@ -95,10 +95,10 @@ class Operand:
     def is_element_aligned(self) -> bool:
         return math.gcd(self.alignment, *self.array_strides) % self.itemsize == 0
 
-    def dense(self, layout: Layout | None = None) -> Operand:
+    def dense(self, layout: str | None = None) -> Operand:
         """The same tensor in fresh memory, in its own layout or another."""
-        layout = self.layout if layout is None else layout.lettered(self.layout.for_weights)
-        return replace(self, layout=layout, strides=None, alignment=ALIGNMENT)
+        chosen = self.layout if layout is None else self._spelt_alike(layout)
+        return replace(self, layout=chosen, strides=None, alignment=ALIGNMENT)
 
     def like(self, shape: tuple[int, ...], dtype: DType | None = None) -> Operand:
         """A fresh tensor in this one's memory order, or in logical order if its rank differs."""
@@ -120,9 +120,9 @@ class Operand:
         layout = Layout.logical(len(shape)).lettered(self.layout.for_weights)
         return replace(self, shape=shape, layout=layout).with_strides(strides).in_memory_order()
 
-    def relabelled(self, layout: Layout) -> Operand | None:
+    def relabelled(self, layout: str) -> Operand | None:
         """The same memory described in another layout, or None if no strides can do that."""
-        layout = layout.lettered(self.layout.for_weights)
+        layout = self._spelt_alike(layout)
         if layout == self.layout:
             return self
         other = replace(self, layout=layout, strides=None)
@@ -131,7 +131,7 @@ class Operand:
         comparable = self.dtype.bits >= 8 and self.layout.grouped == layout.grouped
         return other if comparable and other._addressing() == self._addressing() else None
 
-    def is_dense_in(self, layout: Layout) -> bool:
+    def is_dense_in(self, layout: str) -> bool:
         """Whether its bytes lie as that layout would have them, whatever it is called."""
         relabelled = self.relabelled(layout)
         return relabelled is not None and relabelled.strides is None
@@ -179,6 +179,9 @@ class Operand:
             alignment=math.gcd(self.alignment, offset),
         )
         return part.with_strides(self.array_strides), offset
+
+    def _spelt_alike(self, layout: str) -> Layout:
+        return as_layout(layout, self.rank).lettered(self.layout.for_weights)
 
     def _addressing(self) -> list[tuple[int, int, int, int]]:
         """Each axis's (axis, step, extent, stride) runs, merged: equal for equal memory."""

@@ -1,0 +1,37 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from plugdnn import builtin
+from plugdnn.backend import hookimpl
+from plugdnn.planning import function, planner, registry
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def normal(rng):
+    return lambda *shape, dtype=np.float32: rng.standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture
+def install(monkeypatch, cache_dir):
+    """Leaves only the built-in plugin, and gives a function that adds one with these algorithms."""
+    registry.registry()
+    fresh = registry.Registry()
+    fresh.load("builtin", "1", lambda: builtin)
+    monkeypatch.setattr(registry, "_registry", fresh)
+    monkeypatch.setattr(function, "_calls", {})
+    monkeypatch.setattr(planner, "_warned", set())
+
+    def add(*algorithms, name="toy", version="1"):
+        plugin = SimpleNamespace(plugdnn_algos=hookimpl(lambda: algorithms))
+        fresh.load(name, version, lambda: plugin)
+        assert fresh.plugins[-1].error is None
+        return algorithms[0]
+
+    return add

@@ -1,0 +1,173 @@
+"""Which algorithm runs, and the account that is given of it."""
+
+import threading
+import warnings
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from core.toys import CHANNELS_LAST, Toy, assert_same, channels_last
+
+X, W = np.ones((2, 4, 5, 5), np.float32), np.ones((6, 4, 3, 3), np.float32)
+X8, W8 = X.astype(np.int8), W.astype(np.int8)
+REFERENCE = "reference.conv.numpy"
+
+
+def chosen(x=X, w=W, **options):
+    return dnn.conv.plan(x, w, **options).algo
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_priority_decides_and_then_the_name(install, order):
+    toys = [Toy("toy.conv.b", priority=60), Toy("toy.conv.a", priority=60), Toy("toy.conv.0")]
+    for toy in toys[::order]:
+        install(toy, name=toy.name)
+    assert chosen() == "toy.conv.a"
+    names = [record.name for record in dnn.conv.algos(X, W)]
+    assert names == ["toy.conv.a", "toy.conv.b", "toy.conv.0", REFERENCE]
+
+
+def test_explain_gives_the_ranking_and_every_objection(install):
+    install(
+        Toy("toy.conv.tiles", delays={"small": 0, "large": 0}, scratch=32),
+        Toy(
+            "toy.conv.picky",
+            CHANNELS_LAST,
+            lambda conv: f"needs 8 channels; got {conv.in_channels}",
+        ),
+        Toy("toy.conv.absent", unavailable=lambda: "needs a quantum computer"),
+        Toy("toy.conv.elsewhere", device="tpu"),
+    )
+    explanation = dnn.conv.explain(X, W)
+    best = explanation.ranking[0]
+    assert (best.algo, best.workspace_bytes) == ("toy.conv.tiles:small", 64)
+    assert best.variants == ("toy.conv.tiles:small", "toy.conv.tiles:large")
+    listed = {candidate.info.name for candidate in explanation.ranking} | set(
+        explanation.objections
+    )
+    assert listed == {record.name for record in dnn.algos() if record.operator == "conv"}
+    for sentence in (
+        "1. toy.conv.tiles:small",
+        "toy.conv.picky: needs 8 channels; got 4; needs x dense in NHWC; got NCHW",
+        "toy.conv.absent: needs a quantum computer",
+        "toy.conv.elsewhere: runs on tpu; the data is on cpu",
+    ):
+        assert sentence in explanation
+
+
+def test_records(install):
+    install(Toy(summary="A toy", exact=False, unavailable=lambda: "no such CPU"))
+    (record,) = [record for record in dnn.algos() if record.plugin == "toy"]
+    assert vars(record) == {
+        "name": "toy.conv.plain", "operator": "conv", "plugin": "toy", "summary": "A toy",
+        "reproducible": True, "exact": False, "unavailable": "no such CPU",
+    }  # fmt: skip
+
+
+def test_a_named_algorithm_runs_or_its_objections_are_raised(install):
+    install(Toy(delays={"a": 0, "b": 0}), Toy("toy.conv.last", CHANNELS_LAST, priority=40))
+    assert chosen(algo="reference.*") == REFERENCE
+    assert chosen(algo=" TOY.conv.pl*:b ") == "toy.conv.plain:b"
+    with pytest.raises(dnn.NoAlgorithmError, match="no variant 'c' here; it offers a, b"):
+        chosen(algo="toy.conv.plain:c")
+    with pytest.raises(dnn.NoAlgorithmError, match="needs x dense in NHWC") as raised:
+        chosen(algo="toy.conv.last")
+    wrapped = "generic.conv.relayout:toy.conv.last"
+    assert f"algo={wrapped!r}" in str(raised.value) and chosen(algo=wrapped) == wrapped
+
+
+def test_a_plans_algo_selects_the_same_kernel_again(install):
+    install(Toy(form=CHANNELS_LAST, delays={"a": 0, "b": 0}))
+    for algo in (None, "generic.conv.relayout:toy.conv.plain:b"):
+        plan = dnn.conv.plan(X, W, algo=algo)
+        assert f"toy.conv.plain:{'b' if algo else 'a'}" in plan.steps
+        assert dnn.conv.plan(X, W, algo=plan.algo).steps == plan.steps
+
+
+def test_an_inexact_algorithm_must_be_admitted_for_integers(install):
+    name = install(Toy(exact=False)).name
+    assert chosen() == name
+    assert chosen(X8, W8) == REFERENCE
+    assert chosen(X8, W8, exact=False) == chosen(X8, W8, algo=name) == name
+    with pytest.raises(dnn.NoAlgorithmError, match="exact=False"):
+        chosen(X8, W8, algo="toy.*")
+
+
+def test_an_irreproducible_algorithm_must_be_admitted(install):
+    name = install(Toy(reproducible=False)).name
+    assert (chosen(), chosen(reproducible=False)) == (REFERENCE, name)
+
+
+def test_the_workspace_limit_counts_wrappers_and_their_children(install):
+    install(Toy(form=CHANNELS_LAST, scratch=500))
+    needed = dnn.conv.plan(X, W).workspace_bytes
+    assert needed >= X.nbytes + 2 * 6 * 3 * 3 * 4 + 1000
+    assert "toy.conv.plain" in dnn.conv.plan(X, W, workspace_limit=needed).steps
+    assert chosen(workspace_limit=needed - 1) == REFERENCE
+    objections = dnn.conv.explain(
+        channels_last(X), channels_last(W), workspace_limit=999
+    ).objections
+    assert objections["toy.conv.plain"] == [
+        "needs 1000 bytes of workspace; workspace_limit leaves 999"
+    ]
+
+
+def test_options_for_a_block(install):
+    toy, elsewhere = install(Toy()), []
+    with dnn.options(algo="reference.*"):
+        with dnn.options(threads=3) as inner:
+            assert (inner.algo, inner.threads) == ("reference.*", 3)
+        assert (chosen(), chosen(algo=None)) == (REFERENCE, toy.name)
+        dnn.conv(X, W)
+        thread = threading.Thread(target=lambda: elsewhere.append(chosen()))
+        thread.start(), thread.join()
+    assert toy.launches == 0 and elsewhere == [toy.name]
+    dnn.conv(X, W)
+    assert toy.launches == 1
+
+
+def test_threads_come_from_the_keyword_then_the_environment(install, monkeypatch):
+    toy = install(Toy())
+
+    def threads(**options):
+        chosen(**options)
+        return toy.built[-1].context.options.threads
+
+    monkeypatch.delenv("PLUGDNN_NUM_THREADS", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 2, 4})
+    assert threads() == 3
+    monkeypatch.setenv("OMP_NUM_THREADS", "5,2")
+    assert threads() == 5
+    monkeypatch.setenv("PLUGDNN_NUM_THREADS", " 7 ")
+    assert (threads(), threads(threads=2)) == (7, 2)
+    monkeypatch.setenv("PLUGDNN_NUM_THREADS", "many")
+    with pytest.raises(dnn.ArgumentError, match=r"PLUGDNN_NUM_THREADS.*'many'"):
+        threads()
+
+
+def test_the_reference_says_once_why_it_runs_a_large_problem(install):
+    install(Toy(objects=lambda problem: "needs a full moon"))
+    x, w = np.ones((1, 32, 40, 40), np.float32), np.ones((32, 32, 3, 3), np.float32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        chosen(), chosen(x, w, algo="reference.*")
+        assert not caught
+        dnn.conv(x, w), dnn.conv(x, w, padding=1)
+    (warning,) = caught
+    assert warning.category is dnn.PerformanceWarning and warning.filename == __file__
+    assert "toy.conv.plain needs a full moon" in str(warning.message)
+
+
+def test_a_plain_call_is_planned_once_and_reads_its_weights_anew(install):
+    toy, w = install(Toy()), W.copy()
+    first = dnn.conv(X, w)
+    w *= 2
+    assert_same(dnn.conv(X.copy(), w), 2 * first)
+    assert (len(toy.built), len(toy.bound), toy.launches) == (1, 1, 2)
+
+
+def test_plain_calls_that_differ_only_in_an_arrays_values(install):
+    for stride in (1, 2):
+        assert dnn.conv(X, W, stride=np.array([stride])).shape[2] == 4 - stride
