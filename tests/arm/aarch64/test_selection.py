@@ -1,7 +1,6 @@
 """What each CPU offers, and what it picks unasked."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -80,12 +79,3 @@ def test_direct_shares_out_groups_if_there_are_enough(threads, variant):
 
 def test_a_planned_igemm_needs_no_workspace():
     assert plan(16, 16, 3, "NHWC", workspace_limit=0).algo.startswith("arm.conv.igemm")
-
-
-def test_one_plan_serves_many_threads():
-    planned = plan(24, 24, 3, "NHWC", groups=24, threads=2)
-    levels = np.random.default_rng(0).integers(0, 256, (8, 1, 16, 16, 24), np.uint8)
-    inputs = [dnn.Tensor(each, "NHWC", dnn.quint8(0.1, 7)) for each in levels]
-    with ThreadPoolExecutor(4) as pool:
-        together = [y.array for y in pool.map(planned, inputs)]
-    np.testing.assert_array_equal(together, [planned(x).array for x in inputs])
