@@ -1,5 +1,6 @@
 """Which algorithm runs, and the account that is given of it."""
 
+import random
 import threading
 import warnings
 
@@ -54,6 +55,39 @@ def test_explain_gives_the_ranking_and_every_objection(install):
         "toy.conv.elsewhere: runs on tpu; the data is on cpu",
     ):
         assert sentence in explanation
+
+
+def test_an_algorithm_that_cannot_win_is_asked_nothing_costly(install):
+    def costly(problem, context):
+        raise AssertionError("asked for its variants")
+
+    install(
+        Toy("toy.conv.top", priority=90, objects=lambda problem: "never"),
+        Toy("toy.conv.modest", priority=80, rank=lambda problem, context: 30, variants=costly),
+        Toy("toy.conv.last", CHANNELS_LAST, priority=60),
+        Toy("toy.conv.vendor", priority=54, variants=costly),
+        Toy("toy.conv.vendor_last", CHANNELS_LAST, priority=59, variants=costly),
+    )
+    assert chosen(activation="relu") == "generic.conv.relayout:toy.conv.last"
+    assert chosen(dnn.Spec(X.shape, "float32"), dnn.Spec(W.shape, "float32")) == "toy.conv.last"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_plan_runs_what_explain_ranks_first(install, seed):
+    pick = random.Random(seed).choice
+    objections = [
+        None,
+        lambda conv: conv.post_ops and "no tail",
+        lambda conv: conv.window.groups > 1 and "no groups",
+        lambda conv: conv.x.dtype != "float32" and "only float32",
+    ]
+    for index in range(4):
+        form, priority = pick([None, CHANNELS_LAST]), pick([20, 45, 50, 55, 60, 70])
+        toy = Toy(f"toy.conv.{index}", form, pick(objections), priority=priority)
+        install(toy, name=toy.name)
+    call = {"x": X.astype("f2"), "w": W[:, :2].astype("f2"), "groups": 2, "activation": "relu"}
+    best, plan = dnn.conv.explain(**call).ranking[0], dnn.conv.plan(**call)
+    assert best.algo == plan.algo and set(plan.steps) <= set(best.steps)
 
 
 def test_records(install):

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
+from typing import NamedTuple
 
 from plugdnn.errors import DeviceError, PerformanceWarning
 from plugdnn.operators.base import Problem
 from plugdnn.operators.elementwise import conversion
 from plugdnn.planning.device import Buffer
 from plugdnn.planning.request import Request
-from plugdnn.planning.selection import Choice, Selector, general_objections
+from plugdnn.planning.search import Search, best_of, outcome
+from plugdnn.planning.selection import Choice, Query, Selector, general_objections
 from plugdnn.planning.steps import Step, run_once
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.libraries import active_libraries
@@ -48,7 +50,7 @@ def _best_layouts(
     selector, context = Selector(request.context), request.context
     start = selector.query(nonempty(request.problem(operands)))
     out_is_free = request.first in free and "out" not in operands and request.out_layout is None
-    best, best_rank = (request, operands), -float("inf")
+    proposals: dict[Query, tuple[Request, dict[str, Operand]]] = {}
     for algorithm in selector.candidates(start):
         if any(general_objections(algorithm, start.problem, context)):
             continue
@@ -60,9 +62,19 @@ def _best_layouts(
         }
         proposed = replace(request, out_layout=wanted.get("out")) if out_is_free else request
         query = selector.query(nonempty(proposed.problem(operands | fits)))
-        if (choice := selector.decide_by_rank(query)) and choice.rank > best_rank:
-            best, best_rank = (proposed, operands | fits), choice.rank
-    return best
+        proposals.setdefault(query, (proposed, operands | fits))
+
+    def judged(query: Query) -> Search[_Verdict | None]:
+        choice = yield from selector.ranking(query)
+        return _Verdict(choice.rank, query) if choice else None
+
+    best = outcome(best_of(map(judged, proposals)))
+    return proposals[best.query] if best else (request, operands)
+
+
+class _Verdict(NamedTuple):
+    rank: float
+    query: Query
 
 
 def nonempty(problem: Problem) -> Problem:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 from plugdnn.errors import NoAlgorithmError
@@ -13,6 +14,7 @@ from plugdnn.planning import fitting
 from plugdnn.planning.algorithm import Algorithm, Context, Stage, Wrapper
 from plugdnn.planning.cache import TuningCache
 from plugdnn.planning.registry import registry
+from plugdnn.planning.search import Search, best_of, lowered, outcome
 
 
 class Query(NamedTuple):
@@ -108,31 +110,60 @@ class Selector:
         raise NoAlgorithmError(self._refusal(query))
 
     def choose(self, query: Query) -> Choice | None:
-        if query not in self._chosen:
-            self._chosen[query] = self.stored(query) or self.decide(query)
-        return self._chosen[query]
+        return outcome(self._choosing(query))
 
     def stored(self, query: Query) -> Choice | None:
         label = self.cache.lookup(query)
         return self.decide_by_rank(query._replace(algo=label)) if label else None
 
-    def decide(self, query: Query) -> Choice | None:
-        return self.decide_by_rank(query)
-
     def decide_by_rank(self, query: Query) -> Choice | None:
-        best: Choice | None = None
-        kind = self.context.device.kind
-        ceiling = max(
-            a.priority for a in registry().algorithms.values() if a.device in (kind, None)
-        )
-        for algorithm in self.candidates(query):
-            most: float = algorithm.priority
-            if isinstance(algorithm, Wrapper):
-                most = ceiling - algorithm.penalty(query.problem)
-            if best is None or most > best.rank:
-                for choice in self.assess(algorithm, query).choices[:1]:
-                    best = choice if best is None or choice.rank > best.rank else best
-        return best
+        return outcome(self.ranking(query))
+
+    def deciding(self, query: Query) -> Search[Choice | None]:
+        """For a query that has no stored result."""
+        return self.ranking(query)
+
+    def _choosing(self, query: Query) -> Search[Choice | None]:
+        if query not in self._chosen:
+            self._chosen[query] = self.stored(query) or (yield from self.deciding(query))
+        return self._chosen[query]
+
+    def ranking(self, query: Query) -> Search[Choice | None]:
+        return best_of(self._trying(algorithm, query) for algorithm in self.candidates(query))
+
+    def _trying(self, algorithm: Algorithm, query: Query) -> Search[Choice | None]:
+        """The first of the choices that `assess` would give."""
+        is_wrapper = isinstance(algorithm, Wrapper)
+        yield self._most(algorithm, query.problem)
+        if self._objections(algorithm, query):
+            return None
+        query = self._as_named_by(algorithm, query)
+        if not is_wrapper:
+            yield algorithm.rank(query.problem, self.context)
+        variants, _ = self._variants(algorithm, query)
+        searches = (self._trying_variant(algorithm, variant, query) for variant in variants)
+        if is_wrapper:
+            return (yield from best_of(searches))
+        return next(filter(None, map(outcome, searches)), None)
+
+    def _trying_variant(
+        self, algorithm: Algorithm, variant: str, query: Query
+    ) -> Search[Choice | None]:
+        wrapped = registry().algorithms.get(variant)
+        if wrapped and isinstance(algorithm, Wrapper) and not isinstance(wrapped, Wrapper):
+            yield wrapped.priority - algorithm.penalty(query.problem)
+        resolved = yield from self._resolving(algorithm, variant, query)
+        return None if isinstance(resolved, str) else resolved
+
+    def _most(self, algorithm: Algorithm, problem: Problem) -> float:
+        if isinstance(algorithm, Wrapper):
+            return self._highest_priority - algorithm.penalty(problem)
+        return algorithm.priority
+
+    @cached_property
+    def _highest_priority(self) -> float:
+        kinds = self.context.device.kind, None
+        return max(a.priority for a in registry().algorithms.values() if a.device in kinds)
 
     def candidates(self, query: Query) -> list[Algorithm]:
         pattern = (query.algo or "*").partition(":")[0].strip().lower()
@@ -148,25 +179,17 @@ class Selector:
         return sorted(found, key=lambda v: -v.choices[0].rank if v.choices else float("inf"))
 
     def assess(self, algorithm: Algorithm, query: Query, every_variant: bool = False) -> Verdict:
-        problem, context = query.problem, self.context
-        objections = list(general_objections(algorithm, problem, context))
-        if objections := objections or problem_objections(algorithm, problem, context):
+        if objections := self._objections(algorithm, query):
             return Verdict(algorithm, [], objections)
-        problem = fitting.relabelled(problem, algorithm.native(problem, context))
-        variants: Iterable[str]
-        if variant := (query.algo or "").partition(":")[2].strip():
-            if objections := list(algorithm.variant_objections(problem, variant, context)):
-                return Verdict(algorithm, [], objections)
-            variants = [variant]
-        else:
-            variants = algorithm.variants(problem, context)
+        query = self._as_named_by(algorithm, query)
+        variants, objections = self._variants(algorithm, query)
         choices = []
         for variant in variants:
-            outcome = self.resolve(algorithm, variant, query._replace(problem=problem))
-            if isinstance(outcome, str):
-                objections.append(outcome)
+            resolved = self.resolve(algorithm, variant, query)
+            if isinstance(resolved, str):
+                objections.append(resolved)
                 continue
-            choices.append(outcome)
+            choices.append(resolved)
             if not every_variant and not isinstance(algorithm, Wrapper):
                 break
         if choices:
@@ -175,8 +198,26 @@ class Selector:
             algorithm, [], list(dict.fromkeys(objections))[:3] or ["has nothing to offer here"]
         )
 
+    def _objections(self, algorithm: Algorithm, query: Query) -> list[str]:
+        general = list(general_objections(algorithm, query.problem, self.context))
+        return general or problem_objections(algorithm, query.problem, self.context)
+
+    def _as_named_by(self, algorithm: Algorithm, query: Query) -> Query:
+        native = algorithm.native(query.problem, self.context)
+        return query._replace(problem=fitting.relabelled(query.problem, native))
+
+    def _variants(self, algorithm: Algorithm, query: Query) -> tuple[Iterable[str], list[str]]:
+        """Those to try, and the objections to one that was named."""
+        if not (named := (query.algo or "").partition(":")[2].strip()):
+            return algorithm.variants(query.problem, self.context), []
+        objections = list(algorithm.variant_objections(query.problem, named, self.context))
+        return [] if objections else [named], objections
+
     def resolve(self, algorithm: Algorithm, variant: str, query: Query) -> Choice | str:
         """One variant with its sub-problems chosen, or the objection to it."""
+        return outcome(self._resolving(algorithm, variant, query))
+
+    def _resolving(self, algorithm: Algorithm, variant: str, query: Query) -> Search[Choice | str]:
         problem, context, limit = query.problem, self.context, query.limit
         if isinstance(algorithm, Wrapper):
             stages = list(algorithm.distinct_stages(problem, variant, context))
@@ -188,10 +229,11 @@ class Selector:
         if not isinstance(algorithm, Wrapper):
             return Choice(algorithm, variant, problem, algorithm.rank(problem, context), own)
 
-        children, mains, deepest = {}, [], 0
+        children, mains, deepest, penalty = {}, [], 0, algorithm.penalty(problem)
         for stage in sorted(stages, key=lambda stage: not stage.main):
             left = None if limit is None else limit - own
-            child = self._child(stage, left, query.inside | {algorithm.name})
+            search = self._child(stage, left, query.inside | {algorithm.name})
+            child = (yield from lowered(search, penalty)) if stage.main else outcome(search)
             if child is None:
                 under = f" in the {left} bytes of workspace left" * (left is not None)
                 return f"found no algorithm for its {stage.problem.operator} step{under}"
@@ -199,15 +241,15 @@ class Selector:
             mains += [child] * stage.main
             deepest = max(deepest, child.workspace * (not stage.is_constant))
         main = min(mains or children.values(), key=lambda child: child.rank)
-        rank = main.rank - algorithm.penalty(problem)
+        rank = main.rank - penalty
         return Choice(algorithm, variant, problem, rank, own + deepest, children, main)
 
-    def _child(self, stage: Stage, limit: int | None, inside: frozenset[str]) -> Choice | None:
+    def _child(
+        self, stage: Stage, limit: int | None, inside: frozenset[str]
+    ) -> Search[Choice | None]:
         if stage.is_constant:
-            return self.decide_by_rank(
-                Query(at_run_time(stage.problem).form(), stage.algo, None, inside)
-            )
-        return self.choose(Query(stage.problem.form(), stage.algo, limit, inside))
+            return self.ranking(Query(at_run_time(stage.problem).form(), stage.algo, None, inside))
+        return self._choosing(Query(stage.problem.form(), stage.algo, limit, inside))
 
     def _refusal(self, query: Query) -> str:
         operator, verdicts = query.problem.operator, self.verdicts(query)

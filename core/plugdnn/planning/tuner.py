@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 from itertools import groupby
 
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.planning.algorithm import Context, Wrapper
 from plugdnn.planning.cache import tuning_file
+from plugdnn.planning.search import Search
 from plugdnn.planning.selection import Choice, Query, Selector
 from plugdnn.planning.trial import Trial
 
@@ -31,7 +33,11 @@ class Tuner(Selector):
             )
         )
 
-    def decide(self, query: Query) -> Choice | None:
+    def deciding(self, query: Query) -> Search[Choice | None]:
+        yield math.inf
+        return self._fastest(query)
+
+    def _fastest(self, query: Query) -> Choice | None:
         ranked = [c for v in self._by_rank.verdicts(query, every_variant=True) for c in v.choices]
         if not ranked:
             return None
