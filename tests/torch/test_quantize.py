@@ -73,6 +73,11 @@ class Decoder(nn.Module):
         return {"wave": self.mix(y) + gate, "more": [y, self.volume(y.unflatten(1, (1, 2, 3)))]}
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def trained(model):
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
@@ -82,12 +87,13 @@ def trained(model):
 
 
 def error(actual, expected):
-    return float((actual - expected).norm() / expected.detach().norm())
+    return ((actual - expected).norm() / expected.norm()).item()
 
 
 def left_to_pytorch(model):
     calls = (node.target for node in model.graph.graph.nodes if node.op == "call_function")
-    return {call.__name__.partition(".")[0] for call in calls} - {"sym_size", "contiguous"}
+    names = {call.__name__.partition(".")[0] for call in calls if hasattr(call, "overloadpacket")}
+    return names - {"sym_size", "_assert_scalar", "contiguous"}
 
 
 @pytest.mark.parametrize(
@@ -95,7 +101,7 @@ def left_to_pytorch(model):
     [
         (ResNet, {"adaptive_avg_pool2d", "reshape"}, 2),
         (MobileNet, {"reshape"}, 1),
-        (ConvNeXt, {"layer_norm", "permute", "add"}, 3),
+        (ConvNeXt, {"layer_norm"}, 2),
     ],
 )
 def test_networks_stay_close_and_stay_in_int8(architecture, in_float, quantisations, device):
@@ -165,10 +171,78 @@ def test_dead_channels_keep_their_bias():
     assert error(pt.quantize(model, x)(x), model(x).detach()) < 1e-5
 
 
-def test_bad_input_names_its_cause(resnet):
+def test_named_modules_stay_in_float():
+    model, x = trained(ResNet()), torch.randn(2, 3, 24, 24)
+    quantised = pt.quantize(model, x, keep_float=["head", "stem.*.0"])
+    assert [type(m).__name__ for m in quantised.modules()].count("Int8Layer") == 4
+    assert {"conv2d", "linear"} <= left_to_pytorch(quantised)
+    assert error(quantised(x), model(x)) < 0.04
+    with pytest.raises(dnn.ArgumentError, match="'tail' matches no module"):
+        pt.quantize(model, x, keep_float="tail")
+
+
+def test_other_image_sizes_run_if_asked_for():
+    model, x = trained(ResNet()), torch.randn(1, 3, 40, 4)
+    quantised = pt.quantize(model, torch.randn(4, 3, 24, 24), any_size=True)
+    assert error(quantised(x), model(x)) < 0.04
+
+
+def test_a_single_sample_runs_though_attention_guards_against_it():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(3, 5, 8)
+    quantised = pt.quantize(model, x)
+    assert "linear" not in left_to_pytorch(quantised)
+    assert error(quantised(x[:1]), model(x[:1])) < 0.02
+
+
+def test_it_runs_under_torch_compile(resnet):
     quantised, x = resnet
-    with pytest.raises(dnn.ShapeError, match=r"like \(None, 3, 24, 24\).*got \(4, 3, 20, 24\)"):
-        quantised(x[:, :, :20])
+    assert torch.equal(torch.compile(quantised, backend="eager")(x), quantised(x))
+
+
+class Branching(nn.Linear):
+    def __init__(self, condition):
+        super().__init__(3, 3)
+        self.condition = condition
+
+    def forward(self, x, gain=None):
+        y = super().forward(x) * (1 if self.condition(*x.shape[:2]) else 100)
+        return y if gain is None else y * gain
+
+
+@pytest.mark.parametrize(
+    ("condition", "same", "other"),
+    [
+        (lambda n, length: n > 4, (5, 2), (4, 6)),
+        (lambda n, length: n > 1, (2, 1), (1, 6)),
+        (lambda n, length: length < 9, (1, 8), (6, 9)),
+        (lambda n, length: length % 2 == 0, (3, 4), (6, 5)),
+        (lambda n, length: length == n, (4, 4), (6, 4)),
+    ],
+)
+def test_sizes_that_would_take_another_branch_are_refused(condition, same, other):
+    model, x = Branching(condition), torch.randn(9, 9, 3).clamp(-1, 1)
+    quantised = pt.quantize(model, x[:6, :6], any_size=True)
+    assert error(quantised(x[: same[0], : same[1]]), model(x[: same[0], : same[1]])) < 0.02
+    with pytest.raises(dnn.ShapeError, match="Quantise it with batches like these"):
+        quantised(x[: other[0], : other[1]])
+
+
+def test_labels_stay_out_of_optional_parameters():
+    model, x = Branching(lambda *_: True), torch.randn(2, 3)
+    assert error(pt.quantize(model, [[x, torch.zeros(2)]])(x), model(x)) < 0.02
+    assert error(pt.quantize(model, [(x, 2.0)])(x, 2.0), model(x, 2.0)) < 0.02
+    with pytest.raises(dnn.ShapeError, match=r"gain = 2\.0"):
+        pt.quantize(model, [(x, 2.0)])(x, 3.0)
+
+
+def test_bad_input_names_its_cause():
+    fixed = pt.quantize(nn.Conv1d(2, 2, 1), torch.ones(1, 2, 5))
+    with pytest.raises(dnn.ShapeError, match=r"input = \(n0, 2, 5\); got \(4, 2, 6\)"):
+        fixed(torch.ones(4, 2, 6))
+    with pytest.raises(dnn.ArgumentError, match="no value for gate"):
+        pt.quantize(Decoder(), (torch.ones(1, 4, 8), torch.ones(1, 6, 1)))
+    with pytest.raises(dnn.ArgumentError, match="no PyTorch tensor; got ndarray"):
+        pt.quantize(nn.Linear(2, 2), [torch.ones(2, 2).numpy()])
     with pytest.raises(dnn.ArgumentError, match="is empty"):
         pt.quantize(nn.Linear(2, 2), [])
     with pytest.raises(dnn.ArgumentError, match="NaN or infinity"):

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map, tree_unflatten
+from torch.fx.experimental import _config as symbolic_config
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 import plugdnn as dnn
 from plugdnn.torch.modules import decelerate
+from plugdnn.torch.signature import CURE, Signature
 
 aten = torch.ops.aten
 _VIEWS = {aten.view.default, aten._unsafe_view.default}
@@ -21,50 +25,37 @@ _COPIES = {aten.clone.default, aten.alias.default, aten.detach.default}
 class CapturedModel(nn.Module):
     """Takes the arguments that the model took, and returns what it did. For inference only."""
 
-    def __init__(self, graph: fx.GraphModule, names: list[str], inputs: Any, outputs: Any) -> None:
-        """`inputs` holds each argument's `_pattern`; `outputs` has numbers for the results."""
+    def __init__(
+        self, graph: fx.GraphModule, names: list[str], signature: Signature, outputs: Any
+    ) -> None:
+        """`outputs` is what the model returns, with a number in place of each of the results."""
         super().__init__()
-        self.graph, self._names, self._inputs, self._outputs = graph, names, inputs, outputs
+        self.graph, self.signature, self._names, self._outputs = graph, signature, names, outputs
         self.eval()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad():
-            results = self.graph(*self.leaves(dict(zip(self._names, args, strict=False)) | kwargs))
+        if len(args) > len(self._names):
+            raise dnn.ArgumentError(
+                f"the model takes {', '.join(self._names)}; got {len(args)} arguments."
+            )
+        leaves = self.signature.leaves(dict(zip(self._names, args, strict=False)) | kwargs)
+        with torch.no_grad(), explained_guards(leaves):
+            results = self.graph(*leaves)
         return tree_map(results.__getitem__, self._outputs)
 
-    def leaves(self, arguments: dict[str, Any]) -> list[Any]:
-        """The graph's inputs, once they are seen to fit it."""
-        if arguments.keys() != self._inputs.keys():
-            raise dnn.ArgumentError(
-                f"the model was quantised with the arguments {', '.join(self._inputs)}; got "
-                f"{', '.join(arguments) or 'none'}. Pass the same ones."
-            )
-        found = []
-        for name, patterns in self._inputs.items():
-            leaves = tree_leaves(arguments[name])
-            if len(leaves) != len(patterns) or not all(map(_fits, leaves, patterns)):
-                given = [tuple(leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-                raise dnn.ShapeError(
-                    f"the model was quantised for {name} like {', '.join(map(str, patterns))}, "
-                    f"where None is any size; got {', '.join(map(str, given))}. Quantise it with "
-                    "batches like these: an axis stays open if its size differs between them."
-                )
-            found += leaves
-        return found
 
-
-def _pattern(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return tuple(size if isinstance(size, int) else None for size in value.shape)
-
-
-def _fits(value: Any, pattern: Any) -> bool:
-    if not isinstance(pattern, tuple):
-        return not isinstance(value, Tensor) and bool(value == pattern)
-    if not isinstance(value, Tensor) or value.dim() != len(pattern):
-        return False
-    return all(wanted in (None, size) for size, wanted in zip(value.shape, pattern, strict=True))
+@contextmanager
+def explained_guards(leaves: list[Any]) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("Runtime assertion failed"):
+            raise
+        shapes = ", ".join(str(tuple(leaf.shape)) for leaf in leaves if isinstance(leaf, Tensor))
+        raise dnn.ShapeError(
+            f"for sizes {shapes}, the model or PyTorch takes another branch than the one that was "
+            f"captured. {CURE}"
+        ) from error
 
 
 class Captured(NamedTuple):
@@ -72,22 +63,26 @@ class Captured(NamedTuple):
     constants: dict[fx.Node, Any]  # the value of each node that depends on no input
 
 
-def capture(model: nn.Module, names: list[str], batches: Sequence[dict[str, Any]]) -> Captured:
+def capture(model: nn.Module, names: list[str], batch: dict[str, Any], any_size: bool) -> Captured:
     """A copy of the model in eval mode. `names` are its positional parameters."""
-    example = tree_map(_with_batch_of_two, batches[0]) if _is_single(batches[0]) else batches[0]
-    others = (tree_leaves(batch) for batch in batches)
-    open_axes = [_open_axes(*alike) for alike in zip(tree_leaves(example), *others, strict=False)]
+    # Export would take one tensor in two places for one input, and a size of 1 to be fixed.
+    example = tree_map_only(Tensor, _doubled if _is_single(batch) else torch.clone, batch)
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for leaf, axes in zip(tree_leaves(example), open_axes, strict=True):
-        if axes:
+    for leaf in tree_leaves(example):
+        sizes = leaf.shape[: None if any_size else 1] if isinstance(leaf, Tensor) else ()
+        if axes := [axis for axis, size in enumerate(sizes) if size > 1]:
             shapes[leaf] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     copied = decelerate(copy.deepcopy(model)).eval().requires_grad_(False)
-    # Its guards become assertions in the graph, and so outlive the rewriting.
-    program = torch.export.export(
-        copied, (), example, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
-    )
-    # With no operator in place, a layer may be computed later than it was written.
-    module = program.run_decompositions({}).module(check_guards=False)
+    # By default, every layer would also insist that none of its sizes is 1.
+    with symbolic_config.patch(backed_size_oblivious=True), warnings.catch_warnings():  # type: ignore[attr-defined]
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, to itself
+        # Its guards become assertions in the graph, and so outlive the rewriting.
+        program = torch.export.export(
+            copied, (), example,
+            dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True,
+        )  # fmt: skip
+        # With no operator in place, a layer may be computed later than it was written.
+        module = program.run_decompositions({}).module(check_guards=False)
 
     graph = fx.Graph()
     results = tree_leaves(graph.graph_copy(module.graph, {}))
@@ -95,36 +90,57 @@ def capture(model: nn.Module, names: list[str], batches: Sequence[dict[str, Any]
     _simplify(graph)
     flat = fx.GraphModule(module, graph)
     placeholders = iter(graph.find_nodes(op="placeholder"))
-    inputs = {
-        name: [_pattern(next(placeholders).meta.get("val")) for _ in tree_leaves(value)]
+    traced = {
+        name: [next(placeholders).meta.get("val") for _ in tree_leaves(value)]
         for name, value in example.items()
     }
+    signature = Signature(traced, program.range_constraints)
     outputs = tree_unflatten(range(len(results)), program.call_spec.out_spec)
-    return Captured(CapturedModel(flat, names, inputs, outputs), _constants(flat))
+    if _is_right_for_one_sample(flat, copied, tree_map_only(Tensor, _first_of(example), example)):
+        signature.admit_batch_of_one()
+    return Captured(CapturedModel(flat, names, signature, outputs), _constants(flat))
+
+
+def _first_of(batch: dict[str, Any]) -> Callable[[Tensor], Tensor]:
+    size = next(leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)).shape[:1]
+    return lambda tensor: tensor[:1].clone() if size and tensor.shape[:1] == size else tensor
+
+
+class _Lenient(fx.Interpreter):
+    """Notes the guards that fail, and goes on."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.failed: list[fx.Node] = []
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.target == aten._assert_scalar.default:
+            self.failed += [n] * (not self.fetch_args_kwargs_from_env(n)[0][0])
+            return None
+        return super().run_node(n)
+
+
+@torch.no_grad()
+def _is_right_for_one_sample(flat: fx.GraphModule, model: nn.Module, one: dict[str, Any]) -> bool:
+    """If it is, the guards against it go. PyTorch's reasoning about strides often adds them."""
+    lenient = _Lenient(flat)
+    try:
+        actual, expected = lenient.run(*tree_leaves(one)), tree_leaves(model(**one))
+        torch.testing.assert_close(list(actual), expected, rtol=1e-2, atol=1e-3, equal_nan=True)
+    except Exception:  # Whatever the model raises, it means that one sample is no input for it.
+        return False
+    for guard in lenient.failed:
+        flat.graph.erase_node(guard)
+    return True
 
 
 def _is_single(batch: dict[str, Any]) -> bool:
-    return any(
-        isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) for leaf in tree_leaves(batch)[:1]
-    )
+    tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+    return tensors[0].shape[:1] == (1,)
 
 
-def _with_batch_of_two(value: Any) -> Any:
-    """Export takes a size of 1 to be fixed."""
-    is_single = isinstance(value, Tensor) and value.shape[:1] == (1,)
-    return value.repeat_interleave(2, 0) if is_single else value
-
-
-def _open_axes(first: Any, *others: Any) -> list[int]:
-    """The batch, and every axis whose size differs between batches."""
-    if not isinstance(first, Tensor):
-        return []
-    shapes = [other.shape for other in others if isinstance(other, Tensor)]
-    return [
-        axis
-        for axis, size in enumerate(first.shape)
-        if axis == 0 or any(shape[axis : axis + 1] != (size,) for shape in shapes)
-    ]
+def _doubled(tensor: Tensor) -> Tensor:
+    return tensor.repeat_interleave(2, 0) if tensor.shape[:1] == (1,) else tensor.clone()
 
 
 def _laid_out_as_traced(graph: fx.Graph, result: Any) -> Any:

@@ -38,6 +38,7 @@ class Fusion:
     bias: Tensor
     keywords: dict[str, Any]
     z: fx.Node | None = None
+    order: tuple[int, ...] = ()  # a permutation of the layer's axes, in which z has them too
 
     @property
     def last(self) -> fx.Node:
@@ -45,7 +46,8 @@ class Fusion:
 
     @property
     def channel_axis(self) -> int:
-        return len(shape_of(self.last)) - 1 if self.operator == "inner_product" else 1
+        own = len(shape_of(self.last)) - 1 if self.operator == "inner_product" else 1
+        return self.order.index(own) if self.order else own
 
     def fold(self, gain: Tensor, shift: Tensor | float) -> None:
         """Take in `output * gain + shift`, with a value of each for each channel."""
@@ -83,10 +85,18 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if family(user) != aten.sym_size]
 
 
-def find_fusions(graph: fx.Graph, constants: Mapping[fx.Node, Any]) -> Iterator[Fusion]:
+def find_fusions(
+    graph: fx.Graph, constants: Mapping[fx.Node, Any], kept: set[str]
+) -> Iterator[Fusion]:
+    """Of all layers but those inside the modules named in `kept`."""
     taken: set[fx.Node] = set()
     for node in graph.nodes:
-        if node not in constants and (fusion := _layer(node, constants)):
+        owners = (path for path, _ in node.meta.get("nn_module_stack", {}).values())
+        if (
+            node not in constants
+            and kept.isdisjoint(owners)
+            and (fusion := _layer(node, constants))
+        ):
             _extend(fusion, constants, taken)
             taken.update(fusion.nodes)
             yield fusion
@@ -110,7 +120,7 @@ def _layer(node: fx.Node, constants: Mapping[fx.Node, Any]) -> Fusion | None:
 
 
 def _extend(fusion: Fusion, constants: Mapping[fx.Node, Any], taken: set[fx.Node]) -> None:
-    """Any number of scalings and shifts, then a residual, then an activation."""
+    """Any number of scalings, shifts and permutations, then a residual, then an activation."""
     while len(users := list(fusion.last.users)) == 1 and (node := users[0]) not in taken:
         if activation := _activation(node):
             fusion.keywords["activation"] = activation
@@ -120,7 +130,11 @@ def _extend(fusion: Fusion, constants: Mapping[fx.Node, Any], taken: set[fx.Node
             return
         if nodes := _fold_batch_norm(fusion, node, constants):
             fusion.nodes += nodes
-        elif _fold_constant(fusion, node, constants) or _take_residual(fusion, node):
+        elif (
+            _take_permutation(fusion, node)
+            or _fold_constant(fusion, node, constants)
+            or _take_residual(fusion, node)
+        ):
             fusion.nodes.append(node)
         else:
             return
@@ -187,6 +201,20 @@ def _fold_constant(fusion: Fusion, node: fx.Node, constants: Mapping[fx.Node, An
         fusion.fold(vector, 0)
     else:
         fusion.bias = fusion.bias + vector
+    return True
+
+
+def _take_permutation(fusion: Fusion, node: fx.Node) -> bool:
+    """A linear layer on pixels is usually turned back to NCHW before its scale and residual."""
+    axes = list(fusion.order or range(len(shape_of(node))))
+    given: Any = node.args[1:]
+    if node.target == aten.permute.default:
+        axes = [axes[axis] for axis in given[0]]
+    elif node.target == aten.transpose.int:
+        axes[given[0]], axes[given[1]] = axes[given[1]], axes[given[0]]
+    else:
+        return False
+    fusion.order = tuple(axes)
     return True
 
 

@@ -38,6 +38,7 @@ class _Quantised(nn.Module):
 
     def __init__(self, **levels: Any) -> None:
         super().__init__()
+        self._captured: set[dnn.Plan] = set()
         self.set_extra_state({"version": STATE_VERSION, **levels})
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -52,7 +53,6 @@ class _Quantised(nn.Module):
         self._state = {k: tuple(v) if isinstance(v, Levels) else v for k, v in state.items()}
         self.dtypes = {k: dnn.quint8(*v) for k, v in self._state.items() if isinstance(v, tuple)}
         self.plans: dict[tuple[object, ...], dnn.Plan] = {}
-        self._captured: set[dnn.Plan] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -64,7 +64,7 @@ class _Quantised(nn.Module):
 
     def planned(self, x: Tensor, make: Callable[[], dnn.Plan], *traits: object) -> dnn.Plan:
         """A plan takes any batch, but its tiles suit only batches of about the planned size."""
-        key = (x.device, x.dtype, len(x).bit_length(), x.shape[1:], *traits)
+        key = (x.device, x.dtype, x.shape[0].bit_length(), x.shape[1:], *traits)
         if (plan := self.plans.get(key)) is None:
             if len(self.plans) >= _MOST_PLANS:
                 self.plans = {}
@@ -92,7 +92,8 @@ class Quantize(_Quantised):
 class Int8Layer(_Quantised):
     """A convolution or linear layer with its bias, residual and activation, in one kernel.
 
-    z and the output are levels if `levels` has an entry for them, and floats otherwise.
+    z and the output are levels if `levels` has an entry for them, and floats otherwise. Both have
+    their axes permuted by `order`, if there is one.
     """
 
     weight: Tensor
@@ -107,6 +108,7 @@ class Int8Layer(_Quantised):
         keywords: dict[str, Any],
         levels: dict[str, Levels],
         float_dtype: torch.dtype,
+        order: tuple[int, ...],
     ) -> None:
         axis = int(operator == "conv_transpose")
         peaks = weight.abs().movedim(axis, 0).flatten(1).amax(1)
@@ -114,7 +116,8 @@ class Int8Layer(_Quantised):
         biases = bias.view(-1, len(peaks)) / levels["x"].scale
         scale = torch.maximum(peaks / 127, biases.abs().amax(0) / 2**30).clamp_min(1e-20).float()
         super().__init__(weight_scale=scale.cpu(), **levels)
-        self.operator, self.keywords = operator, keywords
+        self.operator, self.keywords, self.order = operator, keywords, order
+        self._inverse_order = sorted(range(len(order)), key=order.__getitem__)
         steps = scale.view(-1, *(1,) * (weight.dim() - 1 - axis))
         self.register_buffer("weight", (weight / steps).round().to(torch.int8).contiguous())
         self.register_buffer("bias", (biases / scale).round().to(torch.int32).flatten())
@@ -123,18 +126,19 @@ class Int8Layer(_Quantised):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
-        given = {"x": x} if z is None else {"x": x, "z": z.detach()}
         is_linear = self.operator == "inner_product"
-        stored = {
-            name: t.reshape(-1, t.shape[-1]) if is_linear else t.movedim(1, -1)
-            for name, t in given.items()
-        }
-        layout = _channels_last(stored["x"].dim())
-        operands = {n: dnn.Tensor(t, layout, self.dtypes.get(n)) for n, t in stored.items()}
-        traits = self.float_like.dtype, None if z is None else z.dtype
-        plan = self.planned(stored["x"], lambda: self._plan(operands, layout), *traits)
+        stored = x.reshape(-1, x.shape[-1]) if is_linear else x.movedim(1, -1)
+        layout = _channels_last(stored.dim())
+        operands = {"x": dnn.Tensor(stored, layout, self.dtypes["x"])}
+        if z is not None:
+            z = z.permute(self._inverse_order) if self.order else z
+            z = z.reshape(-1, z.shape[-1]) if is_linear else z.movedim(1, -1)
+            operands["z"] = dnn.Tensor(z, layout, self.dtypes.get("z"))
+        traits = (t.dtype for t in (self.float_like, z) if t is not None)
+        plan = self.planned(stored, lambda: self._plan(operands, layout), *traits)
         y: Tensor = plan(**operands).array
-        return y.view(*x.shape[:-1], y.shape[1]) if is_linear else y.movedim(-1, 1)
+        y = y.view(*x.shape[:-1], y.shape[1]) if is_linear else y.movedim(-1, 1)
+        return y.permute(self.order) if self.order else y
 
     def _plan(self, operands: dict[str, dnn.Tensor], layout: str) -> dnn.Plan:
         axis = int(self.operator == "conv_transpose")

@@ -5,13 +5,16 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import plugdnn as dnn
-from plugdnn.torch.capture import capture
+from plugdnn.torch.capture import capture, explained_guards
 from plugdnn.torch.fusion import Fusion, family, find_fusions, readers
 from plugdnn.torch.int8 import Int8Layer, Levels, MaxPool, Quantize
 
@@ -20,41 +23,82 @@ _POOLS = {aten.max_pool1d, aten.max_pool2d, aten.max_pool3d}
 _MOVES = {aten.reshape, aten.permute, aten.transpose, aten.squeeze, aten.unsqueeze, aten.clone}
 
 
-def quantize(model: nn.Module, calibration_batches: Iterable[Any]) -> nn.Module:
+def quantize(
+    model: nn.Module,
+    calibration_batches: Iterable[Any],
+    *,
+    keep_float: str | Iterable[str] = (),
+    any_size: bool = False,
+) -> nn.Module:
     """An int8 copy of the model, for inference. The model itself is left as it is.
 
-    A batch is a tensor, a tuple or dict of the model's arguments, or a data loader's (inputs,
-    labels). The copy takes any batch size, and any size on axes that differ between the batches.
+    A batch is a tensor, a tuple or dict of the model's arguments, or a data loader's [inputs,
+    labels]. `keep_float` names modules to leave to PyTorch, with globs. The copy takes any
+    batch size and, with `any_size` or batches of several sizes, any size on the other axes too.
     """
+    kept = _modules_named(model, [keep_float] if isinstance(keep_float, str) else keep_float)
     parameters = inspect.signature(model.forward).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    positional = [parameter for parameter in parameters if parameter.kind in kinds]
+    device = next((t.device for t in chain(model.parameters(), model.buffers())), None)
     is_one = isinstance(calibration_batches, Tensor | Mapping)
     given = [calibration_batches] if is_one else calibration_batches
-    batches = [_by_name(batch, names) for batch in given]
+    batches = [_by_name(batch, positional) for batch in given]
     if not batches:
         raise dnn.ArgumentError("calibration_batches is empty. Give at least one batch of inputs.")
+    sizes = {tuple(t.shape[1:] for t in tree_leaves(b) if isinstance(t, Tensor)) for b in batches}
+    moved = (tree_map_only(Tensor, lambda t: t.detach().to(device), batch) for batch in batches)
 
-    captured, constants = capture(model, names, batches)
-    fusions = list(find_fusions(captured.graph.graph, constants))
+    names, first = [parameter.name for parameter in positional], next(moved)
+    captured, constants = capture(model, names, first, any_size or len(sizes) > 1)
+    fusions = list(find_fusions(captured.graph.graph, constants, kept))
     watched = {node for fusion in fusions for node in (fusion.x, fusion.last)}
     observer = _Observer(captured.graph, watched)
-    with torch.no_grad():
-        for batch in batches:
-            observer.run(*captured.leaves(batch))
+    for batch in chain([first], moved):
+        with torch.no_grad(), explained_guards(leaves := captured.signature.leaves(batch)):
+            observer.run(*leaves)
     captured.graph = _rewrite(captured.graph, fusions, observer.levels)
     return captured.eval()
 
 
-def _by_name(batch: Any, names: list[str]) -> dict[str, Any]:
+def _modules_named(model: nn.Module, patterns: Iterable[str]) -> set[str]:
+    names, found = [name for name, _ in model.named_modules(remove_duplicate=False)], set()
+    for pattern in patterns:
+        if not (matches := {name for name in names if fnmatchcase(name, pattern)}):
+            raise dnn.ArgumentError(
+                f"keep_float: {pattern!r} matches no module. Use the names that "
+                f"model.named_modules() gives, such as {names[-1]!r}."
+            )
+        found |= matches
+    return found
+
+
+def _by_name(batch: Any, positional: list[inspect.Parameter]) -> dict[str, Any]:
+    required = [p.name for p in positional if p.default is p.empty]
     if isinstance(batch, Mapping):
-        return dict(batch)
-    if not names:
+        arguments = dict(batch)
+    elif positional:
+        # A data loader gives a list, whose labels must not land in an optional parameter.
+        is_list = isinstance(batch, list) and required
+        names = required if is_list else [parameter.name for parameter in positional]
+        values = batch if isinstance(batch, list | tuple) else [batch]
+        arguments = dict(zip(names, values, strict=False))
+    else:
         raise dnn.ArgumentError(
             "the model's forward names no positional parameter. Give each batch as a dict, or "
             "quantise the module that this one wraps."
         )
-    # What is left over once every parameter has a value is taken to be labels.
-    return dict(zip(names, batch if isinstance(batch, list | tuple) else [batch], strict=False))
+    if missing := [name for name in required if name not in arguments]:
+        raise dnn.ArgumentError(
+            f"a calibration batch has no value for {', '.join(missing)}. Give a list of batches, "
+            f"each a tuple ({', '.join(required)}) or a dict."
+        )
+    if not any(isinstance(leaf, Tensor) for leaf in tree_leaves(arguments)):
+        raise dnn.ArgumentError(
+            f"a calibration batch holds no PyTorch tensor; got {type(batch).__name__}. "
+            "Convert it with torch.as_tensor."
+        )
+    return arguments
 
 
 class _Observer(fx.Interpreter):
@@ -129,7 +173,7 @@ def _rewrite(
                 levels[node] = observed(node)
             known = {k: levels[v] for k, v in (sources | {"out": node}).items() if v in levels}
             parts = fusion.operator, fusion.weight, fusion.bias, fusion.keywords, known
-            layer = Int8Layer(*parts, node.meta["val"].dtype)
+            layer = Int8Layer(*parts, node.meta["val"].dtype, fusion.order)
             become(node, layer, fusion.nodes[0].name, *sources.values())
         elif _keeps_levels(node) and node.all_input_nodes[0] in levels:
             source = node.all_input_nodes[0]

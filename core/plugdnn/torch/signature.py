@@ -1,0 +1,101 @@
+"""The arguments that a captured graph is right for. The model may branch on their sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+import plugdnn as dnn
+
+CURE = "Quantise it with batches like these, or with any_size=True if only sizes differ."
+_MOST_REMEMBERED = 1024
+
+
+class Signature:
+    """Each leaf of an argument is a fixed value, or a tensor's shape in numbers and symbols."""
+
+    def __init__(self, traced: Mapping[str, list[Any]], ranges: Mapping[Any, Any]) -> None:
+        self._patterns = {name: list(map(_pattern, leaves)) for name, leaves in traced.items()}
+        self._ranges = {s: (float(r.lower), float(r.upper)) for s, r in ranges.items()}
+        self._accepted: set[tuple[Any, ...]] = set()
+
+    def leaves(self, arguments: Mapping[str, Any]) -> list[Any]:
+        """The graph's inputs, once they are seen to fit it."""
+        if arguments.keys() != self._patterns.keys():
+            raise dnn.ArgumentError(
+                f"the model was quantised with the arguments {', '.join(self._patterns)}; got "
+                f"{', '.join(arguments) or 'none'}. Pass the same ones."
+            )
+        values = [arguments[name] for name in self._patterns]
+        leaves = values if all(isinstance(v, Tensor) for v in values) else tree_leaves(values)
+        given = tuple(tuple(leaf.shape) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+        if given not in self._accepted:
+            self._check(given)
+            if len(self._accepted) < _MOST_REMEMBERED:
+                self._accepted.add(given)
+        return leaves
+
+    def admit_batch_of_one(self) -> None:
+        for leaves in self._patterns.values():
+            for batch in (p[0] for p in leaves if isinstance(p, tuple) and p):
+                low, high = self._ranges.get(batch, (0, 0))
+                if low == 2:
+                    self._ranges[batch] = 1, high
+
+    def _check(self, given: tuple[Any, ...]) -> None:
+        patterns = [pattern for leaves in self._patterns.values() for pattern in leaves]
+        if list(map(_outline, given)) != list(map(_outline, patterns)) or not self._sizes_fit(
+            [
+                pair
+                for shape, pattern in zip(given, patterns, strict=True)
+                if isinstance(pattern, tuple)
+                for pair in zip(pattern, shape, strict=True)
+            ]
+        ):
+            raise dnn.ShapeError(
+                f"the model was quantised for {self}; got {', '.join(map(str, given))}. {CURE}"
+            )
+
+    def _sizes_fit(self, pairs: list[tuple[Any, int]]) -> bool:
+        known = {wanted: size for wanted, size in pairs if wanted.is_Symbol}
+        return all(wanted.xreplace(known) == size for wanted, size in pairs) and all(
+            low <= known.get(symbol, low) <= high for symbol, (low, high) in self._ranges.items()
+        )
+
+    def __str__(self) -> str:
+        shapes = [p for leaves in self._patterns.values() for p in leaves if isinstance(p, tuple)]
+        symbols = dict.fromkeys(s for shape in shapes for n in shape for s in n.free_symbols)
+        fixed = {
+            s: sympy.Integer(int(low)) for s, (low, high) in self._ranges.items() if low == high
+        }
+        free = (symbol for symbol in symbols if symbol not in fixed)
+        names = {symbol: sympy.Symbol(f"n{number}") for number, symbol in enumerate(free)}
+
+        def written(pattern: Any) -> str:
+            is_shape = isinstance(pattern, tuple)
+            return str(
+                tuple(size.xreplace(names | fixed) for size in pattern) if is_shape else pattern
+            )
+
+        parts = [f"{n} = {', '.join(map(written, p))}" for n, p in self._patterns.items()]
+        for symbol, name in names.items():
+            low, high = self._ranges.get(symbol, (0, math.inf))
+            parts += [f"{name} >= {low:.0f}"] * (low > 1)
+            parts += [f"{name} <= {high:.0f}"] * (high < math.inf)
+        return ", ".join(parts)
+
+
+def _pattern(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    sizes: Any = value.shape
+    return tuple(sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in sizes)
+
+
+def _outline(leaf: Any) -> Any:
+    return ("axes", len(leaf)) if isinstance(leaf, tuple) else leaf
