@@ -62,6 +62,16 @@ def test_one_narrow_kernel_serves_all(layout, family, groups, install, rng, norm
     assert toy.launches == 2 * groups
 
 
+@pytest.mark.parametrize(
+    "operator", [o.name for o in builtin.OPERATORS if "conv" in o.name or "weights" in o.name]
+)
+def test_channels_are_padded(operator, install):
+    toy = install(Toy(f"toy.{operator}.plain", Native(in_channels=8, out_channels=4)))
+    channels = {"in_channels": [1, 3, 9], "out_channels": [1, 5], "groups": [1, 1, "depthwise"]}
+    testing.check(f"generic.{operator}.relayout:{toy.name}", cases=6, **channels)
+    assert {(ins % 8, outs % 4) for ins, outs in (p.channels for p in toy.bound)} == {(0, 0)}
+
+
 def test_weights_are_converted_once_when_the_plan_is_made(install, normal):
     install(Toy(form=Native({"w": "OIHW4i4o"})))
     plan = dnn.conv.plan(normal(1, 3, 4, 4), normal(5, 3, 3, 3))

@@ -46,6 +46,11 @@ class Problem:
         return self.out.size
 
     @property
+    def channels(self) -> tuple[int, int]:
+        """The input and output channels that `padded_channels` pads."""
+        return (*self.x.shape, 1, 1)[1], (*self.out.shape, 1, 1)[1]
+
+    @property
     def weight_groups(self) -> int | None:
         """The groups into which a layout with G splits the weights, if the problem says."""
         return None

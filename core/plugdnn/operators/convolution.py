@@ -52,23 +52,33 @@ class Convolution(Fused):
         return 2 * dense_side.size * math.prod(self.w.shape[1:])
 
     def padded_channels(self, in_multiple: int, out_multiple: int) -> Self | None:
-        groups, ins, outs = self.window.groups, self.in_channels, self.out_channels
-        if ins % in_multiple == outs % out_multiple == 0:
+        if in_multiple == out_multiple == 1:
             return self
-        if self.is_transposed or not (groups == 1 or groups == ins == outs):
+        if (counts := _padded_counts(self, in_multiple, out_multiple)) is None:
             return None
-        if groups == 1:
-            ins, outs = ins + -ins % in_multiple, outs + -outs % out_multiple
-        else:
-            groups = ins = outs = groups + -groups % math.lcm(in_multiple, out_multiple)
+        groups, ins, outs = counts
         padded = {
             name: _resized(operand, 0 if operand.rank == 1 else 1, outs)
             for name, operand in self.operands.items()
             if operand.rank == 1 or operand.shape[1] == self.out_channels
         }
-        padded["x"] = _resized(self.x, 1, ins)
-        padded["w"] = _resized(_resized(self.w, 0, outs), 1, ins // groups)
+        padded[self.inputs[0][0]] = _resized(self.x, 1, ins)
+        first, second = (ins, outs) if self.is_transposed else (outs, ins)
+        padded["w"] = _resized(_resized(self.w, 0, first), 1, second // groups)
         return replace(self, window=replace(self.window, groups=groups)).with_operands(**padded)
+
+
+def _padded_counts(
+    problem: Problem, in_multiple: int, out_multiple: int
+) -> tuple[int, int, int] | None:
+    """Groups, input and output channels. Only dense and depthwise problems can be padded."""
+    groups, (ins, outs) = problem.weight_groups or 1, problem.channels
+    if groups == 1 or ins % in_multiple == outs % out_multiple == 0:
+        return groups, ins + -ins % in_multiple, outs + -outs % out_multiple
+    if groups == ins == outs:
+        groups += -groups % math.lcm(in_multiple, out_multiple)
+        return groups, groups, groups
+    return None
 
 
 def _resized(operand: Operand, axis: int, size: int) -> Operand:
@@ -100,6 +110,20 @@ class WeightGradient(Problem):
     @property
     def operations(self) -> int:
         return 2 * self.dy.size * math.prod(self.out.shape[1:])
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        return self.x.shape[1], self.dy.shape[1]
+
+    def padded_channels(self, in_multiple: int, out_multiple: int) -> Self | None:
+        if (counts := _padded_counts(self, in_multiple, out_multiple)) is None:
+            return None
+        groups, ins, outs = counts
+        padded = {name: _resized(operand, 0, outs) for name, operand in self.outputs}
+        padded["out"] = _resized(padded["out"], 1, ins // groups)
+        padded |= {"x": _resized(self.x, 1, ins), "dy": _resized(self.dy, 1, outs)}
+        window = self.window and replace(self.window, groups=groups)
+        return replace(self, window=window).with_operands(**padded)
 
 
 def _check_ranks(x: Sizes, w: Sizes) -> None:

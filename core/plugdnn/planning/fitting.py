@@ -42,7 +42,7 @@ def native_objections(problem: Problem, native: Native | None) -> Iterator[str]:
     if problem.padded_channels(native.in_channels, native.out_channels) != problem:
         yield (
             f"needs input and output channels in multiples of {native.in_channels} and "
-            f"{native.out_channels}; got {problem.x.shape[1]} and {problem.out.shape[1]}"
+            f"{native.out_channels}; got {problem.channels[0]} and {problem.channels[1]}"
         )
 
 

@@ -137,6 +137,7 @@ class Function:
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         request = parse_call(self._operator, args, kwargs)
+        planner.refuse_during_capture(request)
         if request.context.options.strategy == "profile":  # It may outdate untuned choices.
             for key, call in list(_calls.items()):
                 if not call.profiled:

@@ -87,7 +87,6 @@ def nonempty(problem: Problem) -> Problem:
 def build(request: Request, problem: Problem) -> tuple[Step, dict[str, Buffer]]:
     """The step that runs a problem, and the copies of its constants that the step still reads."""
     context, device = request.context, request.context.device
-    _refuse_during_capture(request)
     selector = Selector(context)
     if context.options.strategy == "profile":
         from plugdnn.planning.tuner import Tuner
@@ -110,7 +109,7 @@ def build(request: Request, problem: Problem) -> tuple[Step, dict[str, Buffer]]:
     return step, {name: buffer for name, buffer in constants.items() if name not in step.packed}
 
 
-def _refuse_during_capture(request: Request) -> None:
+def refuse_during_capture(request: Request) -> None:
     device = request.context.device
     libraries = {device.library, *active_libraries(device.name)}
     if any(device.is_capturing(library.stream(device.name)()) for library in libraries):
