@@ -84,15 +84,26 @@ struct block {
     ptrdiff_t rows, columns, row_stride, column_stride;
 };
 
+INLINE void move_vector(int32_t *tile, char *data, ptrdiff_t c, int element, int storing) {
+    if (storing) store_narrow(data + c * size_of(element), element, load_int(tile + c));
+    else store_int(tile + c, load_wide(data + c * size_of(element), element));
+}
+
 INLINE void move_rows(int32_t *tile, ptrdiff_t pitch, struct block b, int element, int storing) {
     const int size = size_of(element);
+    // Few instructions for each row let many rows' cache misses overlap.
+    if (b.column_stride == size && b.columns && b.columns % (2 * LANES) == 0) {
+        for (; b.rows > 0; b.rows--, tile += pitch, b.data += b.row_stride)
+            for (ptrdiff_t c = 0; c != b.columns; c += 2 * LANES) {
+                move_vector(tile, b.data, c, element, storing);
+                move_vector(tile, b.data, c + LANES, element, storing);
+            }
+        return;
+    }
     for (ptrdiff_t r = 0; r < b.rows; r++, tile += pitch, b.data += b.row_stride) {
         if (b.column_stride == size && b.columns >= LANES) {
-            for (ptrdiff_t next = 0; next < b.columns; next += LANES) {
-                ptrdiff_t c = MIN(next, b.columns - LANES);
-                if (storing) store_narrow(b.data + c * size, element, load_int(tile + c));
-                else store_int(tile + c, load_wide(b.data + c * size, element));
-            }
+            for (ptrdiff_t c = 0; c < b.columns; c += LANES)
+                move_vector(tile, b.data, MIN(c, b.columns - LANES), element, storing);
         } else if (!storing && b.column_stride == 0 && b.columns >= LANES) {
             vint same = splat_int(load_one(b.data, element));
             for (ptrdiff_t c = 0; c < b.columns; c += LANES)

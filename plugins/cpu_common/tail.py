@@ -76,7 +76,9 @@ class TailViews:
         with np.errstate(all="ignore"):
             if not problem.is_raw:
                 scales[: problem.out_channels] = problem.sum_scales / problem.out.dtype.scale
-            simple = self._simple_fields()
+            # Then no integer sum can give an infinity or NaN, which kernels need not look for.
+            ratio = problem.z.dtype.scale / problem.out.dtype.scale if problem.z else 1
+            simple = self._simple_fields() if np.all(np.append(scales, ratio) < 2.0**90) else {}
         return {
             "integer": problem.is_integer,
             "rank": len(self.sizes),

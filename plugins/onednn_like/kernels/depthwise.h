@@ -195,7 +195,7 @@ INLINE line_kernel line_kernel_for(const struct tail *tail, const struct convolu
     const int plain = tail->simple && !present(&tail->z) && channels % PANEL == 0;
     const int levels = tail->integer && tail->out.element != F32 &&
                        (!present(&tail->bias) || tail->bias.element == I32);
-    const int finish = plain && finishes_in_registers(tail) ? FINISH_FLOATS
+    const int finish = plain && ending_of(tail) == TO_FLOATS ? FINISH_FLOATS
                        : plain && levels                    ? FINISH_LEVELS
                                                             : FINISH_LATER;
     return kernels[3 * (three ? across->stride : 0) + finish];

@@ -2,28 +2,16 @@
 // they stay as narrow as they came, and are widened in registers.
 //
 // Tile    up to 3 rows by DOT_COLUMNS columns, with the sum across the vectors' lanes.
-// Needs   Each column of the weights is contiguous.
+// By rows Weights that lie the other way are read DOT_LINES rows at a time, and each vector of
+//         columns is added to sums that stay in L1.
 #pragma once
 
 #include "cells.h"
 
-enum { DOT_COLUMNS = 4, DOT_LOOKAHEAD = 512 };
+enum { DOT_COLUMNS = 4, DOT_LINES = 8, DOT_LOOKAHEAD = 512 };
 
 INLINE vint load_dot_weights(const char *from, int element) {
     return is_float(element) ? load_wide(from, element) : (vint)load_words(from, element);
-}
-
-INLINE int32_t sum_of_lanes(int cell, vint v) {
-    typedef uint32_t quad __attribute__((vector_size(16)));
-    typedef float float_quad __attribute__((vector_size(16)));
-    union { vint whole; quad parts[LANES / 4]; } split = {v};
-    quad sum = split.parts[0];
-#define ADD(other) sum = cell == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
-    UNROLLED for (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
-    ADD(((quad){sum[2], sum[3], sum[0], sum[1]}));
-    ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));
-#undef ADD
-    return sum[0];
 }
 
 INLINE void dot_tile(const struct dots_job *job, int element, int rows, const char *x,
@@ -76,6 +64,63 @@ INLINE void dot_rows(const struct dots_job *job, int element, const char *x,
     }
 }
 
+// Each lane of the tile walks its own quarter of the columns, as one long stream.
+INLINE void multiply_by_columns(const struct dots_job *job, int element, const char *x,
+                                const char *w, ptrdiff_t width, int32_t *sums) {
+    const ptrdiff_t share = ceil_div(width, DOT_COLUMNS), size = job->rows * job->block_columns;
+    int32_t *const tile = sums + size;
+    for (ptrdiff_t column = 0; column < share; column++) {
+        const char *columns[DOT_COLUMNS];
+        for (int j = 0; j < DOT_COLUMNS; j++)
+            columns[j] = w + MIN(column + j * share, width - 1) * job->w_stride;
+        dot_rows(job, element, x, columns, tile);
+        for (ptrdiff_t row = 0; row < size; row += job->block_columns)
+            for (int j = 0; j < DOT_COLUMNS; j++) sums[row + column + j * share] = tile[row + j];
+    }
+}
+
+// One vector of columns, in DOT_LINES rows of the weights that are `stride` apart.
+INLINE void add_lines(const struct dots_job *job, int element, const char *x, const char *w,
+                      ptrdiff_t stride, int32_t *sums) {
+    const int cell = is_float(element) ? FLOATS : WORDS, cells = DOT_LINES >> cell;
+    vint weights[DOT_LINES];
+    UNROLLED for (int k = 0; k < DOT_LINES; k++) {
+        const vint wide = load_wide(w + k * stride, element);
+        if (cell == FLOATS) weights[k] = wide;
+        else weights[k / 2] = k % 2 ? weights[k / 2] | (vint)((vuint)wide << 16) : wide & 0xFFFF;
+    }
+    for (ptrdiff_t left = job->rows; left; left--, x += job->row_bytes, sums += job->block_columns) {
+        vint sum = {0};
+        UNROLLED for (int k = 0; k < cells; k++)
+            sum = accumulate(cell, sum, broadcast_cell(x + 4 * k), weights[k]);
+        store_int(sums, add_sums(cell, sum, load_int(sums)));
+    }
+}
+
+INLINE void multiply_by_rows(const struct dots_job *job, int element, const char *x, const char *w,
+                             ptrdiff_t width, int32_t *sums) {
+    const int size = size_of(element), step = DOT_LINES * value_bytes(is_float(element) ? FLOATS : WORDS);
+    const ptrdiff_t stride = job->w_stride;
+    memset(sums, 0, 4 * job->rows * job->block_columns);
+    for (ptrdiff_t left = job->depth; left > 0; left -= DOT_LINES, x += step, w += DOT_LINES * stride) {
+        ptrdiff_t column = 0;
+        for (; left >= DOT_LINES && column + LANES <= width; column += LANES)
+            add_lines(job, element, x, w + column * size, stride, sums + column);
+        for (; column < width; column += LANES) {
+            char edge[DOT_LINES][sizeof(vint)] = {0};
+            for (int k = 0; k < MIN(left, DOT_LINES); k++)
+                memcpy(edge[k], w + k * stride + column * size, MIN(LANES, width - column) * size);
+            add_lines(job, element, x, edge[0], sizeof edge[0], sums + column);
+        }
+    }
+}
+
+INLINE void multiply_few(const struct dots_job *job, int element, const char *x, const char *w,
+                         ptrdiff_t width, int32_t *sums) {
+    if (job->by_rows) multiply_by_rows(job, element, x, w, width, sums);
+    else multiply_by_columns(job, element, x, w, width, sums);
+}
+
 static void dots_task(const void *context, ptrdiff_t task, int thread) {
     const struct run *run = context;
     const struct dots_job *job = run->job;
@@ -85,6 +130,7 @@ static void dots_task(const void *context, ptrdiff_t task, int thread) {
     int32_t *const sums = (int32_t *)(scratch + job->scratch.sums);
     const ptrdiff_t first = task * job->block_columns;
     const ptrdiff_t width = MIN(job->block_columns, job->columns - first);
+    const char *w = run->packed + first * (job->by_rows ? size_of(f->w_element) : job->w_stride);
     const ptrdiff_t used = job->depth * value_bytes(f->cell);
 
     for (ptrdiff_t row = 0; row < job->rows; row++)
@@ -92,22 +138,10 @@ static void dots_task(const void *context, ptrdiff_t task, int thread) {
     stage_x(f, x, job->row_bytes, (struct block){(char *)run->at[0], f->x_element, job->rows,
                                                  job->depth, job->x_row_stride, job->x_stride});
 
-    // Each lane of the tile walks its own quarter of the columns, as one long stream.
-    const ptrdiff_t share = ceil_div(width, DOT_COLUMNS);
-    int32_t *const tile = sums + job->rows * job->block_columns;
-    for (ptrdiff_t column = 0; column < share; column++) {
-        const char *w[DOT_COLUMNS];
-        for (int j = 0; j < DOT_COLUMNS; j++)
-            w[j] = run->packed + (first + MIN(column + j * share, width - 1)) * job->w_stride;
-        switch (f->w_element) {
-        case F32: dot_rows(job, F32, x, w, tile); break;
-        case F16: dot_rows(job, F16, x, w, tile); break;
-        case BF16: dot_rows(job, BF16, x, w, tile); break;
-        case I8: dot_rows(job, I8, x, w, tile); break;
-        default: dot_rows(job, U8, x, w, tile);
-        }
-        for (ptrdiff_t row = 0; row < job->rows * job->block_columns; row += job->block_columns)
-            for (int j = 0; j < DOT_COLUMNS; j++) sums[row + column + j * share] = tile[row + j];
+    switch (f->w_element) {
+#define CASE(element) case element: multiply_few(job, element, x, w, width, sums); break;
+        CASE(F32) CASE(F16) CASE(BF16) CASE(I8) CASE(U8)
+#undef CASE
     }
 
     // The weights kept their zero points, so each sum has zw * sum(x - zx) too much.

@@ -122,15 +122,16 @@ INLINE void stage_pixels(const struct factors *f, const struct convolution *conv
 // An odd number of cache lines, so that staged rows spread over the cache's sets.
 INLINE ptrdiff_t staged_stride(struct depth d) { return round_up(4 * d.segments * d.cells, 64) | 64; }
 
-// Fills the microkernel's table for `rows` pixels, and returns its number of segments.
+// Fills the microkernel's table for `rows` pixels, and returns its number of segments. With
+// FEED_STAGED, the rows are `stride` apart.
 OUTLINE ptrdiff_t gather(const struct factors *f, const struct product *p, const char *x,
                          ptrdiff_t pixel, ptrdiff_t rows, struct depth d, const char **table,
-                         char *staged) {
+                         char *staged, ptrdiff_t stride) {
     static const char zeros[4 * MAX_DEPTH];
     const struct convolution *conv = &p->conv;
     const struct axis *across = &conv->axes[2];
     const struct range channels = depth_channels(p, f->cell, d);
-    const ptrdiff_t count = channels.end - channels.begin, stride = staged_stride(d);
+    const ptrdiff_t count = channels.end - channels.begin;
     const struct tap start = first_tap(p, d);
     x += channels.begin * conv->x_channel_stride;
 

@@ -7,7 +7,9 @@
 #pragma once
 
 #include "gather.h"
-#include "microkernel.h"
+#include "narrow.h"
+
+enum { PANELS_IN_A_PACK = 8 };
 
 INLINE ptrdiff_t panel_count(const struct convolution *conv) {
     return ceil_div(conv->out_channels, PANEL);
@@ -51,14 +53,17 @@ OUTLINE void pack_panel(const struct run *run, const struct repeat *turn, struct
                     channels.begin * conv->w_in_stride;
     char *const cells = to + (f->cell == BYTES) * PANEL_BYTES;
 
-    if (width < PANEL) memset(to, 0, panel_bytes(f->cell, d));
+    if (width < PANEL && !p->narrow) memset(to, 0, panel_bytes(f->cell, d));
     struct tap tap = first_tap(p, d);
     for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap))
         for (ptrdiff_t i = 0; i < line; i++) {
             struct block b = {w + tap_offset(conv, tap) + i * conv->axes[2].w_stride, f->w_element,
                               width, count, conv->w_out_stride, conv->w_in_stride};
-            pack_weights(f, cells + segment * d.cells * PANEL_BYTES, i * count, b,
-                         turn->channel + first);
+            if (p->narrow)
+                stage(f->cell, to + 4 * segment * d.cells, 4 * d.segments * d.cells, &b,
+                      f->w_zero_points + turn->channel, 1);
+            else
+                pack_weights(f, cells + segment * d.cells * PANEL_BYTES, i * count, b, turn->channel + first);
         }
     if (VNNI && f->cell == BYTES)
         for (int half = 0; half < 2; half++) {
@@ -70,25 +75,53 @@ OUTLINE void pack_panel(const struct run *run, const struct repeat *turn, struct
         }
 }
 
+// Packs neighbouring panels. If their weights are neighbours too, it reads across all of them: one
+// panel would take a single cache line from each page.
+OUTLINE void pack_panels(const struct run *run, const struct repeat *turn, struct depth d,
+                         ptrdiff_t panel, ptrdiff_t end, char *to) {
+    enum { LINES = 8 };
+    const struct factors *f = &((const struct gemm_job *)run->job)->factors;
+    const struct product *p = run->part;
+    const struct convolution *conv = &p->conv;
+    const ptrdiff_t bytes = panel_bytes(f->cell, d), stride = conv->w_in_stride;
+    const int across = f->w_element == F32 && conv->w_out_stride == 4 && p->feed != FEED_LINES;
+    const ptrdiff_t whole = across ? MIN(end, conv->out_channels / PANEL) - panel : 0;
+    const char *const w = (char *)run->at[f->w_slot] + turn->w + panel * PANEL_BYTES + d.cell * stride;
+    struct tap tap = first_tap(p, d);
+    for (ptrdiff_t segment = 0; whole && segment < d.segments; segment++, next_tap(p, &tap))
+        for (ptrdiff_t top = 0; top < d.cells; top += LINES)
+            for (ptrdiff_t i = 0; i < whole; i++) {
+                const char *from = w + tap_offset(conv, tap) + top * stride + i * PANEL_BYTES;
+                char *row = to + i * bytes + (segment * d.cells + top) * PANEL_BYTES;
+                for (int left = MIN(LINES, d.cells - top); left; left--, from += stride, row += PANEL_BYTES) {
+                    prefetch(from + LINES * stride);
+                    store_int(row, load_int(from));
+                    store_int(row + sizeof(vint), load_int(from + sizeof(vint)));
+                }
+            }
+    for (ptrdiff_t i = whole; panel + i < end; i++) pack_panel(run, turn, d, panel + i, to + i * bytes);
+}
+
 static void pack_gemm_task(const void *context, ptrdiff_t task, int thread) {
     const struct run *run = context;
     const struct gemm_job *job = run->job;
     const struct product *p = run->part;
     const int cell = job->factors.cell;
-    const ptrdiff_t panel = take_digit(&task, panel_count(&p->conv));
+    const ptrdiff_t panels = panel_count(&p->conv), block = take_digit(&task, depth_blocks(p));
+    const ptrdiff_t panel = take_digit(&task, ceil_div(panels, PANELS_IN_A_PACK)) * PANELS_IN_A_PACK;
     const struct repeat turn = repeat_at(job, task, 1);
-    for (ptrdiff_t block = 0; block < depth_blocks(p); block++) {
-        const struct depth d = depth_block(p, block);
-        char *to = run->workspace + packed_offset(cell, p, turn.matrix, block, d);
-        pack_panel(run, &turn, d, panel, to + panel * panel_bytes(cell, d));
-    }
+    const struct depth d = depth_block(p, block);
+    pack_panels(run, &turn, d, panel, MIN(panels, panel + PANELS_IN_A_PACK),
+                run->workspace + packed_offset(cell, p, turn.matrix, block, d) + panel * panel_bytes(cell, d));
 }
 
 static void pack_gemm(const void *gemm, const uintptr_t *at, char *packed) {
     const struct gemm_job *job = gemm;
-    for (const struct product *p = job->products; p < job->products + job->product_count; p++)
-        parallel_for(job->scratch.threads, repeat_at(job, 0, 1).count * panel_count(&p->conv),
-                     pack_gemm_task, &(struct run){job, at, packed, NULL, p});
+    for (const struct product *p = job->products; p < job->products + job->product_count; p++) {
+        const ptrdiff_t tasks = depth_blocks(p) * ceil_div(panel_count(&p->conv), PANELS_IN_A_PACK);
+        parallel_for(job->scratch.threads, repeat_at(job, 0, 1).count * tasks, pack_gemm_task,
+                     &(struct run){job, at, packed, NULL, p});
+    }
 }
 
 // Applies the tail to a block of rows, in runs of evenly spaced positions.
@@ -101,11 +134,6 @@ INLINE void finish_rows(const struct tail *tail, const uintptr_t *at, const int3
             if (positions[row + p.rows] != p.position + p.rows * p.step) break;
         apply_tail(tail, at, sums + row * pitch, pitch, p);
     }
-}
-
-INLINE int finishes_in_registers(const struct tail *tail) {
-    return tail->simple && !tail->integer && tail->out.element == F32 &&
-           (!present(&tail->z) || tail->z.element == F32);
 }
 
 static void gemm_task(const void *context, ptrdiff_t task, int thread) {
@@ -126,19 +154,23 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
 
     const char **table = (const char **)(scratch + job->scratch.table);
     ptrdiff_t *positions = (ptrdiff_t *)(scratch + job->scratch.positions);
+    ptrdiff_t *offsets = positions + rows;
+    const ptrdiff_t out_stride = tail->out.strides[0];
     EACH_STRETCH(s, conv, pixel, rows) {
-        const ptrdiff_t position = turn.position + position_of(conv, &s);
-        for (ptrdiff_t i = 0; i < s.count; i++) positions[s.row + i] = position + i * step;
+        ptrdiff_t position = turn.position + position_of(conv, &s);
+        for (ptrdiff_t row = s.row; row < s.row + s.count; row++, position += step)
+            positions[row] = position, offsets[row] = position * out_stride;
     }
 
-    struct panel_product m = {table, rows, .step = 4, .x_zero = x_zero(f), .pitch = PANEL,
-                              .positions = positions};
+    const int ending = ending_of(tail);
+    struct outlet outlet = outlet_of(tail, offsets);
+    struct panel_product m = {table, rows, .x_zero = x_zero(f), .pitch = PANEL};
     for (ptrdiff_t block = 0; block < blocks; block++) {
         const struct depth d = depth_block(p, block);
         const ptrdiff_t bytes = panel_bytes(f->cell, d);
         const char *packed = run->packed + packed_offset(f->cell, p, turn.matrix, block, d);
         m.segments = gather(f, p, (const char *)run->at[0] + turn.x, pixel, rows, d, table,
-                            scratch + job->scratch.staged);
+                            scratch + job->scratch.staged, staged_stride(d));
         m.cells = p->feed == FEED_STAGED ? d.segments * d.cells : d.cells;
         m.resume = block > 0;
         for (ptrdiff_t panel = first; panel < end; panel++) {
@@ -149,18 +181,17 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                 m.panel = packed + panel * bytes;
                 m.upcoming = panel + 1 < end ? m.panel + bytes : packed + (!last * panels + first) * bytes;
             } else {
-                pack_panel(run, &turn, d, panel, scratch + job->scratch.panel);
-                m.panel = m.upcoming = scratch + job->scratch.panel;
+                char *const fresh = scratch + job->scratch.panel;
+                const ptrdiff_t place = (panel - first) % p->packed_together;
+                if (!place) pack_panels(run, &turn, d, panel, MIN(end, panel + p->packed_together), fresh);
+                m.panel = m.upcoming = fresh + place * bytes;
             }
             m.sums = (int32_t *)(scratch + job->scratch.sums) + (blocks > 1) * (panel - first) * rows * PANEL;
-            m.tail = last && width == PANEL && finishes_in_registers(tail) ? tail : NULL;
-            if (m.tail) {
-                m.out = simple_address(&tail->out, run->at, 0, channel);
-                m.z = present(&tail->z) ? simple_address(&tail->z, run->at, 0, channel) : NULL;
-                m.bias = present(&tail->bias) ? (float *)run->at[tail->bias.slot] + channel : NULL;
-            }
-            multiply_panel(f->cell, &m);
-            if (last && !m.tail)
+            m.outlet = last && width == PANEL && ending != TO_SUMS ? &outlet : NULL;
+            if (m.outlet) aim(&outlet, tail, run->at, channel);
+            if (p->narrow) multiply_narrow(f->cell, &m, width);
+            else multiply_panel(f->cell, &m);
+            if (last && !m.outlet)
                 finish_rows(tail, run->at, m.sums, PANEL, positions,
                             (struct patch){0, step, rows, channel, width});
         }

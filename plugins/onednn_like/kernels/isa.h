@@ -8,7 +8,10 @@
 
 // A tile of TILE_ROWS x 2 accumulators leaves registers for two weights and a broadcast input.
 #if LANES == 16
-#define SIMD(operation) _mm512_##operation
+#ifndef WIDE  // The tests bring an emulation.
+#define WIDE(operation) _mm512_##operation
+#endif
+#define SIMD(operation) WIDE(operation)
 #define TILE_ROWS 8
 typedef __m512i vbits;
 typedef __m256i vhalf;
@@ -24,7 +27,9 @@ typedef __m128i vbits;
 #endif
 
 // MAXPS and MINPS return their second operand if either is NaN.
-#define clamp(v, lowest, highest) ((vfloat)SIMD(min_ps)(highest, SIMD(max_ps)(lowest, v)))
+#define at_least(v, lowest) ((vfloat)SIMD(max_ps)(lowest, v))
+#define at_most(v, highest) ((vfloat)SIMD(min_ps)(highest, v))
+#define clamp(v, lowest, highest) at_most(at_least(v, lowest), highest)
 #define nearest_int(v) ((vint)SIMD(cvtps_epi32)(v))
 
 #if LANES > 4
@@ -120,6 +125,44 @@ INLINE void store_word_bytes(char *to, vwords v) {
 #endif
 }
 
+// How a simple tail's results become 8-bit levels.
+struct level_range {
+    vfloat lowest, highest;
+    vwords zero_word, lowest_word;
+    int zero_point, is_signed;
+};
+
+INLINE struct level_range level_range(const struct tail *tail) {
+    const int16_t zero_point = tail->out.zero_point, lowest = nearest_int(splat(tail->lowest))[0];
+    return (struct level_range){splat(tail->lowest), splat(tail->highest), zero_point + (vwords){0},
+                                lowest + (vwords){0}, zero_point, tail->out.element == I8};
+}
+
+// Clamps, rounds and stores two rows of a panel, given as floats. They may be the same row.
+INLINE void store_level_rows(char *first, char *second, const vint upper[2], const vint lower[2],
+                             const struct level_range *r) {
+#if LANES == 8
+    // All that is too low converts to INT32_MIN, and the lower bound is cheaper on words.
+    vbits words[2];
+    UNROLLED for (int i = 0; i < 2; i++) {
+        const vint *t = i ? lower : upper;
+        words[i] = _mm256_packs_epi32((vbits)nearest_int(at_most((vfloat)t[0], r->highest)),
+                                      (vbits)nearest_int(at_most((vfloat)t[1], r->highest)));
+        words[i] = (vbits)((vwords)_mm256_max_epi16(words[i], (vbits)r->lowest_word) + r->zero_word);
+    }
+    vbits bytes = r->is_signed ? _mm256_packs_epi16(words[0], words[1]) : _mm256_packus_epi16(words[0], words[1]);
+    bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    store_half_vector(first, _mm256_castsi256_si128(bytes));
+    store_half_vector(second, _mm256_extracti128_si256(bytes, 1));
+#else
+    UNROLLED for (int i = 0; i < 2; i++) {
+        const vint *t = i ? lower : upper;
+        store_quantised(i ? second : first, clamp((vfloat)t[0], r->lowest, r->highest),
+                        clamp((vfloat)t[1], r->lowest, r->highest), r->zero_point, r->is_signed);
+    }
+#endif
+}
+
 INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
 #if LANES > 4
     return SIMD(fmadd_ps)(a, b, sum);
@@ -144,8 +187,8 @@ INLINE vint accumulate(int cell, vint sum, vint x, vint w) {
     return (vint)(cell == BYTES ? _mm256_dpbusd_avx_epi32((vbits)sum, (vbits)x, (vbits)w)
                                 : _mm256_dpwssd_avx_epi32((vbits)sum, (vbits)x, (vbits)w));
 #elif VNNI
-    return (vint)(cell == BYTES ? _mm512_dpbusd_epi32((vbits)sum, (vbits)x, (vbits)w)
-                                : _mm512_dpwssd_epi32((vbits)sum, (vbits)x, (vbits)w));
+    return (vint)(cell == BYTES ? SIMD(dpbusd_epi32)((vbits)sum, (vbits)x, (vbits)w)
+                                : SIMD(dpwssd_epi32)((vbits)sum, (vbits)x, (vbits)w));
 #elif LANES == 8
     vint product;
     __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
@@ -157,24 +200,21 @@ INLINE vint accumulate(int cell, vint sum, vint x, vint w) {
 #endif
 }
 
-// The same for two vectors of weights.
-INLINE void accumulate_pair(int cell, vint sums[2], vint x, vint left, vint right) {
-#if LANES == 8 && !VNNI
-    if (cell == WORDS) {
-        vint product;
-        __asm__ volatile("vpmaddwd %4, %3, %2\n\tvpmaddwd %5, %3, %3\n\t"
-                         "vpaddd %2, %0, %0\n\tvpaddd %3, %1, %1"
-                         : "+x"(sums[0]), "+x"(sums[1]), "=&x"(product), "+&x"(x)
-                         : "x"(left), "x"(right));
-        return;
-    }
-#endif
-    sums[0] = accumulate(cell, sums[0], x, left);
-    sums[1] = accumulate(cell, sums[1], x, right);
-}
-
 INLINE vint add_sums(int cell, vint a, vint b) {
     return cell == FLOATS ? (vint)((vfloat)a + (vfloat)b) : wrapping_add(a, b);
+}
+
+INLINE int32_t sum_of_lanes(int cell, vint v) {
+    typedef uint32_t quad __attribute__((vector_size(16)));
+    typedef float float_quad __attribute__((vector_size(16)));
+    union { vint whole; quad parts[LANES / 4]; } split = {v};
+    quad sum = split.parts[0];
+#define ADD(other) sum = cell == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
+    UNROLLED for (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
+    ADD(((quad){sum[2], sum[3], sum[0], sum[1]}));
+    ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));
+#undef ADD
+    return sum[0];
 }
 
 INLINE vint broadcast_cell(const char *from) {

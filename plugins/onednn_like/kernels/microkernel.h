@@ -1,133 +1,185 @@
-// The one inner loop of every GEMM here: some rows of cells, times one panel.
+// The heart of every GEMM here: some rows of cells times one panel, a tile at a time.
 //
-// Tile    TILE_ROWS x PANEL sums in registers. Each step loads a row of the panel, and broadcasts
-//         one cell from each input row.
-// Rows    come from a table of pointers, a set for each segment, so that a convolution's taps need
-//         no copy. Padding is a pointer to zeros.
-// Keeps   Each block of a float sum starts from zero and is added last, which limits rounding error.
+// Rows    are named by a table of pointers. Padding is a pointer to zeros.
+// Ending  A tile's sums are stored as they are, or go through a simple tail from their registers.
+// Keeps   Each block of a float sum starts afresh and is added last, which limits rounding error.
 //         Integer sums wrap, so only the final value has to fit.
 #pragma once
 
 #include "cells.h"
+#include "tile.h"
+
+// Where a tile's sums go: to `sums`, to the output as they are, or through the tail.
+enum ending { TO_SUMS, TO_PLAIN, TO_FLOATS, TO_LEVELS };
+
+enum extra { SIGNED_Z = 1, OTHER_Z = 2, HIGHEST = 4 };
+
+// A simple tail with a bias of the sums' type, and z, if any, stored as the output is.
+struct outlet {
+    vint bias[2];
+    vfloat scale[2], lowest, highest, z_scale;
+    vint z_zero_point;
+    struct level_range levels;
+    int extras;
+    const ptrdiff_t *offsets;  // of each row, in both z and out
+    const char *z;
+    char *out;
+};
 
 struct panel_product {
     const char *const *table;  // [segments][rows]
     ptrdiff_t rows, segments, cells;
-    ptrdiff_t offset, step;  // bytes to a row's first cell and, for FLOATS only, to its next
-    const char *panel;       // For BYTES, a first row holds each channel's sum of weights.
+    ptrdiff_t offset;   // bytes to a row's first cell
+    const char *panel;  // For BYTES, a first row holds each channel's sum of weights.
     int x_zero;
     const char *upcoming;  // as many bytes as the panel's, to fetch meanwhile
 
     int32_t *sums;
     ptrdiff_t pitch;
-    int resume;  // Add what `sums` holds.
-
-    // With a `tail`, which must be simple and all float32, results go to the output instead.
-    const struct tail *tail;
-    const ptrdiff_t *positions;
-    const float *bias;
-    const char *z;
-    char *out;
+    int resume;                   // Add what `sums` holds.
+    const struct outlet *outlet;  // NULL leaves the results in `sums`.
 };
 
-// The next panel is fetched a little on each turn of the loop, to arrive just in time.
-struct lookahead {
-    const char *next;
-    ptrdiff_t step;
-};
-
-INLINE void multiply_step(int cell, int rows, vint sums[][2], const char *const *x, ptrdiff_t k,
-                          const char *w) {
-    const vint left = load_int(w), right = load_int(w + sizeof(vint));
-    UNROLLED for (int i = 0; i < rows; i++)
-        accumulate_pair(cell, sums[i], broadcast_cell(x[i] + k), left, right);
+INLINE int ending_of(const struct tail *tail) {
+    const struct view *z = &tail->z, *out = &tail->out;
+    if (!tail->simple) return TO_SUMS;
+    if (present(z) && (z->strides[0] != out->strides[0] || is_float(z->element) != is_float(out->element)))
+        return TO_SUMS;
+    if (!tail->integer) return out->element == F32 ? TO_FLOATS : TO_SUMS;
+    const int integer_bias = !present(&tail->bias) || tail->bias.element == I32;
+    return out->element != F32 && integer_bias ? TO_LEVELS : TO_SUMS;
 }
 
-#define EACH_SUM UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int j = 0; j < 2; j++)
+INLINE struct outlet outlet_of(const struct tail *tail, const ptrdiff_t *offsets) {
+    const int z = !present(&tail->z) ? 0 : tail->z.element == I8 ? SIGNED_Z : OTHER_Z;
+    return (struct outlet){
+        .lowest = splat(tail->lowest), .highest = splat(tail->highest),
+        .z_scale = splat(tail->z.scale / tail->out.scale),
+        .z_zero_point = splat_int(tail->z.zero_point), .levels = level_range(tail),
+        .extras = z | (!tail->integer && tail->highest != INFINITY) * HIGHEST, .offsets = offsets};
+}
 
-INLINE void finish_floats(const struct panel_product *p, int rows, ptrdiff_t first, vint sums[][2]) {
-    const struct tail *tail = p->tail;
-    const ptrdiff_t *positions = p->positions + first;
-    if (p->z)
-        EACH_SUM sums[i][j] = add_sums(
-            FLOATS, sums[i][j], load_int(p->z + positions[i] * tail->z.strides[0] + j * sizeof(vint)));
-    if (tail->lowest != -INFINITY) EACH_SUM sums[i][j] = (vint)SIMD(max_ps)(splat(tail->lowest), (vfloat)sums[i][j]);
-    if (tail->highest != INFINITY) EACH_SUM sums[i][j] = (vint)SIMD(min_ps)(splat(tail->highest), (vfloat)sums[i][j]);
-    const ptrdiff_t stride = tail->out.strides[0];
-    char *const out = p->out;
-    UNROLLED for (int i = 0; i < rows; i++) {
-        char *row = out + positions[i] * stride;
-        store_int(row, sums[i][0]);
-        store_int(row + sizeof(vint), sums[i][1]);
+// Turns an outlet to the panel that starts at `channel`.
+INLINE void aim(struct outlet *o, const struct tail *tail, const uintptr_t *at, ptrdiff_t channel) {
+    o->out = simple_address(&tail->out, at, 0, channel);
+    if (present(&tail->z)) o->z = simple_address(&tail->z, at, 0, channel);
+    UNROLLED for (int j = 0; j < 2; j++, channel += LANES) {
+        o->scale[j] = load_float(tail->scales + channel);
+        if (present(&tail->bias)) o->bias[j] = load_int((int32_t *)at[tail->bias.slot] + channel);
     }
 }
 
-INLINE void multiply_tile(int cell, int rows, const struct panel_product *p, ptrdiff_t first,
-                          struct lookahead *ahead) {
+#define EACH_ROW UNROLLED for (int i = 0; i < rows; i++)
+#define EACH_SUM EACH_ROW UNROLLED for (int j = 0; j < 2; j++)
+
+// The sums have their bias already.
+INLINE void finish_floats(const struct outlet *o, const ptrdiff_t *offsets, int extras, int rows,
+                          vint sums[][2]) {
+    char *const out = o->out;
+    const char *const z = o->z;
+    const vfloat lowest = o->lowest, highest = o->highest;
+    EACH_ROW {
+        const ptrdiff_t offset = offsets[i];
+        UNROLLED for (int j = 0; j < 2; j++) {
+            vfloat t = (vfloat)sums[i][j];
+            if (extras & OTHER_Z) t += load_float(z + offset + j * sizeof(vint));
+            t = at_least(t, lowest);
+            store_float(out + offset + j * sizeof(vint), extras & HIGHEST ? at_most(t, highest) : t);
+        }
+    }
+}
+
+INLINE void finish_levels(const struct outlet *o, const ptrdiff_t *offsets, int extras, int rows,
+                          vint sums[][2]) {
+    UNROLLED for (int top = 0; top < rows; top += 2) {
+        const int last = MIN(top + 1, rows - 1);
+        UNROLLED for (int i = top; i <= last; i++) UNROLLED for (int j = 0; j < 2; j++) {
+            vfloat t = to_float(sums[i][j]) * o->scale[j];
+            if (extras & (SIGNED_Z | OTHER_Z)) {
+                const char *z = o->z + offsets[i] + j * LANES;
+                t += to_float((extras & SIGNED_Z ? load_i8(z) : load_u8(z)) - o->z_zero_point) * o->z_scale;
+            }
+            sums[i][j] = (vint)t;
+        }
+        store_level_rows(o->out + offsets[top], o->out + offsets[last], sums[top], sums[last], &o->levels);
+    }
+}
+
+// Each set of extras has straight code of its own: where branches join, compilers spill the sums.
+INLINE void finish_in_registers(int ending, const struct outlet *o, const ptrdiff_t *offsets,
+                                int rows, vint sums[][2]) {
+    if (ending == TO_LEVELS) {
+        if (!o->extras) finish_levels(o, offsets, 0, rows, sums);
+        else if (o->extras == OTHER_Z) finish_levels(o, offsets, OTHER_Z, rows, sums);
+        else finish_levels(o, offsets, SIGNED_Z, rows, sums);
+    } else if (!o->extras) finish_floats(o, offsets, 0, rows, sums);
+    else if (o->extras == OTHER_Z) finish_floats(o, offsets, OTHER_Z, rows, sums);
+    else if (o->extras == HIGHEST) finish_floats(o, offsets, HIGHEST, rows, sums);
+    else finish_floats(o, offsets, OTHER_Z | HIGHEST, rows, sums);
+}
+
+INLINE void multiply_tile(int cell, int rows, int ending, int step, const struct panel_product *p,
+                          ptrdiff_t first, struct sweep *s) {
+    const struct outlet *o = p->outlet;
+    if (ending == TO_FLOATS || ending == TO_PLAIN) {
+        EACH_ROW prefetch(o->out + o->offsets[first + i]);
+        if (ending == TO_FLOATS && o->z) EACH_ROW prefetch(o->z + o->offsets[first + i]);
+    }
     vint sums[TILE_ROWS][2];
-    const char *w = p->panel, *next = ahead->next;
-    const ptrdiff_t step = cell == FLOATS ? p->step : 4, next_step = ahead->step;
-    vint start[2] = {0};
-    UNROLLED for (int j = 0; j < 2; j++) {
-        if (cell == BYTES) start[j] = load_int(w + j * sizeof(vint)) * -p->x_zero;
-        if (cell == FLOATS && p->tail && p->bias) start[j] = load_int(p->bias + j * LANES);
-    }
-    EACH_SUM sums[i][j] = start[j];
-    if (cell == BYTES) w += PANEL_BYTES;
-    if (cell == FLOATS && p->tail)
-        UNROLLED for (int i = 0; i < rows; i++) {
-            prefetch(p->out + p->positions[first + i] * p->tail->out.strides[0]);
-            if (p->z) prefetch(p->z + p->positions[first + i] * p->tail->z.strides[0]);
-        }
+    sum_tile(cell, rows, step, sums, p->table + first, s);
 
-    for (ptrdiff_t segment = 0; segment < p->segments; segment++) {
-        const char *x[TILE_ROWS];
-        UNROLLED for (int i = 0; i < rows; i++) x[i] = p->table[segment * p->rows + first + i];
-        ptrdiff_t k = p->offset;
-        for (const char *end = w + (p->cells & ~3) * PANEL_BYTES; w != end; w += 4 * PANEL_BYTES) {
-            prefetch_far(next);
-            prefetch_far(next + next_step);
-            next += 2 * next_step;
-            UNROLLED for (int u = 0; u < 4; u++, k += step)
-                multiply_step(cell, rows, sums, x, k, w + u * PANEL_BYTES);
-            __asm__("" : "+r"(k));  // One index for all rows, rather than a pointer for each.
-        }
-#pragma GCC unroll 1
-        for (int left = p->cells & 3; left; left--, k += step, w += PANEL_BYTES)
-            multiply_step(cell, rows, sums, x, k, w);
-    }
-    ahead->next = next;
-
-    const ptrdiff_t pitch = p->pitch;
+    const ptrdiff_t pitch = ending <= TO_PLAIN ? p->pitch : PANEL;
     int32_t *const kept = p->sums + first * pitch;
-    if (p->resume)
+    if (__builtin_expect(p->resume, 0))
         EACH_SUM sums[i][j] = add_sums(cell, sums[i][j], load_int(kept + i * pitch + j * LANES));
-    if (cell == FLOATS && p->tail) finish_floats(p, rows, first, sums);
-    else EACH_SUM store_int(kept + i * pitch + j * LANES, sums[i][j]);
-#undef EACH_SUM
+    if (ending == TO_SUMS) EACH_SUM store_int(kept + i * pitch + j * LANES, sums[i][j]);
+    else if (ending == TO_PLAIN) EACH_SUM store_int(o->out + o->offsets[first + i] + j * sizeof(vint), sums[i][j]);
+    else finish_in_registers(ending, o, o->offsets + first, rows, sums);
 }
+#undef EACH_ROW
+#undef EACH_SUM
 
 // Rows are shared evenly among the tiles, since one with few rows waits on its own sums.
-INLINE void multiply_tiles(int cell, const struct panel_product *p) {
-    const int tiles = ceil_div(p->rows, TILE_ROWS);
-    const int least = (int)p->rows / tiles, taller = (int)p->rows % tiles;
-    struct lookahead ahead = {p->upcoming, (2 * PANEL_BYTES + tiles - 1) / tiles};
-    for (int tile = 0, first = 0; tile < tiles; tile++) {
-        const int rows = least + (tile < taller);
+INLINE void multiply_tiles(int cell, int ending, int step, const struct panel_product *p) {
+    const int count = p->rows, tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
+    const int whole = MAX(0, count - tiles * (TILE_ROWS - 1));
+    const ptrdiff_t cells = p->segments ? p->cells : 0;
+    struct sweep s = {
+        .w = p->panel + (cell == BYTES) * PANEL_BYTES, .table_end = p->table + p->segments * count,
+        .table_step = count * sizeof *p->table, .first = p->offset,
+        .fours_end = p->offset + (cells & ~3) * step, .end = p->offset + cells * step,
+        .upcoming = p->upcoming, .upcoming_step = step == 4 ? (2 * PANEL_BYTES + tiles - 1) / tiles : 0};
+    UNROLLED for (int j = 0; j < 2; j++) {
+        if (ending > TO_PLAIN) s.start[j] = p->outlet->bias[j];
+        if (cell == BYTES) s.start[j] -= load_int(p->panel + j * sizeof(vint)) * p->x_zero;
+    }
+    ptrdiff_t first = 0;
+    for (; first < whole * TILE_ROWS; first += TILE_ROWS)
+        multiply_tile(cell, TILE_ROWS, ending, step, p, first, &s);
+    for (int left = tiles - whole, rows; left; left--, first += rows) {
+        rows = (int)(count - first) / left;
 #define CASE(n) \
-    if (n <= TILE_ROWS && rows == n) multiply_tile(cell, MIN(n, TILE_ROWS), p, first, &ahead); else
-        CASE(8) CASE(7) CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) multiply_tile(cell, 1, p, first, &ahead);
+    if (n < TILE_ROWS && rows == n) multiply_tile(cell, MIN(n, TILE_ROWS), ending, step, p, first, &s); else
+        CASE(7) CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) multiply_tile(cell, 1, ending, step, p, first, &s);
 #undef CASE
-        first += rows;
     }
 }
 
-OUTLINE void multiply_floats(const struct panel_product *p) { multiply_tiles(FLOATS, p); }
-OUTLINE void multiply_words(const struct panel_product *p) { multiply_tiles(WORDS, p); }
-OUTLINE void multiply_bytes(const struct panel_product *p) {
-    if (VNNI) multiply_tiles(BYTES, p);
-}
+OUTLINE void floats_to_sums(const struct panel_product *p) { multiply_tiles(FLOATS, TO_SUMS, 4, p); }
+OUTLINE void floats_to_out(const struct panel_product *p) { multiply_tiles(FLOATS, TO_FLOATS, 4, p); }
+OUTLINE void words_to_sums(const struct panel_product *p) { multiply_tiles(WORDS, TO_SUMS, 4, p); }
+OUTLINE void words_to_out(const struct panel_product *p) { multiply_tiles(WORDS, TO_LEVELS, 4, p); }
+OUTLINE void bytes_to_sums(const struct panel_product *p) { multiply_tiles(BYTES, TO_SUMS, 4, p); }
+OUTLINE void bytes_to_out(const struct panel_product *p) { multiply_tiles(BYTES, TO_LEVELS, 4, p); }
 
 INLINE void multiply_panel(int cell, const struct panel_product *p) {
-    (cell == FLOATS ? multiply_floats : cell == WORDS ? multiply_words : multiply_bytes)(p);
+    if (cell == FLOATS) (p->outlet ? floats_to_out : floats_to_sums)(p);
+    else if (VNNI && cell == BYTES) (p->outlet ? bytes_to_out : bytes_to_sums)(p);
+    else (p->outlet ? words_to_out : words_to_sums)(p);
+}
+
+// Floats, from the columns of two matrices with lines of COLUMN_STEP bytes.
+OUTLINE void multiply_columns(const struct panel_product *p) {
+    if (p->outlet) multiply_tiles(FLOATS, TO_PLAIN, COLUMN_STEP, p);
+    else multiply_tiles(FLOATS, TO_SUMS, COLUMN_STEP, p);
 }

@@ -3,6 +3,7 @@
 #include "isa.h"
 
 #include "depthwise.h"
+#include "depthwise_gradient.h"
 #include "dots.h"
 #include "gemm.h"
 #include "gradient.h"

@@ -4,7 +4,8 @@
 // Task    block_tiles tiles by block_panels panels. It transforms the tiles' inputs once, into a
 //         plane for each of the (side + 2)^2 points. Then, panel by panel, it multiplies every
 //         plane by its weights, and transforms the sums back while they are in cache.
-// Packed  [panel][point][cell][PANEL], one sequential stream.
+// Packed  [panel][point][cell][PANEL], one sequential stream. Weights that come with the call, for
+//         few tiles, are transformed piece by piece as they are needed, and never leave the cache.
 // Needs   Integer weights are transformed by 2G, so sums come out 4 times too large: the true
 //         sums must be below 2^29.
 #pragma once
@@ -120,31 +121,35 @@ INLINE void transform_squares(int what, int cell, int side, struct square to, pt
         }
 }
 
-static void pack_winograd_task(const void *context, ptrdiff_t panel, int thread) {
-    enum { CELLS = 16, TAP_BYTES = CELLS * PANEL_BYTES };
-    const struct run *run = context;
+// Transforms FRESH_CELLS of a panel from `cell`, or all that are left.
+OUTLINE void pack_cells(const struct run *run, ptrdiff_t panel, ptrdiff_t cell, char *to,
+                        ptrdiff_t point_bytes) {
+    enum { TAP_BYTES = (FRESH_CELLS + 1) * PANEL_BYTES };
     const struct winograd_job *job = run->job;
     const struct factors *f = &job->factors;
     const struct convolution *conv = &job->conv;
-    const ptrdiff_t points = job->side + 2, point_bytes = job->cells * PANEL_BYTES;
-    const ptrdiff_t width = MIN(PANEL, conv->out_channels - panel * PANEL);
+    const ptrdiff_t width = MIN(PANEL, conv->out_channels - panel * PANEL), first = cell << f->cell;
+    const ptrdiff_t count = MIN(FRESH_CELLS << f->cell, conv->in_channels - first);
+    char *w = (char *)run->at[f->w_slot] + panel * PANEL * conv->w_out_stride + first * conv->w_in_stride;
     char taps[9][TAP_BYTES] __attribute__((aligned(64)));
     if (width < PANEL) memset(taps, 0, sizeof taps);
+    for (int tap = 0; tap < 9; tap++)
+        pack_weights(f, taps[tap], 0,
+                     (struct block){w + tap_offset(conv, (struct tap){{0, tap / 3, tap % 3}}),
+                                    f->w_element, width, count, conv->w_out_stride, conv->w_in_stride},
+                     panel * PANEL);
+    transform_squares(OF_WEIGHTS, f->cell, job->side,
+                      (struct square){to, (job->side + 2) * point_bytes, point_bytes}, 0,
+                      (struct square){taps[0], 3 * TAP_BYTES, TAP_BYTES}, 0, 1,
+                      2 * MIN(FRESH_CELLS, job->cells - cell));
+}
 
-    for (ptrdiff_t cell = 0; cell < job->cells; cell += CELLS) {
-        const ptrdiff_t first = cell << f->cell, count = MIN(CELLS << f->cell, conv->in_channels - first);
-        char *w = (char *)run->at[f->w_slot] + panel * PANEL * conv->w_out_stride + first * conv->w_in_stride;
-        for (int tap = 0; tap < 9; tap++)
-            pack_weights(f, taps[tap], 0,
-                         (struct block){w + tap_offset(conv, (struct tap){{0, tap / 3, tap % 3}}),
-                                        f->w_element, width, count, conv->w_out_stride, conv->w_in_stride},
-                         panel * PANEL);
-        char *to = run->workspace + panel * points * points * point_bytes + cell * PANEL_BYTES;
-        transform_squares(OF_WEIGHTS, f->cell, job->side,
-                          (struct square){to, points * point_bytes, point_bytes}, 0,
-                          (struct square){taps[0], 3 * TAP_BYTES, TAP_BYTES}, 0, 1,
-                          2 * MIN(CELLS, job->cells - cell));
-    }
+static void pack_winograd_task(const void *context, ptrdiff_t panel, int thread) {
+    const struct run *run = context;
+    const struct winograd_job *job = run->job;
+    const ptrdiff_t points = (job->side + 2) * (job->side + 2), bytes = job->cells * PANEL_BYTES;
+    for (ptrdiff_t cell = 0; cell < job->cells; cell += FRESH_CELLS)
+        pack_cells(run, panel, cell, run->workspace + panel * points * bytes + cell * PANEL_BYTES, bytes);
 }
 
 static void pack_winograd(const void *winograd, const uintptr_t *at, char *packed) {
@@ -218,7 +223,7 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t total = pixel_count(tiled), panels = panel_count(tiled);
     const ptrdiff_t tile = take_digit(&task, ceil_div(total, job->block_tiles)) * job->block_tiles;
     const ptrdiff_t tiles = MIN(job->block_tiles, total - tile), first = task * job->block_panels;
-    const ptrdiff_t points = (job->side + 2) * (job->side + 2), bytes = job->cells * PANEL_BYTES;
+    const ptrdiff_t points = (job->side + 2) * (job->side + 2);
 
     // Lanes past the last channel are transformed too, and must not be slow subnormals.
     if (job->cells % LANES) memset(strip, 0, 6 * (4 * STRIP_TILES + 2) * 4 * STRIP_CELLS);
@@ -227,15 +232,23 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
 
     const char **table = (const char **)(scratch + job->scratch.table);
     for (ptrdiff_t i = 0; i < tiles; i++) table[i] = planes + i * job->row_bytes;
-    struct panel_product m = {table, tiles, 1, job->cells, .step = 4, .pitch = (points + 1) * PANEL,
-                              .upcoming = run->packed + first * points * bytes};
+    struct panel_product m = {table, tiles, 1, .pitch = (points + 1) * PANEL};
+    const ptrdiff_t depth = run->packed ? job->cells : FRESH_CELLS;
+    const ptrdiff_t bytes = (depth + !run->packed) * PANEL_BYTES;
+    char *const fresh = scratch + job->scratch.fresh;
     for (ptrdiff_t panel = first; panel < MIN(first + job->block_panels, panels); panel++) {
-        for (ptrdiff_t point = 0; point < points; point++) {
-            m.offset = point * job->plane_bytes;
-            m.sums = (int32_t *)sums + point * PANEL;
-            m.panel = m.upcoming;
-            m.upcoming += bytes;
-            multiply_panel(job->factors.cell, &m);
+        for (ptrdiff_t cell = 0; cell < job->cells; cell += depth) {
+            if (!run->packed) pack_cells(run, panel, cell, fresh, bytes);
+            m.upcoming = run->packed ? run->packed + panel * points * bytes : fresh;
+            m.cells = MIN(depth, job->cells - cell);
+            m.resume = cell > 0;
+            for (ptrdiff_t point = 0; point < points; point++) {
+                m.offset = point * job->plane_bytes + 4 * cell;
+                m.sums = (int32_t *)sums + point * PANEL;
+                m.panel = m.upcoming;
+                m.upcoming += bytes;
+                multiply_panel(job->factors.cell, &m);
+            }
         }
         EACH_STRETCH(s, tiled, tile, tiles) finish_stretch(run, tiled, &s, sums, strip, panel * PANEL);
     }

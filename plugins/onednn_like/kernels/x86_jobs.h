@@ -2,9 +2,11 @@
 
 #define MAX_DEPTH 2048     // cells in one block of the sum
 #define MAX_REPEATS 6      // matmul's batch axes
+#define COLUMN_STEP 832    // 192 floats, in an odd number of cache lines
 #define STACK_SCRATCH 65536
 #define STRIP_TILES 4      // Winograd stages this many tiles at once,
 #define STRIP_CELLS 64     // this deep.
+#define FRESH_CELLS 32     // It transforms so much of a panel, if it packs as it goes.
 
 // Products work on 32-bit cells: one float, two int16 less their zero points, or four bytes.
 enum cell { FLOATS, WORDS, BYTES };
@@ -14,7 +16,7 @@ enum cell { FLOATS, WORDS, BYTES };
 struct scratch {
     int threads;
     ptrdiff_t shared, bytes;
-    ptrdiff_t table, positions, staged, sums, panel;  // offsets within a thread's part
+    ptrdiff_t table, positions, staged, sums, panel, fresh;  // offsets within a thread's part
 };
 
 // Output o and tap k read input o * stride - before + k * dilation.
@@ -55,10 +57,11 @@ enum feed {
 // A block of the sum is several whole segments, or part of one.
 struct product {
     struct convolution conv;
-    int feed;
+    int feed, narrow;
     ptrdiff_t segments, cells;  // in all, and in each segment
     ptrdiff_t block_segments, block_cells, block_rows, block_panels;
     ptrdiff_t packed_offset, matrix_bytes;
+    ptrdiff_t packed_together;  // panels
 };
 
 struct gemm_job {
@@ -102,11 +105,12 @@ struct depthwise_job {
     ptrdiff_t sliding_rows;  // in a task of sliding.h, or 0 if its weights are not packed
 };
 
-// A few rows of a, times weights whose columns are contiguous.
+// A few rows of a, times weights whose columns or rows are contiguous, and `w_stride` apart.
 struct dots_job {
     struct scratch scratch;
     struct factors factors;
     struct tail tail;
+    int by_rows;
     ptrdiff_t rows, depth, columns, block_columns;
     ptrdiff_t x_row_stride, x_stride, w_stride, row_bytes;
 };

@@ -15,6 +15,7 @@ from .geometry import Geometry, Repeat
 
 # Sized for 512 KiB of L2 cache, the least that a core with AVX2 is likely to have.
 _SUMS_BYTES = 192 << 10
+_FRESH_BYTES = 136 << 10  # of panels that a task packs for itself
 _MOST_SEGMENTS = 64
 
 
@@ -46,6 +47,7 @@ class Product(NamedTuple):
 
     conv: Geometry
     feed: Feed
+    narrow: bool
     segments: int
     cells: int
     block_segments: int
@@ -54,6 +56,7 @@ class Product(NamedTuple):
     block_panels: int = 1
     packed_offset: int = 0
     matrix_bytes: int = 0
+    packed_together: int = 1
 
     @property
     def depth(self) -> int:
@@ -70,9 +73,9 @@ def cut_sum(conv: Geometry, feed: Feed, cell: Cell, depth: int) -> Product:
     line = conv.axes[2].taps if feed is Feed.LINES else 1
     segments, cells = conv.taps // line, cell.needed(line * conv.in_channels)
     if cells > depth:
-        return Product(conv, feed, segments, cells, 1, even_share(cells, depth, 16))
+        return Product(conv, feed, False, segments, cells, 1, even_share(cells, depth, 16))
     together = even_share(max(segments, 1), min(depth // cells, _MOST_SEGMENTS))
-    return Product(conv, feed, segments, cells, together, cells)
+    return Product(conv, feed, False, segments, cells, together, cells)
 
 
 def share_out(
@@ -99,6 +102,13 @@ def cell_for(problem: Fused) -> Cell:
     return Cell.BYTES if symmetric and machine.current().vnni else Cell.WORDS
 
 
+def _is_narrow(conv: Geometry, feed: Feed, is_integer: bool) -> bool:
+    """Whether narrow.h can take it, and would be faster."""
+    lanes = machine.current().panel // 2
+    whole_vectors = conv.in_channels % (lanes << is_integer) == 0 and feed is not Feed.LINES
+    return whole_vectors and conv.out_channels <= min(lanes, 6)
+
+
 class GemmAlgorithm(X86Algorithm):
     """Runs gemm.h. Its variants are Blocks."""
 
@@ -118,6 +128,8 @@ class GemmAlgorithm(X86Algorithm):
         context: Context,
     ) -> Blueprint:
         cpu, cell, blocks = machine.current(), cell_for(problem), BLOCKS[variant]
+        narrow = _is_narrow(convs[0], self.feed(problem, convs[0]), problem.is_integer)
+        cell = min(cell, Cell.WORDS) if narrow else cell
         team, turns = threads(problem, context), math.prod(r.turns for r in repeats)
         matrices = math.prod(r.turns for r in repeats if r.matrix)
         panels = ceil_div(convs[0].out_channels, cpu.panel)
@@ -131,14 +143,19 @@ class GemmAlgorithm(X86Algorithm):
             rows = min(blocks.rows, rows + -rows % cpu.tile_rows, conv.pixels)
             steps = p.segments * p.cells + p.depth_blocks * (cell is Cell.BYTES)
             size = steps * panels * cpu.panel_bytes
-            products.append(Product(*p[:6], rows, across, packed_bytes, size))
+            one_panel = (p.depth + 1) * cpu.panel_bytes
+            together = 1
+            if conv.w_out_stride == 4 and blocks is not LEAN:
+                together = max(1, min(across, _FRESH_BYTES // one_panel))
+            sizes = rows, across, packed_bytes, size, together
+            products.append(Product(p.conv, p.feed, narrow, *p[3:7], *sizes))
             packed_bytes += matrices * size
             needs = {
                 "table": 8 * rows * p.block_segments,
-                "positions": 8 * rows,
+                "positions": 16 * rows,
                 "staged": rows * odd_lines(4 * p.depth) * (p.feed is not Feed.DIRECT),
                 "sums": rows * cpu.panel_bytes * (across if p.depth_blocks > 1 else 1),
-                "panel": (p.depth + 1) * cpu.panel_bytes * (not problem.w.constant),
+                "panel": together * one_panel * (not problem.w.constant),
             }
             scratch = {name: max(size, needs[name]) for name, size in scratch.items()}
         # Weights that arrive with the call are packed first if more than one task reads them.

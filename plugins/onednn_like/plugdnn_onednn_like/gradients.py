@@ -14,7 +14,7 @@ from .base import (
     ceil_div,
     even_share,
     launch_of,
-    odd_lines,
+    round_up,
     threads,
 )
 from .blocking import Feed, Product, cut_sum, share_out
@@ -22,8 +22,10 @@ from .common.library import BoundOnDemand, Job
 
 # At most how many pixels, (tap, input channel) pairs and output channels a task holds at once.
 # The second fits on the stack.
-_BLOCKS = {"128x192x256": (128, 192, 256), "64x64x64": (64, 64, 64)}
+_BLOCKS = {"128x192x192": (128, 192, 192), "24x64x64": (24, 64, 64)}
+_FEW_CHANNELS = 8  # Fewer are gathered by lines of taps.
 _LINE_PIXELS = 128
+_STAGED_BYTES, _SUMS_BYTES = 32 << 10, 16 << 10
 
 
 def _geometry(problem: WeightGradient) -> tuple[geometry.Geometry, dict[str, object]]:
@@ -75,15 +77,19 @@ class WeightGradientGemm(_Gradient):
             even_share(conv.pixels, most_pixels),
             ceil_div(conv.out_channels, cpu.panel),
         )
-        p = cut_sum(conv.in_long_lines(), Feed.STAGED, Cell.FLOATS, depth)
+        line = conv.axes[2]
+        by_lines = conv.in_channels < _FEW_CHANNELS and line.dilation == 1
+        by_lines &= line.stride <= line.taps <= depth // conv.in_channels
+        feed = Feed.LINES if by_lines else Feed.STAGED
+        p = cut_sum(conv.in_long_lines(), feed, Cell.FLOATS, depth)
         turns = p.depth_blocks * problem.weight_groups
         across = share_out(1, 1, panels, outs // cpu.panel, turns, team, 2)[1]
         scratch = {
-            "table": 8 * p.depth,
-            "positions": 8 * pixels,
-            "staged": pixels * odd_lines(4 * p.depth),
-            "sums": (p.depth + 1) * across * cpu.panel_bytes,
-            "panel": pixels * cpu.panel_bytes,
+            "table": 16 * across * cpu.panel,
+            "positions": 8 * pixels * (p.block_segments if by_lines else 1),
+            "staged": pixels * cpu.lib.COLUMN_STEP,
+            "panel": pixels * cpu.lib.COLUMN_STEP,
+            "sums": ((round_up(p.depth, cpu.panel) | 16) + 1) * across * cpu.panel_bytes,
         }
         fields["product"] = p._replace(block_rows=pixels, block_panels=across)
         return Blueprint("weight_gradient", "gradient_job", fields, team, scratch)
@@ -99,14 +105,19 @@ class DepthwiseWeightGradient(_Gradient):
         yield from geometry.depthwise_objections(problem.window, problem.x, problem.dy)
 
     def blueprint(self, problem: WeightGradient, variant: str, context: Context) -> Blueprint:
-        (conv, fields), size = _geometry(problem), machine.current().panel_bytes
-        across = conv.axes[2]
+        (conv, fields), cpu = _geometry(problem), machine.current()
+        across, size, team = conv.axes[2], cpu.panel_bytes, threads(problem, context, weight=4)
         pixels = min(across.outputs, ceil_div(_LINE_PIXELS, across.stride))
-        fields["product"] = Product(conv, Feed.STAGED, conv.taps, 1, 1, 1, block_rows=pixels)
+        reach, panels = across.reach(pixels), ceil_div(problem.weight_groups, cpu.panel)
+        in_place = problem.x.dtype.name == "float32" and problem.weight_groups % cpu.panel == 0
+        in_place &= conv.x_channel_stride == 4 == problem.dy.logical_strides[1]
+        most = _SUMS_BYTES // ((conv.taps + 1) * size)
+        most = most if in_place else min(most, _STAGED_BYTES // ((reach + pixels) * size))
+        panels = share_out(1, 1, panels, max(most, 1), 1, team, 2)[1]
+        fields["product"] = Product(conv, Feed.STAGED, False, conv.taps, 1, 1, 1, pixels, panels)
         scratch = {
-            "staged": across.reach(pixels) * size,
-            "panel": pixels * size,
-            "sums": (conv.taps + 1) * size,
+            "staged": 0 if in_place else panels * reach * size,
+            "panel": 0 if in_place else panels * pixels * size,
+            "sums": panels * (conv.taps + 1) * size,
         }
-        team = threads(problem, context, weight=4)
         return Blueprint("depthwise_gradient", "gradient_job", fields, team, scratch)

@@ -142,7 +142,9 @@ class _AsMatmul(Wrapper):
         return None
 
     def penalty(self, problem: Problem) -> float:
-        return 0
+        """A copy on each run ranks below none, so that open layouts resolve to a pair without."""
+        pairing = zip(self.paired_names, _paired(problem, *self.paired_names)[:2], strict=True)
+        return sum(fit is not problem.operands[name] and not fit.constant for name, fit in pairing)
 
     def preferred_layouts(
         self, problem: Problem, free: Collection[str], context: Context

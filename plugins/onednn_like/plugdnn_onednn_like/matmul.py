@@ -15,6 +15,7 @@ from .geometry import Axis, Geometry, Repeat
 
 _FEW_ROWS = 16
 _DOT_COLUMNS = 1024  # in a task
+_SUMS_IN_L1 = 4096
 _DOTS_WEIGHT = 4
 
 
@@ -29,6 +30,11 @@ def _as_matrices(problem: MatrixProduct) -> tuple[Operand, Operand]:
 def _by_columns(b: Operand) -> Layout:
     order = list(range(b.rank))
     return Layout((*order[:-2], *order[:-3:-1]))
+
+
+def _lies_by_rows(b: Operand) -> bool:
+    """A plan's own weights are turned once, since whole columns stream better."""
+    return b.layout == Layout.logical(2) and b.shape[1] > 1 and not b.constant
 
 
 def _gemm_geometry(problem: MatrixProduct) -> tuple[Geometry, list[Repeat]]:
@@ -75,7 +81,14 @@ class Dots(X86Algorithm):
 
     def native(self, problem: Problem, context: Context) -> Native:
         b = problem.operands["b"]
-        return Native({"b": _by_columns(b)}, whole_bytes(problem))
+        layout = Layout.logical(2) if _lies_by_rows(b) else _by_columns(b)
+        return Native({"b": layout}, whole_bytes(problem))
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout]:
+        layouts = {name: Layout.logical(problem.operands[name].rank) for name in free}
+        return layouts | {name: _by_columns(problem.operands[name]) for name in {"b"} & {*free}}
 
     def shape_objections(self, problem: MatrixProduct) -> Iterator[str]:
         if problem.w.rank != 2:
@@ -97,7 +110,9 @@ class Dots(X86Algorithm):
             return replace(blueprint, packed_bytes=0, packs_each_run=False)
         cell = Cell.WORDS if problem.is_integer else Cell.FLOATS
         team = threads(problem, context, _DOTS_WEIGHT)
-        tasks = round_up(ceil_div(columns, _DOT_COLUMNS), team)
+        by_rows = conv.w_in_stride != problem.w.itemsize
+        most = _SUMS_IN_L1 // rows if by_rows else _DOT_COLUMNS
+        tasks = round_up(ceil_div(columns, most), team)
         width = even_share(columns, ceil_div(columns, tasks), 32)
         row_bytes = odd_lines(4 * cell.needed(depth))
         fields = {
@@ -107,7 +122,8 @@ class Dots(X86Algorithm):
             "block_columns": width,
             "x_row_stride": conv.axes[2].x_stride,
             "x_stride": conv.x_channel_stride,
-            "w_stride": conv.w_out_stride,
+            "by_rows": by_rows,
+            "w_stride": conv.w_in_stride if by_rows else conv.w_out_stride,
             "row_bytes": row_bytes,
         }
         scratch = {"staged": rows * row_bytes, "sums": 2 * 4 * rows * width}

@@ -16,7 +16,10 @@ _PLANES_BYTES = 256 << 10  # half of a small L2 cache
 _TILES = (24, 48)  # in a task: enough to hide the weights' fetch, and few enough for L1
 # Costs, in units of one vector multiply-add.
 _FETCH = 9  # a vector of weights from beyond L2
-_PACK = 16  # a vector of weights that arrive with the call
+_PACK, _PACK_POINT = (
+    16,
+    32,
+)  # a vector of weights that arrive with the call: as it is, or transformed
 _TRANSFORM = 6  # a vector at one point, in or out
 
 
@@ -70,6 +73,8 @@ class Winograd(X86Algorithm):
         tiles, across = share_out(_tiles(problem, side), most, panels, panels, 1, team, 3)
         plane_bytes = odd_lines(tiles * row_bytes)
         strip = 6 * (4 * cpu.lib.STRIP_TILES + 2) * 4 * cpu.lib.STRIP_CELLS
+        reread = _tiles(problem, side) > tiles
+        fresh = points * (cpu.lib.FRESH_CELLS + 1) * cpu.panel_bytes
         fields = {
             "conv": geometry.phases(problem)[0],
             "side": side,
@@ -84,11 +89,12 @@ class Winograd(X86Algorithm):
             "staged": points * plane_bytes,
             "sums": tiles * (points + 1) * cpu.panel_bytes,
             "panel": max(strip, tiles * side * side * cpu.panel_bytes),
+            "fresh": 0 if problem.w.constant or reread else fresh,
         }
         return Blueprint(
             "winograd", "winograd_job", fields, team, scratch, cell,
             packed_bytes=panels * points * cells * cpu.panel_bytes,
-            packs_each_run=not problem.w.constant,
+            packs_each_run=reread and not problem.w.constant,
         )  # fmt: skip
 
 
@@ -101,7 +107,7 @@ def _cost(problem: Convolution, side: int) -> float:
     panel, tiles = machine.current().panel, _tiles(problem, side)
     cells = (Cell.WORDS if problem.is_integer else Cell.FLOATS).needed(problem.in_channels)
     outs = round_up(problem.out_channels, panel)
-    uses = max(tiles, _FETCH) + _PACK * (not problem.w.constant)
+    uses = max(tiles, _FETCH) + _PACK_POINT * (not problem.w.constant)
     return (side + 2) ** 2 * (cells * outs * uses + _TRANSFORM * tiles * (max(cells, panel) + outs))
 
 

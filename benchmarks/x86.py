@@ -1,0 +1,168 @@
+"""The x86 kernels beside PyTorch, ONNX Runtime and OpenVINO, layer by layer.
+
+    python benchmarks/x86.py resnet50 --dtype uint8
+
+All run in one process, in turns, on the same data, and every result is checked. A ratio is the
+fastest rival's time over ours. A dense int8 rival counts only if it is within a level of the
+exact result. int8 layers have no residual or activation, since QLinearConv takes neither.
+"""
+
+import argparse
+import ctypes
+import subprocess
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from x86_rivals import Contestant, rivals
+
+from plugdnn import workloads
+from plugdnn.backend import mismatch
+from plugdnn.workloads import Case, Layer
+
+TURN_SECONDS, LEAST_TURNS = 0.02, 3  # A turn is long enough that nearly all its runs are warm.
+
+
+def _products(*sizes: tuple[int, int, int]) -> list[Layer]:
+    layers = workloads.load([f"mb{rows}ic{ins}oc{outs}" for rows, ins, outs in sizes])
+    return [replace(layer, bias=True) for layer in layers]
+
+
+SUITES: dict[str, Callable[[], Sequence[Layer]]] = {
+    "resnet50": lambda: [x for x in workloads.load("resnet50") if x.operator == "conv"],
+    "depthwise": lambda: [x for x in workloads.load("mobilenet_v2") if x.groups > 1],
+    "one-row": lambda: _products((1, 2048, 1000), (1, 4096, 4096)),
+    "many-rows": lambda: _products((128, 768, 3072)),
+}
+
+
+def race(contestants: Sequence[Contestant], seconds: float) -> None:
+    """Run them in turns, and record each one's wall times."""
+    for _ in range(max(LEAST_TURNS, round(seconds / TURN_SECONDS / len(contestants)))):
+        for contestant in contestants:
+            deadline = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < deadline:
+                contestant.run()
+                contestant.times.append(time.perf_counter() - start)
+
+
+def best_time(run: Callable[[], object], seconds: float) -> float:
+    race([alone := Contestant("", run)], seconds)
+    return min(alone.times)
+
+
+@cache
+def peak(integer: bool) -> float:
+    """Operations a second, on one core."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("x86_peak.c"), f"{folder}/peak.so"
+        subprocess.run(["cc", "-O2", "-mavx2", "-shared", "-o", built, source], check=True)
+        spin: Any = ctypes.CDLL(built).spin
+    spin.restype = ctypes.c_double
+    run = partial(spin, integer, ctypes.c_long(1 << 20))
+    return float(run()) / best_time(run, 0.1)
+
+
+def floor(case: Case, nbytes: int, threads: int) -> float:
+    """The longer of reading as many bytes, and a direct convolution's arithmetic at peak."""
+    reading = best_time(np.ones(nbytes // 4, np.int32).max, 0.005)
+    return max(reading, case.layer.operations / peak(not case.dtypes[0].is_float)) / threads
+
+
+def measure(case: Case, arguments: argparse.Namespace) -> dict[str, float]:
+    """The best time of each library, and the floor."""
+    plan = case.plan(threads=arguments.threads, algo=arguments.algo)
+    inputs, out, expected = case.inputs(plan), case.output(plan), case.expected()
+    tensors = {n: t for n, t in (case.arguments() | inputs).items() if hasattr(t, "numpy")}
+    data = {name: np.array(tensor.numpy(), order="C") for name, tensor in tensors.items()}
+    first = inputs.pop(next(iter(inputs)))
+    ours = Contestant("ours", partial(plan, first, out=out, **inputs))
+    if wrong := mismatch(ours.run().numpy(), expected, out.dtype):
+        raise SystemExit(f"{case.layer}: {plan.algo} is wrong: {wrong}")
+
+    entrants = [ours]
+    for rival in rivals(case, data, arguments.threads):
+        wrong = mismatch(rival.values(rival.run()), expected, out.dtype, levels=1)
+        if wrong and out.dtype.is_float:
+            raise SystemExit(f"{case.layer}: {rival.name} is wrong: {wrong}")
+        if not wrong or case.layer.groups > 1:
+            entrants.append(rival)
+    race(entrants, arguments.seconds)
+    times: dict[str, float] = {}
+    for entrant in entrants:
+        times[entrant.name] = min(times.get(entrant.name, np.inf), entrant.seconds(entrant.times))
+
+    winner = min(list(times)[1:], key=times.__getitem__)
+    nbytes = expected.nbytes + sum(values.nbytes for values in data.values())
+    times |= {"the fastest rival": times[winner], "floor": floor(case, nbytes, arguments.threads)}
+    print(
+        f"{case.layer!s:<58.58} x{case.layer.count} {plan.steps[-1].rpartition('.')[2]:<13} "
+        f"{1e6 * times['ours']:7.1f} us {case.layer.operations / times['ours'] / 1e9:4.0f} Gop/s  "
+        f"{winner:<12} {1e6 * times[winner]:7.1f} us {times[winner] / times['ours']:5.2f}x"
+    )
+    return times
+
+
+def scaling(cases: Sequence[Case], arguments: argparse.Namespace) -> None:
+    """Ours alone, on one thread and on more."""
+    totals = np.zeros(2)
+    for case in cases:
+        plans = [case.plan(threads=n, algo=arguments.algo) for n in (1, arguments.threads)]
+        inputs, out = case.inputs(plans[0]), case.output(plans[0])
+        race(
+            pair := [Contestant("", partial(p, out=out, **inputs)) for p in plans],
+            arguments.seconds,
+        )
+        one, many = times = np.array([min(contestant.times) for contestant in pair])
+        totals += case.layer.count * times
+        print(f"{case.layer!s:<40} {1e6 * one:7.1f} us {1e6 * many:7.1f} us {one / many:5.2f}x")
+    print(f"{arguments.threads} threads: {totals[0] / totals[1]:.2f}x one")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("workload", help=f"{', '.join(SUITES)}, or any that plugdnn bench takes")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "uint8"])
+    parser.add_argument("--direction", default="forward", choices=workloads.DIRECTIONS)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--scaling", action="store_true", help="race one thread, and no rivals")
+    parser.add_argument("--algo", help="ours, instead of the heuristic's choice")
+    parser.add_argument("--seconds", type=float, default=0.4, help="of racing, for each layer")
+    arguments = parser.parse_args()
+
+    layers = SUITES.get(arguments.workload, partial(workloads.load, arguments.workload))()
+    layers = [replace(layer, bias=True) for layer in layers]
+    if arguments.dtype != "float32":
+        layers = [replace(layer, residual=False, activation=None) for layer in layers]
+    cases = workloads.cases(layers, arguments.dtype, direction=arguments.direction)
+    if arguments.scaling:
+        scaling(cases, arguments)
+        return
+    totals: dict[str, float] = {}
+    entered: Counter[str] = Counter()
+    ratios = []
+    for case in cases:
+        times = measure(case, arguments)
+        totals |= {name: totals.get(name, 0) + case.layer.count * t for name, t in times.items()}
+        entered.update(list(times))
+        ratios.append(times["the fastest rival"] / times["ours"])
+
+    ours, least = totals.pop("ours"), totals.pop("floor")
+    print(f"ours: {1e3 * ours:.3f} ms; the floor is {least / ours:.0%} of that")
+    for name, total in totals.items():
+        if entered[name] == len(ratios):
+            print(f"{name}: {1e3 * total:.3f} ms, {total / ours:.2f}x")
+    integer = arguments.dtype != "float32"
+    print(f"worst layer: {min(ratios):.2f}x; peak: {peak(integer) / 1e9:.0f} Gop/s a core")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The whole ResNet of examples/resnet.py, pooling included, beside ONNX Runtime on one photo.
+
+    python benchmarks/x86_network.py --model resnet18
+
+In int8, ONNX Runtime has unsigned weights, since only those are exact without VNNI.
+"""
+
+import argparse
+import runpy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from x86 import race
+from x86_rivals import Contestant, Graph, onnx_session, window
+
+example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet.py"))
+ResNet: Any = example["ResNet"]
+_CONTRIB = {"domain": "com.microsoft"}
+
+
+class FloatGraph(ResNet):  # type: ignore[misc]
+    """Walks the example's network, and writes each step as ONNX nodes."""
+
+    def written(self, images: Any) -> Graph:
+        self.graph = Graph()
+        self(self.graph.input("x", images))
+        return self.graph
+
+    def quantise(self, x: Any) -> Any:
+        return x
+
+    def operands(self, name: str, stride: int) -> tuple[Any, Any, dict[str, Any]]:
+        w, bias = self.model[f"{name}.weight"], self.model[f"{name}.bias"]
+        return w, bias, window([stride] * 2, [[w.shape[-1] // 2] * 2] * 2)
+
+    def layer(
+        self, name: str, x: Any, stride: int = 1, z: Any = None, activation: Any = "relu"
+    ) -> Any:
+        w, bias, geometry = self.operands(name, stride)
+        if name == "fc":
+            return self.graph.add("Gemm", x, w, bias, transB=1)
+        y = self.graph.add("Conv", x, w, bias, **geometry)
+        y = self.graph.add("Add", y, z) if z else y
+        return self.graph.add("Relu", y) if activation else y
+
+    def max_pool(self, x: Any) -> Any:
+        return self.graph.add("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+
+    def average_pool(self, x: Any) -> Any:
+        return self.graph.add("Flatten", self.graph.add("GlobalAveragePool", x))
+
+
+class Int8Graph(FloatGraph):
+    """Each tensor is a name, a scale and a zero point. With zero point 0, saturation is ReLU."""
+
+    def levels(self, name: str) -> tuple[Any, Any]:
+        scale, zero_point = (self.model[f"{name}.{part}"] for part in ("scale", "zero_point"))
+        return np.array(scale, np.float32), np.array(zero_point, np.uint8)
+
+    def quantise(self, x: Any) -> Any:
+        return self.graph.add("QuantizeLinear", x, *self.levels("input")), *self.levels("input")
+
+    def layer(
+        self, name: str, x: Any, stride: int = 1, z: Any = None, activation: Any = "relu"
+    ) -> Any:
+        w, bias, geometry = self.operands(name, stride)
+        scales = self.model[f"{name}.weight_scale"].astype(np.float32)
+        weights = w.view(np.uint8) ^ 128, scales, np.full(len(w), 128, np.uint8)
+        if name == "fc":
+            bias = np.rint(bias / (x[1] * scales)).astype(np.int32)
+            return self.graph.add("QGemm", *x, *weights, bias, transB=1, **_CONTRIB)
+        out = self.levels(name)
+        own = (np.array(3 * out[0]), np.array(128, np.uint8)) if z else out
+        y = self.graph.add("QLinearConv", *x, *weights, *own, bias, **geometry)
+        return self.graph.add("QLinearAdd", y, *own, *z, *out, **_CONTRIB) if z else y, *out
+
+    def max_pool(self, x: Any) -> Any:
+        return super().max_pool(x[0]), *x[1:]
+
+    def average_pool(self, x: Any) -> Any:
+        y = self.graph.add("QLinearGlobalAveragePool", *x, *self.levels("pool"), **_CONTRIB)
+        return self.graph.add("Flatten", y), *self.levels("pool")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default="resnet18")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=4, help="of racing, for each dtype")
+    arguments = parser.parse_args()
+
+    images = example["normalise"](example["load_photos"](example["sample_photos"]()[0]), "cpu")
+    floats = example["load_float"](arguments.model)
+    int8 = example["Calibration"](floats).quantised(images)
+    for dtype, model, writer in (("float32", floats, FloatGraph), ("int8", int8, Int8Graph)):
+        graph = writer(model).written(images.numpy())
+        session = onnx_session(graph, arguments.threads)
+        ours = Contestant("ours", partial(ResNet(model, threads=arguments.threads), images))
+        rival = Contestant("ONNX Runtime", partial(session.run, None, graph.feed))
+        if (found := int(ours.run().numpy().argmax())) != rival.run()[0].argmax():
+            raise SystemExit(f"{dtype}: ONNX Runtime does not find class {found}")
+        race([ours, rival], arguments.seconds)
+        own, other = (1e3 * min(contestant.times) for contestant in (ours, rival))
+        print(
+            f"{dtype}: class {found}; ours {own:.1f} ms, ONNX Runtime {other:.1f} ms, {other / own:.2f}x"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,104 @@
+"""What to draw for each algorithm, so that both its general and its fastest paths are met.
+
+Run as a script, it checks them all on the library that is named: `domains.py ISA LIBRARY`.
+"""
+
+import sys
+
+from plugdnn import testing
+
+_NHWC = {name: ["NHWC"] for name in ("x", "dy", "z", "out")}
+# Layers as networks have them, whose tails are applied in registers.
+_USUAL = {
+    "dims": [2], "layouts": _NHWC, "views": ["dense", "dense", "misaligned"],
+    "activations": [None, "relu", "relu6"], "binaries": [None], "flips": [False, False, True],
+}  # fmt: skip
+_FLOAT = _USUAL | {"dtypes": ["float32"], "out_dtypes": ["float32"], "biases": [None, "float"]}
+_INT8 = _USUAL | {
+    "dtypes": ["quint8/qint8", "quint8/qint8", "qint8", "quint8"],
+    "out_dtypes": ["quint8", "qint8"],
+    "biases": [None, "int32", "int32", "float"],
+}
+_WHOLE = {"in_channels": [16, 32, 48, 96], "out_channels": [32, 48, 64], "groups": [1]}
+_DEEP = {"in_channels": [300, 530, 1100], "groups": [1], "sizes": [3, 5, 9], "batches": [1, 2]}
+_WIDE = {"out_channels": [200, 530], "groups": [1], "dims": [1, 2], "kernels": [1, 1, 3]}
+_NARROW = {"in_channels": [16, 32, 96], "out_channels": [1, 2, 3, 4, 6], "groups": [1, 1, 2]}
+_WINOGRAD = {"dims": [2], "kernels": [3], "strides": [1], "dilations": [1], "groups": [1]}
+_DEPTHWISE = {"groups": ["depthwise"], "multipliers": [1]}
+_SLIDING = _DEPTHWISE | {
+    "kernels": [3], "strides": [1, 2], "dilations": [1], "paddings": [0, 1, 1, 1, "same"],
+    "in_channels": [16, 32, 32, 64, 96, 24, 40], "residuals": [None, None, None, "z"],
+    "sizes": [1, 2, 3, 4, 7, 14, 23],
+}  # fmt: skip
+_LARGE_FILTER = {"kernels": [5, 7, 19], "dims": [2], "paddings": ["same"], "dilations": [1]}
+_STEM = {"in_channels": [1, 2, 3, 3, 4], "groups": [1, 1, 1, 2]}
+_LONG = {"dims": [1], "sizes": [300, 700], "batches": [1], "in_channels": [3, 16, 32]}
+_MATRICES = {"dims": [0, 0, 1], "in_channels": [300, 1100], "out_channels": [7, 64, 1100]}
+
+# For each algorithm and path: how many cases, and the fields of the Domain.
+DOMAINS = {
+    "conv.igemm": (24, {}),
+    "conv.igemm float": (8, _FLOAT | _WHOLE),
+    "conv.igemm int8": (10, _INT8 | _WHOLE),
+    "conv.igemm pointwise float": (6, _FLOAT | _WHOLE | {"kernels": [1], "paddings": [0]}),
+    "conv.igemm pointwise int8": (6, _INT8 | _WHOLE | {"kernels": [1], "paddings": [0]}),
+    "conv.igemm deep": (4, _DEEP | {"dims": [1, 2], "kernels": [1, 3]}),
+    "conv.igemm deep float": (3, _FLOAT | _WHOLE | _DEEP | {"kernels": [1, 3]}),
+    "conv.igemm deep int8": (3, _INT8 | _WHOLE | _DEEP | {"kernels": [1, 3]}),
+    "conv.igemm narrow": (8, _NARROW),
+    "conv.igemm wide": (3, _WIDE),
+    "conv.stem": (10, _STEM),
+    "conv.stem float": (4, _FLOAT | _WHOLE | _STEM),
+    "conv.stem int8": (4, _INT8 | _WHOLE | _STEM),
+    "conv.winograd": (10, _WINOGRAD),
+    "conv.winograd float": (6, _FLOAT | _WHOLE | _WINOGRAD | {"sizes": [2, 7, 14, 29]}),
+    "conv.winograd int8": (6, _INT8 | _WHOLE | _WINOGRAD | {"sizes": [2, 7, 14, 29]}),
+    "conv.winograd deep": (3, _WINOGRAD | _DEEP | {"in_channels": [130, 300, 900]}),
+    "conv.depthwise": (16, _DEPTHWISE),
+    "conv.depthwise float": (14, _FLOAT | _SLIDING),
+    "conv.depthwise int8": (20, _INT8 | _SLIDING),
+    "conv.depthwise large filter": (4, _DEPTHWISE | _LARGE_FILTER),
+    "conv.depthwise long": (3, _DEPTHWISE | _LONG),
+    "conv_transpose.igemm": (8, {"dims": [1, 2, 2, 3], "sizes": range(1, 7)}),
+    "conv_transpose.winograd": (3, _WINOGRAD),
+    "conv_transpose.depthwise": (6, _DEPTHWISE),
+    "conv_transpose.depthwise int8": (4, _INT8 | _SLIDING),
+    "conv_backward_data.igemm": (8, {}),
+    "conv_backward_data.igemm float": (5, _FLOAT | _WHOLE),
+    "conv_backward_data.winograd": (4, _WINOGRAD),
+    "conv_backward_data.depthwise": (6, _DEPTHWISE),
+    "conv_backward_data.depthwise float": (5, _FLOAT | _SLIDING),
+    "conv_backward_weights.igemm": (12, {}),
+    "conv_backward_weights.igemm float": (5, _FLOAT | _WHOLE),
+    "conv_backward_weights.igemm stem": (5, _STEM),
+    "conv_backward_weights.igemm deep": (2, _DEEP | _WIDE),
+    "conv_backward_weights.depthwise": (8, _DEPTHWISE),
+    "conv_backward_weights.depthwise float": (6, _FLOAT | _SLIDING),
+    "conv_backward_weights.depthwise long": (2, _DEPTHWISE | _LONG),
+    "matmul.gemm": (14, {}),
+    "matmul.gemm large": (3, _MATRICES),
+    "matmul.dots": (12, {"dims": [0, 0, 0, 1]}),
+    "matmul.dots by rows": (8, {"dims": [0], "layouts": {"b": ["NC"]}}),
+    "matmul.dots large": (6, _MATRICES | {"dims": [0], "rows": [1, 1, 2, 5, 16]}),
+    "relayout.tiles": (60, {}),
+    "epilogue.tiles": (40, {}),
+}
+
+
+def check(name, seed, threads=1):
+    cases, fields = DOMAINS[name]
+    algo, options = f"onednn_like.{name.split()[0]}", {"threads": threads}
+    report = testing.check(
+        algo, cases=cases, seed=seed, guard_pages=True, options=options, **fields
+    )
+    assert report.runs["plan"] >= cases
+
+
+if __name__ == "__main__":
+    import builds
+
+    built = builds.load(*sys.argv[1:])
+    builds.machine.current = lambda: built
+    for each in DOMAINS:
+        print(each, flush=True)
+        check(each, seed=99)

@@ -1,0 +1,51 @@
+"""Every algorithm, in every instruction set, against the reference and between guard pages."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import plugdnn as dnn
+from onednn_like import builds, domains
+from plugdnn_onednn_like import machine
+
+
+@pytest.fixture(scope="module", params=machine.INSTRUCTION_SETS)
+def isa(request, tmp_path_factory):
+    name = request.param
+    built = builds.native(name) or builds.load(
+        name, builds.compile_template(name, tmp_path_factory.mktemp(name))
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "current", lambda: built)
+        yield name
+
+
+@pytest.mark.parametrize("name", domains.DOMAINS)
+def test_conforms(isa, name):
+    # Seeds differ, so that no plain call finds another instruction set's kernel already bound.
+    index = machine.INSTRUCTION_SETS.index(isa)
+    domains.check(name, seed=index, threads=1 + 2 * (index % 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(10, 15))
+@pytest.mark.parametrize("name", domains.DOMAINS)
+def test_conforms_on_more_cases(isa, name, seed):
+    domains.check(name, seed=10 * seed + machine.INSTRUCTION_SETS.index(isa), threads=1 + seed % 3)
+
+
+def test_every_kernel_has_a_domain():
+    kernels = {a.name for a in dnn.algos() if a.name.startswith("onednn_like.")}
+    covered = {f"onednn_like.{name.split()[0]}" for name in domains.DOMAINS}
+    assert covered == {name for name in kernels if "inner_product" not in name}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", machine.INSTRUCTION_SETS)
+def test_under_address_sanitizer(name, tmp_path):
+    library = builds.compile_template(name, tmp_path, ["-O1", "-g1", "-fsanitize=address"])
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    subprocess.run([sys.executable, domains.__file__, name, library], env=environment, check=True)

@@ -1,0 +1,228 @@
+"""Threads, fork, the floating-point mode, workspace, and the choice of instruction set."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from textwrap import dedent
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from onednn_like import builds
+from plugdnn import workloads
+from plugdnn.backend import mismatch
+
+LAYERS = {
+    "conv.igemm": "mb2ic160oc80ih19kh3sh2ph1",
+    "conv.stem": "mb2ic3oc32ih64kh7sh2ph3",
+    "conv.winograd": "mb1ic64oc80ih30kh3ph1",
+    "conv.depthwise": "g96mb2ic96oc96ih30kh3ph1",
+    "matmul.gemm": "mb70ic600oc200",
+    "matmul.dots": "mb1ic1500oc1100",
+}
+
+
+def prepared(problem, dtype="float32", direction="forward", **options):
+    """A plan, and a function that runs it and gives the values."""
+    (case,) = workloads.cases(workloads.load(problem), dtype, direction=direction)
+    plan = case.plan(**options)
+    inputs = case.inputs(plan)
+    return case, plan, lambda: plan(**inputs).numpy()
+
+
+def python(source, **environment):
+    command = [sys.executable, "-c", dedent(source)]
+    return subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("kernel", LAYERS)
+def test_the_thread_count_changes_no_bit(kernel, dtype):
+    case, plan, run = prepared(LAYERS[kernel], dtype, threads=1)
+    assert plan.steps[-1].startswith(f"onednn_like.{kernel}")
+    alone = run()
+    assert not mismatch(alone, case.expected(), plan.output.dtype)
+    for threads in (2, 3, 7):
+        np.testing.assert_array_equal(prepared(LAYERS[kernel], dtype, threads=threads)[2](), alone)
+
+
+@pytest.mark.parametrize("direction", ["backward_data", "backward_weights"])
+@pytest.mark.parametrize("kernel", LAYERS)
+def test_gradients_are_right_and_reproducible_on_many_threads(kernel, direction):
+    case, plan, run = prepared(LAYERS[kernel], direction=direction, threads=3)
+    assert all(step.startswith("onednn_like.") for step in plan.steps)
+    first = run()
+    assert not mismatch(first, case.expected(), dnn.float32)
+    np.testing.assert_array_equal(run(), first)
+
+
+@pytest.mark.parametrize("kernel", LAYERS)
+def test_one_plan_runs_from_many_threads_at_once(kernel):
+    run = prepared(LAYERS[kernel], "uint8", threads=2)[2]
+    expected = run()
+    with ThreadPoolExecutor(4) as pool:
+        for result in pool.map(lambda _: run(), range(12)):
+            np.testing.assert_array_equal(result, expected)
+
+
+def test_kernels_release_the_gil():
+    x, w = np.ones((1024, 1024), np.float32), np.ones((1024, 2048), np.float32)
+    plan, out = dnn.matmul.plan(x, w, threads=1), np.zeros((1024, 2048), np.float32)
+    corners, seen_half_done = out.reshape(-1)[:: out.size - 1], False
+    for _ in range(20):
+        out[...] = 0
+        (worker := threading.Thread(target=lambda: plan(x, out=out))).start()
+        while worker.is_alive():
+            seen_half_done |= corners.tolist() == [1024, 0]
+            time.sleep(1e-4)
+        if seen_half_done:
+            break
+    assert seen_half_done
+
+
+@pytest.mark.parametrize("first", ["plugdnn", "another library"])
+def test_threads_work_after_fork(first):
+    """OpenMP's workers do not survive fork, whoever started them."""
+    result = python(f"""
+        import ctypes, os, signal
+        import numpy as np
+
+        def work():
+            import plugdnn as dnn
+            ones = np.ones((256, 256), np.float32)
+            assert (dnn.matmul(ones, ones, threads=2, algo="onednn_like.*") == 256).all()
+
+        if {first == "plugdnn"}:
+            work()
+        else:
+            libc = ctypes.CDLL(None)
+            ctypes.CDLL("libgomp.so.1").GOMP_parallel(libc.getpid, None, 2, 0)
+        for generation in range(2):
+            if child := os.fork():
+                status = os.waitpid(child, 0)[1]
+                work()
+                os._exit(status != 0)
+            signal.alarm(60)
+            work()
+    """)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.fixture(scope="module")
+def mode(tmp_path_factory):
+    """Reads and writes MXCSR."""
+    source = """unsigned get(void) { return __builtin_ia32_stmxcsr(); }
+                void set(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }"""
+    library = tmp_path_factory.mktemp("mode") / "mode.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", library], input=source.encode(), check=True)
+    return ctypes.CDLL(str(library))
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("bits", [0x6000, 0x4000, 0x8040], ids=["truncate", "upward", "flush"])
+def test_the_floating_point_mode_is_ignored_and_kept(mode, bits, threads):
+    tiny = np.full((256, 256), 1e-21, np.float32)
+    subnormal = dnn.matmul.plan(tiny, tiny, threads=threads)
+    runs = [prepared(layer, "uint8", threads=threads)[2] for layer in LAYERS.values()]
+    runs.append(lambda: subnormal(tiny))
+    expected, before = [run() for run in runs], mode.get()
+    assert expected[-1].all()
+    mode.set(before | bits)
+    try:
+        results, after = [run() for run in runs], mode.get()
+    finally:
+        mode.set(before)
+    assert after == before | bits
+    assert [r.tobytes() for r in results] == [e.tobytes() for e in expected]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize(
+    "layer",
+    ["ic256oc256kh3ph1", "ic256oc512kh3sh2ph1", "ic3oc64kh7sh2ph3", "g96ic96oc96kh7ph3"],
+)
+def test_workspace_does_not_grow_with_the_image(layer, dtype):
+    for direction in workloads.DIRECTIONS if dtype == "float32" else ["forward"]:
+        layers = workloads.load([f"mb2ih256{layer}", f"mb8ih1024{layer}"])
+        cases = workloads.cases(layers, dtype, direction=direction)
+        large, larger = (case.plan(threads=2).workspace_bytes for case in cases)
+        # Weights that come with the call are packed into the workspace, up to 4 times as large.
+        packed = 16 * np.prod(layers[0].w_shape) * (direction == "backward_data")
+        assert larger <= 1.1 * large + 4096
+        assert larger <= packed + 2 * (2 << 20)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+@pytest.mark.parametrize("kernel", LAYERS)
+def test_runs_with_no_workspace(kernel, dtype):
+    case, plan, run = prepared(LAYERS[kernel], dtype, workspace_limit=0)
+    assert plan.workspace_bytes == 0
+    assert all(step.startswith("onednn_like.") for step in plan.steps)
+    assert not mismatch(run(), case.expected(), plan.output.dtype)
+
+
+@pytest.mark.parametrize(
+    ("algo", "channels", "kernel"),
+    [("igemm", 3600, 3), ("winograd", 900, 3), ("stem", 4, 7), ("depthwise", 1, 31)],
+)
+@pytest.mark.parametrize(("x_level", "w_level"), [(255, -128), (255, 127)])
+def test_the_largest_sums_are_exact(algo, channels, kernel, x_level, w_level):
+    groups = 32 if algo == "depthwise" else 1
+    x = np.full((1, groups * channels, kernel + 3, kernel + 3), x_level, np.uint8)
+    w = np.full((32, channels, kernel, kernel), w_level, np.int8)
+    plan = dnn.conv.plan(x, w, groups=groups, algo=f"onednn_like.conv.{algo}")
+    np.testing.assert_array_equal(plan(x), x_level * w_level * channels * kernel**2)
+
+
+def test_winograd_declines_sums_that_would_overflow():
+    x, w = np.zeros((1, 2048, 4, 4), np.uint8), np.zeros((16, 2048, 3, 3), np.int8)
+    with pytest.raises(dnn.NoAlgorithmError, match="stay exact in int32; got 2048"):
+        dnn.conv.plan(x, w, algo="onednn_like.conv.winograd")
+
+
+@pytest.mark.parametrize("variant", ["f4", "f2"])
+def test_winograd_is_accurate_at_its_most_channels(variant):
+    algo = f"onednn_like.conv.winograd:{variant}"
+    case, _, run = prepared("mb1ic2048oc16ih12kh3ph1", algo=algo)
+    assert not mismatch(run(), case.expected(), dnn.float32)
+
+
+@pytest.mark.slow
+def test_more_than_two_billion_elements():
+    x = np.zeros((1, 1 << 26, 1, 48), np.uint8)
+    x[0, -1] = np.arange(48)
+    w = np.eye(48, dtype=np.int8)[::-1].reshape(48, 48, 1, 1)
+    y = dnn.conv(x.transpose(0, 3, 1, 2), w, out_dtype="uint8", algo="onednn_like.conv.igemm")
+    assert y[0, :, -1, 0].tolist() == list(range(47, -1, -1))
+    assert not y[0, :, :-1].any()
+
+
+EXPLAIN = """
+    import numpy as np, plugdnn as dnn
+    ones = np.ones((40, 40), np.float32)
+    print(dnn.matmul.explain(ones, ones))
+"""
+
+
+@pytest.mark.parametrize(("cap", "isa"), [("portable", "portable"), (" AVX-2 ", "avx2")])
+def test_the_instruction_set_can_be_capped(cap, isa):
+    if not builds.native(isa):
+        pytest.skip(f"this CPU lacks {isa}")
+    assert f"uses {isa}" in python(EXPLAIN, PLUGDNN_MAX_ISA=cap).stdout
+
+
+def test_a_cap_above_the_cpu_gives_its_best():
+    best = [isa for isa in builds.machine.INSTRUCTION_SETS if builds.native(isa)][-1]
+    assert f"uses {best}" in python(EXPLAIN, PLUGDNN_MAX_ISA="avx512").stdout
+
+
+def test_an_unknown_cap_is_named():
+    result = python(EXPLAIN, PLUGDNN_MAX_ISA="neon")
+    assert "PLUGDNN_MAX_ISA is 'neon'" in result.stdout + result.stderr
