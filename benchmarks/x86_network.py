@@ -105,9 +105,7 @@ def main() -> None:
             raise SystemExit(f"{dtype}: ONNX Runtime does not find class {found}")
         race([ours, rival], arguments.seconds)
         own, other = (1e3 * min(contestant.times) for contestant in (ours, rival))
-        print(
-            f"{dtype}: class {found}; ours {own:.1f} ms, ONNX Runtime {other:.1f} ms, {other / own:.2f}x"
-        )
+        print(f"{dtype}: ours {own:.1f} ms, ONNX Runtime {other:.1f} ms, {other / own:.2f}x")
 
 
 if __name__ == "__main__":
