@@ -24,13 +24,14 @@ class Cpu(NamedTuple):
     qemu: str
     part: int
     features: str
+    targets: tuple[float, ...]  # for LAYERS
 
 
 # Out-of-order cores: for in-order ones, XNNPACK picks kernels that execute more instructions.
 CPUS = {
-    "neon": Cpu("cortex-a72", 0xD08, "fp asimd"),
-    "dotprod": Cpu("neoverse-n1", 0xD0C, "fp asimd asimddp"),
-    "i8mm": Cpu("max,sve=off,sme=off", 0xD40, "fp asimd asimddp i8mm"),
+    "neon": Cpu("cortex-a72", 0xD08, "fp asimd", (0.16, 0.28, 0.60)),
+    "dotprod": Cpu("neoverse-n1", 0xD0C, "fp asimd asimddp", (0.082, 0.082, 0.45)),
+    "i8mm": Cpu("max,sve=off,sme=off", 0xD40, "fp asimd asimddp i8mm", (0.054, 0.056, 0.45)),
 }
 
 
@@ -75,7 +76,8 @@ def main() -> int:
         folder = Path(scratch)
         counter = build_counter(folder)
         for name in arguments.cpu or CPUS:
-            print(f"\n{name} ({CPUS[name].qemu})", flush=True)
+            targets = f", targets {CPUS[name].targets}" * (arguments.layers == LAYERS)
+            print(f"\n{name} ({CPUS[name].qemu}){targets}", flush=True)
             settings = {
                 "QEMU_CPU": CPUS[name].qemu,
                 "QEMU_PLUGIN": str(counter),

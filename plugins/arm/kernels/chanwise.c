@@ -15,7 +15,8 @@ struct staging {
 };
 
 static struct staging staging_of(const struct job *job) {
-    struct staging s = {.columns = round_up(reach(&job->width, round_up(patch_columns(job), PIXELS)), 2)};
+    const ptrdiff_t outputs = round_up(patch_columns(job), PIXELS);
+    struct staging s = {.columns = round_up(reach(&job->width, outputs), 2)};
     const ptrdiff_t row_bytes = s.columns * CHANNELS * sizeof(int16_t);
     s.tiling = tiling_for(job, STAGE_BYTES / 2 / row_bytes);
     s.bytes = round_up(reach(&job->height, s.tiling.rows) * row_bytes, CACHE_LINE);

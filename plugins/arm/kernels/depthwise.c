@@ -116,7 +116,8 @@ OUTLINE struct source copy_row(const struct call *call, const struct window *w, 
     for (int c = 0; c < MIN(BLOCK, channels_of(job) - w->channel); c++) {
         const uint8_t *input = from + (w->channel + c) / job->out_channels * item;
         if (item == 1) for (ptrdiff_t p = 0; p < count; p++) spare[p * BLOCK + c] = input[p * step];
-        else for (ptrdiff_t p = 0; p < count; p++) memcpy(spare + 4 * (p * BLOCK + c), input + p * step, 4);
+        else for (ptrdiff_t p = 0; p < count; p++)
+            memcpy(spare + 4 * (p * BLOCK + c), input + p * step, 4);
     }
     return (struct source){spare, BLOCK * item};
 }
@@ -181,9 +182,12 @@ INLINE void stage_lines(const struct staging *s, const struct window *w, ptrdiff
         if (line_rows == 1 && !fresh && !is_within(top, height)) continue;
         UNROLLED for (int r = 0; r < line_rows; r++) {
             const ptrdiff_t y = top + r;
-            if (is_within(y, in_place)) sources[r] = (struct source){(uint8_t *)origin + y * row_step, step};
-            else if (is_within(y, height)) sources[r] = copy_row(s->call, w, y, spare + r * s->spare_bytes);
-            else sources[r] = pad;
+            if (is_within(y, in_place))
+                sources[r] = (struct source){(uint8_t *)origin + y * row_step, step};
+            else if (is_within(y, height))
+                sources[r] = copy_row(s->call, w, y, spare + r * s->spare_bytes);
+            else
+                sources[r] = pad;
         }
         stage_span(to, line_bytes, sources, inside, arithmetic, flip);
         if (!fresh) continue;

@@ -40,7 +40,8 @@ TARGET INLINE void NAME(sweep)(int lines, int width, int stride, const int8_t *c
         UNROLLED for (int l = 0; l < lines; l++)
             NAME(column)(width, stride, j, acc, pairs[l], x[l], w + l * width * VECTORS);
         const int done = j - (width - 1);
-        if (done >= 0 && done % stride == 0) NAME(close)(acc[done / stride], sums + done / stride * BLOCK);
+        if (done >= 0 && done % stride == 0)
+            NAME(close)(acc[done / stride], sums + done / stride * BLOCK);
     }
 }
 
@@ -78,7 +79,8 @@ TARGET INLINE void NAME(by_lines)(int width, int stride, const struct rows *r, s
     UNROLLED for (int p = 0; p < PIXELS; p++) NAME(open)(acc[p], &start);
     do {
         // A wide filter goes in two parts, so that its taps fit beside the sums.
-        const int first = width * VECTORS > MOST_TAP_VECTORS ? width / 2 : 0, skip = first * 16 * VECTORS;
+        const int first = width * VECTORS > MOST_TAP_VECTORS ? width / 2 : 0;
+        const int skip = first * 16 * VECTORS;
         if (first) NAME(slide)(first, stride, acc, x, taps);
         if (width) NAME(slide)(width - first, stride, acc, x + skip, taps + skip);
         else NAME(gather)(stride ? stride : r->stride, r, acc, x, taps);

@@ -63,6 +63,7 @@ INLINE void load_pair(int8x16_t to[2], const int8_t *from) {
 #define PHASED false
 #define WHOLE_3X3 false  // The 18 vectors of such a filter do not fit beside the sums.
 #define SUMS float32x4_t
-#define MULTIPLY_ADD(acc, x, w) \
-    acc[0] = vfmaq_f32(acc[0], (SUMS)x[0], (SUMS)w[0]), acc[1] = vfmaq_f32(acc[1], (SUMS)x[1], (SUMS)w[1])
+#define MULTIPLY_ADD(acc, x, w)                         \
+    acc[0] = vfmaq_f32(acc[0], (SUMS)x[0], (SUMS)w[0]), \
+    acc[1] = vfmaq_f32(acc[1], (SUMS)x[1], (SUMS)w[1])
 #include "depthwise_row.h"

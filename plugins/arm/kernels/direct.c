@@ -86,8 +86,10 @@ static void subtract_zero_points(const struct job *job, struct row row, ptrdiff_
     SDOT_KERNELS[job->width.kernel][job->width.stride - 1][0](&row);
     for (int o = 0; o < outputs; o++, sums += SUMS_PITCH) {
         const int zero_point = weight_zero_point(job, channel + o);
-        for (ptrdiff_t c = 0; c < row.columns; c += 4)
-            vst1q_s32(sums + c, vmlsq_n_s32(vld1q_s32(sums + c), vld1q_s32(window_sums + c), zero_point));
+        for (ptrdiff_t c = 0; c < row.columns; c += 4) {
+            const int32x4_t windows = vld1q_s32(window_sums + c);
+            vst1q_s32(sums + c, vmlsq_n_s32(vld1q_s32(sums + c), windows, zero_point));
+        }
     }
 }
 
@@ -113,7 +115,8 @@ static void convolve(const struct staging *s, ptrdiff_t group, ptrdiff_t index, 
             row.staged = staged + ((top + r) * s->pitch + patch.left) * stride * s->element;
             row.sums = sums[0] + r * patch.columns;
             kernel(&row);
-            if (uses_sdot(job) && !job->filter.is_centred) subtract_zero_points(job, row, channel, outputs);
+            if (uses_sdot(job) && !job->filter.is_centred)
+                subtract_zero_points(job, row, channel, outputs);
         }
         struct run run = {group / job->groups, top * job->width.out + patch.left,
                           rows * patch.columns, channel};

@@ -97,8 +97,10 @@ INLINE void sum_columns(const int8_t *panel, ptrdiff_t depth, int granule, int32
     for (const int8_t *end = panel + depth * BLOCK; panel != end; panel += granule * BLOCK)
         UNROLLED for (int v = 0; v < granule; v++)
             acc[v] = vpadalq_s16(acc[v], vpaddlq_s8(vld1q_s8(panel + 16 * v)));
-    if (granule > 8) UNROLLED for (int v = 0; v < 8; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
-    if (granule > 4) UNROLLED for (int v = 0; v < 4; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
+    if (granule > 8)
+        UNROLLED for (int v = 0; v < 8; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
+    if (granule > 4)
+        UNROLLED for (int v = 0; v < 4; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
     UNROLLED for (int q = 0; q < 4; q++) vst1q_s32(sums + 4 * q, acc[q]);
 }
 

@@ -14,10 +14,12 @@ INLINE void put_eight(void *to, ptrdiff_t at, int8x8_t values, bool wide) {
 // In both of these, the last vector overlaps the one before it.
 INLINE void fill(void *to, ptrdiff_t begin, ptrdiff_t end, int8_t value, bool wide) {
     if (end - begin < 8) for (ptrdiff_t i = begin; i < end; i++) put_one(to, i, value, wide);
-    else for (ptrdiff_t i = begin; i < end; i += 8) put_eight(to, MIN(i, end - 8), vdup_n_s8(value), wide);
+    else for (ptrdiff_t i = begin; i < end; i += 8)
+        put_eight(to, MIN(i, end - 8), vdup_n_s8(value), wide);
 }
 
-INLINE void copy(void *to, ptrdiff_t at, const uint8_t *from, ptrdiff_t count, uint8_t flip, bool wide) {
+INLINE void copy(void *to, ptrdiff_t at, const uint8_t *from, ptrdiff_t count, uint8_t flip,
+                 bool wide) {
     if (count < 8) {
         for (ptrdiff_t i = 0; i < count; i++) put_one(to, at + i, from[i] ^ flip, wide);
         return;

@@ -36,7 +36,7 @@ class Direct(ConvolutionMethod):
     def rank(self, problem: Problem, context: Context) -> float:
         assert isinstance(problem, Convolution)
         ins, outs = problem.w.shape[1], problem.out_channels // problem.window.groups
-        has_few_channels = ins <= 4 or outs <= 8 or ins * outs <= 256
+        has_few_channels = min(ins, outs) <= 4 or ins * outs <= 128
         return self.priority if has_few_channels else self.priority - 20
 
     def variants(self, problem: Problem, context: Context) -> tuple[str, str]:

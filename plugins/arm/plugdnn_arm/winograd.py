@@ -44,7 +44,7 @@ class Winograd(ConvolutionMethod):
         ins, outs = problem.w.shape[1], problem.out_channels // problem.window.groups
         # Transforming the filter costs about as much as multiplying it by 40 pixels.
         least_pixels = 16 if problem.w.constant else 256
-        pays = min(ins, outs) >= 16 and problem.out.size >= least_pixels * problem.out_channels
+        pays = min(ins, outs) >= 32 and problem.out.size >= least_pixels * problem.out_channels
         return self.priority if pays and not library.has_dotprod() else self.priority - 25
 
     def variants(self, problem: Problem, context: Context) -> list[str]:

@@ -7,6 +7,8 @@ import pytest
 
 CHECKOUT = Path(__file__).resolve().parents[3]
 UNAVAILABLE = 69  # See toolchain.sh.
+# Threads that spin while they wait would take the cores from the other emulators.
+NO_SPINNING = {"OMP_WAIT_POLICY": "passive", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def _emulate(cpu, *arguments):
@@ -15,7 +17,7 @@ def _emulate(cpu, *arguments):
     return subprocess.run(
         [CHECKOUT / "plugins/arm/run-python", *arguments],
         cwd=CHECKOUT,
-        env=inherited | {"QEMU_CPU": cpu, "PYTHON": sys.executable, "OPENBLAS_NUM_THREADS": "1"},
+        env=inherited | NO_SPINNING | {"QEMU_CPU": cpu, "PYTHON": sys.executable},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
