@@ -9,7 +9,9 @@ import argparse
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from torch import Tensor, nn
 
 import plugdnn as dnn
 import plugdnn.torch as pt
+from plugdnn.torch.int8 import Int8Layer
 
 Run = Callable[[], object]
 TARGETS = {"inference": 2.0, "training": 1.0}  # for ResNet-50 at batch 64 on Hopper
@@ -62,12 +65,53 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
 
 
+def side_by_side(runs: Iterable[Run], strategy: str) -> None:
+    """A first run compiles its kernels, which takes seconds and releases the GIL."""
+    if strategy == "heuristic":  # Tuning needs the device to itself.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda run: run(), runs))
+
+
+def first_int8_runs(quantised: Any, x: Tensor) -> Iterable[Run]:
+    runs = {}
+    for node in quantised.graph.graph.find_nodes(op="call_module"):
+        if isinstance(layer := quantised.graph.get_submodule(node.target), Int8Layer):
+            # Quantize's nodes are new, so their shape is that of their own input.
+            traced = [(n.meta or n.args[0].meta)["val"] for n in node.args]
+            dtypes = [torch.uint8 if name in layer.dtypes else x.dtype for name in "xz"]
+            inputs = [
+                x.new_zeros(len(x), *map(int, value.shape[1:]), dtype=dtype)
+                for value, dtype in zip(traced, dtypes, strict=False)
+            ]
+            runs[repr(layer), inputs[0].shape, len(inputs)] = partial(layer, *inputs)
+    return runs.values()
+
+
+def first_training_runs(model: nn.Module, x: Tensor, half: torch.dtype) -> Iterable[Run]:
+    def run(layer: nn.Module, like: Tensor) -> None:
+        with torch.autograd.set_multithreading_enabled(False):
+            y = layer(torch.zeros_like(like, dtype=half, requires_grad=like.shape != x.shape))
+            y.backward(torch.zeros_like(y))
+
+    def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        if isinstance(layer, nn.Conv2d | nn.Linear) and (repr(layer), inputs[0].shape) not in runs:
+            ours = pt.accelerate(copy.deepcopy(layer)).to(half)
+            runs[repr(layer), inputs[0].shape] = partial(run, ours, inputs[0])
+
+    runs: dict[object, Run] = {}
+    with nn.modules.module.register_module_forward_pre_hook(note), torch.no_grad():
+        model(x)
+    return runs.values()
+
+
 @torch.no_grad()
-def inference(model: nn.Module, x: Tensor, half: torch.dtype) -> dict[str, Run]:
+def inference(model: nn.Module, x: Tensor, half: torch.dtype, args: Any) -> dict[str, Run]:
     model = copy.deepcopy(model).eval()
     expected, quantised = model(x), pt.quantize(model, [x]).to(half)
-    compiled: Any = torch.compile(model.to(half)) if x.is_cuda else model.to(half)
+    torch.backends.cudnn.benchmark = True
+    compiled: Any = model.to(half) if args.eager else torch.compile(model.to(half))
     x = x.to(half)
+    side_by_side(first_int8_runs(quantised, x), args.strategy)
     errors = (relative_error(each(x), expected) for each in (quantised, compiled))
     print("  error against float32: int8 {:.3f}, PyTorch {:.3f}".format(*errors))
     plans = [p for m in quantised.modules() for p in getattr(m, "plans", {}).values()]
@@ -75,7 +119,9 @@ def inference(model: nn.Module, x: Tensor, half: torch.dtype) -> dict[str, Run]:
     return {"plugdnn": graphed(lambda: quantised(x)), "PyTorch": graphed(lambda: compiled(x))}
 
 
-def training(model: nn.Module, x: Tensor, half: torch.dtype) -> dict[str, Run]:
+def training(model: nn.Module, x: Tensor, half: torch.dtype, args: Any) -> dict[str, Run]:
+    side_by_side(first_training_runs(model, x, half), args.strategy)
+    torch.backends.cudnn.benchmark = True
     labels = torch.randint(1000, x.shape[:1], device=x.device)
 
     def stepper(name: str, own: nn.Module) -> Run:
@@ -102,6 +148,7 @@ def print_kernels(run: Run) -> None:
         run()
         wait()
     events = [event for event in profile.key_averages() if event.device_type.name == "CUDA"]
+    print(f"    {sum(event.device_time_total for event in events):8.0f} us in all kernels")
     for event in sorted(events, key=lambda event: -event.device_time_total)[:20]:
         print(f"    {event.device_time_total:8.0f} us  x{event.count:<4} {event.key[:110]}")
 
@@ -112,31 +159,33 @@ def main() -> None:
     parser.add_argument("--only", choices=list(TARGETS))
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--strategy", default="heuristic", choices=["heuristic", "profile"])
-    parser.add_argument("--kernels", action="store_true", help="list where plugdnn's time goes")
+    parser.add_argument("--eager", action="store_true", help="do not compile PyTorch's inference")
+    parser.add_argument("--kernels", action="store_true", help="list where the time goes")
     args = parser.parse_args()
     device, half = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
-    torch.backends.cudnn.benchmark = True
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU", "PyTorch", torch.__version__)
 
     for name in args.models:
         torch.manual_seed(0)
         model = torchvision.models.get_model(name).to(device, memory_format=torch.channels_last)
         x = torch.randn(args.batch, 224, 224, 3, device=device).movedim(-1, 1)
-        with torch.no_grad():  # Settle the batch norms, or random weights make values explode.
-            for _ in range(40 if device == "cuda" else 1):
-                model(x)
+        torch.optim.swa_utils.update_bn([x], model)  # Or random weights make values explode.
         for task in inference, training:
             if args.only in (None, task.__name__):
-                print(f"{name}, {task.__name__}, batch {args.batch}")
+                print(f"{name}, {task.__name__}, batch {args.batch}", flush=True)
+                torch.backends.cudnn.benchmark = False  # until the float32 runs are over
                 with dnn.options(strategy=args.strategy):
-                    runs = task(model, x, half)
+                    runs = task(model, x, half, args)
                 seconds = best_seconds(runs, 10 if device == "cuda" else 1)
                 for who, each in seconds.items():
                     print(f"  {who}: {1e3 * each:.2f} ms, {args.batch / each:.0f} images/s")
-                target = f" (target {TARGETS[task.__name__]})" * (name == "resnet50")
-                print(f"  ratio {seconds['PyTorch'] / seconds['plugdnn']:.2f}{target}")
-                if args.kernels:
-                    print_kernels(runs["plugdnn"])
+                target = f" (target {TARGETS[task.__name__]})" * (
+                    name == "resnet50" and not args.eager
+                )
+                print(f"  ratio {seconds['PyTorch'] / seconds['plugdnn']:.2f}{target}", flush=True)
+                for who, run in runs.items() if args.kernels else ():
+                    print(f"  {who}'s kernels:")
+                    print_kernels(run)
 
 
 if __name__ == "__main__":

@@ -117,3 +117,25 @@ def test_distributed_data_parallel_averages_over_two_processes(tmp_path):
     model(x).square().mean().backward()
     for rank in "01":
         assert_close(torch.load(tmp_path / rank), [p.grad for p in model.parameters()])
+
+
+@pytest.mark.gpu
+def test_a_training_step_under_autocast_in_a_cuda_graph(replayed):
+    torch.manual_seed(0)
+    theirs = nn.Sequential(
+        nn.Conv2d(3, 64, 7, 2, 3), nn.GELU(), nn.Conv2d(64, 128, 3, 2, 1), nn.GELU(),
+        nn.Conv2d(128, 64, 1), nn.Flatten(), nn.Linear(64 * 8 * 8, 24),
+    ).to("cuda", memory_format=torch.channels_last)  # fmt: skip
+    ours = pt.accelerate(copy.deepcopy(theirs))
+    x = torch.zeros(8, 32, 32, 3, device="cuda").movedim(-1, 1)
+
+    def gradients(model):
+        with torch.autocast("cuda", cache_enabled=False):
+            y = model(x)
+        return torch.autograd.grad(y.float().square().sum(), list(model.parameters()))
+
+    results, replay = replayed(lambda: gradients(ours))
+    x.normal_()
+    replay()
+    for actual, expected in zip(results, gradients(theirs), strict=True):
+        assert (actual - expected).norm() < 0.01 * expected.norm()
