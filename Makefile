@@ -2,21 +2,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 DIST ?= dist
+WORKERS ?= 2
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+IS_ARM := $(filter aarch64 arm64,$(shell uname -m))
 PLUGINS := $(notdir $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml)))
 FOR_THIS_MACHINE := $(filter $(PLUGINS),onednn_like \
-	$(if $(filter aarch64 arm64,$(shell uname -m)),arm) \
+	$(if $(IS_ARM),arm) \
 	$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda))
-TYPED := core $(wildcard plugins/*/plugdnn_* examples/*.py examples/*/plugdnn_* benchmarks)
+TYPED := core $(wildcard plugins/*/plugdnn_* examples/*.py examples/*/plugdnn_* docs/*.py benchmarks)
 TYPED := $(filter-out %.egg-info,$(TYPED))
+# With these, the tests emulate the instruction sets that this CPU lacks.
+EMULATORS := $(if $(IS_ARM),,libsimde-dev qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+APT := $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint wheels clean
+.PHONY: run test lint docs wheels emulators clean
 .SECONDEXPANSION:
 
 run: $(VENV)/.example $(FOR_THIS_MACHINE:%=$(VENV)/.plugin-%)
@@ -25,18 +30,30 @@ run: $(VENV)/.example $(FOR_THIS_MACHINE:%=$(VENV)/.plugin-%)
 	$(BIN)/python examples/resnet.py --device $(DEVICE)
 run: DEVICE ?= $(if $(filter cuda,$(FOR_THIS_MACHINE)),cuda,cpu)
 
-test: lint
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+# Files keep their order, so the long ARM tests start first. Idle OpenMP threads must not spin on
+# a core that another worker needs.
+test: lint emulators
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest \
+		--numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 lint: $(VENV)/.dev $(PLUGINS:%=$(VENV)/.plugin-%)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy $(TYPED)
 
+docs: $(PLUGINS:%=$(VENV)/.plugin-%)
+	$(BIN)/python docs/list_algorithms.py
+
+emulators:
+	@test -z "$(EMULATORS)" || dpkg -s $(EMULATORS) >/dev/null 2>&1 || { \
+		$(APT) update; $(APT) install -y --no-install-recommends $(EMULATORS) >/dev/null; } || \
+		echo "Some tests will be skipped. On Debian, run: sudo apt-get install $(EMULATORS)"
+
 # `build` makes each wheel from its sdist, which proves that the sdist is whole.
 wheels: $(VENV)/.build
 	set -e; for source in . $(PLUGINS:%=plugins/%); do \
 		$(BIN)/python -m build --outdir $(DIST) $$source; done
+	$(if $(IS_ARM),,-PYTHON=$(abspath $(BIN)/python) plugins/arm/cross/build-wheel $(DIST))
 
 clean:
 	rm -rf build dist plugins/*/build .mypy_cache .ruff_cache .pytest_cache .hypothesis

@@ -120,11 +120,17 @@ class ResNet:
 def load_float(source: str) -> Model:
     """timm's or torchvision's weights, each batch norm folded into the convolution before it."""
     from huggingface_hub import hf_hub_download
+    from safetensors import SafetensorError
     from safetensors.numpy import load_file
 
-    if not source.endswith(".safetensors"):
-        source = hf_hub_download(HUB_MODELS.get(source.lower(), source), "model.safetensors")
-    state = {name: array.astype(np.float32) for name, array in load_file(source).items()}
+    if repository := HUB_MODELS.get(source.lower().replace("-", "")):
+        source = hf_hub_download(repository, "model.safetensors")
+    try:
+        state = {name: array.astype(np.float32) for name, array in load_file(source).items()}
+    except (OSError, SafetensorError) as error:
+        raise ValueError(
+            f"{source} is not {', '.join(HUB_MODELS)} or a .safetensors file ({error})"
+        ) from None
     model = {"fc.weight": state["fc.weight"], "fc.bias": state["fc.bias"]}
     for key, weight in state.items():
         if weight.ndim == 4:
