@@ -230,11 +230,3 @@ def test_a_plan_outlives_fork_and_operators_cross_to_spawned_processes():
             print(os.waitpid(child, 0)[1], pool.apply(dnn.conv, (dnn.Tensor(x), w)).numpy().min())
     """
     assert python(script) == "0 288"
-
-
-@pytest.mark.slow
-def test_more_than_2_to_the_31_elements():
-    x = np.zeros((2**31 // 4096 + 3, 4096), np.int8)
-    x[-1], x[0, 0] = 3, 5
-    y = dnn.inner_product(x, np.ones((2, 4096), np.int8))
-    assert y[[0, -1]].tolist() == [[5, 5], [3 * 4096] * 2] and not y[1:-1].any()

@@ -121,9 +121,8 @@ class Bench:
             got = np.where(spread, wanted, got)
         tolerance = _TF32_TOLERANCE * terms.options.get("allow_tf32", False)
         wrong = mismatch(got, wanted, dtype, levels, tolerance, _LEAST_MAGNITUDE)
-        gaps = np.where(
-            (got == wanted) | (np.isnan(got) & np.isnan(wanted)), 0, np.abs(got - wanted)
-        )
+        same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+        gaps = np.abs(np.subtract(got, wanted, out=np.zeros_like(got), where=~same))
         if not wrong and not levels and _is_defined_to_the_bit(problem) and gaps.any():
             wrong = f"{np.count_nonzero(gaps)} of {gaps.size} floats lack the defined bits"
         if not wrong:
