@@ -102,6 +102,15 @@ def test_bench_counts_repeats_and_draws(plugdnn, tmp_path):
     assert "float32 generic.conv.group" in picture
 
 
+def test_bench_prints_a_table_with_repeated_steps_counted(plugdnn):
+    *_, header, row, total = plugdnn(
+        "bench", SMALL, "--algo", "generic.conv.group"
+    ).out.splitlines()
+    assert header.split()[:3] == ["layer", "problem", "count"]
+    assert row.split()[:4] == ["small", "g2mb3ic8oc12ih7kh3ph1", "2", "float32"]
+    assert " x2" in row and total.startswith("total")
+
+
 def test_tuning_steers_later_plans_and_moves_between_caches(plugdnn, tmp_path):
     def best():
         return plugdnn("explain", SMALL, "--json").json["results"][0]["ranking"][0]

@@ -71,6 +71,13 @@ def test_parameters_and_keys_stay_and_the_model_pickles():
     assert torch.equal(restored(x), model(x))
 
 
+def test_fx_still_traces_the_model():
+    model, x = pt.accelerate(network().eval()), torch.randn(2, 3, 4, 4)
+    traced = torch.fx.symbolic_trace(model)
+    assert calls_plugdnn(traced, x)
+    assert torch.equal(traced(x), model(x))
+
+
 def test_subclasses_are_left_alone():
     class Doubled(nn.Linear):
         def forward(self, x):

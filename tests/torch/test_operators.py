@@ -179,8 +179,10 @@ def test_tracers_and_transforms_see_the_operator():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_forward_mode_tangents_are_not_dropped_in_silence():
     x = torch.ones(2, 2)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with forward_ad.dual_level(), pytest.raises(dnn.ArgumentError, match="forward-mode"):
         pt.linear(forward_ad.make_dual(x, x), x)
+    with pytest.raises(dnn.ArgumentError, match="forward-mode"):
+        torch.func.jvp(pt.linear, (x, x), (x, x))
 
 
 def test_an_empty_batch_gives_zero_gradients(device):

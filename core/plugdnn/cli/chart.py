@@ -47,6 +47,8 @@ def draw(records: list[dict[str, Any]], hardware: str, path: Path) -> None:
         height = min(1.8 + (position + len(series) / 2) * _BAR_INCHES, _MOST_INCHES)
         figure = Figure(figsize=(10, height), layout="constrained")
         axes = figure.subplots()
+        palette = "tab10" if len(series) <= 10 else "tab20"
+        axes.set_prop_cycle(color=matplotlib.color_sequences[palette])
         for label, bars in series.items():
             rates = [r["operations"] / r["seconds"] / 1e9 for _, r in bars]
             drawn = axes.barh([at for at, _ in bars], rates, 0.9, label=label)

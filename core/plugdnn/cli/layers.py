@@ -1,6 +1,6 @@
 """The verbs that take a workload: explain, check, bench and tune."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -116,11 +116,13 @@ def _measure(selection: Selection, verb: str, strategy: str, every: bool) -> lis
         return f"{1e6 * seconds:.1f}", f"{record['operations'] / seconds / 1e9:.1f}"
 
     def ran(record: Record) -> str:
-        return " + ".join(record["steps"]) if record["status"] == "ok" else _verdict(record)
+        steps = (step + f" x{n}" * (n > 1) for step, n in Counter(record["steps"]).items())
+        return " + ".join(steps) if record["status"] == "ok" else _verdict(record)
 
-    rows = [
-        (r["layer"], r["problem"], r["count"], r["dtype"], *figures(r), ran(r)) for r in records
-    ]
+    def names(record: Record) -> tuple[str, str]:
+        return record["layer"], record["problem"] * (record["problem"] != record["layer"])
+
+    rows = [(*names(r), r["count"], r["dtype"], *figures(r), ran(r)) for r in records]
     rows += [("total", "", t["count"], t["dtype"], *figures(t), t["series"]) for t in totals]
     print(selection.processor.description)
     header = ("layer", "problem", "count", "dtype", "us", "GOP/s", "algorithm")

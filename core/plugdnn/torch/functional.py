@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, fx
+from torch.autograd import forward_ad
 
 import plugdnn as dnn
 from plugdnn.torch.kernels import MOST_REMEMBERED, Geometry
@@ -75,6 +76,12 @@ def linear(
     return linear(rows, w, bias, z=z, activation=activation).view(shape)
 
 
+# An FX trace records these calls, and does not look inside.
+fx.wrap("conv")
+fx.wrap("conv_transpose")
+fx.wrap("linear")
+
+
 def _layer(
     name: str,
     x: Tensor,
@@ -92,6 +99,10 @@ def _layer(
         raise dnn.ShapeError(
             f"the bias has shape {tuple(bias.shape)}. Give one value for each output channel, or "
             "pass it, in the output's shape, as z."
+        )
+    if forward_ad._current_level >= 0:  # PyTorch would take a custom operator's tangent to be 0.
+        raise dnn.ArgumentError(
+            "plugdnn.torch has no forward-mode gradients. Use reverse mode, or PyTorch's layers."
         )
     if not is_eager(x, w, bias, z):
         return call(name, (x, w, bias, z), work_out(x.shape, w.shape, *settings), activation)

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 import plugdnn as dnn
 from plugdnn.torch import kernels
@@ -65,9 +64,7 @@ def call_eagerly(name: str, tensors: Tensors, geometry: Geometry, activation: Ac
         tensors = _cast(tensors, device_type)
     x, w, bias, z = tensors
     eltwise = _eltwise(activation) if isinstance(activation, str) else activation
-    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors if t is not None)
-    # The Function refuses forward-mode tangents, which the kernels would silently drop.
-    if not is_recorded and forward_ad._current_level < 0:
+    if not (torch.is_grad_enabled() and any(t.requires_grad for t in tensors if t is not None)):
         return kernels.layer(name, x, w, bias, z, geometry, eltwise)
     y: Tensor = PlugdnnLayer.apply(x, w, bias, z, (name, geometry, eltwise))  # type: ignore[no-untyped-call]
     return y
