@@ -131,7 +131,7 @@ class _MethodKernel(Kernel):
 
 
 class ConvolutionMethod(Method):
-    """Takes weights in any layout, and the tail's operands in any strides or else like out."""
+    """Takes weights in any layout, the tail's operands in any strides, and z also like out."""
 
     def sizes(self, problem: Convolution) -> Fields:
         return convolution_sizes(problem)
@@ -144,12 +144,9 @@ class ConvolutionMethod(Method):
         layout, w = self.layout(problem), problem.w
         if layout.rank != problem.x.rank:  # It objects to that.
             return Native()
-        layouts = {
-            name: layout
-            for name, operand in problem.operands.items()
-            if name in ("x", "out")
-            or (name != "w" and operand.shape == problem.out.shape and not operand.is_plain)
-        }
+        layouts = {"x": layout, "out": layout}
+        if problem.z and problem.z.shape == problem.out.shape and not problem.z.is_plain:
+            layouts["z"] = layout
         if not w.is_plain and w.dtype.bits >= 8:
             layouts["w"] = w.layout
         block = layout.block(1)

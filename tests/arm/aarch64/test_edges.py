@@ -105,6 +105,11 @@ def test_seams(holds, name):
     holds(f"arm.conv.{name.partition('-')[0]}", SEAMS[name])
 
 
+def test_a_blocked_bias_of_the_outputs_shape_serves_other_batches(holds):
+    x, w, bias = Array((1, 3, 4, 4)), Array((5, 3, 1, 1)), Array((1, 5, 4, 4), layout="HWCN2c")
+    holds("generic.conv.relayout:arm.conv.igemm", Case("conv", x=x, w=w, bias=bias))
+
+
 @pytest.mark.parametrize("shape", [(2, 16, 4, 4), (1, 17, 3, 47), (3, 150, 1, 21)])
 @pytest.mark.parametrize("layouts", [("NCHW", "NHWC"), ("NHWC", "NCHW")], ids="-".join)
 def test_transposing_bytes(holds, shape, layouts):
