@@ -13,7 +13,6 @@ from plugdnn.planning.algorithm import (
     Algorithm,
     Context,
     Kernel,
-    Launch,
     Native,
     Setup,
     Stage,
@@ -33,6 +32,7 @@ from plugdnn.planning.lookup import get_algorithm, get_dtype, get_operator, obje
 from plugdnn.planning.trial import mismatch
 from plugdnn.tensors.dtypes import QuantisedFamily
 from plugdnn.tensors.layouts import Layout, as_layout
+from plugdnn.tensors.libraries import Launch
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.storage import array_at, pack, unpack, values_at
 

@@ -90,7 +90,9 @@ def test_the_same_kind_and_memory_order_come_back(gpu, layer):
         assert_same(result, y)
     assert plan(x[:0]).shape == (0, 64, 12, 12)
     assert_same(plan(x[1:]), y[1:])
-    assert_same(dnn.conv_backward_weights(x[:0], y[:0], w.shape), np.zeros_like(layer[1]))
+    assert_same(
+        dnn.conv_backward_weights(x[:0], y[:0], w.shape, padding=1), np.zeros_like(layer[1])
+    )
 
 
 def test_views_and_sums_in_place(gpu, layer):

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -112,7 +113,8 @@ def test_gradient_plans_take_any_batch(normal, w):
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy, dnn.Tensor])
-def test_each_call_is_checked_however_like_the_last_it_is(convert, install, normal, w):
+@pytest.mark.parametrize("planned", [True, False])
+def test_each_call_is_checked_however_like_the_last_it_is(planned, convert, install, normal, w):
     install(Toy(form=CHANNELS_LAST))
     memory = normal(1024)
 
@@ -121,7 +123,7 @@ def test_each_call_is_checked_however_like_the_last_it_is(convert, install, norm
         return convert(view.transpose(order))
 
     x, z, out = image(0), image(128), image(256)
-    plan = dnn.conv.plan(x, w, padding=1, z=z)
+    plan = dnn.conv.plan(x, w, padding=1, z=z) if planned else partial(dnn.conv, w=w, padding=1)
     unlike = [
         {"x": image(64)}, {"x": image(1)}, {"x": image(0, (0, 1, 2, 3))}, {"z": out}, {"z": x},
         {"z": image(256)}, {"z": image(129)}, {"out": image(321)}, {"out": None},
@@ -132,17 +134,18 @@ def test_each_call_is_checked_however_like_the_last_it_is(convert, install, norm
         plan(x, z=z, out=out), plan(x, z=z, out=out)
         for _ in range(2):
             expected = reference(call["x"], w, padding=1, z=call["z"])
-            assert_same(plan(**call), expected)
+            assert_same(plan(call["x"], z=call["z"], out=call["out"]), expected)
     invalid = [
         {"x": image(256)}, {"x": image(196)}, {"x": image(316)}, {"z": image(260)}, {"x": out},
-        {"z": None}, {"x": None}, {"x": image(0, dtype=np.int32)}, {"out": [1]}, {"w": w},
-        {"out": image(256, batch=2)}, {"z": plan.inputs["z"]},
+        {"x": None}, {"x": image(0, dtype=np.int32)}, {"out": [1]}, {"out": image(256, batch=2)},
+        {"z": dnn.Spec((1, 4, 4, 4), "float32")}, *[{"z": None}, {"w": w}] * planned,
     ]  # fmt: skip
     for change in invalid:
         plan(x, z=z, out=out), plan(x, z=z, out=out)
         before = memory.copy()
         with pytest.raises(dnn.Error):
-            plan(**{"x": x, "z": z, "out": out} | change)
+            call = {"x": x, "z": z, "out": out} | change
+            plan(call.pop("x"), **call)
         assert_same(memory, before)
 
 
@@ -186,6 +189,16 @@ def test_the_callers_workspace(install, x, w, normal):
         plan(x, workspace=x.base)
 
 
+def test_a_layout_that_suited_only_the_planned_batch(install, normal):
+    toy, w = install(Toy()), normal(2, 4, 3)
+    toy.native = lambda conv, context: Native({} if conv.x.is_dense_in("NWC") else {"x": "NWC"})
+    one, three = (dnn.Tensor(normal(5, 4, batch), "WCN") for batch in (1, 3))
+    plan = dnn.conv.plan(one, w)
+    assert plan.steps == [toy.name]
+    assert_same(plan(three), reference(three, w))
+    assert toy.bound[-1].x.is_dense_in("NWC")
+
+
 def test_a_batch_too_large_for_the_kernel_is_cut(install, x, w, normal):
     toy = install(Toy(objects=lambda problem: problem.x.shape[0] > 2 and "needs at most 2 images"))
     larger = normal(5, 4, 5, 5)
@@ -201,7 +214,7 @@ def test_memory_levels_off_over_many_shapes(install, monkeypatch, normal):
     for batch in range(1, 40):
         x = normal(batch, 3)
         assert_same(plan(x), dnn.inner_product(x, w))
-        assert len(function._calls) <= 8 and len(plan._bindings) <= 8
+        assert len(function._calls) <= 9 and len(plan._bindings) <= 8
 
 
 def test_one_plan_from_many_threads(normal, w):

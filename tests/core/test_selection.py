@@ -90,6 +90,15 @@ def test_a_plan_runs_what_explain_ranks_first(install, seed):
     assert best.algo == plan.algo and set(plan.steps) <= set(best.steps)
 
 
+def test_an_algorithm_says_why_it_offers_no_variant(install):
+    class Vendor(Toy):
+        def variant_objections(self, problem, variant, context):
+            yield "has no engine for this"
+
+    install(Vendor(variants=lambda problem, context: []))
+    assert dnn.conv.explain(X, W).objections["toy.conv.plain"] == ["has no engine for this"]
+
+
 def test_records(install):
     install(Toy(summary="A toy", exact=False, unavailable=lambda: "no such CPU"))
     (record,) = [record for record in dnn.algos() if record.plugin == "toy"]

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from plugdnn.operators.base import Problem
-from plugdnn.planning.algorithm import Algorithm, Context, Kernel, Launch, Setup
+from plugdnn.planning.algorithm import Algorithm, Context, Kernel, Setup
 from plugdnn.planning.registry import registry
 from plugdnn.tensors import storage
+from plugdnn.tensors.libraries import Launch
 
 
 class Reference(Algorithm):

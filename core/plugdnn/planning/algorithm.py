@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from plugdnn.operators.base import Problem
 from plugdnn.planning.device import Device
 from plugdnn.planning.options import Options
 from plugdnn.tensors.layouts import Layout
-
-# launch(at, workspace, stream): `at` holds each operand's address by name, and is read-only.
-# The workspace is aligned to 16 bytes and holds anything. at["z"] may equal at["out"].
-Launch: TypeAlias = Callable[[Mapping[str, int], int, int], object]
+from plugdnn.tensors.libraries import Launch
 
 
 class Context(NamedTuple):
@@ -105,7 +102,7 @@ class Algorithm(ABC):
         return ("",)
 
     def variant_objections(self, problem: Problem, variant: str, context: Context) -> Iterator[str]:
-        """Why a variant that was named or stored cannot run this problem."""
+        """Why a variant that was named or stored cannot run this problem; for "", why none can."""
         offered = list(self.variants(problem, context))
         if variant not in offered:
             listed = ", ".join(filter(None, offered)) or "none"

@@ -46,11 +46,8 @@ class Binding:
         self._launch, needed = _bind_within(step, problem, room)
         self._stream = library.stream(problem.device)
         self._address = library.address
-        self._new_workspace = None
         if needed and "workspace" not in tensors:
-            self._new_workspace = library.allocator(
-                (needed,), (0,), np.dtype(np.uint8), problem.device
-            )
+            self._launch = library.with_scratch(self._launch, needed, problem.device)
         self._results = [
             (name, *_result_maker(operand, first, library, problem.device, layout_given))
             for name, operand in problem.outputs
@@ -61,6 +58,7 @@ class Binding:
             library_of(_array(tensors[name])).claim if name in tensors else None
             for name in ("out", "workspace")
         )
+        self._only_allocates = not written and len(self._results) == 1
         self._out_is_tensor = isinstance(tensors.get("out"), Tensor)
         # Two operands can overlap only if the distance between their addresses is within bounds.
         self._bounds = [
@@ -78,34 +76,29 @@ class Binding:
 
     def run(self, at: dict[str, int], out: Any, workspace: Any) -> Any:
         """`at` has the addresses of the given tensors, and gains those of the rest."""
+        if self._only_allocates:
+            _, allocate, present = self._results[0]
+            at["out"] = self._address(array := allocate())
+            self._launch(at, 0, self._stream())
+            return array if present is None else present(array)
         for target, other, lowest, highest in self._bounds:
             distance = at[other] - at[target]
             if lowest < distance < highest and (target, other, distance) not in self._harmless:
                 self._check_overlap(target, other, at)
         if self._claim_out is not None:
             self._claim_out(out._array if self._out_is_tensor else out)
-        if self._new_workspace is not None:
-            workspace = self._new_workspace()
-            scratch = self._address(workspace)
-        elif workspace is None:
-            scratch = 0
-        else:
-            scratch = at.pop("workspace")
-            if self._claim_workspace is not None:
-                self._claim_workspace(_array(workspace))
+        if self._claim_workspace is not None:
+            self._claim_workspace(_array(workspace))
+        scratch = at.pop("workspace", 0)
         if not self._results:
             self._launch(at, scratch, self._stream())
             return out
-        arrays = []
-        for name, allocate, _ in self._results:
-            arrays.append(array := allocate())
-            at[name] = self._address(array)
+        arrays = {name: allocate() for name, allocate, _ in self._results}
+        at |= {name: self._address(array) for name, array in arrays.items()}
         self._launch(at, scratch, self._stream())
-        if out is None and len(arrays) == 1:
-            present = self._results[0][2]
-            return array if present is None else present(array)
-        results = (p(a) if p else a for a, (_, _, p) in zip(arrays, self._results, strict=True))
-        return tuple(results) if out is None else (out, *results)
+        results = [] if out is None else [out]
+        results += (present(arrays[n]) if present else arrays[n] for n, _, present in self._results)
+        return results[0] if len(results) == 1 else tuple(results)
 
     def shortcut(self, tensors: Mapping[str, Any], constants: Mapping[str, int]) -> Shortcut:
         """A quicker way in for calls like this one, if it passes no more than x, z and out."""
@@ -118,7 +111,7 @@ class Binding:
         (x_lowest, x_highest), (z_lowest, z_highest) = (bounds.get(n, (0, 0)) for n in (first, "z"))
         run, launch, stream = self.run, self._launch, self._stream
         claim, out_is_tensor = self._claim_out, self._out_is_tensor
-        allocates = bool(self._results or self._new_workspace)
+        allocates = bool(self._results)
 
         def shortcut(x: Any, z: Any, out: Any) -> Any:
             if (z is out) is not z_is_out or not (at_x := find_x(x)):

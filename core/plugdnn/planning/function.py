@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from plugdnn.errors import ArgumentError
 from plugdnn.operators.base import Operator
-from plugdnn.operators.post_ops import Binary
+from plugdnn.operators.post_ops import Binary, Eltwise
 from plugdnn.planning import listing, planner
 from plugdnn.planning.binding import Binding
 from plugdnn.planning.lookup import get_operator
@@ -17,43 +17,47 @@ from plugdnn.planning.options import current_options
 from plugdnn.planning.plan import Plan
 from plugdnn.planning.request import Request, parse_call, signature_of
 from plugdnn.planning.selection import Selector
-from plugdnn.tensors.tensor import GLANCES, Spec, find_glance
+from plugdnn.tensors.dtypes import DType
+from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.tensor import GLANCES, Spec, Tensor, find_glance, glance, recogniser
 
 MOST_CALLS = 2048
 _COMMON_HELP = (
     "It also takes out=, out_dtype=, out_layout=, workspace= and the options of dnn.options.\n"
     ".plan, .explain and .algos take the same arguments."
 )
-_SCALARS = frozenset({int, float, bool, str, type(None)})
+_PLAIN = frozenset({bool, float, DType, Eltwise})  # Finding that these are not arrays takes time.
 
 
 class _Call(NamedTuple):
-    names: list[str]  # of the tensors, in the order in which `_fingerprint` meets them
+    """How to run plain calls that look alike. It holds no data: weights are read every time."""
+
+    # For each array that `_outline` meets: its operand's name, or "", and its recogniser.
+    finders: list[tuple[str, Callable[[Any], int]]]
     binding: Binding
     profiled: bool
 
 
-# Plain calls that look alike share a binding. It holds no data: weights are read on every call.
+# Under its outline and its arrays' full keys; the latest of each outline also under that alone.
 _calls: dict[Hashable, _Call] = {}
 
 
-def _fingerprint(values: Iterable[Any], addresses: list[int]) -> tuple[Any, ...]:
-    """A key for arguments, less their data. Adds the address of each tensor to `addresses`."""
+def _outline(values: Iterable[Any], arrays: list[Any]) -> tuple[Any, ...]:
+    """A quick key for arguments, with little more of each array than its shape. Collects those."""
     key: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in _SCALARS:
-            key.append(value if kind is int or kind is str else (kind, value))  # 1 == 1.0 == True
+        if kind is int or kind is str or value is None:
+            key.append(value)
         elif kind is tuple or kind is list:
-            key.append((list, _fingerprint(value, addresses)))
-        elif glance := GLANCES.get(kind) or find_glance(value):
-            seen, address = glance(value)
-            key.append(seen)
-            addresses.append(address)
+            key.append((list, _outline(value, arrays)))
+        elif kind in GLANCES or (kind not in _PLAIN and find_glance(value)):
+            key.append((value._key,) if kind is Tensor else value.shape)
+            arrays.append(value)
         elif kind is Binary:
-            key.append((kind, value.name, _fingerprint((value.tensor,), addresses)))
+            key.append((kind, value.name, _outline((value.tensor,), arrays)))
         else:
-            key.append((kind, value))
+            key.append((kind, value))  # The type too, since 1 == 1.0 == True.
     return tuple(key)
 
 
@@ -78,27 +82,47 @@ class Function:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        addresses: list[int] = []
-        out = kwargs.get("out")
-        key: Hashable = (
-            self.name,
-            current_options.get().key,
-            _fingerprint((*args, *kwargs.values()), addresses),
-            out is kwargs.get("z"),
-            *kwargs,
-        )
+        arrays: list[Any] = []
+        out, outline, call = None, None, None
         try:
-            call = _calls.get(key)
-        except TypeError:  # An argument that cannot be hashed is most likely an error to report.
-            call = key = None
+            if kwargs:
+                out = kwargs.get("out")
+                seen = _outline((*args, *kwargs.values()), arrays), out is kwargs.get("z"), *kwargs
+            else:
+                seen = (_outline(args, arrays),)
+            call = _calls.get(key := (self.name, current_options.get().key, seen))
+            outline = key
+        except (TypeError, RuntimeError):  # No hash or no shape: most likely an error to report.
+            pass
+        if call is not None:
+            at = {}
+            for (name, find), array in zip(call.finders, arrays):  # noqa: B905 (strict is slow)
+                at[name] = address = find(array)
+                if not address:
+                    call = None
+                    break
         if call is None:
-            call = self._prepare(key, args, kwargs)
-        names, binding, _ = call
-        at = dict(zip(names, addresses))  # noqa: B905 (strict=True takes 0.2 us)
+            call, at = self._look_closer(outline, arrays, args, kwargs)
         at.pop("", None)
-        return binding.run(at, out, kwargs.get("workspace"))
+        return call.binding.run(at, out, kwargs.get("workspace"))
 
-    def _prepare(self, key: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+    def _look_closer(
+        self, outline: Hashable, arrays: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[_Call, dict[str, int]]:
+        glances = [glance(array, "") for array in arrays]
+        key = outline, *(seen for seen, _ in glances)
+        call, is_repeatable = _calls.get(key), True
+        if call is None:
+            call, is_repeatable = self._prepare(args, kwargs)
+        if is_repeatable and outline is not None:
+            if len(_calls) >= MOST_CALLS:
+                _calls.clear()
+            _calls[key] = _calls[outline] = call
+        pairs = zip(call.finders, glances, strict=True)
+        return call, {name: address for (name, _), (_, address) in pairs}
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[_Call, bool]:
+        """Also says whether the call's key holds all that it depends on."""
         request = self._request(args, kwargs)
         tensors = dict(request.tensors)
         if specs := [name for name, value in tensors.items() if isinstance(value, Spec)]:
@@ -111,29 +135,18 @@ class Function:
         step, _ = planner.build(request, problem)
         binding = Binding(step, problem, tensors, request.out_layout is not None)
 
-        names: list[str] = []
+        finders, is_repeatable = [], True
         binaries = (name for name in request.tensors if name not in (*self._operator.inputs, "out"))
         positional = zip(signature_of(self._operator).parameters, args, strict=False)
         for name, value in (*positional, *kwargs.items()):
-            found: list[int] = []
-            _fingerprint((value,), found)
-            if name == "post_ops":
-                names += (next(binaries) for _ in found)
-                continue
-            names += [name if name in tensors else ""] * len(found)
-            # The key leaves out an array's values, so it cannot stand for a stride or a shape.
-            if (
-                found
-                and name not in tensors
-                and not hasattr(request.parameters.get(name), "layout")
-            ):
-                key = None
-        call = _Call(names, binding, request.context.options.strategy == "profile")
-        if key is not None:
-            if len(_calls) >= MOST_CALLS:
-                _calls.clear()
-            _calls[key] = call
-        return call
+            found: list[Any] = []
+            _outline((value,), found)
+            for array in found:
+                operand = next(binaries) if name == "post_ops" else name * (name in tensors)
+                finders.append((operand, recogniser(array)))
+                # A key leaves out an array's values, so it cannot stand for a stride or a shape.
+                is_repeatable &= bool(operand) or isinstance(request.parameters.get(name), Operand)
+        return _Call(finders, binding, request.context.options.strategy == "profile"), is_repeatable
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         request = parse_call(self._operator, args, kwargs)

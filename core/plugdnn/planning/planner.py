@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from dataclasses import replace
 from typing import NamedTuple
@@ -152,5 +153,12 @@ def _warn_if_slow(choice: Choice, selector: Selector) -> None:
         f"the slow NumPy reference is running {problem}. {why}. "
         f"See `plugdnn plugins` and {problem.operator}.explain(...).",
         PerformanceWarning,
-        stacklevel=5,  # the user's call: through build, then Plan or Function twice
+        stacklevel=_frames_in_this_package(),
     )
+
+
+def _frames_in_this_package() -> int:
+    frame, count = sys._getframe(), 0
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, count = frame.f_back, count + 1
+    return count

@@ -192,6 +192,14 @@ class Selector:
             choices.append(resolved)
             if not every_variant and not isinstance(algorithm, Wrapper):
                 break
+        explains_itself = type(algorithm).variant_objections is not Algorithm.variant_objections
+        if (
+            not choices
+            and not objections
+            and explains_itself
+            and not isinstance(algorithm, Wrapper)
+        ):
+            objections = list(algorithm.variant_objections(query.problem, "", self.context))
         if choices:
             return Verdict(algorithm, sorted(choices, key=lambda choice: -choice.rank), [])
         return Verdict(

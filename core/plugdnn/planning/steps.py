@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +13,10 @@ from plugdnn.errors import NoAlgorithmError
 from plugdnn.operators.base import Problem
 from plugdnn.operators.elementwise import conversion
 from plugdnn.planning import fitting
-from plugdnn.planning.algorithm import Context, Kernel, Launch, Setup, Stage, Wire, Wrapper
+from plugdnn.planning.algorithm import Context, Kernel, Setup, Stage, Wire, Wrapper
 from plugdnn.planning.device import Buffer
 from plugdnn.planning.selection import Choice, at_run_time, choose_helper, problem_objections
+from plugdnn.tensors.libraries import Launch
 from plugdnn.tensors.operand import Operand
 
 StageId = tuple[str, int]
@@ -24,6 +25,13 @@ StageId = tuple[str, int]
 class Bound(NamedTuple):
     launch: Launch
     workspace: int
+
+
+class _Fitted(NamedTuple):
+    """A Step that takes its operands as they come."""
+
+    bind: Callable[[Problem], Bound]
+    packed: Collection[str]
 
 
 class Step:
@@ -90,22 +98,29 @@ class Step:
             return self._bind_fitted(fitted)
         if problem.operator == "relayout":  # It packs nothing, so another algorithm does as well.
             return helper_step(problem, context).bind(problem)
-        dense = {
-            name: replace(
-                operand.dense(planned.operands[name].layout), groups=planned.operands[name].groups
-            )
-            for name, operand in problem.operands.items()
-            if not operand.constant
-        }
-        inner = problem.with_operands(**dense)
+        inner = self._converted(problem)
         if objections := self._objections(inner):
             raise NoAlgorithmError(
                 f"this plan runs {self.choice.label}, which cannot take the call: "
                 f"{'; '.join(objections)}. Make a plan for these operands."
             )
-        return _bind_stages(
-            problem, fitting.staged(problem, inner), {("main", 0): self}, {}, context
-        )
+        main = {("main", 0): _Fitted(self._bind_fitted, self.packed)}
+        return _bind_stages(problem, fitting.staged(problem, inner), main, {}, context)
+
+    def _converted(self, problem: Problem) -> Problem:
+        """Dense in the planned layouts or, if those suited only the planned batch, in others."""
+        planned = self.choice.problem.operands
+        dense = {
+            name: replace(operand.dense(planned[name].layout), groups=planned[name].groups)
+            for name, operand in problem.operands.items()
+            if not operand.constant
+        }
+        inner = problem.with_operands(**dense)
+        inner = _in_layouts_of(self.choice.problem, inner) or inner
+        native = self.choice.algorithm.native(inner.form(), self.context)
+        if native and (adapted := fitting.adapted(inner, native)):
+            return inner.with_operands(**{name: adapted.operands[name] for name in dense})
+        return inner
 
     def _objections(self, problem: Problem) -> list[str]:
         form = problem.form()
@@ -161,7 +176,7 @@ def _addresses(stage: Stage, names: Collection[str], known: Mapping[str, int]) -
 def _bind_stages(
     problem: Problem,
     stages: Sequence[Stage],
-    built: Mapping[StageId, Step],
+    built: Mapping[StageId, Step | _Fitted],
     constants: Mapping[str, Buffer],
     context: Context,
 ) -> Bound:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -14,6 +15,7 @@ from plugdnn.tensors.dtypes import Values, as_dtype
 from plugdnn.tensors.libraries import (
     LOW_BITS,
     ArrayFacts,
+    Launch,
     Library,
     Shape,
     aligned_empty,
@@ -63,19 +65,32 @@ class CuPy(Library):
     def allocator(
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
-        new, index = self.cupy.ndarray, _index(device)
-        current, switch = self.cupy.cuda.runtime.getDevice, self.cupy.cuda.Device
-        is_ordered = list(axes) == sorted(axes)
+        new, take = self.cupy.ndarray, self._memory(math.prod(shape) * dtype.itemsize, device)
+        dense = dense_strides([max(size, 1) for size in shape], dtype.itemsize)
+        sizes, strides = (tuple(each[axis] for axis in axes) for each in (shape, dense))
+        return lambda: new(sizes, dtype, take(), strides)
 
-        def allocate() -> Any:
+    def with_scratch(self, launch: Launch, nbytes: int, device: str) -> Launch:
+        take = self._memory(nbytes, device)
+
+        def run(at: Mapping[str, int], _: int, stream: int) -> None:
+            scratch = take()
+            launch(at, scratch.ptr, stream)
+
+        return run
+
+    def _memory(self, nbytes: int, device: str) -> Callable[[], Any]:
+        """Takes it from the current allocator, for the device's current stream."""
+        cuda, index = self.cupy.cuda, _index(device)
+        allocate, current = cuda.alloc, cuda.runtime.getDevice
+
+        def take() -> Any:
             if current() == index:
-                array = new(shape, dtype)
-            else:
-                with switch(index):
-                    array = new(shape, dtype)
-            return array if is_ordered else array.transpose(axes)
+                return allocate(nbytes)
+            with cuda.Device(index):
+                return allocate(nbytes)
 
-        return allocate
+        return take
 
     def to_numpy(self, array: Any) -> Values:
         with array.device:
@@ -126,15 +141,18 @@ class PyTorch(Library):
     def recogniser(self, array: Any) -> Callable[[Any], int]:
         # The check that torch.compile made for its inputs takes a fifth of the time of a glance.
         guards = getattr(self.torch._C._dynamo.guards, "TensorGuards", None)
-        if guards is None or array.requires_grad:
+        if guards is None:
             return super().recogniser(array)
         is_alike = guards(
             array, dynamic_dims_sizes=[[*array.shape]], dynamic_dims_strides=[[*array.stride()]]
         ).check
-        low_bits = array.data_ptr() & LOW_BITS
+        low_bits, requires_grad = array.data_ptr() & LOW_BITS, array.requires_grad
+        is_grad_enabled = self.torch.is_grad_enabled
 
         def address_if_alike(other: Any) -> int:
-            address: int = other.data_ptr() if is_alike(other) else 0
+            if not is_alike(other) or (requires_grad and is_grad_enabled()):
+                return 0
+            address: int = other.data_ptr()
             return address if address & LOW_BITS == low_bits else 0
 
         return address_if_alike
@@ -153,6 +171,26 @@ class PyTorch(Library):
             tuple(shape[axis] for axis in axes),
             tuple(strides[axis] for axis in axes),
         )
+
+    def with_scratch(self, launch: Launch, nbytes: int, device: str) -> Launch:
+        in_a_tensor = super().with_scratch(launch, nbytes, device)
+        if device == "cpu":
+            return in_a_tensor
+        # What torch.cuda.caching_allocator_alloc calls: the same pool, without making a tensor.
+        core, index = self.torch._C, _index(device)
+        allocate, current = core._cuda_cudaCachingAllocator_raw_alloc, core._cuda_getDevice
+        release = core._cuda_cudaCachingAllocator_raw_delete
+
+        def run(at: Mapping[str, int], _: int, stream: int) -> object:
+            if current() != index:
+                return in_a_tensor(at, 0, stream)
+            scratch = allocate(nbytes, stream)
+            try:
+                return launch(at, scratch, stream)
+            finally:
+                release(scratch)
+
+        return run
 
     def to_numpy(self, array: Any) -> Values:
         # By way of integers, because PyTorch does not export bfloat16 to NumPy.

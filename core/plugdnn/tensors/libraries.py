@@ -6,9 +6,9 @@ import ctypes
 import math
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from plugdnn.tensors.operand import ALIGNMENT
 
 Shape = tuple[int, ...]
 Glance = Callable[[Any], tuple[Hashable, int]]
+# launch(at, workspace, stream): `at` holds each operand's address by name, and is read-only.
+# The workspace is aligned to 16 bytes and holds anything. at["z"] may equal at["out"].
+Launch: TypeAlias = Callable[[Mapping[str, int], int, int], object]
 CACHE_LINE = 64
 LOW_BITS = ALIGNMENT - 1
 _WORTH_ALIGNING = 1 << 14  # bytes; for a smaller result, aligning costs more than it saves
@@ -67,6 +70,19 @@ class Library(ABC):
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
         """Makes uninitialised arrays that are dense in `shape`, then transposed by `axes`."""
+
+    def with_scratch(self, launch: Launch, nbytes: int, device: str) -> Launch:
+        """A launch that takes its own workspace from this library, for each run."""
+        allocate, address = (
+            self.allocator((nbytes,), (0,), np.dtype(np.uint8), device),
+            self.address,
+        )
+
+        def run(at: Mapping[str, int], _: int, stream: int) -> None:
+            scratch = allocate()
+            launch(at, address(scratch), stream)
+
+        return run
 
     @abstractmethod
     def to_numpy(self, array: Any) -> Values: ...
