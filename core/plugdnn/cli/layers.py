@@ -116,7 +116,8 @@ def _measure(selection: Selection, verb: str, strategy: str, every: bool) -> lis
         return f"{1e6 * seconds:.1f}", f"{record['operations'] / seconds / 1e9:.1f}"
 
     def ran(record: Record) -> str:
-        steps = (step + f" x{n}" * (n > 1) for step, n in Counter(record["steps"]).items())
+        counts: Counter[str] = Counter(record["steps"])
+        steps = (step + f" x{n}" * (n > 1) for step, n in counts.items())
         return " + ".join(steps) if record["status"] == "ok" else _verdict(record)
 
     def names(record: Record) -> tuple[str, str]:
