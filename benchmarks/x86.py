@@ -46,6 +46,7 @@ def race(contestants: Sequence[Contestant], seconds: float) -> None:
     """Run them in turns, and record each one's wall times."""
     for _ in range(max(LEAST_TURNS, round(seconds / TURN_SECONDS / len(contestants)))):
         for contestant in contestants:
+            contestant.before_turn()
             deadline = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < deadline:
                 contestant.run()

@@ -9,10 +9,12 @@ import json
 import os
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,7 @@ class Contestant:
     run: Callable[[], Any]
     values: Callable[[Any], Any] = np.asarray  # of a run's result, in logical order
     seconds: Callable[[list[float]], float] = min  # of its runs' wall times
+    before_turn: Callable[[], None] = lambda: None
     times: list[float] = field(default_factory=list)
 
 
@@ -121,19 +124,33 @@ def _on_openvino(graph: Graph, threads: int) -> Contestant:
         "INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": 1, "PERF_COUNT": True,
         "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False,
     }  # fmt: skip
-    request = core.compile_model(core.read_model(graph.model()), "CPU", settings)
-    request = request.create_infer_request()
+    model = core.read_model(graph.model())
+    turns: list[tuple[Any, float, list[float]]] = []  # a request, its first run, and wall times
 
-    def seconds(walls: list[float]) -> float:
-        # Its profiler keeps only means, so the layer gets its share of the best run.
+    def mean(request: Any) -> float:
         nodes = [n for n in request.profiling_info if any(k in n.node_type for k in _LAYER_NODES)]
-        mean: float = sum(node.real_time.total_seconds() for node in nodes)
-        return mean * min(walls) / (sum(walls) / len(walls))
+        return float(sum(node.real_time.total_seconds() for node in nodes))
+
+    def before_turn() -> None:
+        """Its profiler keeps only means, so each turn starts a new one."""
+        request = core.compile_model(model, "CPU", settings).create_infer_request()
+        request.infer(graph.feed, share_inputs=True, share_outputs=True)
+        turns.append((request, mean(request), []))
 
     def run() -> Any:
-        return request.infer(graph.feed, share_inputs=True, share_outputs=True)[0]
+        (request, _, walls), start = turns[-1], time.perf_counter()
+        result = request.infer(graph.feed, share_inputs=True, share_outputs=True)[0]
+        walls.append(time.perf_counter() - start)
+        return result
 
-    return Contestant("OpenVINO", run, seconds=seconds)
+    def seconds(_: list[float]) -> float:
+        """The layer's share of the best run, in the calmest turn."""
+        request, first, walls = min(turns[1:], key=lambda turn: fmean(turn[2]))
+        warm = (mean(request) * (len(walls) + 1) - first) / len(walls)
+        return warm * min(walls) / fmean(walls)
+
+    before_turn()
+    return Contestant("OpenVINO", run, seconds=seconds, before_turn=before_turn)
 
 
 def _float_graph(case: Case, data: dict[str, Any]) -> Graph:

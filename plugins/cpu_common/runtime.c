@@ -50,11 +50,13 @@ struct team_work {
 };
 
 static void run_team(struct team_work work) {
+    // Several chunks for each thread, so that one on a slow or shared core holds up no other.
+    const ptrdiff_t chunk = MAX(1, work.tasks / (8 * work.threads));
 #pragma omp parallel num_threads(work.threads)
     {
         uint64_t mode = enter_default_mode();
         int thread = omp_get_thread_num();
-#pragma omp for schedule(guided) nowait
+#pragma omp for schedule(dynamic, chunk) nowait
         for (ptrdiff_t task = 0; task < work.tasks; task++)
             work.function(work.context, task, thread);
         restore_mode(mode);

@@ -4,8 +4,10 @@ Run as a script, it checks them all on the library that is named: `domains.py IS
 """
 
 import sys
+from unittest.mock import patch
 
 from plugdnn import testing
+from plugdnn_onednn_like import matmul
 
 _NHWC = {name: ["NHWC"] for name in ("x", "dy", "z", "out")}
 # Layers as networks have them, whose tails are applied in registers.
@@ -76,6 +78,16 @@ DOMAINS = {
     "conv_backward_weights.depthwise float": (6, _FLOAT | _SLIDING),
     "conv_backward_weights.depthwise long": (2, _DEPTHWISE | _LONG),
     "matmul.gemm": (14, {}),
+    "matmul.gemm row-major": (
+        8,
+        {
+            "layouts": {"b": ["NC"]},
+            "dims": [0],
+            "views": ["dense"],
+            "out_channels": [32, 75, 200],
+            "in_channels": [2, 18, 19, 600],
+        },
+    ),
     "matmul.gemm large": (3, _MATRICES),
     "matmul.dots": (12, {"dims": [0, 0, 0, 1]}),
     "matmul.dots by rows": (8, {"dims": [0], "layouts": {"b": ["NC"]}}),
@@ -85,12 +97,19 @@ DOMAINS = {
 }
 
 
+def _is_by_rows(b):
+    return b.layout.order == (0, 1) and b.shape[1] > 1
+
+
 def check(name, seed, threads=1):
     cases, fields = DOMAINS[name]
     algo, options = f"onednn_like.{name.split()[0]}", {"threads": threads}
-    report = testing.check(
-        algo, cases=cases, seed=seed, guard_pages=True, options=options, **fields
-    )
+    # The suite draws only what a plan takes, and a plan would have its weights turned.
+    lies_by_rows = _is_by_rows if "by rows" in name else matmul._lies_by_rows
+    with patch.object(matmul, "_lies_by_rows", lies_by_rows):
+        report = testing.check(
+            algo, cases=cases, seed=seed, guard_pages=True, options=options, **fields
+        )
     assert report.runs["plan"] >= cases
 
 

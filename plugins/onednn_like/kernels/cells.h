@@ -6,11 +6,12 @@
 #include "isa.h"
 
 // Declares `name`, this thread's scratch, on a cache line.
-#define THREAD_SCRATCH(name, layout, workspace, thread)                                       \
-    const int on_stack = (layout).bytes <= STACK_SCRATCH;                                     \
-    char stack_scratch[on_stack ? (layout).bytes + 64 : 1];                                   \
-    char *const name = on_stack ? cache_aligned(stack_scratch)                                \
-                                : cache_aligned(workspace) + (layout).shared + (thread) * (layout).bytes
+#define THREAD_SCRATCH(name, layout, workspace, thread)     \
+    const int on_stack = (layout).bytes <= STACK_SCRATCH;   \
+    char stack_scratch[on_stack ? (layout).bytes + 64 : 1]; \
+    char *const name =                                      \
+        on_stack ? cache_aligned(stack_scratch)             \
+                 : cache_aligned(workspace) + (layout).shared + (thread) * (layout).bytes
 
 INLINE char *cache_aligned(char *address) { return (char *)(((uintptr_t)address + 63) & ~63ul); }
 
@@ -31,6 +32,18 @@ INLINE ptrdiff_t take_digit(ptrdiff_t *index, ptrdiff_t base) {
     ptrdiff_t digit = *index % base;
     *index /= base;
     return digit;
+}
+
+// Writes first, first + step, and so on: offsets, or pointers.
+INLINE void count_up(void *table, ptrdiff_t first, ptrdiff_t step, ptrdiff_t count) {
+    typedef ptrdiff_t four __attribute__((vector_size(4 * sizeof(ptrdiff_t))));
+    ptrdiff_t *to = table;
+    for (four next = {first, first + step, first + 2 * step, first + 3 * step}; count >= 4;
+         count -= 4) {
+        memcpy(to, &next, sizeof next);
+        next += 4 * step, first += 4 * step, to += 4;
+    }
+    for (; count > 0; count--, first += step) *to++ = first;
 }
 
 // What is subtracted from x's values. As BYTES they only become unsigned.
@@ -85,7 +98,8 @@ OUTLINE void stage(int cell, char *to, ptrdiff_t stride, const struct block *b,
             load_block(wide, SIDE, part);
             for (int r = 0; r < part.rows; r++)
                 for (int32_t *v = wide + r * SIDE; v < wide + r * SIDE + part.columns; v += LANES)
-                    store_int(v, wrapping_add(load_int(v), splat_int(-shifts[(top + r) * shift_step])));
+                    store_int(
+                        v, wrapping_add(load_int(v), splat_int(-shifts[(top + r) * shift_step])));
             store_block((struct block){to + top * stride + left * size, cell == WORDS ? U16 : U8,
                                        part.rows, part.columns, stride, size}, wide, SIDE);
         }
@@ -120,6 +134,16 @@ OUTLINE void pack_weights(const struct factors *f, char *panel, ptrdiff_t first,
         transpose(to, PANEL_BYTES, rows, sizeof rows[0], b.rows, cells);
         b.data += b.columns * b.column_stride;
         first += b.columns;
+    }
+}
+
+// One row of a panel, from weights whose output channels are contiguous: a line of floats, or as
+// WORDS, two lines of bytes that are `stride` apart and keep their zero points.
+INLINE void load_cell_row(vint row[2], const char *from, ptrdiff_t stride, int element) {
+    UNROLLED for (int j = 0; j < 2; j++, from += LANES * size_of(element)) {
+        row[j] = load_wide(from, element);
+        if (!is_float(element))
+            row[j] = (row[j] & 0xFFFF) | (vint)((vuint)load_wide(from + stride, element) << 16);
     }
 }
 

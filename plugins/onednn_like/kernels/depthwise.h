@@ -11,7 +11,7 @@
 #include "gemm.h"
 #include "sliding.h"
 
-enum { PIXELS = 4, WAITING = 12, EXACT_TERMS = 256 };
+enum { PIXELS = 4, WAITING = 12, EXACT_TERMS = 256, MOST_ADJACENT = 56 };
 
 INLINE ptrdiff_t tap_count(const struct convolution *conv) {
     return conv->axes[0].taps * conv->axes[1].taps * conv->axes[2].taps;
@@ -25,7 +25,8 @@ static void pack_depthwise(const void *depthwise, const uintptr_t *at, char *pac
     const struct depthwise_job *job = depthwise;
     const struct factors *f = &job->factors;
     const float *const floats = (const float *)packed;
-    for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count; conv++)
+    for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count;
+         conv++)
         for (ptrdiff_t channel = 0; channel < job->channels; channel += PANEL) {
             const struct axis *across = &conv->axes[2];
             const ptrdiff_t width = MIN(PANEL, job->channels - channel), taps = tap_count(conv);
@@ -34,8 +35,8 @@ static void pack_depthwise(const void *depthwise, const uintptr_t *at, char *pac
             for (ptrdiff_t line = 0; line * across->taps < taps; line++) {
                 const struct tap tap = {{line / conv->axes[1].taps, line % conv->axes[1].taps}};
                 load_block(packed + line * across->taps * PANEL_BYTES, PANEL,
-                           (struct block){w + tap_offset(conv, tap), f->w_element, across->taps, width,
-                                          across->w_stride, job->w_channel_stride});
+                           (struct block){w + tap_offset(conv, tap), f->w_element, across->taps,
+                                          width, across->w_stride, job->w_channel_stride});
             }
             for (ptrdiff_t v = 0; job->tail.integer && v < 2 * taps; v++) {
                 const vint zero_points = load_int(f->w_zero_points + channel + v % 2 * LANES);
@@ -66,21 +67,30 @@ struct depthwise_line {
 
 #define EACH_OUTPUT UNROLLED for (int i = 0; i < PIXELS; i++) UNROLLED for (int j = 0; j < 2; j++)
 
-// Three adjacent taps. Bit c of `present` says whether the c-th input from `x` exists.
-INLINE void three_taps(vfloat sums[][2], const char *x, ptrdiff_t pixel_bytes, const char *w,
-                       int stride, unsigned present) {
+// Up to three adjacent taps. Bit c of `present` says whether the c-th input from `x` exists.
+INLINE void adjacent_taps(vfloat sums[][2], const char *x, ptrdiff_t pixel_bytes, const char *w,
+                          int taps, int stride, uint64_t present) {
     vfloat weights[3][2];
-    UNROLLED for (int k = 0; k < 6; k++) weights[k / 2][k % 2] = load_float(w + k * sizeof(vfloat));
-    UNROLLED for (int c = 0; c < (PIXELS - 1) * stride + 3; c++, x += pixel_bytes) {
+    UNROLLED for (int k = 0; k < 2 * taps; k++)
+        weights[k / 2][k % 2] = load_float(w + k * sizeof(vfloat));
+    UNROLLED for (int c = 0; c < (PIXELS - 1) * stride + taps; c++, x += pixel_bytes) {
         if (!__builtin_expect(present >> c & 1, 1)) continue;
         UNROLLED for (int j = 0; j < 2; j++) {
             const vfloat value = load_float(x + j * sizeof(vfloat));
             UNROLLED for (int i = 0; i < PIXELS; i++)
-                if (c - i * stride >= 0 && c - i * stride < 3)
+                if (c - i * stride >= 0 && c - i * stride < taps)
                     sums[i][j] = (vfloat)accumulate(FLOATS, (vint)sums[i][j], (vint)value,
                                                     (vint)weights[c - i * stride][j]);
         }
     }
+}
+
+INLINE void many_adjacent_taps(vfloat sums[][2], const char *x, ptrdiff_t pixel_bytes,
+                               const char *w, int taps, int stride, uint64_t present) {
+    for (; taps >= 3; taps -= 3, x += 3 * pixel_bytes, w += 3 * PANEL_BYTES, present >>= 3)
+        adjacent_taps(sums, x, pixel_bytes, w, 3, stride, present);
+    if (taps == 2) adjacent_taps(sums, x, pixel_bytes, w, 2, stride, present);
+    else if (taps) adjacent_taps(sums, x, pixel_bytes, w, 1, stride, present);
 }
 
 // Any line of taps. `long_sums` receives integer sums before they outgrow a float.
@@ -115,9 +125,13 @@ INLINE void any_taps(vfloat sums[][2], const char *x, const struct depthwise_lin
 
 enum finish { FINISH_LATER, FINISH_FLOATS, FINISH_LEVELS };
 
-// `stride` is 1 or 2 for three adjacent taps, and 0 for any others.
-INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *l, int stride,
+// Lines of adjacent taps, at stride 1 or 2, load each input once for three of them.
+enum line_kind { ANY_TAPS, THREE_BY_1, THREE_BY_2, MANY_BY_1, MANY_BY_2 };
+
+INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *l, int kind,
                             int finish) {
+    const int stride = kind >= MANY_BY_1 ? kind - THREE_BY_2 : kind;
+    const int taps = kind >= MANY_BY_1 ? l->across->taps : 3;
     const struct tail *tail = &((const struct depthwise_job *)run->job)->tail;
     const struct axis *across = l->across;
     const struct patch p = l->patch;
@@ -127,13 +141,14 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
     const vfloat lowest = splat(tail->lowest), highest = splat(tail->highest);
     const int zero_point = tail->out.zero_point, is_signed = tail->out.element == I8;
     const float *scales = tail->scales + p.channel;
-    const int32_t *bias = present(&tail->bias) ? (int32_t *)run->at[tail->bias.slot] + p.channel : NULL;
+    const int32_t *bias =
+        present(&tail->bias) ? (int32_t *)run->at[tail->bias.slot] + p.channel : NULL;
 
     for (ptrdiff_t first = 0; first < p.rows; first += PIXELS) {
         const int count = MIN(PIXELS, p.rows - first);
         const ptrdiff_t input = input_at(across, l->column + first, 0);
-        const struct range met = meeting(input, (count - 1) * stride + 3, 1, across->inputs);
-        const unsigned inputs = (1u << met.end) - (1u << met.begin);
+        const struct range met = meeting(input, (count - 1) * stride + taps, 1, across->inputs);
+        const uint64_t inputs = (1ul << met.end) - (1ul << met.begin);
         char *out = simple_address(&tail->out, run->at, p.position + first * p.step, p.channel);
         const char *w = l->weights;
 
@@ -145,7 +160,9 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
             if (is_long) EACH_OUTPUT long_sums[i][j] = splat_int(0);
             for (const struct source_line *s = l->lines; s < l->lines + l->line_count; s++) {
                 const char *x = s->pixels + input * l->pixel_bytes + 4 * channel;
-                if (stride) three_taps(sums, x, l->pixel_bytes, w + s->weights, stride, inputs);
+                if (stride)
+                    many_adjacent_taps(sums, x, l->pixel_bytes, w + s->weights, taps, stride,
+                                       inputs);
                 else any_taps(sums, x, l, w + s->weights, input, count, is_long ? long_sums : NULL);
             }
             if (integer) EACH_OUTPUT sums[i][j] = (vfloat)nearest_int(sums[i][j]);
@@ -159,53 +176,63 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
                 }
             if (finish != FINISH_LATER) EACH_OUTPUT sums[i][j] = clamp(sums[i][j], lowest, highest);
             UNROLLED for (int i = 0; i < PIXELS; i++) {
-                char *to = finish == FINISH_LATER ? (char *)(l->sums + (first % WAITING + i) * pitch + channel)
-                                                  : out + i * out_step + channel * (integer ? 1 : 4);
+                char *to = finish == FINISH_LATER
+                               ? (char *)(l->sums + (first % WAITING + i) * pitch + channel)
+                               : out + i * out_step + channel * (integer ? 1 : 4);
                 if (i >= count) break;
-                if (finish == FINISH_LEVELS) store_quantised(to, sums[i][0], sums[i][1], zero_point, is_signed);
-                else UNROLLED for (int j = 0; j < 2; j++) store_float(to + j * sizeof(vfloat), sums[i][j]);
+                if (finish == FINISH_LEVELS)
+                    store_quantised(to, sums[i][0], sums[i][1], zero_point, is_signed);
+                else
+                    UNROLLED for (int j = 0; j < 2; j++)
+                        store_float(to + j * sizeof(vfloat), sums[i][j]);
             }
         }
         const ptrdiff_t waiting = first % WAITING + count;
         if (finish == FINISH_LATER && (waiting == WAITING || first + count == p.rows))
             apply_tail(tail, run->at, l->sums, pitch,
-                       (struct patch){p.position + (first + count - waiting) * p.step, p.step, waiting,
-                                      p.channel, p.channels});
+                       (struct patch){p.position + (first + count - waiting) * p.step, p.step,
+                                      waiting, p.channel, p.channels});
     }
 }
 #undef EACH_OUTPUT
 
 typedef void (*line_kernel)(const struct run *, const struct depthwise_line *);
 
-#define DEFINE_LINE(stride, finish)                                                              \
-    static void line_##stride##_##finish(const struct run *run, const struct depthwise_line *l) { \
-        depthwise_tiles(run, l, stride, finish);                                                 \
+#define DEFINE_LINE(kind, finish)                                                              \
+    static void line_##kind##_##finish(const struct run *run, const struct depthwise_line *l) { \
+        depthwise_tiles(run, l, kind, finish);                                                 \
     }
-#define FOR_STRIDE(apply, stride) apply(stride, 0) apply(stride, 1) apply(stride, 2)
-#define FOR_LINES(apply) FOR_STRIDE(apply, 0) FOR_STRIDE(apply, 1) FOR_STRIDE(apply, 2)
-#define NAME_LINE(stride, finish) line_##stride##_##finish,
+#define FOR_KIND(f, kind) f(kind, FINISH_LATER) f(kind, FINISH_FLOATS) f(kind, FINISH_LEVELS)
+#define FOR_LINES(f)                                                              \
+    FOR_KIND(f, ANY_TAPS) FOR_KIND(f, THREE_BY_1) FOR_KIND(f, THREE_BY_2) \
+    FOR_KIND(f, MANY_BY_1) FOR_KIND(f, MANY_BY_2)
+#define NAME_LINE(kind, finish) line_##kind##_##finish,
 FOR_LINES(DEFINE_LINE)
 
 INLINE line_kernel line_kernel_for(const struct tail *tail, const struct convolution *conv,
                                    ptrdiff_t channels) {
     static const line_kernel kernels[] = {FOR_LINES(NAME_LINE)};
     const struct axis *across = &conv->axes[2];
-    const int three = across->taps == 3 && across->dilation == 1 && across->stride <= 2 &&
-                      tap_count(conv) <= EXACT_TERMS;
+    const int adjacent = across->taps <= MOST_ADJACENT && across->dilation == 1 &&
+                         across->stride <= 2 && (!tail->integer || tap_count(conv) <= EXACT_TERMS);
+    const int kind =
+        !adjacent ? ANY_TAPS : (across->taps == 3 ? THREE_BY_1 : MANY_BY_1) + across->stride - 1;
     const int plain = tail->simple && !present(&tail->z) && channels % PANEL == 0;
     const int levels = tail->integer && tail->out.element != F32 &&
                        (!present(&tail->bias) || tail->bias.element == I32);
     const int finish = plain && ending_of(tail) == TO_FLOATS ? FINISH_FLOATS
                        : plain && levels                    ? FINISH_LEVELS
                                                             : FINISH_LATER;
-    return kernels[3 * (three ? across->stride : 0) + finish];
+    return kernels[3 * kind + finish];
 }
 
-INLINE void stage_level_rows(char *to, ptrdiff_t stride, struct block b, int element, int zero_point) {
+INLINE void stage_level_rows(char *to, ptrdiff_t stride, struct block b, int element,
+                             int zero_point) {
     for (ptrdiff_t r = 0; r < b.rows; r++, to += stride, b.data += b.row_stride)
         for (ptrdiff_t c = 0; c < b.columns; c += PANEL)
             UNROLLED for (int j = 0; j < PANEL; j += LANES)
-                store_float(to + 4 * (c + j), to_float(load_wide(b.data + c + j, element) - zero_point));
+                store_float(
+                    to + 4 * (c + j), to_float(load_wide(b.data + c + j, element) - zero_point));
 }
 
 // Stages pixels as float32, less the zero point, in whole panels.
@@ -235,7 +262,8 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
     struct stretch s = {0};
     const ptrdiff_t channel =
         take_digit(&task, ceil_div(job->channels, job->block_channels)) * job->block_channels;
-    s.index[2] = take_digit(&task, ceil_div(across->outputs, job->block_columns)) * job->block_columns;
+    s.index[2] =
+        take_digit(&task, ceil_div(across->outputs, job->block_columns)) * job->block_columns;
     s.index[1] = take_digit(&task, ceil_div(down->outputs, job->block_rows)) * job->block_rows;
     s.index[0] = take_digit(&task, deep->outputs);
     s.image = task;
@@ -247,11 +275,16 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
         MIN(across->inputs, input_at(across, s.index[2] + s.count - 1, across->taps - 1) + 1);
     const char *const x = (const char *)run->at[0] + channel * conv->x_channel_stride;
     const line_kernel kernel = line_kernel_for(&job->tail, conv, channels);
+    const ptrdiff_t panel_bytes = tap_count(conv) * PANEL_BYTES;
     struct depthwise_line l = {
-        lines, 0, job->staged ? 4 * round_up(channels, PANEL) : across->x_stride,
-        tap_count(conv) * PANEL_BYTES, run->packed + channel / PANEL * tap_count(conv) * PANEL_BYTES,
-        across, s.index[2], {0, across->position_stride, s.count, channel, channels},
-        (int32_t *)(scratch + job->scratch.sums)};
+        .lines = lines,
+        .pixel_bytes = job->staged ? 4 * round_up(channels, PANEL) : across->x_stride,
+        .panel_bytes = panel_bytes,
+        .weights = run->packed + channel / PANEL * panel_bytes,
+        .across = across,
+        .column = s.index[2],
+        .patch = {0, across->position_stride, s.count, channel, channels},
+        .sums = (int32_t *)(scratch + job->scratch.sums)};
     memset(held, 0, deep->taps * down->taps * sizeof *held);
 
     const ptrdiff_t end = MIN(s.index[1] + job->block_rows, down->outputs);
@@ -282,14 +315,17 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
 
 static void run_depthwise(const void *depthwise, const uintptr_t *at, char *workspace) {
     const struct depthwise_job *job = depthwise;
-    const char *packed = packed_weights(&job->factors, &job->scratch, pack_depthwise, job, at, workspace);
+    const char *packed =
+        packed_weights(&job->factors, &job->scratch, pack_depthwise, job, at, workspace);
     if (can_slide(job, job->phases)) {
         const struct convolution *conv = job->phases;
-        parallel_for(job->scratch.threads, conv->batch * ceil_div(conv->axes[1].outputs, job->sliding_rows),
-                     sliding_task, &(struct run){job, at, workspace, packed + phase_bytes(job, conv), conv});
+        parallel_for(job->scratch.threads,
+                     conv->batch * ceil_div(conv->axes[1].outputs, job->sliding_rows), sliding_task,
+                     &(struct run){job, at, workspace, packed + phase_bytes(job, conv), conv});
         return;
     }
-    for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count; conv++) {
+    for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count;
+         conv++) {
         const ptrdiff_t tasks = conv->batch * conv->axes[0].outputs *
                                 ceil_div(conv->axes[1].outputs, job->block_rows) *
                                 ceil_div(conv->axes[2].outputs, job->block_columns) *

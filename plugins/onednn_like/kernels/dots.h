@@ -2,7 +2,7 @@
 // they stay as narrow as they came, and are widened in registers.
 //
 // Tile    up to 3 rows by DOT_COLUMNS columns, with the sum across the vectors' lanes.
-// By rows Weights that lie the other way are read DOT_LINES rows at a time, and each vector of
+// By rows Weights that lie the other way are read DOT_LINES rows at a time, and each panel of
 //         columns is added to sums that stay in L1.
 #pragma once
 
@@ -79,37 +79,41 @@ INLINE void multiply_by_columns(const struct dots_job *job, int element, const c
     }
 }
 
-// One vector of columns, in DOT_LINES rows of the weights that are `stride` apart.
+// A panel of columns, in DOT_LINES rows of the weights that are `stride` apart.
 INLINE void add_lines(const struct dots_job *job, int element, const char *x, const char *w,
                       ptrdiff_t stride, int32_t *sums) {
     const int cell = is_float(element) ? FLOATS : WORDS, cells = DOT_LINES >> cell;
-    vint weights[DOT_LINES];
-    UNROLLED for (int k = 0; k < DOT_LINES; k++) {
-        const vint wide = load_wide(w + k * stride, element);
-        if (cell == FLOATS) weights[k] = wide;
-        else weights[k / 2] = k % 2 ? weights[k / 2] | (vint)((vuint)wide << 16) : wide & 0xFFFF;
-    }
-    for (ptrdiff_t left = job->rows; left; left--, x += job->row_bytes, sums += job->block_columns) {
-        vint sum = {0};
-        UNROLLED for (int k = 0; k < cells; k++)
-            sum = accumulate(cell, sum, broadcast_cell(x + 4 * k), weights[k]);
-        store_int(sums, add_sums(cell, sum, load_int(sums)));
+    vint weights[DOT_LINES][2];
+    UNROLLED for (int k = 0; k < cells; k++)
+        load_cell_row(weights[k], w + (k << cell) * stride, stride, element);
+    for (ptrdiff_t left = job->rows; left;
+         left--, x += job->row_bytes, sums += job->block_columns) {
+        vint sum[2] = {0};
+        UNROLLED for (int k = 0; k < cells; k++) UNROLLED for (int j = 0; j < 2; j++)
+            sum[j] = accumulate(cell, sum[j], broadcast_cell(x + 4 * k), weights[k][j]);
+        UNROLLED for (int j = 0; j < 2; j++)
+            store_int(sums + j * LANES, add_sums(cell, sum[j], load_int(sums + j * LANES)));
     }
 }
 
 INLINE void multiply_by_rows(const struct dots_job *job, int element, const char *x, const char *w,
                              ptrdiff_t width, int32_t *sums) {
-    const int size = size_of(element), step = DOT_LINES * value_bytes(is_float(element) ? FLOATS : WORDS);
+    const int size = size_of(element), step = DOT_LINES * (is_float(element) ? 4 : 2);
     const ptrdiff_t stride = job->w_stride;
     memset(sums, 0, 4 * job->rows * job->block_columns);
-    for (ptrdiff_t left = job->depth; left > 0; left -= DOT_LINES, x += step, w += DOT_LINES * stride) {
+    for (ptrdiff_t left = job->depth; left > 0;
+         left -= DOT_LINES, x += step, w += DOT_LINES * stride) {
         ptrdiff_t column = 0;
-        for (; left >= DOT_LINES && column + LANES <= width; column += LANES)
+        for (; left >= DOT_LINES && column + PANEL <= width; column += PANEL)
             add_lines(job, element, x, w + column * size, stride, sums + column);
-        for (; column < width; column += LANES) {
-            char edge[DOT_LINES][sizeof(vint)] = {0};
-            for (int k = 0; k < MIN(left, DOT_LINES); k++)
-                memcpy(edge[k], w + k * stride + column * size, MIN(LANES, width - column) * size);
+        for (; column < width; column += PANEL) {
+            char edge[DOT_LINES][PANEL_BYTES];
+            UNROLLED for (int k = 0; k < DOT_LINES; k++) {
+                memset(edge[k], 0, PANEL * size);
+                if (k < left)
+                    memcpy(edge[k], w + k * stride + column * size,
+                           MIN(PANEL, width - column) * size);
+            }
             add_lines(job, element, x, edge[0], sizeof edge[0], sums + column);
         }
     }
@@ -148,7 +152,8 @@ static void dots_task(const void *context, ptrdiff_t task, int thread) {
     for (ptrdiff_t row = 0; f->cell == WORDS && row < job->rows; row++) {
         vint lanes = {0};
         for (ptrdiff_t k = 0; k < used; k += sizeof(vint))
-            lanes = accumulate(WORDS, lanes, load_int(x + row * job->row_bytes + k), splat_int(0x10001));
+            lanes = accumulate(WORDS, lanes, load_int(x + row * job->row_bytes + k),
+                               splat_int(0x10001));
         const uint32_t total = sum_of_lanes(WORDS, lanes);
         for (ptrdiff_t column = 0; column < width; column += LANES) {
             int32_t *v = sums + row * job->block_columns + column;

@@ -3,6 +3,8 @@
 
 #include "cells.h"
 
+static const char zeros[4 * MAX_DEPTH];
+
 // One block of a product's sum: `cells` from `cell`, in each of `segments` from `segment`.
 struct depth {
     ptrdiff_t segment, segments, cell, cells;
@@ -103,6 +105,12 @@ INLINE const char *line_at(const struct convolution *conv, const char *x, const 
     return x;
 }
 
+INLINE void pad_pixels(const struct factors *f, char *to, ptrdiff_t stride, ptrdiff_t bytes,
+                       ptrdiff_t count) {
+    if (count && stride == bytes) bytes *= count, count = 1;
+    for (; count; count--, to += stride) memset(to, x_zero(f), bytes);
+}
+
 // Stages `count` pixels of a line, `step` apart from pixel `first`, with padding where it ends.
 INLINE void stage_pixels(const struct factors *f, const struct convolution *conv, char *to,
                          ptrdiff_t stride, const char *line, ptrdiff_t first, ptrdiff_t step,
@@ -110,24 +118,53 @@ INLINE void stage_pixels(const struct factors *f, const struct convolution *conv
     const struct axis *across = &conv->axes[2];
     const struct range met = meeting(first, line ? count : 0, step, across->inputs);
     const ptrdiff_t bytes = channels * value_bytes(f->cell);
-    for (ptrdiff_t i = 0; i < met.begin; i++) memset(to + i * stride, x_zero(f), bytes);
-    struct block b = {(char *)line + (first + met.begin * step) * across->x_stride, f->x_element,
-                      met.end - met.begin, channels, step * across->x_stride, conv->x_channel_stride};
+    pad_pixels(f, to, stride, bytes, met.begin);
+    struct block b = {(char *)line + (first + met.begin * step) * across->x_stride,
+                      f->x_element,
+                      met.end - met.begin,
+                      channels,
+                      step * across->x_stride,
+                      conv->x_channel_stride};
     if (b.rows && stride == bytes && b.row_stride == channels * b.column_stride)
         b.columns *= b.rows, b.rows = 1;
     stage_x(f, to + met.begin * stride, stride, b);
-    for (ptrdiff_t i = met.end; i < count; i++) memset(to + i * stride, x_zero(f), bytes);
+    pad_pixels(f, to + met.end * stride, stride, bytes, count - met.end);
+}
+
+// Has these entries point into a line of x, in which the 0th output reads pixel `first`.
+INLINE void point_at(const char **entries, struct range outputs, const struct axis *across,
+                     const char *line, ptrdiff_t first) {
+    count_up(entries + outputs.begin,
+             (ptrdiff_t)line + (first + outputs.begin * across->stride) * across->x_stride,
+             across->stride * across->x_stride, outputs.end - outputs.begin);
+}
+
+// Has them point into a staged copy instead, and returns its end. A run's last cell may reach into
+// what follows, where the weights are zero.
+INLINE char *stage_runs(const struct factors *f, const struct convolution *conv,
+                        const char **entries, struct range outputs, const char *line,
+                        ptrdiff_t first, char *staged) {
+    const struct axis *across = &conv->axes[2];
+    const ptrdiff_t count = outputs.end - outputs.begin,
+                    size = conv->in_channels * value_bytes(f->cell);
+    const ptrdiff_t pixels = (count - 1) * across->stride + across->taps;
+    if (!count) return staged;
+    stage_pixels(f, conv, staged, size, line, first + outputs.begin * across->stride, 1, pixels,
+                 conv->in_channels);
+    count_up(entries + outputs.begin, (ptrdiff_t)staged, across->stride * size, count);
+    return staged + pixels * size;
 }
 
 // An odd number of cache lines, so that staged rows spread over the cache's sets.
-INLINE ptrdiff_t staged_stride(struct depth d) { return round_up(4 * d.segments * d.cells, 64) | 64; }
+INLINE ptrdiff_t staged_stride(struct depth d) {
+    return round_up(4 * d.segments * d.cells, 64) | 64;
+}
 
 // Fills the microkernel's table for `rows` pixels, and returns its number of segments. With
 // FEED_STAGED, the rows are `stride` apart.
 OUTLINE ptrdiff_t gather(const struct factors *f, const struct product *p, const char *x,
                          ptrdiff_t pixel, ptrdiff_t rows, struct depth d, const char **table,
                          char *staged, ptrdiff_t stride) {
-    static const char zeros[4 * MAX_DEPTH];
     const struct convolution *conv = &p->conv;
     const struct axis *across = &conv->axes[2];
     const struct range channels = depth_channels(p, f->cell, d);
@@ -138,25 +175,33 @@ OUTLINE ptrdiff_t gather(const struct factors *f, const struct product *p, const
     EACH_STRETCH(s, conv, pixel, rows) {
         struct tap tap = start;
         for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap)) {
-            const char *line = line_at(conv, x, &s, tap), **entries = table + segment * rows + s.row;
+            const char *line = line_at(conv, x, &s, tap),
+                       **entries = table + segment * rows + s.row;
             const ptrdiff_t first = input_at(across, s.index[2], tap.index[2]);
             if (p->feed == FEED_DIRECT) {
-                for (ptrdiff_t i = 0, input = first; i < s.count; i++, input += across->stride)
-                    entries[i] = line && within(across, input) ? line + input * across->x_stride : zeros;
+                const struct range met =
+                    meeting(first, line ? s.count : 0, across->stride, across->inputs);
+                for (ptrdiff_t i = 0; i < met.begin; i++) entries[i] = zeros;
+                point_at(entries, met, across, line, first);
+                for (ptrdiff_t i = met.end; i < s.count; i++) entries[i] = zeros;
             } else if (p->feed == FEED_STAGED) {
                 stage_pixels(f, conv, staged + s.row * stride + 4 * segment * d.cells, stride, line,
                              first, across->stride, s.count, count);
             } else {
-                // A segment's last cell may reach into what follows, where the weights are zero.
-                const ptrdiff_t size = count * value_bytes(f->cell);
-                const ptrdiff_t pixels = (s.count - 1) * across->stride + across->taps;
-                stage_pixels(f, conv, staged, size, line, first, 1, pixels, count);
-                for (ptrdiff_t i = 0; i < s.count; i++) entries[i] = staged + i * across->stride * size;
-                staged += pixels * size;
+                // Floats whose lines of taps are runs already are staged only at the borders.
+                const int runs = f->x_element == F32 && conv->x_channel_stride == 4 &&
+                                 across->x_stride == 4 * count;
+                const struct range met = meeting(first, line && runs ? s.count : 0, across->stride,
+                                                 across->inputs - across->taps + 1);
+                staged =
+                    stage_runs(f, conv, entries, (struct range){0, met.begin}, line, first, staged);
+                point_at(entries, met, across, line, first);
+                staged = stage_runs(f, conv, entries, (struct range){met.end, s.count}, line, first,
+                                    staged);
             }
         }
     }
     if (p->feed != FEED_STAGED) return d.segments;
-    for (ptrdiff_t row = 0; row < rows; row++) table[row] = staged + row * stride;
+    count_up(table, (ptrdiff_t)staged, stride, rows);
     return 1;
 }

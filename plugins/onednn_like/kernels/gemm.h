@@ -3,6 +3,7 @@
 // Task    block_rows pixels by block_panels panels. For each block of the sum, it gathers the
 //         rows once, and multiplies them by each panel in turn.
 // Packed  [matrix][block of the sum][panel][cell][PANEL], the order in which a task reads them.
+//         With `halves`, they are as narrow as they came, and a panel is widened when it is needed.
 // Keeps   Each output is summed by one thread, in an order that the thread count does not change.
 #pragma once
 
@@ -23,7 +24,8 @@ INLINE ptrdiff_t panel_bytes(int cell, struct depth d) {
 INLINE ptrdiff_t packed_offset(int cell, const struct product *p, ptrdiff_t matrix, ptrdiff_t block,
                                struct depth d) {
     const ptrdiff_t before = d.segment * p->cells + d.cell + (cell == BYTES) * block;
-    return p->packed_offset + matrix * p->matrix_bytes + before * panel_count(&p->conv) * PANEL_BYTES;
+    return p->packed_offset + matrix * p->matrix_bytes +
+           before * panel_count(&p->conv) * PANEL_BYTES;
 }
 
 // The offsets of one turn of the outer loops, and how many turns there are.
@@ -63,7 +65,8 @@ OUTLINE void pack_panel(const struct run *run, const struct repeat *turn, struct
                 stage(f->cell, to + 4 * segment * d.cells, 4 * d.segments * d.cells, &b,
                       f->w_zero_points + turn->channel, 1);
             else
-                pack_weights(f, cells + segment * d.cells * PANEL_BYTES, i * count, b, turn->channel + first);
+                pack_weights(f, cells + segment * d.cells * PANEL_BYTES, i * count, b,
+                             turn->channel + first);
         }
     if (VNNI && f->cell == BYTES)
         for (int half = 0; half < 2; half++) {
@@ -75,31 +78,54 @@ OUTLINE void pack_panel(const struct run *run, const struct repeat *turn, struct
         }
 }
 
-// Packs neighbouring panels. If their weights are neighbours too, it reads across all of them: one
-// panel would take a single cache line from each page.
-OUTLINE void pack_panels(const struct run *run, const struct repeat *turn, struct depth d,
-                         ptrdiff_t panel, ptrdiff_t end, char *to) {
+// Packs whole panels whose output channels are contiguous, a few lines at a time across them all.
+// One panel by itself would take a single cache line from each page.
+INLINE void pack_across(const struct run *run, const struct repeat *turn, struct depth d,
+                        int element, ptrdiff_t panel, ptrdiff_t count, char *to) {
     enum { LINES = 8 };
     const struct factors *f = &((const struct gemm_job *)run->job)->factors;
     const struct product *p = run->part;
-    const struct convolution *conv = &p->conv;
-    const ptrdiff_t bytes = panel_bytes(f->cell, d), stride = conv->w_in_stride;
-    const int across = f->w_element == F32 && conv->w_out_stride == 4 && p->feed != FEED_LINES;
-    const ptrdiff_t whole = across ? MIN(end, conv->out_channels / PANEL) - panel : 0;
-    const char *const w = (char *)run->at[f->w_slot] + turn->w + panel * PANEL_BYTES + d.cell * stride;
+    const int cell = is_float(element) ? FLOATS : WORDS, size = PANEL * size_of(element);
+    const ptrdiff_t bytes = panel_bytes(cell, d), stride = p->conv.w_in_stride,
+                    step = stride * (1 << cell);
+    const char *const w = (char *)run->at[f->w_slot] + turn->w + panel * size + d.cell * step;
     struct tap tap = first_tap(p, d);
-    for (ptrdiff_t segment = 0; whole && segment < d.segments; segment++, next_tap(p, &tap))
+    for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap))
         for (ptrdiff_t top = 0; top < d.cells; top += LINES)
-            for (ptrdiff_t i = 0; i < whole; i++) {
-                const char *from = w + tap_offset(conv, tap) + top * stride + i * PANEL_BYTES;
+            for (ptrdiff_t i = 0; i < count; i++) {
+                const char *from = w + tap_offset(&p->conv, tap) + top * step + i * size;
                 char *row = to + i * bytes + (segment * d.cells + top) * PANEL_BYTES;
-                for (int left = MIN(LINES, d.cells - top); left; left--, from += stride, row += PANEL_BYTES) {
-                    prefetch(from + LINES * stride);
-                    store_int(row, load_int(from));
-                    store_int(row + sizeof(vint), load_int(from + sizeof(vint)));
+                const int32_t *zero_points = f->w_zero_points + turn->channel + (panel + i) * PANEL;
+                vint cells[2], shifts[2];
+                UNROLLED for (int j = 0; j < 2 && cell == WORDS; j++)
+                    shifts[j] = (load_int(zero_points + j * LANES) & 0xFFFF) * 0x10001;
+                for (int left = MIN(LINES, d.cells - top); left;
+                     left--, from += step, row += PANEL_BYTES) {
+                    prefetch(from + LINES * step);
+                    load_cell_row(cells, from, stride, element);
+                    UNROLLED for (int j = 0; j < 2; j++) {
+                        if (cell == WORDS) cells[j] = (vint)((vwords)cells[j] - (vwords)shifts[j]);
+                        store_int(row + j * sizeof(vint), cells[j]);
+                    }
                 }
             }
-    for (ptrdiff_t i = whole; panel + i < end; i++) pack_panel(run, turn, d, panel + i, to + i * bytes);
+}
+
+OUTLINE void pack_panels(const struct run *run, const struct repeat *turn, struct depth d,
+                         ptrdiff_t panel, ptrdiff_t end, char *to) {
+    const struct factors *f = &((const struct gemm_job *)run->job)->factors;
+    const struct product *p = run->part;
+    const struct convolution *conv = &p->conv;
+    const int across = conv->w_out_stride == size_of(f->w_element) && p->feed != FEED_LINES &&
+                       (f->cell == FLOATS || (f->cell == WORDS && conv->in_channels % 2 == 0));
+    const ptrdiff_t whole = across ? MIN(end, conv->out_channels / PANEL) - panel : 0;
+    if (whole) switch (f->w_element) {
+#define CASE(element) case element: pack_across(run, turn, d, element, panel, whole, to); break;
+        CASE(F32) CASE(F16) CASE(BF16) CASE(I8) CASE(U8)
+#undef CASE
+    }
+    for (ptrdiff_t i = whole; panel + i < end; i++)
+        pack_panel(run, turn, d, panel + i, to + i * panel_bytes(f->cell, d));
 }
 
 static void pack_gemm_task(const void *context, ptrdiff_t task, int thread) {
@@ -108,11 +134,13 @@ static void pack_gemm_task(const void *context, ptrdiff_t task, int thread) {
     const struct product *p = run->part;
     const int cell = job->factors.cell;
     const ptrdiff_t panels = panel_count(&p->conv), block = take_digit(&task, depth_blocks(p));
-    const ptrdiff_t panel = take_digit(&task, ceil_div(panels, PANELS_IN_A_PACK)) * PANELS_IN_A_PACK;
+    const ptrdiff_t panel =
+        take_digit(&task, ceil_div(panels, PANELS_IN_A_PACK)) * PANELS_IN_A_PACK;
     const struct repeat turn = repeat_at(job, task, 1);
     const struct depth d = depth_block(p, block);
     pack_panels(run, &turn, d, panel, MIN(panels, panel + PANELS_IN_A_PACK),
-                run->workspace + packed_offset(cell, p, turn.matrix, block, d) + panel * panel_bytes(cell, d));
+                run->workspace + packed_offset(cell, p, turn.matrix, block, d) +
+                    panel * panel_bytes(cell, d));
 }
 
 static void pack_gemm(const void *gemm, const uintptr_t *at, char *packed) {
@@ -145,10 +173,12 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
     const struct convolution *conv = &p->conv;
     THREAD_SCRATCH(scratch, job->scratch, run->workspace, thread);
 
-    const ptrdiff_t pixels = pixel_count(conv), panels = panel_count(conv), blocks = depth_blocks(p);
+    const ptrdiff_t pixels = pixel_count(conv), panels = panel_count(conv),
+                    blocks = depth_blocks(p);
     const ptrdiff_t pixel = take_digit(&task, ceil_div(pixels, p->block_rows)) * p->block_rows;
     const ptrdiff_t first = take_digit(&task, ceil_div(panels, p->block_panels)) * p->block_panels;
-    const ptrdiff_t rows = MIN(p->block_rows, pixels - pixel), end = MIN(first + p->block_panels, panels);
+    const ptrdiff_t rows = MIN(p->block_rows, pixels - pixel),
+                    end = MIN(first + p->block_panels, panels);
     const ptrdiff_t step = conv->axes[2].position_stride;
     const struct repeat turn = repeat_at(job, task, 0);
 
@@ -157,9 +187,9 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
     ptrdiff_t *offsets = positions + rows;
     const ptrdiff_t out_stride = tail->out.strides[0];
     EACH_STRETCH(s, conv, pixel, rows) {
-        ptrdiff_t position = turn.position + position_of(conv, &s);
-        for (ptrdiff_t row = s.row; row < s.row + s.count; row++, position += step)
-            positions[row] = position, offsets[row] = position * out_stride;
+        const ptrdiff_t position = turn.position + position_of(conv, &s);
+        count_up(positions + s.row, position, step, s.count);
+        count_up(offsets + s.row, position * out_stride, step * out_stride, s.count);
     }
 
     const int ending = ending_of(tail);
@@ -168,7 +198,7 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
     for (ptrdiff_t block = 0; block < blocks; block++) {
         const struct depth d = depth_block(p, block);
         const ptrdiff_t bytes = panel_bytes(f->cell, d);
-        const char *packed = run->packed + packed_offset(f->cell, p, turn.matrix, block, d);
+        const ptrdiff_t start = packed_offset(f->cell, p, turn.matrix, block, d);
         m.segments = gather(f, p, (const char *)run->at[0] + turn.x, pixel, rows, d, table,
                             scratch + job->scratch.staged, staged_stride(d));
         m.cells = p->feed == FEED_STAGED ? d.segments * d.cells : d.cells;
@@ -177,16 +207,24 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
             const ptrdiff_t channel = turn.channel + panel * PANEL;
             const ptrdiff_t width = MIN(PANEL, conv->out_channels - panel * PANEL);
             const int last = block == blocks - 1;
+            char *const fresh = scratch + job->scratch.panel;
             if (run->packed) {
-                m.panel = packed + panel * bytes;
-                m.upcoming = panel + 1 < end ? m.panel + bytes : packed + (!last * panels + first) * bytes;
+                const ptrdiff_t next = panel + 1 < end ? panel + 1 : !last * panels + first;
+                m.panel = run->packed + ((start + panel * bytes) >> job->halves);
+                m.upcoming = run->packed + ((start + next * bytes) >> job->halves);
+                if (job->halves) {
+                    load_block(fresh, 0,
+                               (struct block){(char *)m.panel, f->w_element, 1, bytes / 4, 0, 2});
+                    m.panel = fresh;
+                }
             } else {
-                char *const fresh = scratch + job->scratch.panel;
                 const ptrdiff_t place = (panel - first) % p->packed_together;
-                if (!place) pack_panels(run, &turn, d, panel, MIN(end, panel + p->packed_together), fresh);
+                if (!place)
+                    pack_panels(run, &turn, d, panel, MIN(end, panel + p->packed_together), fresh);
                 m.panel = m.upcoming = fresh + place * bytes;
             }
-            m.sums = (int32_t *)(scratch + job->scratch.sums) + (blocks > 1) * (panel - first) * rows * PANEL;
+            m.sums = (int32_t *)(scratch + job->scratch.sums) +
+                     (blocks > 1) * (panel - first) * rows * PANEL;
             m.outlet = last && width == PANEL && ending != TO_SUMS ? &outlet : NULL;
             if (m.outlet) aim(&outlet, tail, run->at, channel);
             if (p->narrow) multiply_narrow(f->cell, &m, width);
@@ -209,7 +247,8 @@ INLINE const char *packed_weights(const struct factors *f, const struct scratch 
 
 static void run_gemm(const void *gemm, const uintptr_t *at, char *workspace) {
     const struct gemm_job *job = gemm;
-    const char *packed = packed_weights(&job->factors, &job->scratch, pack_gemm, job, at, workspace);
+    const char *packed =
+        packed_weights(&job->factors, &job->scratch, pack_gemm, job, at, workspace);
     for (const struct product *p = job->products; p < job->products + job->product_count; p++) {
         const ptrdiff_t tasks = ceil_div(pixel_count(&p->conv), p->block_rows) *
                                 ceil_div(panel_count(&p->conv), p->block_panels);

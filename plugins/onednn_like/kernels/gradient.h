@@ -23,13 +23,16 @@ INLINE struct block dy_block(const struct gradient_job *job, const uintptr_t *at
                           job->dy_channel_stride};
 }
 
-// Copies the rows that a table names into a matrix. Each copy may run over by part of a vector.
+// Copies the rows that a table names into a matrix.
 INLINE void copy_rows(char *to, const char *const *table, ptrdiff_t rows, struct depth d) {
-    for (ptrdiff_t row = 0; row < rows; row++, to += COLUMN_STEP)
-        for (ptrdiff_t segment = 0; segment < d.segments; segment++) {
-            const char *from = table[segment * rows + row];
-            for (ptrdiff_t k = 0; k < 4 * d.cells; k += sizeof(vint))
-                store_int(to + 4 * segment * d.cells + k, load_int(from + k));
+    const ptrdiff_t bytes = 4 * d.cells, last = bytes - sizeof(vint);
+    for (ptrdiff_t segment = 0; segment < d.segments; segment++, to += bytes)
+        for (char *row = to; row < to + rows * COLUMN_STEP; row += COLUMN_STEP, table++) {
+            const char *from = *table;
+            if (last < 0) memcpy(row, from, bytes);
+            else
+                for (ptrdiff_t k = 0; k < bytes; k += sizeof(vint))
+                    store_int(row + MIN(k, last), load_int(from + MIN(k, last)));
         }
 }
 
@@ -81,14 +84,16 @@ static void weight_gradient_task(const void *context, ptrdiff_t task, int thread
 
     memset(totals, 0, 4 * width);
     ptrdiff_t *const offsets = (ptrdiff_t *)(columns + channels);
-    for (ptrdiff_t c = 0; c < channels; c++) columns[c] = dy + 4 * c, offsets[c] = c * conv->w_out_stride;
+    for (ptrdiff_t c = 0; c < channels; c++)
+        columns[c] = dy + 4 * c, offsets[c] = c * conv->w_out_stride;
     // Lanes past the last column are multiplied too, and must not be slow subnormals.
     if (used % PANEL) memset(x, 0, p->block_rows * COLUMN_STEP);
-    if (p->feed == FEED_LINES || channels % LANES) memset(dy, 0, p->block_rows * COLUMN_STEP);
+    if (channels % LANES) memset(dy, 0, p->block_rows * COLUMN_STEP);
 
-    char *const dw = (char *)run->at[f->w_slot] + task * job->groups.w + first * conv->w_out_stride +
-                     d.cell * conv->w_in_stride;
-    const int direct = f->w_element == F32 && conv->w_in_stride == 4 && d.cells % PANEL == 0 && p->feed != FEED_LINES;
+    char *const dw = (char *)run->at[f->w_slot] + task * job->groups.w +
+                     first * conv->w_out_stride + d.cell * conv->w_in_stride;
+    const int direct = f->w_element == F32 && conv->w_in_stride == 4 && d.cells % PANEL == 0 &&
+                       p->feed != FEED_LINES;
     struct outlet outlet = {.offsets = offsets};
     struct panel_product m = {columns, channels, 1, .upcoming = x, .pitch = pitch};
     for (ptrdiff_t pixel = 0; pixel < pixels; pixel += p->block_rows) {
@@ -97,7 +102,8 @@ static void weight_gradient_task(const void *context, ptrdiff_t task, int thread
         gather(f, p, source, pixel, m.cells, d, rows, p->feed == FEED_LINES ? dy : x, COLUMN_STEP);
         if (p->feed == FEED_LINES) copy_rows(x, rows, m.cells, d);
         EACH_STRETCH(s, conv, pixel, m.cells)
-            load_block(dy + s.row * COLUMN_STEP, COLUMN_STEP / 4, dy_block(job, run->at, &s, channel, channels));
+            load_block(dy + s.row * COLUMN_STEP, COLUMN_STEP / 4,
+                       dy_block(job, run->at, &s, channel, channels));
         if (sums_dy) add_columns(totals, dy, COLUMN_STEP, m.cells, channels);
         m.outlet = direct && pixel + m.cells == pixels ? &outlet : NULL;
         struct tap tap = first_tap(p, d);

@@ -75,7 +75,8 @@ INLINE void transpose_square(char *to, ptrdiff_t to_stride, const char *from, pt
 #define store_8(to, v) store_low_bytes(to, (vbits)(v))
 INLINE void store_low_bytes(void *to, vbits v) {
     v = _mm256_shuffle_epi8(v, _mm256_set1_epi32(0x0C080400));
-    _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
+    _mm_storel_epi64(to,
+                     _mm_unpacklo_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
 }
 
 #define store_16(to, v) store_low_words(to, (vbits)(v))
@@ -148,9 +149,11 @@ INLINE void store_level_rows(char *first, char *second, const vint upper[2], con
         const vint *t = i ? lower : upper;
         words[i] = _mm256_packs_epi32((vbits)nearest_int(at_most((vfloat)t[0], r->highest)),
                                       (vbits)nearest_int(at_most((vfloat)t[1], r->highest)));
-        words[i] = (vbits)((vwords)_mm256_max_epi16(words[i], (vbits)r->lowest_word) + r->zero_word);
+        words[i] =
+            (vbits)((vwords)_mm256_max_epi16(words[i], (vbits)r->lowest_word) + r->zero_word);
     }
-    vbits bytes = r->is_signed ? _mm256_packs_epi16(words[0], words[1]) : _mm256_packus_epi16(words[0], words[1]);
+    vbits bytes = r->is_signed ? _mm256_packs_epi16(words[0], words[1])
+                               : _mm256_packus_epi16(words[0], words[1]);
     bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
     store_half_vector(first, _mm256_castsi256_si128(bytes));
     store_half_vector(second, _mm256_extracti128_si256(bytes, 1));
@@ -209,7 +212,8 @@ INLINE int32_t sum_of_lanes(int cell, vint v) {
     typedef float float_quad __attribute__((vector_size(16)));
     union { vint whole; quad parts[LANES / 4]; } split = {v};
     quad sum = split.parts[0];
-#define ADD(other) sum = cell == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
+#define ADD(other) \
+    sum = cell == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
     UNROLLED for (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
     ADD(((quad){sum[2], sum[3], sum[0], sum[1]}));
     ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));

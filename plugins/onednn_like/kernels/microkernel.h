@@ -43,7 +43,8 @@ struct panel_product {
 INLINE int ending_of(const struct tail *tail) {
     const struct view *z = &tail->z, *out = &tail->out;
     if (!tail->simple) return TO_SUMS;
-    if (present(z) && (z->strides[0] != out->strides[0] || is_float(z->element) != is_float(out->element)))
+    if (present(z) &&
+        (z->strides[0] != out->strides[0] || is_float(z->element) != is_float(out->element)))
         return TO_SUMS;
     if (!tail->integer) return out->element == F32 ? TO_FLOATS : TO_SUMS;
     const int integer_bias = !present(&tail->bias) || tail->bias.element == I32;
@@ -84,7 +85,8 @@ INLINE void finish_floats(const struct outlet *o, const ptrdiff_t *offsets, int 
             vfloat t = (vfloat)sums[i][j];
             if (extras & OTHER_Z) t += load_float(z + offset + j * sizeof(vint));
             t = at_least(t, lowest);
-            store_float(out + offset + j * sizeof(vint), extras & HIGHEST ? at_most(t, highest) : t);
+            store_float(out + offset + j * sizeof(vint),
+                        extras & HIGHEST ? at_most(t, highest) : t);
         }
     }
 }
@@ -97,11 +99,13 @@ INLINE void finish_levels(const struct outlet *o, const ptrdiff_t *offsets, int 
             vfloat t = to_float(sums[i][j]) * o->scale[j];
             if (extras & (SIGNED_Z | OTHER_Z)) {
                 const char *z = o->z + offsets[i] + j * LANES;
-                t += to_float((extras & SIGNED_Z ? load_i8(z) : load_u8(z)) - o->z_zero_point) * o->z_scale;
+                t += to_float((extras & SIGNED_Z ? load_i8(z) : load_u8(z)) - o->z_zero_point) *
+                     o->z_scale;
             }
             sums[i][j] = (vint)t;
         }
-        store_level_rows(o->out + offsets[top], o->out + offsets[last], sums[top], sums[last], &o->levels);
+        store_level_rows(o->out + offsets[top], o->out + offsets[last], sums[top], sums[last],
+                         &o->levels);
     }
 }
 
@@ -133,7 +137,8 @@ INLINE void multiply_tile(int cell, int rows, int ending, int step, const struct
     if (__builtin_expect(p->resume, 0))
         EACH_SUM sums[i][j] = add_sums(cell, sums[i][j], load_int(kept + i * pitch + j * LANES));
     if (ending == TO_SUMS) EACH_SUM store_int(kept + i * pitch + j * LANES, sums[i][j]);
-    else if (ending == TO_PLAIN) EACH_SUM store_int(o->out + o->offsets[first + i] + j * sizeof(vint), sums[i][j]);
+    else if (ending == TO_PLAIN)
+        EACH_SUM store_int(o->out + o->offsets[first + i] + j * sizeof(vint), sums[i][j]);
     else finish_in_registers(ending, o, o->offsets + first, rows, sums);
 }
 #undef EACH_ROW
@@ -144,11 +149,14 @@ INLINE void multiply_tiles(int cell, int ending, int step, const struct panel_pr
     const int count = p->rows, tiles = (count + TILE_ROWS - 1) / TILE_ROWS;
     const int whole = MAX(0, count - tiles * (TILE_ROWS - 1));
     const ptrdiff_t cells = p->segments ? p->cells : 0;
-    struct sweep s = {
-        .w = p->panel + (cell == BYTES) * PANEL_BYTES, .table_end = p->table + p->segments * count,
-        .table_step = count * sizeof *p->table, .first = p->offset,
-        .fours_end = p->offset + (cells & ~3) * step, .end = p->offset + cells * step,
-        .upcoming = p->upcoming, .upcoming_step = step == 4 ? (2 * PANEL_BYTES + tiles - 1) / tiles : 0};
+    struct sweep s = {.w = p->panel + (cell == BYTES) * PANEL_BYTES,
+                      .table_end = p->table + p->segments * count,
+                      .table_step = count * sizeof *p->table,
+                      .first = p->offset,
+                      .fours_end = p->offset + (cells & ~3) * step,
+                      .end = p->offset + cells * step,
+                      .upcoming = p->upcoming,
+                      .upcoming_step = step == 4 ? (2 * PANEL_BYTES + tiles - 1) / tiles : 0};
     UNROLLED for (int j = 0; j < 2; j++) {
         if (ending > TO_PLAIN) s.start[j] = p->outlet->bias[j];
         if (cell == BYTES) s.start[j] -= load_int(p->panel + j * sizeof(vint)) * p->x_zero;
@@ -158,15 +166,22 @@ INLINE void multiply_tiles(int cell, int ending, int step, const struct panel_pr
         multiply_tile(cell, TILE_ROWS, ending, step, p, first, &s);
     for (int left = tiles - whole, rows; left; left--, first += rows) {
         rows = (int)(count - first) / left;
-#define CASE(n) \
-    if (n < TILE_ROWS && rows == n) multiply_tile(cell, MIN(n, TILE_ROWS), ending, step, p, first, &s); else
-        CASE(7) CASE(6) CASE(5) CASE(4) CASE(3) CASE(2) multiply_tile(cell, 1, ending, step, p, first, &s);
+#define CASE(n)                                                             \
+    if (n < TILE_ROWS && rows == n)                                         \
+        multiply_tile(cell, MIN(n, TILE_ROWS), ending, step, p, first, &s); \
+    else
+        CASE(7) CASE(6) CASE(5) CASE(4) CASE(3) CASE(2)
+        multiply_tile(cell, 1, ending, step, p, first, &s);
 #undef CASE
     }
 }
 
-OUTLINE void floats_to_sums(const struct panel_product *p) { multiply_tiles(FLOATS, TO_SUMS, 4, p); }
-OUTLINE void floats_to_out(const struct panel_product *p) { multiply_tiles(FLOATS, TO_FLOATS, 4, p); }
+OUTLINE void floats_to_sums(const struct panel_product *p) {
+    multiply_tiles(FLOATS, TO_SUMS, 4, p);
+}
+OUTLINE void floats_to_out(const struct panel_product *p) {
+    multiply_tiles(FLOATS, TO_FLOATS, 4, p);
+}
 OUTLINE void words_to_sums(const struct panel_product *p) { multiply_tiles(WORDS, TO_SUMS, 4, p); }
 OUTLINE void words_to_out(const struct panel_product *p) { multiply_tiles(WORDS, TO_LEVELS, 4, p); }
 OUTLINE void bytes_to_sums(const struct panel_product *p) { multiply_tiles(BYTES, TO_SUMS, 4, p); }

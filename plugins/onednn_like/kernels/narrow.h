@@ -22,7 +22,8 @@ INLINE void multiply_narrow_tile(int cell, const struct panel_product *p, ptrdif
     for (ptrdiff_t segment = 0; segment < p->segments; segment++) {
         EACH(i) x[i] = p->table[segment * p->rows + MIN(row + i, p->rows - 1)];
         for (ptrdiff_t k = 0; k < bytes; k += sizeof(vint))
-            EACH(i) EACH(j) sums[i][j] = accumulate(cell, sums[i][j], load_int(x[i] + k), load_int(w[j] + k));
+            EACH(i) EACH(j)
+                sums[i][j] = accumulate(cell, sums[i][j], load_int(x[i] + k), load_int(w[j] + k));
         EACH(j) w[j] += bytes;
     }
     EACH(i) {

@@ -29,7 +29,8 @@ INLINE void pack_sliding(vint to[SLIDING_CELLS][2], const float *taps) {
     for (int j = 0; j < 2; j++) {
 #define PAIR(low, high) (((low) & 0xFFFF) | (high) * 0x10000)
         to[WEIGHT_SUM][j] = splat_int(0);
-        for (int tap = 0; tap < 9; tap++) to[WEIGHT_SUM][j] += w[tap][j] = nearest_int((vfloat)w[tap][j]);
+        for (int tap = 0; tap < 9; tap++)
+            to[WEIGHT_SUM][j] += w[tap][j] = nearest_int((vfloat)w[tap][j]);
         for (int column = LEFT; column <= RIGHT; column++)
             to[column][j] = PAIR(w[column][j], w[3 + column][j]);
         to[BOTTOM_LEFT][j] = PAIR(0, w[6][j]);
@@ -57,16 +58,19 @@ struct window {
 };
 
 INLINE void drain(struct window *s) {
-    store_word_bytes(s->levels_out, (vwords)SIMD(max_epi16)((vbits)s->levels, (vbits)s->lowest) + s->zero_point);
+    store_word_bytes(s->levels_out,
+                     (vwords)SIMD(max_epi16)((vbits)s->levels, (vbits)s->lowest) + s->zero_point);
     vint whole[2];
     UNROLLED for (int j = 0; j < 2; j++)
-        whole[j] = nearest_int((vfloat)SIMD(min_ps)(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
+        whole[j] =
+            nearest_int((vfloat)SIMD(min_ps)(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
     s->levels = (vwords)SIMD(packs_epi32)((vbits)whole[0], (vbits)whole[1]);
     s->levels_out = s->sums_out;
 }
 
 INLINE vint interleave(int high, vwords a, vwords b) {
-    return (vint)(high ? SIMD(unpackhi_epi16)((vbits)a, (vbits)b) : SIMD(unpacklo_epi16)((vbits)a, (vbits)b));
+    return (vint)(high ? SIMD(unpackhi_epi16)((vbits)a, (vbits)b)
+                       : SIMD(unpacklo_epi16)((vbits)a, (vbits)b));
 }
 
 INLINE vint add_pairs(vint sum, vint x, vint w) {
@@ -85,10 +89,12 @@ INLINE void slide(struct window *s, int element, int inside, int roles, char *ou
     UNROLLED for (int j = 0; j < 2; j++) {
         const vint top = interleave(j, x[0], x[1]), bottom = interleave(j, s->bottom, x[2]);
         if (roles & 1 << RIGHT)
-            s->sums[j] = add_pairs(add_pairs(s->next[j], top, s->w[RIGHT][j]), bottom, s->w[BOTTOM_REST][j]);
+            s->sums[j] =
+                add_pairs(add_pairs(s->next[j], top, s->w[RIGHT][j]), bottom, s->w[BOTTOM_REST][j]);
         if (roles & 1 << MIDDLE) s->next[j] = add_pairs(s->after[j], top, s->w[MIDDLE][j]);
         if (roles & 1 << LEFT)
-            s->after[j] = add_pairs(add_pairs(s->bias[j], top, s->w[LEFT][j]), bottom, s->w[BOTTOM_LEFT][j]);
+            s->after[j] =
+                add_pairs(add_pairs(s->bias[j], top, s->w[LEFT][j]), bottom, s->w[BOTTOM_LEFT][j]);
     }
     s->bottom = x[2];
 }
@@ -129,10 +135,12 @@ INLINE void slide_lines(const struct run *run, struct stretch first, ptrdiff_t e
         s.sums_out = s.levels_out = unwanted;
         s.bias[0] = s.bias[1] = splat_int(0);
         if (present(&tail->bias)) deal_fours(s.bias, (int32_t *)run->at[tail->bias.slot] + channel);
-        UNROLLED for (int j = 0; j < 2; j++) s.bias[j] = wrapping_add(s.bias[j], w[WEIGHT_SUM][j] * -zero);
+        UNROLLED for (int j = 0; j < 2; j++)
+            s.bias[j] = wrapping_add(s.bias[j], w[WEIGHT_SUM][j] * -zero);
         deal_fours(s.scale, tail->scales + channel);
         char *out = simple_address(&tail->out, run->at, position_of(conv, &first), channel);
-        for (ptrdiff_t line = first.index[1]; line < end; line++, out += down.position_stride * out_stride) {
+        for (ptrdiff_t line = first.index[1]; line < end;
+             line++, out += down.position_stride * out_stride) {
             UNROLLED for (int i = 0; i < 3; i++) {
                 const ptrdiff_t input = input_at(&down, line, i);
                 s.lines[i] = within(&down, input) ? x + input * down.x_stride + channel : padding;

@@ -50,7 +50,8 @@ INLINE void sum_tile_in_c(int cell, int rows, int step, vint sums[][2], const ch
 // ymm0, ymm1  a row of the panel     r8 to r13  the input rows     rcx  the panel
 // ymm2, ymm3  a cell, and a product  rax        the index in them
 #define IF_ROW(i, code) ".if %c[rows] > " #i "\n" code ".endif\n"
-#define ROWS(ROW, u) ROW(0, r8, u) ROW(1, r9, u) ROW(2, r10, u) ROW(3, r11, u) ROW(4, r12, u) ROW(5, r13, u)
+#define ROWS(ROW, u) \
+    ROW(0, r8, u) ROW(1, r9, u) ROW(2, r10, u) ROW(3, r11, u) ROW(4, r12, u) ROW(5, r13, u)
 #define START(i, x, u) IF_ROW(i, "vmovdqa %[left], %[a" #i "]\n vmovdqa %[right], %[b" #i "]\n")
 #define POINT(i, x, u) IF_ROW(i, "mov 8*" #i "(%[table]), %%" #x "\n")
 #define MULTIPLY(i, x, u)                                          \
@@ -67,7 +68,8 @@ INLINE void sum_tile_in_c(int cell, int rows, int step, vint sums[][2], const ch
 #define STEP(u) \
     "vmovdqu %c[w_step]*" #u "(%%rcx), %%ymm0\n"    \
     "vmovdqu %c[w_step]*" #u "+32(%%rcx), %%ymm1\n" ROWS(MULTIPLY, u)
-#define FETCH ".if %c[step] == 4\n prefetcht1 (%[upcoming])\n add %[upcoming_step], %[upcoming]\n .endif\n"
+#define FETCH \
+    ".if %c[step] == 4\n prefetcht1 (%[upcoming])\n add %[upcoming_step], %[upcoming]\n .endif\n"
 #define SUMS(i) [a##i] "=&x"(sums[i][0]), [b##i] "=&x"(sums[i][1])
 
 INLINE void sum_tile_in_assembly(int cell, int rows, int step, vint sums[][2],

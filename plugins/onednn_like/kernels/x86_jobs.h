@@ -68,7 +68,7 @@ struct gemm_job {
     struct scratch scratch;
     struct factors factors;
     struct tail tail;
-    int repeat_count, product_count;
+    int halves, repeat_count, product_count;
     struct repeat repeats[MAX_REPEATS];
     const struct product *products;
 };

@@ -77,6 +77,7 @@ class Blueprint:
     arrays: Mapping[str, tuple[str, list[Any]]] = field(default_factory=dict)  # struct, and items
     packed_bytes: int = 0
     packs_each_run: bool = False  # into the workspace
+    packs_halves: bool = False  # The packed floats go back to their own 16-bit type.
     one_channel: bool = False
 
     def layout(self) -> dict[str, int]:
@@ -155,6 +156,10 @@ class FusedKernel(Kernel):
             weights = aligned_zeros(blueprint.packed_bytes, np.uint8)
             at = dict.fromkeys(problem.operands, 0) | dict(setup.constants)
             self._launch(problem, blueprint, f"pack_{blueprint.runner}")(at, weights.ctypes.data, 0)
+            if blueprint.packs_halves:
+                floats = weights.view(np.float32)
+                weights = aligned_zeros(floats.size, problem.w.dtype.storage)
+                weights[...] = floats
             self._weights, self.packed = weights, (name,)
 
     def bind(self, problem: Problem) -> Launch:

@@ -112,6 +112,8 @@ def _is_narrow(conv: Geometry, feed: Feed, is_integer: bool) -> bool:
 class GemmAlgorithm(X86Algorithm):
     """Runs gemm.h. Its variants are Blocks."""
 
+    keeps_halves = False  # A plan's 16-bit weights are widened on each run, not when packed.
+
     def variants(self, problem: Problem, context: Context) -> Iterator[str]:
         yield from BLOCKS
 
@@ -130,6 +132,7 @@ class GemmAlgorithm(X86Algorithm):
         cpu, cell, blocks = machine.current(), cell_for(problem), BLOCKS[variant]
         narrow = _is_narrow(convs[0], self.feed(problem, convs[0]), problem.is_integer)
         cell = min(cell, Cell.WORDS) if narrow else cell
+        halves = self.keeps_halves and problem.w.constant and problem.w.dtype.bits == 16
         team, turns = threads(problem, context), math.prod(r.turns for r in repeats)
         matrices = math.prod(r.turns for r in repeats if r.matrix)
         panels = ceil_div(convs[0].out_channels, cpu.panel)
@@ -145,7 +148,11 @@ class GemmAlgorithm(X86Algorithm):
             size = steps * panels * cpu.panel_bytes
             one_panel = (p.depth + 1) * cpu.panel_bytes
             together = 1
-            if conv.w_out_stride == 4 and blocks is not LEAN:
+            if (
+                conv.w_out_stride == problem.w.itemsize
+                and not problem.w.constant
+                and blocks is not LEAN
+            ):
                 together = max(1, min(across, _FRESH_BYTES // one_panel))
             sizes = rows, across, packed_bytes, size, together
             products.append(Product(p.conv, p.feed, narrow, *p[3:7], *sizes))
@@ -155,15 +162,16 @@ class GemmAlgorithm(X86Algorithm):
                 "positions": 16 * rows,
                 "staged": rows * odd_lines(4 * p.depth) * (p.feed is not Feed.DIRECT),
                 "sums": rows * cpu.panel_bytes * (across if p.depth_blocks > 1 else 1),
-                "panel": together * one_panel * (not problem.w.constant),
+                "panel": together * one_panel * (halves or not problem.w.constant),
             }
             scratch = {name: max(size, needs[name]) for name, size in scratch.items()}
         # Weights that arrive with the call are packed first if more than one task reads them.
         reread = turns > matrices or any(p.conv.pixels > p.block_rows for p in products)
-        counts = {"repeat_count": len(repeats), "product_count": len(products)}
+        counts = {"halves": halves, "repeat_count": len(repeats), "product_count": len(products)}
         return Blueprint(
             "gemm", "gemm_job", {**counts, "repeats": list(repeats)}, team, scratch, cell,
             arrays={"products": ("product", products)},
+            packs_halves=halves,
             packed_bytes=max(packed_bytes, 64),
             packs_each_run=reread and not problem.w.constant and blocks is not LEAN,
         )  # fmt: skip

@@ -62,6 +62,7 @@ class PackedGemm(GemmAlgorithm):
     technique = "gemm"
     summary = "Packed GEMM in float or exact 8-bit integers, with the tail fused"
     priority = 50
+    keeps_halves = True
 
     def preferred_layouts(
         self, problem: Problem, free: Collection[str], context: Context
@@ -98,7 +99,9 @@ class Dots(X86Algorithm):
         assert isinstance(problem, MatrixProduct)
         rows, b = math.prod(problem.x.shape[:-1]), problem.w
         # Packed float32 is no larger, and its GEMM reuses each weight better.
-        most = _FEW_ROWS if not b.constant else 3 if b.itemsize == 4 else 6
+        most = 8 if b.itemsize == 2 else 4
+        if not b.constant:  # The GEMM would have to pack it, which is cheap only by rows.
+            most = 8 if _lies_by_rows(b) else _FEW_ROWS
         return self.priority if rows <= most and problem.terms >= 32 else 45
 
     def blueprint(self, problem: MatrixProduct, variant: str, context: Context) -> Blueprint:

@@ -1,0 +1,114 @@
+// Winograd's transforms of inputs, weights and sums, on vectors of channels.
+#pragma once
+
+#include "isa.h"
+
+// F(4) interpolates at 0, +-NEAR, +-FAR and infinity, which rounds better than the usual 1 and 2.
+#define NEAR 0.625f
+#define FAR 1.5f
+#define NEAR2 (NEAR * NEAR)
+#define FAR2 (FAR * FAR)
+
+INLINE vint plus(int cell, vint a, vint b) {
+    return cell == FLOATS ? add_sums(FLOATS, a, b) : (vint)((vwords)a + (vwords)b);
+}
+INLINE vint minus(int cell, vint a, vint b) {
+    return cell == FLOATS ? (vint)((vfloat)a - (vfloat)b) : (vint)((vwords)a - (vwords)b);
+}
+INLINE vint scaled_add(float factor, vint a, vint b) {
+    return (vint)multiply_add(splat(factor), (vfloat)a, (vfloat)b);
+}
+INLINE vint scaled(float factor, vint a) { return (vint)(factor * (vfloat)a); }
+
+// The one-dimensional transforms, in place.
+INLINE void transform_inputs(int cell, int side, vint *v) {
+    const vint d0 = v[0], d1 = v[1], d2 = v[2], d3 = v[3];
+    if (side == 2) {
+        v[0] = minus(cell, d0, d2), v[1] = plus(cell, d1, d2);
+        v[2] = minus(cell, d2, d1), v[3] = minus(cell, d3, d1);
+        return;
+    }
+    const vint near_even = scaled_add(-FAR2, d2, v[4]), near_odd = scaled_add(-FAR2, d1, d3);
+    const vint far_even = scaled_add(-NEAR2, d2, v[4]), far_odd = scaled_add(-NEAR2, d1, d3);
+    v[0] = scaled_add(NEAR2 * FAR2, d0, scaled_add(-NEAR2, d2, near_even));
+    v[5] = scaled_add(-NEAR2, near_odd, scaled_add(-FAR2, d3, v[5]));
+    v[1] = scaled_add(NEAR, near_odd, near_even), v[2] = scaled_add(-NEAR, near_odd, near_even);
+    v[3] = scaled_add(FAR, far_odd, far_even), v[4] = scaled_add(-FAR, far_odd, far_even);
+}
+
+INLINE void transform_weights(int cell, int side, vint *v) {
+    const vint g0 = v[0], g1 = v[1], g2 = v[2];
+    if (side == 2) {
+        const vint ends = plus(cell, g0, g2);
+        v[1] = plus(cell, ends, g1), v[2] = minus(cell, ends, g1), v[3] = g2;
+        if (cell == FLOATS) v[1] = scaled(0.5f, v[1]), v[2] = scaled(0.5f, v[2]);
+        else v[0] = plus(cell, g0, g0), v[3] = plus(cell, g2, g2);
+        return;
+    }
+    const float near = 1 / (2 * NEAR2 * (NEAR2 - FAR2)), far = 1 / (2 * FAR2 * (FAR2 - NEAR2));
+    const vint near_even = scaled_add(NEAR2, g2, g0), far_even = scaled_add(FAR2, g2, g0);
+    v[0] = scaled(1 / (NEAR2 * FAR2), g0), v[5] = g2;
+    v[1] = scaled(near, scaled_add(NEAR, g1, near_even));
+    v[2] = scaled(near, scaled_add(-NEAR, g1, near_even));
+    v[3] = scaled(far, scaled_add(FAR, g1, far_even));
+    v[4] = scaled(far, scaled_add(-FAR, g1, far_even));
+}
+
+INLINE void transform_sums(int cell, int side, vint *v) {
+    const vint near_even = add_sums(cell, v[1], v[2]);
+    const vint near_odd =
+        cell == FLOATS ? minus(FLOATS, v[1], v[2]) : (vint)((vuint)v[1] - (vuint)v[2]);
+    if (side == 2) {
+        v[0] = add_sums(cell, v[0], near_even), v[1] = add_sums(cell, near_odd, v[3]);
+        return;
+    }
+    const vint far_even = plus(FLOATS, v[3], v[4]), far_odd = minus(FLOATS, v[3], v[4]);
+    v[0] = plus(FLOATS, plus(FLOATS, v[0], near_even), far_even);
+    v[1] = scaled_add(FAR, far_odd, scaled(NEAR, near_odd));
+    v[2] = scaled_add(FAR2, far_even, scaled(NEAR2, near_even));
+    v[3] = scaled_add(FAR2 * FAR, far_odd, scaled_add(NEAR2 * NEAR, near_odd, v[5]));
+}
+
+// A square of vectors in memory. Strides are in bytes.
+struct square {
+    char *data;
+    ptrdiff_t down, across;
+};
+
+enum transform { OF_INPUTS, OF_WEIGHTS, OF_SUMS };
+
+INLINE void transform_line(int what, int cell, int side, vint *v) {
+    if (what == OF_INPUTS) transform_inputs(cell, side, v);
+    else if (what == OF_WEIGHTS) transform_weights(cell, side, v);
+    else transform_sums(cell, side, v);
+}
+
+INLINE void transform_square(int what, int cell, int side, struct square to, struct square from) {
+    const int before = what == OF_WEIGHTS ? 3 : side + 2, after = what == OF_SUMS ? side : side + 2;
+    vint line[6], halfway[6][6];
+    UNROLLED for (int i = 0; i < before; i++, from.data += from.down) {
+        UNROLLED for (int j = 0; j < before; j++) line[j] = load_int(from.data + j * from.across);
+        transform_line(what, cell, side, line);
+        UNROLLED for (int j = 0; j < after; j++) halfway[j][i] = line[j];
+    }
+    UNROLLED for (int j = 0; j < after; j++, to.data += to.across) {
+        transform_line(what, cell, side, halfway[j]);
+        UNROLLED for (int i = 0; i < after; i++)
+            store_int(to.data + i * to.down,
+                      what == OF_SUMS && cell != FLOATS ? halfway[j][i] >> 2 : halfway[j][i]);
+    }
+}
+
+// Transforms `tiles` x `vectors` squares. The squares of one tile are a vector apart.
+INLINE void transform_squares(int what, int cell, int side, struct square to, ptrdiff_t to_tile,
+                              struct square from, ptrdiff_t from_tile, int tiles, int vectors) {
+    for (int tile = 0; tile < tiles; tile++)
+        for (int v = 0; v < vectors; v++) {
+            struct square target = to, source = from;
+            target.data += tile * to_tile + v * sizeof(vint);
+            source.data += tile * from_tile + v * sizeof(vint);
+            if (cell != FLOATS) transform_square(what, WORDS, 2, target, source);
+            else if (side == 2) transform_square(what, FLOATS, 2, target, source);
+            else transform_square(what, FLOATS, 4, target, source);
+        }
+}
