@@ -156,7 +156,7 @@ class Stage:
 class Wrapper(Algorithm):
     """An algorithm made of sub-problems, which are selected and tuned like any other."""
 
-    device = None
+    device: str | None = None
     priority = 10
 
     def penalty(self, problem: Problem) -> float:
