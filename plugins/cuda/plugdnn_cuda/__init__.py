@@ -1,0 +1,35 @@
+"""NVIDIA GPU kernels for plugdnn, generated and compiled at run time."""
+
+from collections.abc import Iterator
+
+from plugdnn.backend import Algorithm, Device, Operator, hookimpl
+from plugdnn_cuda import blocked, depthwise, direct, matmul, transpose
+from plugdnn_cuda.device import Cuda
+from plugdnn_cuda.jit import algorithm as jit
+from plugdnn_cuda.jit.descriptor import KernelDesc
+from plugdnn_cuda.jit.fitting import Task
+from plugdnn_cuda.jit.matmul import Matmul
+from plugdnn_cuda.relayout import Relayout
+
+BACKEND_VERSION = 1
+__all__ = ["KernelDesc", "Task"]
+
+
+@hookimpl
+def plugdnn_devices() -> list[type[Device]]:
+    return [Cuda]
+
+
+@hookimpl
+def plugdnn_operators() -> list[Operator]:
+    return matmul.operators()
+
+
+@hookimpl
+def plugdnn_algos() -> Iterator[Algorithm]:
+    yield from map(jit.Jit, jit.OPERATORS)
+    yield Matmul()
+    yield from map(direct.Direct, direct.OPERATORS)
+    yield Relayout()
+    for family in (transpose, depthwise, blocked, matmul):
+        yield from family.algorithms()

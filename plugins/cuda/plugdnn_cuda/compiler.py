@@ -1,0 +1,129 @@
+"""From a kernel template and its settings to machine code, through NVRTC and a cache on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from plugdnn import DeviceError
+from plugdnn.backend import cache_directory
+
+KERNELS = Path(__file__).with_name("kernels")
+FORMAT_VERSION = 1  # A cached file is a SHA-256 of the cubin, then the cubin.
+_OPTIONS = ("-std=c++17", "-default-device", "-diag-suppress=177,550")
+_DIGEST_BYTES = 32
+
+
+class Source(NamedTuple):
+    """A template in kernels/, the kernel in it, and the generated headers that it includes."""
+
+    template: str
+    entry: str
+    generated: tuple[tuple[str, str], ...]
+
+    @staticmethod
+    def of(template: str, entry: str, values: Mapping[str, object], **others: str) -> Source:
+        """With `values` as the constants of settings.cuh. A str is an enumerator's name."""
+        lines = (_declaration(name, value) for name, value in values.items())
+        headers = {"settings": "#pragma once\n" + "".join(lines), **others}
+        return Source(
+            template, entry, tuple((f"{name}.cuh", text) for name, text in headers.items())
+        )
+
+    def text(self) -> str:
+        """The whole program, with its headers written out in place."""
+        pending = {**_templates(), **dict(self.generated)}
+
+        def expanded(name: str) -> str:
+            lines = pending.pop(name, "").replace("#pragma once\n", "").splitlines(keepends=True)
+            return "".join(
+                expanded(line.split('"')[1]) if line.startswith('#include "') else line
+                for line in lines
+            )
+
+        return expanded(self.template)
+
+
+def _declaration(name: str, value: object) -> str:
+    if isinstance(value, tuple | list):
+        items = (int(item) if isinstance(item, bool) else item for item in value)
+        return f"using {name} = List<{', '.join(map(str, items))}>;\n"
+    return f"constexpr auto {name} = {str(value).lower()};\n"
+
+
+@cache
+def _templates() -> dict[str, str]:
+    return {path.name: path.read_text(encoding="utf-8") for path in sorted(KERNELS.iterdir())}
+
+
+def _nvrtc() -> Any:
+    return import_module("cuda.bindings.nvrtc")
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str
+
+
+def compile_source(source: Source, architecture: str, *options: str) -> Compiled:
+    """Needs no GPU."""
+    nvrtc = _nvrtc()
+    program = nvrtc.nvrtcCreateProgram(source.text().encode(), source.template.encode(), 0, [], [])[
+        1
+    ]
+
+    def fetch(what: str) -> bytes:
+        result = b" " * int(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(program, result)
+        return result
+
+    try:
+        flags = [flag.encode() for flag in (f"-arch={architecture}", *_OPTIONS, *options)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = fetch("ProgramLog").decode().rstrip("\0")
+        if status:
+            raise DeviceError(
+                f"NVRTC could not compile {source.template} for {architecture}:\n{log}"
+            )
+        return Compiled(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cache_path(source: Source, architecture: str) -> Path:
+    key = repr((source.text(), architecture, _OPTIONS, _nvrtc().nvrtcVersion()[1:]))
+    name = hashlib.sha256(key.encode()).hexdigest()[:40]
+    return cache_directory() / f"cuda-v{FORMAT_VERSION}" / f"{source.entry}-{name}"
+
+
+def compile_cached(source: Source, architecture: str) -> bytes:
+    path = cache_path(source, architecture)
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+            return stored[_DIGEST_BYTES:]
+    cubin = compile_source(source, architecture).cubin
+    draft = path.with_suffix(f".{os.urandom(8).hex()}.part")
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return cubin
+
+
+def compile_all(sources: Iterable[Source], architecture: str) -> None:
+    """Fill the cache, on every CPU. NVRTC runs without the GIL."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda source: compile_cached(source, architecture), set(sources)))

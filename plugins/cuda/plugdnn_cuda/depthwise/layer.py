@@ -1,0 +1,178 @@
+"""What the depthwise kernels share: their geometry, their layouts and their packed filters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from plugdnn.backend import Context, Convolution, Layout, Native, Operand, Problem, WeightGradient
+from plugdnn_cuda.arguments import NARROW_LIMIT, divisor, type_of
+from plugdnn_cuda.compiler import Source
+from plugdnn_cuda.device import CudaAlgorithm
+from plugdnn_cuda.images import Image, image_of, images_in
+from plugdnn_cuda.launcher import Grid
+from plugdnn_cuda.program import Packing, Program, ceil_div, round_up
+
+
+class Axis(NamedTuple):
+    """Output o and tap k meet position o * stride - before + k * dilation of the input, in which
+    `up` - 1 zeros follow each value."""
+
+    outputs: int
+    taps: int = 1
+    stride: int = 1
+    up: int = 1
+    dilation: int = 1
+    before: int = 0
+
+    def shift(self, run: int = 1) -> int:
+        return -self.before % (self.up * run)
+
+    def extent(self, tile: int, run: int = 1) -> int:
+        """The inputs that a tile loads, `run` at a time."""
+        reach = (tile - 1) * self.stride + (self.taps - 1) * self.dilation
+        return (self.shift(run) + reach) // self.up + 1
+
+    def origin(self, run: int = 1) -> int:
+        return (-self.before - self.shift(run)) // self.up
+
+    def setting(self, tile: int, run: int = 1, inputs: int = 0) -> tuple[int, ...]:
+        """A Window's. Given the number of `inputs`, it says which need no test."""
+        last = self.origin(run) + (self.tiles(tile) - 1) * tile * self.stride // self.up
+        first, end = max(-self.origin(run), 0), min(inputs - last, self.extent(tile, run))
+        sure = (first, end) if inputs and first < end else (0, 0)
+        return self.taps, self.stride, self.up, self.dilation, self.shift(run), tile, *sure
+
+    def tiles(self, tile: int) -> int:
+        return ceil_div(self.outputs, tile)
+
+    def tiling(self, tile: int, run: int = 1) -> dict[str, Any]:
+        return {"tiles": divisor(self.tiles(tile)), "origin": self.origin(run)}
+
+
+class Layer:
+    """A depthwise problem as a forward convolution in two dimensions, from x to y."""
+
+    def __init__(self, problem: Problem) -> None:
+        assert isinstance(problem, Convolution | WeightGradient) and problem.window
+        self.problem, window = problem, problem.window
+        self.is_transposed = isinstance(problem, Convolution) and problem.is_transposed
+        is_gradient = isinstance(problem, WeightGradient)
+        y = problem.operands["dy" if is_gradient else "out"]
+        self.w = problem.operands["out" if is_gradient else "w"]
+        self._written = [y, *([problem.operands["z"]] if "z" in problem.operands else [])]
+        self.batch, self.channels = y.shape[:2]
+        self.multiplier = self.channels // window.groups
+        self.group_inputs = problem.x.shape[1] // window.groups
+        self.is_flipped = window.flip != self.is_transposed
+        axes = [Axis(1)]
+        for i, outputs in enumerate(y.shape[2:]):
+            taps, stride, before = window.kernel[i], window.stride[i], window.padding[i][0]
+            axis = Axis(outputs, taps, stride, 1, window.dilation[i] if taps > 1 else 1, before)
+            if self.is_transposed:
+                axis = axis._replace(stride=1, up=stride, before=window.extents[i] - 1 - before)
+            axes.append(axis)
+        self.down, self.across = axes[-2:]
+        self.taps = self.down.taps * self.across.taps
+
+    @cached_property
+    def x(self) -> Image:
+        return image_of(self.problem.x)
+
+    @cached_property
+    def _images(self) -> list[Image]:
+        return [image_of(operand) for operand in self._written]
+
+    @property
+    def y(self) -> Image:
+        return self._images[0]
+
+    def objections(self) -> Iterator[str]:
+        if self.w.shape[1] != 1:
+            yield f"needs a depthwise filter, with 1 on its second axis; got shape {self.w.shape}"
+        if 64 * self.w.size >= NARROW_LIMIT:
+            yield f"takes fewer than 2^25 weights; got {self.w.size}"
+
+    def x_channel_run(self, most: int) -> int:
+        one_to_one = self.multiplier == self.group_inputs == 1
+        return self.x.channel_run(math.gcd(most, self.channels)) if one_to_one else 1
+
+    def y_channel_run(self, most: int) -> int:
+        return min(image.channel_run(math.gcd(most, self.channels)) for image in self._images)
+
+    def y_pixel_run(self, most: int) -> int:
+        return min(image.pixel_run(most) for image in self._images)
+
+    def tap_strides(self) -> dict[str, int]:
+        """How to find tap (row, column) of a channel's filter."""
+        row, column = (0, *self.w.logical_strides[2:])[-2:]
+        last = (self.down.taps - 1) * row + (self.across.taps - 1) * column
+        sign = -1 if self.is_flipped else 1
+        return {
+            "origin": last * self.is_flipped,
+            "row_stride": sign * row,
+            "tap_stride": sign * column,
+        }
+
+    def packing(
+        self, words: int, block: int = 1, per_word: int = 1, advance: int = 1, margin: int = 0
+    ) -> Packing:
+        """See chanwise_pack.cu. A filter row takes `words` words."""
+        count = round_up(self.channels, block) * self.group_inputs * self.down.taps * words
+        filter_stride = self.w.logical_strides[0]
+        values = {
+            "words": divisor(words),
+            "rows": divisor(self.down.taps),
+            "inputs": divisor(self.group_inputs),
+            "multiplier": divisor(self.multiplier),
+            "group_stride": filter_stride * self.multiplier * self.group_inputs,
+            "filter_stride": filter_stride,
+            "count": count,
+            "channels": self.channels,
+            "taps": self.across.taps,
+            **self.tap_strides(),
+        }
+        settings = {
+            "WEI": type_of(self.w),
+            "BLOCK": block,
+            "PER_WORD": per_word,
+            "ADVANCE": advance,
+            "MARGIN": margin,
+        }
+        source = Source.of("chanwise_pack.cu", "pack_chanwise", settings)
+        grid = Grid(ceil_div(count, 256), 256)
+        return Packing(Program(source, "PackArguments", values, grid), 4 * count)
+
+
+def _is_image(operand: Operand) -> bool:
+    whole_blocks = operand.shape[1] % operand.layout.block(1) == 0
+    return operand.dtype.bits >= 8 and Image.of(operand) is not None and whole_blocks
+
+
+class Depthwise(CudaAlgorithm):
+    """Takes NCHW, NHWC and whole blocks of channels, with any strides."""
+
+    def native(self, problem: Problem, context: Context) -> Native | None:
+        images, operands = images_in(problem), problem.operands
+        others = [operand for name, operand in operands.items() if name not in images]
+        misfits = [name for name, operand in images.items() if not _is_image(operand)]
+        if not misfits and all(o.is_plain and o.is_element_aligned for o in others):
+            return None
+        blocked = [name for name, operand in images.items() if not operand.is_plain]
+        wider = {name: o.dtype.name.replace("int4", "int8") for name, o in operands.items()}
+        return Native(dict.fromkeys(misfits + blocked, Layout.channels_last(problem.x.rank)), wider)
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> dict[str, Layout]:
+        return dict.fromkeys(images_in(problem), Layout.channels_last(problem.x.rank))
+
+
+def spelt(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def parsed(variant: str) -> list[int]:
+    return [int(size) for size in variant.split("x")]

@@ -1,0 +1,238 @@
+"""chanwise_small and chanwise_large: planes in shared memory.
+
+A variant is a block's planes x rows x columns, then a thread's or warp's channels x columns,
+then the block's warps.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Collection, Iterator
+from itertools import product
+from typing import NamedTuple
+
+from plugdnn.backend import Context, Convolution, Layout, Problem
+from plugdnn_cuda.arguments import divisor
+from plugdnn_cuda.compiler import Source
+from plugdnn_cuda.depthwise.layer import Depthwise, Layer, parsed, spelt
+from plugdnn_cuda.device import Hardware
+from plugdnn_cuda.images import VECTOR_BYTES, images_in
+from plugdnn_cuda.launcher import Grid
+from plugdnn_cuda.program import (
+    ImageConvolution,
+    Packing,
+    Program,
+    ceil_div,
+    round_up,
+    tail_settings,
+)
+
+_MOST_SPAN = 64
+_MOST_STRIDE = 4
+_MOST_SMALL_SIZE = 32
+_MOST_SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 gives a block this much.
+_LONGEST_RUN = 8
+# Zeros around a filter row's pairs of taps: a band starts up to 7 early, and so may a row's loads.
+_MARGIN = 7 + _LONGEST_RUN - 1
+
+
+class BlockTile(NamedTuple):
+    planes: int
+    rows: int
+    columns: int
+    channels: int
+    part: int
+    warps: int = 8
+
+
+class _Block:
+    """How a block runs one tile of a layer."""
+
+    def __init__(self, layer: Layer, tile: BlockTile, toeplitz: bool) -> None:
+        self.layer, self.toeplitz = layer, toeplitz
+        self.tile = tile = tile._replace(channels=layer.y_channel_run(tile.channels))
+        self.x_channels = layer.x_channel_run(
+            math.gcd(tile.planes, 8 * VECTOR_BYTES // layer.x.bits)
+        )
+        step = math.gcd(tile.columns * layer.across.stride, _LONGEST_RUN if toeplitz else 4)
+        self.run = layer.x.pixel_run(step) if self.x_channels == 1 else 1
+        self.height = layer.down.extent(tile.rows)
+        self.width = layer.across.extent(tile.columns, self.run)
+        vector = 8 if toeplitz else 4
+        self.pitch = round_up(self.width, 16) + 8 if toeplitz else (ceil_div(self.width, 4) | 1) * 4
+        self.shared_bytes = tile.planes * self.height * self.pitch * VECTOR_BYTES // vector
+        jobs = tile.planes // tile.channels * (tile.columns // tile.part) * tile.rows
+        self.wanted_threads = 2 * jobs if toeplitz else jobs
+        rounds = ceil_div(self.wanted_threads, 32 * tile.warps)
+        self.threads = round_up(ceil_div(self.wanted_threads, rounds), 32)
+        self.tile = tile._replace(warps=self.threads // 32)
+        self.channel_groups = ceil_div(layer.channels, tile.planes)
+        tiles = layer.down.tiles(tile.rows) * layer.across.tiles(tile.columns)
+        self.blocks = layer.batch * self.channel_groups * tiles
+        self.loaded_rows = min(self.height, layer.x.height)
+        self.loaded_runs = ceil_div(min(self.width, layer.x.width), self.run)
+
+    def resident(self, hardware: Hardware) -> int:
+        """Blocks on a multiprocessor, if a thread has registers for its sums and its operands."""
+        tile = self.tile
+        sums = tile.channels * tile.part // (2 if self.toeplitz else 1)
+        operands = 16 if self.toeplitz else self.layer.across.extent(tile.part) + self.layer.across.taps
+        by_registers = 65536 // (self.threads * round_up(36 + sums + operands + 4 * tile.channels, 8))
+        return max(min(hardware.shared_bytes // (self.shared_bytes + 1024), by_registers, 16), 1)
+
+    def cycles(self, hardware: Hardware) -> float:
+        """Of the busiest multiprocessor, in its L1 cache or its arithmetic units."""
+        layer, tile = self.layer, self.tile
+        rows = min(tile.rows, round_up(layer.down.outputs, 16 if self.toeplitz else 1))
+        parts = min(tile.columns // tile.part, layer.across.tiles(tile.part))
+        reach = layer.across.extent(tile.part, self.run)
+        if self.toeplitz:
+            bands = ceil_div(layer.across.extent(8, self.run), 8)
+            line = max(4 * ceil_div(reach, 16) + bands, 0.12 * tile.part * bands + 2) / 16
+        else:
+            line = max(reach + layer.across.taps / 4, tile.part * layer.across.taps / 3.5) / 32
+        compute = rows * parts * layer.down.taps * line
+        if layer.x.block > 1:  # Each pixel is in a line of its own.
+            per_pixel = 0.07 + 1 / tile.planes, 1 / tile.channels
+        else:
+            per_pixel = 0.3 / self.run, 0.1
+        copying = self.loaded_rows * self.loaded_runs * self.run * per_pixel[0]
+        copying += rows * parts * tile.part * per_pixel[1]
+        block = 100 + tile.planes * (compute + copying) + self.shared_bytes / 128
+        resident = self.resident(hardware)
+        waiting = 1 + 0.5 / resident + 128 / (resident * self.threads)
+        return block * waiting * (self.blocks / hardware.multiprocessors + 1)
+
+
+class _Planes(Depthwise, ImageConvolution):
+    technique: str
+
+    def __init__(self, operator: str) -> None:
+        self.name = f"cuda.{operator}.{self.technique}"
+
+    def uses_tensor_cores(self, layer: Layer) -> bool:
+        return False
+
+    @abstractmethod
+    def tiles(self, layer: Layer) -> Iterator[BlockTile]: ...
+
+    def preferred_layouts(
+        self, problem: Problem, free: Collection[str], context: Context
+    ) -> dict[str, Layout]:
+        return dict.fromkeys(images_in(problem), Layout.logical(problem.x.rank))
+
+    def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
+        layer, window = Layer(problem), problem.window
+        yield from layer.objections()
+        if problem.is_integer:
+            yield f"needs float data; got {problem.x.dtype.name}"
+        if max(window.extents) > _MOST_SPAN:
+            yield f"takes filters that span up to {_MOST_SPAN}; got {spelt(window.extents)}"
+        most_stride = 1 if layer.is_transposed else _MOST_STRIDE
+        if max(window.stride) > most_stride:
+            yield f"takes strides up to {most_stride}; got {window.stride}"
+        if layer.is_transposed and layer.group_inputs > 1:
+            yield f"needs one input channel in each group; got {layer.group_inputs}"
+
+    def tilings(self, problem: Convolution, hardware: Hardware) -> list[str]:
+        layer = Layer(problem)
+        blocks = (_Block(layer, tile, self.uses_tensor_cores(layer)) for tile in self.tiles(layer))
+        # There is room to spare, since other strides may shift the rows and so widen them.
+        fitting = {
+            b.tile: b for b in blocks if b.shared_bytes * (1 + 16 / b.pitch) <= _MOST_SHARED_BYTES
+        }
+        return [
+            spelt(t)
+            for t in sorted(fitting, key=lambda t: fitting[t].cycles(hardware))
+        ]
+
+    def _filter_pitch(self, layer: Layer) -> int:
+        taps = layer.across.taps
+        return taps + 2 * _MARGIN + 8 if self.uses_tensor_cores(layer) else round_up(taps, 4)
+
+    def packing(self, problem: Convolution) -> Packing:
+        layer = Layer(problem)
+        pairs = {"per_word": 2, "margin": _MARGIN} if self.uses_tensor_cores(layer) else {}
+        return layer.packing(self._filter_pitch(layer), **pairs)
+
+    def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
+        layer = Layer(problem)
+        block = _Block(layer, BlockTile(*parsed(variant)), self.uses_tensor_cores(layer))
+        tile, stored = block.tile, 2 if block.toeplitz else block.tile.part
+        settings = tail_settings(problem) | {
+            "DOWN": layer.down.setting(tile.rows),
+            "ACROSS": layer.across.setting(tile.columns, block.run),
+            "TOEPLITZ": block.toeplitz,
+            "PLANES": tile.planes,
+            "CHANNELS": tile.channels,
+            "PART": tile.part,
+            "X_CHANNELS": block.x_channels,
+            "X_RUN": block.run,
+            "OUT_RUN": layer.y_pixel_run(stored) if tile.channels == 1 else 1,
+            "OUT_STRIDE": layer.y.column_stride,
+            "PLANAR": layer.x.block == layer.multiplier == 1,
+            "PITCH": block.pitch,
+            "FILTER_PITCH": self._filter_pitch(layer),
+            "MARGIN": _MARGIN,
+            "THREADS": block.threads,
+            "BLOCKS_PER_SM": block.resident(hardware),
+        }
+        # Blocks that share sectors of memory run at the same time.
+        inner = block.channel_groups if layer.x.block > 1 else 1
+        values = {
+            "down": layer.down.tiling(tile.rows),
+            "across": layer.across.tiling(tile.columns, block.run),
+            "multiplier": divisor(layer.multiplier),
+            "inner": divisor(inner),
+            "outer": divisor(block.channel_groups // inner),
+            "loaded_rows": divisor(block.loaded_rows),
+            "loaded_runs": divisor(block.loaded_runs),
+        }
+        grid = Grid(block.blocks, block.threads, block.shared_bytes)
+        return Program(
+            Source.of("planes.cu", "planes", settings), "ChanwiseArguments", values, grid
+        )
+
+
+class ChanwiseSmall(_Planes):
+    summary = "Depthwise on planes of up to 32x32, several of them whole in shared memory"
+    technique = "chanwise_small"
+    priority = 60
+
+    def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
+        yield from super().limits(problem, hardware)
+        if max(problem.x.shape[2:] + problem.out.shape[2:]) > _MOST_SMALL_SIZE:
+            sizes = f"{spelt(problem.x.shape[2:])} to {spelt(problem.out.shape[2:])}"
+            yield f"takes planes of up to {_MOST_SMALL_SIZE}x{_MOST_SMALL_SIZE}; got {sizes}"
+
+    def tiles(self, layer: Layer) -> Iterator[BlockTile]:
+        for planes, channels, part in product((1, 2, 4, 8, 16, 32), (1, 4, 8), (4, 8, 16)):
+            if channels <= planes and channels * part <= 32:
+                columns = round_up(layer.across.outputs, part)
+                yield BlockTile(planes, layer.down.outputs, columns, channels, part)
+
+
+class ChanwiseLarge(_Planes):
+    summary = "Depthwise with large filters: banded matrices on tensor cores, or FFMA for float32"
+    technique = "chanwise_large"
+    priority = 82
+
+    def uses_tensor_cores(self, layer: Layer) -> bool:
+        unit_steps = layer.down.stride == layer.across.stride == layer.across.dilation == 1
+        return layer.w.dtype.bits == 16 and unit_steps and layer.down.outputs >= 4
+
+    def rank(self, problem: Problem, context: Context) -> float:
+        return self.priority if Layer(problem).taps > 49 else 60
+
+    def tiles(self, layer: Layer) -> Iterator[BlockTile]:
+        if self.uses_tensor_cores(layer):
+            shapes = product((16, 32, 64), (16, 32, 64), (1, 2, 4, 8), (16, 32, 64))
+            most_sums = 128
+        else:
+            heights = {min(rows, layer.down.outputs) for rows in (8, 14, 16, 28, 32)}
+            shapes = product(sorted(heights), (8, 16, 32, 56, 64), (1, 2, 4), (8, 16))
+            most_sums = 32
+        for (rows, columns, channels, part), planes in product(shapes, (1, 2, 4, 8, 16)):
+            if columns % part == 0 and channels <= planes and channels * part <= most_sums:
+                yield BlockTile(planes, rows, columns, channels, part)

@@ -1,0 +1,161 @@
+"""chanwise and chanwise_int8: a tile for each thread. A variant is rows x columns x channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import product
+from typing import NamedTuple
+
+from plugdnn.backend import Context, Convolution, Problem
+from plugdnn_cuda.arguments import divisor
+from plugdnn_cuda.compiler import Source
+from plugdnn_cuda.depthwise.layer import Depthwise, Layer, parsed, spelt
+from plugdnn_cuda.device import Hardware
+from plugdnn_cuda.launcher import Grid
+from plugdnn_cuda.program import ImageConvolution, Packing, Program, ceil_div, tail_settings
+
+THREADS = 128
+_MOST_TAPS = 128  # The loops are unrolled whole.
+_MOST_SPAN = 96
+_MOST_UP = 8
+_FILTER_BLOCK = 32
+_MOST_SUMS = 64
+_MOST_PRODUCTS = 1600  # More would overflow the instruction cache, which halves the speed.
+
+
+class ThreadTile(NamedTuple):
+    rows: int
+    columns: int
+    channels: int
+
+    def fitted(self, layer: Layer) -> ThreadTile:
+        """With no more channels than the operands' strides and alignment allow."""
+        most = self.channels
+        return self._replace(channels=min(layer.x_channel_run(most), layer.y_channel_run(most)))
+
+    def x_run(self, layer: Layer) -> int:
+        step = self.columns * layer.across.stride // layer.across.up
+        return layer.x.pixel_run(step) if self.channels == 1 else 1
+
+    def threads(self, layer: Layer) -> int:
+        tiles = layer.down.tiles(self.rows) * layer.across.tiles(self.columns)
+        return layer.batch * layer.channels // self.channels * tiles
+
+
+def _row_words(layer: Layer) -> int:
+    return layer.across.taps if layer.w.dtype.is_float else ceil_div(layer.across.taps, 4)
+
+
+def _registers(tile: ThreadTile, layer: Layer) -> int:
+    """For the sums, the filter rows in use, and two rows of input."""
+    weights = min(layer.down.taps, tile.rows + 1) * _row_words(layer)
+    pixels = min(layer.across.extent(tile.columns), tile.columns * layer.across.taps)
+    return 24 + tile.channels * (tile.rows * tile.columns + weights + 2 * pixels)
+
+
+def _cost(tile: ThreadTile, layer: Layer, hardware: Hardware) -> float:
+    """Issue slots, with loads weighted by their share of L1's time, for a GPU that is full."""
+    down, across, run = layer.down, layer.across, tile.x_run(layer)
+    rows = min(down.extent(tile.rows), tile.rows * down.taps)
+    pixels = min(across.extent(tile.columns), tile.columns * across.taps)
+    loads = rows * min(pixels, ceil_div(across.extent(tile.columns, run), run))
+    outputs, words = math.prod(tile), down.taps * _row_words(layer)
+    stores = outputs // (layer.y_pixel_run(tile.columns) if tile.channels == 1 else tile.channels)
+    arithmetic = outputs * (words / (down.up * across.up) + 3) + rows * pixels * tile.channels
+    per_thread = 120 + arithmetic + 8 * (loads + stores + words)
+    crowding = max(1, _registers(tile, layer) / 128)
+    return per_thread * crowding * (tile.threads(layer) + 384 * hardware.multiprocessors)
+
+
+def _tiles(layer: Layer) -> Iterator[ThreadTile]:
+    up = layer.down.up, layer.across.up
+    yield ThreadTile(*up, 1)
+    for rows, columns, channels in product((1, 2, 4, 7), (2, 4, 7, 8, 16), (1, 2, 4, 8)):
+        tile = ThreadTile(math.lcm(rows, up[0]), math.lcm(columns, up[1]), channels).fitted(layer)
+        products = math.prod(tile) * layer.down.taps * _row_words(layer)
+        if (
+            math.prod(tile) <= _MOST_SUMS
+            and products <= _MOST_PRODUCTS
+            and _registers(tile, layer) < 200
+        ):
+            yield tile
+
+
+class Chanwise(Depthwise, ImageConvolution):
+    summary = (
+        "Depthwise, with any multiplier, stride and dilation: a tile in each thread's registers"
+    )
+    priority = 80
+    technique = "chanwise"
+
+    def __init__(self, operator: str) -> None:
+        self.name = f"cuda.{operator}.{self.technique}"
+
+    def type_limits(self, problem: Convolution) -> Iterator[str]:
+        if problem.is_integer:
+            yield f"needs float data; got {problem.x.dtype.name}"
+
+    def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
+        layer, window = Layer(problem), problem.window
+        yield from layer.objections()
+        yield from self.type_limits(problem)
+        if layer.down.taps * _row_words(layer) > _MOST_TAPS or max(window.extents) > _MOST_SPAN:
+            yield (
+                f"takes filters of up to {_MOST_TAPS} words that span up to {_MOST_SPAN}; "
+                f"got {spelt(window.kernel)} spanning {spelt(window.extents)}"
+            )
+        if max(window.stride) > _MOST_UP:
+            yield f"takes strides up to {_MOST_UP}; got {window.stride}"
+
+    def rank(self, problem: Problem, context: Context) -> float:
+        # One channel with many outputs is a dense convolution, and suits tensor cores.
+        layer = Layer(problem)
+        return self.priority - 25 * (layer.multiplier * layer.group_inputs > 8)
+
+    def tilings(self, problem: Convolution, hardware: Hardware) -> list[str]:
+        layer = Layer(problem)
+        ranked = sorted(dict.fromkeys(_tiles(layer)), key=lambda tile: _cost(tile, layer, hardware))
+        return [spelt(tile) for tile in ranked]
+
+    def packing(self, problem: Convolution) -> Packing:
+        layer, taps = Layer(problem), 4 if problem.is_integer else 1
+        return layer.packing(_row_words(layer), _FILTER_BLOCK, per_word=taps, advance=taps)
+
+    def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
+        layer = Layer(problem)
+        tile = ThreadTile(*parsed(variant)).fitted(layer)
+        run, count = tile.x_run(layer), tile.threads(layer)
+        settings = tail_settings(problem) | {
+            "DOWN": layer.down.setting(tile.rows, 1, layer.x.height),
+            "ACROSS": layer.across.setting(tile.columns, run, layer.x.width),
+            "CHANNELS": tile.channels,
+            "X_RUN": run,
+            "X_STRIDE": layer.x.column_stride,
+            "OUT_STRIDE": layer.y.column_stride,
+            "W_BLOCK": _FILTER_BLOCK,
+            "OUT_RUN": layer.y_pixel_run(tile.columns) if tile.channels == 1 else 1,
+            "ONE_INPUT": layer.group_inputs == 1,
+            "THREADS": THREADS,
+            "BLOCKS_PER_SM": 4 if _registers(tile, layer) <= 128 else 2,
+        }
+        values = {
+            "down": layer.down.tiling(tile.rows),
+            "across": layer.across.tiling(tile.columns, run),
+            "multiplier": divisor(layer.multiplier),
+            "inner": divisor(layer.y.block // tile.channels),
+            "outer": divisor(layer.channels // layer.y.block),
+            "count": count,
+            "group_inputs": layer.group_inputs,
+        }
+        source = Source.of("chanwise.cu", "chanwise", settings)
+        return Program(source, "ChanwiseArguments", values, Grid(ceil_div(count, THREADS), THREADS))
+
+
+class ChanwiseInt8(Chanwise):
+    summary = "Depthwise in 8 bits: four taps of a filter row in each dp4a"
+    technique = "chanwise_int8"
+
+    def type_limits(self, problem: Convolution) -> Iterator[str]:
+        if not problem.is_integer or max(problem.x.dtype.bits, problem.w.dtype.bits) > 8:
+            yield f"needs 8-bit integer data; got {problem.x.dtype.name}"

@@ -1,0 +1,39 @@
+"""cuda-python's driver API, imported when it is first needed, with its errors as exceptions."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from plugdnn import DeviceError
+
+_DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second under WSL
+
+
+def missing_gpu() -> str | None:
+    """Why there is no GPU to use, as far as can be told without loading the driver."""
+    if not any(map(os.path.exists, _DEVICE_FILES)):
+        return "needs an NVIDIA GPU and its driver; this machine has none"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "needs an NVIDIA GPU; CUDA_VISIBLE_DEVICES hides them all"
+    return None
+
+
+@cache
+def api() -> Any:
+    return import_module("cuda.bindings.driver")
+
+
+def call(name: str, *arguments: object) -> Any:
+    """Call a driver function, and give its one result if it has any."""
+    status, *results = getattr(api(), name)(*arguments)
+    if status:
+        raise failure(name, status)
+    return results[0] if results else None
+
+
+def failure(name: str, status: Any) -> DeviceError:
+    reason = api().cuGetErrorString(status)[1] or b"no description"
+    return DeviceError(f"{name} failed with {status.name}: {reason.decode()}.")

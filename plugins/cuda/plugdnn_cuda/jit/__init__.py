@@ -1,0 +1,1 @@
+"""Implicit GEMM kernels, each generated from a KernelDesc."""

@@ -1,0 +1,74 @@
+"""The form in which the generator's kernels want a problem's operands."""
+
+from __future__ import annotations
+
+import math
+
+from plugdnn.backend import Layout, Native, Operand
+from plugdnn_cuda.device import Hardware
+from plugdnn_cuda.jit.gemm import CHUNK_BYTES, Gemm, has_narrow_images, is_loadable
+from plugdnn_cuda.jit.schedule import patch_shape
+
+SMALLEST_PATCH = 64, 32  # pixels and output channels: the registry always has such a kernel
+_MOST_PATCH_BYTES = 64 << 10
+
+
+def wants_patch(gemm: Gemm) -> bool:
+    """Whether x has so few channels that a slab for each tap would be mostly zeros."""
+    if gemm.prop == "bwd_w" or gemm.window.groups > 1 or gemm.x.dtype.bits < 8:
+        return False
+    if 4 * gemm.pixel_words > CHUNK_BYTES or math.prod(gemm.x.shape[2:]) >= 1 << 27:
+        return False
+    pixels, outputs = SMALLEST_PATCH
+    words = max(
+        math.prod(patch_shape(pixels, which)[1]) + (outputs + 1) * which.taps
+        for which in gemm.passes
+    )
+    return 4 * gemm.pixel_words * words <= _MOST_PATCH_BYTES
+
+
+def native_form(gemm: Gemm, hardware: Hardware) -> Native:
+    operands, last = gemm.problem.operands, Layout.channels_last(gemm.x.rank)
+    layouts: dict[str, Layout] = {}
+    wider: dict[str, str] = {}
+    for name, operand in operands.items():
+        if operand.dtype.bits > 4:
+            continue
+        if name == "w":
+            grouped = operand.layout.grouped
+            layouts[name] = (
+                Layout.logical(operand.rank) if grouped else Layout(operand.layout.order)
+            )
+        elif _takes_nibbles(name, operand, gemm, hardware):
+            layouts[name] = last
+        else:
+            wider[name] = operand.dtype.name.replace("4", "8")
+    if gemm.prop != "bwd_w" and not gemm.x.dtype.is_float:
+        # Nibbles are stored as vectors, and so then is their partner.
+        partners = {"out", "z"} & set(operands) if {"out", "z"} & set(layouts) else ()
+        layouts |= dict.fromkeys(partners, last)
+    in_channels = out_channels = 1
+    if wants_patch(gemm):
+        layouts |= {} if gemm.x.is_plain and has_narrow_images(gemm.x) else {"x": last}
+    elif "x" in wider or not is_loadable(gemm.x):
+        layouts["x"], in_channels = last, CHUNK_BYTES // gemm.x.itemsize
+    if gemm.prop == "bwd_w" and not is_loadable(gemm.y):
+        layouts["dy"], out_channels = last, CHUNK_BYTES // gemm.y.itemsize
+    return Native(layouts, wider, CHUNK_BYTES, in_channels, out_channels)
+
+
+def _takes_nibbles(name: str, operand: Operand, gemm: Gemm, hardware: Hardware) -> bool:
+    if gemm.prop != "fwd" or gemm.x.dtype.is_float or operand.rank < 3 or operand.shape[1] % 32:
+        return False
+    if name != "x":
+        return gemm.y.itemsize <= 2 and not wants_patch(gemm)
+    weights, window = gemm.problem.operands["w"].dtype, gemm.window
+    axes = [axis for which in gemm.passes for axis in which.axes]
+    within_tma = max(window.stride) <= 8 and all(
+        max(abs(a.before), abs(a.after)) + a.reach < 16 for a in axes
+    )
+    return (
+        hardware.capability == (9, 0)
+        and within_tma
+        and not (weights.bits == 8 and weights.has_zero_point)
+    )

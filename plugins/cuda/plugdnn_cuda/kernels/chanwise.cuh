@@ -1,0 +1,55 @@
+// Writing a depthwise convolution's outputs.
+//
+// Settings  CHANNELS: how many a thread computes, all adjacent in memory. OUT_RUN: pixels in one
+//         store. OUT_STRIDE: bytes from one pixel to the next.
+#pragma once
+#include "operands.cuh"
+#include "window.cuh"
+
+using Down = Window<DOWN>;
+using Across = Window<ACROSS>;
+
+struct ChanwiseArguments {
+  Operands io;
+  Tiling down, across;
+  Divisor multiplier;
+  Divisor inner, outer;  // groups of channels that threads or blocks go through before, and after, the tiles
+  Divisor loaded_rows, loaded_runs;  // the most that a block copies to shared memory
+  u32 count;
+  int group_inputs;
+};
+
+struct Writer {
+  const Operands& io;
+  ChannelConstants constants[CHANNELS];
+  const char* z;
+  char* out;
+
+  Writer(const Operands& io, u32 image, u32 channel)
+      : io(io), z(plane_of<RESIDUAL>(io.z, image, channel)), out(plane_of<DST>(io.out, image, channel)) {
+#pragma unroll
+    for (int c = 0; c < CHANNELS; ++c) constants[c].load(io, channel + c);
+  }
+
+  // COUNT pixels of a row, from x on.
+  template <int COUNT> void write(const Sum (&sums)[COUNT][CHANNELS], int y, int x) const {
+    constexpr int N = OUT_RUN * CHANNELS;
+    if (y >= io.out.height) return;
+    // z may be the output, so the compiler would not move these loads ahead of the stores.
+    Run<RESIDUAL, N> residuals[COUNT / OUT_RUN] = {};
+    if constexpr (RESIDUAL != none) {
+#pragma unroll
+      for (int i = 0; i < COUNT; i += OUT_RUN)
+        if (x + i < io.out.width) residuals[i / OUT_RUN].load(z + pixel_offset(io.z, y, x) + i * i64(io.z.column_stride));
+    }
+    char* const first = out + pixel_offset(io.out, y, x);
+#pragma unroll
+    for (int i = 0; i < COUNT; i += OUT_RUN) {
+      Sum run[N];
+#pragma unroll
+      for (int j = 0; j < N; ++j) run[j] = sums[i + j / CHANNELS][j % CHANNELS];
+      const auto outputs = finished<N, CHANNELS>(run, constants, residuals[i / OUT_RUN], io.tail);
+      if (x + i < io.out.width) outputs.store(first + i * i64(OUT_STRIDE));
+    }
+  }
+};

@@ -1,0 +1,119 @@
+// A convolution as an implicit GEMM: its arguments, and where its rows and taps lie.
+//
+// Rows are output pixels, columns are output channels, and the reduction runs over slabs of input
+// channels and over taps.
+//
+// Settings  DIMS: spatial axes, 0 if pixels are one flat run. VECTORS: out and z have adjacent,
+//         aligned channels. CHANNELS_INNER: the reduction takes all slabs of a tap before the next.
+//         PIXELS_INNER: adjacent blocks differ in pixels, not channels. PATCH_ROWS: 0, or the rows of
+//         a tile that is a rectangle of pixels and not a run. UNGROUPED: there is one group.
+#pragma once
+#include "borders.cuh"
+#include "tail.cuh"
+
+struct Pixels {
+  char* base;
+  i64 origin, image_stride, channel_stride, strides[3];  // spatial axes are innermost first
+};
+
+struct ConvArguments {
+  TensorMap map;
+  Pixels x, z, out;
+  const char *packed, *bias;
+  const int *totals, *missing;
+  char* partials;  // Stream-K's workspace
+  u64 signal;
+  i64 bias_stride;
+  Divisor grid[3];  // positions along each axis, which may exceed the outputs; or patches
+  Divisor patch[3], pixel_words;  // the inputs of a patch, and the 32-bit words of each
+  Divisor column_tiles, lanes;
+  Axis axes[3];
+  int images, in_channels, out_channels, group_outputs, group_inputs;
+  int row_tiles, slabs, taps, classes, constant;
+  int x_stages, w_stages, x_stage_bytes, x_load_bytes;
+  TailArguments tail;
+};
+
+#include "specialisation.cuh"
+
+// Which tile of channels a block has, and its lane among the blocks that share that tile.
+inline int column_of(const ConvArguments& a, u32 block, u32& lane) {
+  const u32 inner = peel(block, PIXELS_INNER ? a.lanes : a.column_tiles);
+  lane = PIXELS_INNER ? inner : block;
+  return PIXELS_INNER ? block : inner;
+}
+
+inline int first_input_of(const ConvArguments& a, int column) {
+  return UNGROUPED ? 0 : first_input_of(column * COLUMNS, a.group_outputs, a.group_inputs, per_chunk(SRC));
+}
+
+constexpr int PATCH_PIXELS = PATCH_ROWS ? PATCH_ROWS : 16, PATCH_WIDTH = DIMS > 1 ? 16 : PATCH_PIXELS;
+
+struct Position {
+  int image, along[3];
+  bool exists;
+};
+
+inline Position position_of(const ConvArguments& a, u32 row) {
+  Position p = {};
+  p.exists = true;
+  u32 within = 0;
+  if (PATCH_ROWS) within = row % PATCH_PIXELS, row /= PATCH_PIXELS;
+#pragma unroll
+  for (int i = 0; i < DIMS; ++i) {
+    p.along[i] = peel(row, a.grid[i]);
+    if constexpr (PATCH_ROWS) {
+      if (i == 0) p.along[i] = p.along[i] * PATCH_WIDTH + within % PATCH_WIDTH;
+      if (i == 1) p.along[i] = p.along[i] * (PATCH_ROWS / PATCH_WIDTH) + within / PATCH_WIDTH;
+    }
+    p.exists &= p.along[i] < a.axes[i].outputs;
+  }
+  p.image = row;
+  p.exists &= p.image < a.images;
+  return p;
+}
+
+template <Type T> inline char* address_of(const Pixels& tensor, const Position& p, int channel) {
+  i64 offset = tensor.origin + p.image * tensor.image_stride;
+#pragma unroll
+  for (int i = 0; i < DIMS; ++i) offset += p.along[i] * tensor.strides[i];
+  return tensor.base + offset + (VECTORS ? bytes_of(T, channel) : channel * tensor.channel_stride);
+}
+
+// Walks over the taps, innermost axis fastest, and starts again after the last.
+struct Tap {
+  int index[3] = {}, by[3] = {};  // by: how far it lies from the first
+
+  // Passes all the taps on axes below FIRST. Gives whether those were the last.
+  template <int FIRST = 0> bool advance(const ConvArguments& a) {
+#pragma unroll
+    for (int i = FIRST; i < DIMS; ++i) {
+      by[i] += a.axes[i].dilation;
+      if (++index[i] < a.axes[i].taps) return false;
+      index[i] = by[i] = 0;
+    }
+    return true;
+  }
+};
+
+// Walks over the reduction: a slab and a tap at a time or, if WHOLE_SLABS, all of a slab's taps.
+template <bool WHOLE_SLABS> struct Walk {
+  int slab = 0;
+  Tap tap;
+
+  Walk(const ConvArguments& a, u32 first) {
+    if (WHOLE_SLABS || !DIMS) slab = first;
+    else if (first) {
+      slab = CHANNELS_INNER ? first % a.slabs : first / a.taps;
+      first = CHANNELS_INNER ? first / a.slabs : first % a.taps;
+#pragma unroll
+      for (int i = 0; i < DIMS; first /= a.axes[i++].taps)
+        tap.index[i] = first % a.axes[i].taps, tap.by[i] = tap.index[i] * a.axes[i].dilation;
+    }
+  }
+
+  void advance(const ConvArguments& a) {
+    if (!CHANNELS_INNER) slab += WHOLE_SLABS || tap.advance(a);
+    else if (++slab == a.slabs) slab = 0, tap.advance(a);
+  }
+};

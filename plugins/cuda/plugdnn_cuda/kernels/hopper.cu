@@ -1,0 +1,347 @@
+// Forward convolution on Hopper, as an implicit GEMM fed by TMA and multiplied by wgmma.
+//
+// Block   Keeps one tile of COLUMNS output channels, and walks over tiles of ROWS pixels.
+//         In its last warpgroup one thread loads x, one loads packed weights, and two warps fill
+//         the channel table. TEAMS of TEAM_SIZE warpgroups take the pixel tiles in turn, so that
+//         one team's tail overlaps the next team's products.
+// x       Channels last, 16-byte aligned. Each stage is SLAB bytes of channels: for one tap or,
+//         with HALO (stride 1), for all. Rows then count positions of the padded image, a stage
+//         has extra rows, and a tap is just a later first row. Rows on padding are not stored.
+//         Nibbles stay packed in the stage, and are widened in registers on their way to wgmma.
+// w       A ring like x's or, if RESIDENT, loaded once. Constant weights load before the kernel
+//         ahead has ended.
+// Cluster MULTICAST blocks with adjacent pixel tiles each load a share of the weights for all.
+//         Or SPLIT blocks share one tile's loads, and the first adds their sums in a fixed order.
+// Stream  With STREAM_K, the blocks of a column share all its loads evenly: see stream_k.cuh.
+// Keeps   A stage is refilled only after every warp that reads it has released it. A team waits
+//         on a stage only after the team before has, since a barrier remembers just one phase.
+#include "hopper.cuh"
+#include "stream_k.cuh"
+#include "instructions.cuh"
+
+constexpr int ROWS = 64 * ROW_BLOCKS * TEAM_SIZE, TEAM_WARPS = 4 * TEAM_SIZE, MATH_WARPS = TEAMS * TEAM_WARPS;
+constexpr int CLUSTER = MULTICAST * SPLIT, STEP_TAPS = STEP_WIDTH * STEP_HEIGHT;
+constexpr int TAP_BYTES = COLUMNS * SLAB, W_STAGE_BYTES = STEP_TAPS * TAP_BYTES;
+constexpr int PARTIAL_BYTES = ROWS * COLUMNS * 4, X_SLAB = is_nibble(SRC) ? SLAB / 2 : SLAB;
+
+// Shared memory holds this, the x stages, the weight stages, and the partial sums of a split.
+struct Control {
+  char ones[WEIGHT_ZERO ? 256 : 16];  // multiplied as weights, they give each row's sum of x
+  ChannelTable table;
+  u64 x_full[X_STAGES], x_empty[X_STAGES], w_full[W_STAGES], w_empty[RESIDENT ? 1 : W_STAGES];
+  u64 turn[TEAMS], table_ready, partials_ready;
+};
+static_assert(sizeof(Control) <= CONTROL_BYTES, "the host reserves too little shared memory");
+
+struct Block {
+  const ConvArguments& a;
+  const TensorMap& map;
+  u32 x_ring, w_ring, partials;
+  Control& control;
+  int rank, column, first_tile, end_tile, tile_step;
+  u32 lane;
+  Loads share;  // of every tile or, with STREAM_K, of all the tiles as one range
+
+  u32 barrier(const u64* barriers, u32 index = 0) const { return shared_address(barriers) + 8 * index; }
+  int loads_of_tile() const { return HALO ? a.slabs : a.slabs * a.taps; }
+  int steps_of_load() const { return HALO ? u32(a.taps) / STEP_TAPS : 1; }
+  bool has(int tile) const { return STREAM_K ? tile > end_tile : tile < end_tile; }
+  Loads loads_in(int tile) const { return STREAM_K ? share.within(tile, loads_of_tile()) : share; }
+};
+
+inline void load_x(const Block& b) {
+  const ConvArguments& a = b.a;
+  // The map counts nibbles as bytes.
+  constexpr int PACKING = is_nibble(SRC) ? 2 : 1;
+  const int first_input = first_input_of(a, b.column) / PACKING;
+  Cursor x;
+  for (int tile = b.first_tile; b.has(tile); tile += b.tile_step) {
+    // A block that only keeps its cluster company loads a real tile, and stores nothing.
+    const Position p = position_of(a, min(tile, a.row_tiles - 1) * ROWS);
+    int corner[3];
+#pragma unroll
+    for (int i = 0; i < DIMS; ++i) corner[i] = input_of(a.axes[i], p.along[i], 0);
+    const Loads loads = b.loads_in(tile);
+    Walk<HALO> walk(a, loads.first);
+    if (tile == b.first_tile) wait_for_earlier_kernels(), let_next_kernel_start();
+    for (int load = loads.first; load < loads.end; ++load, walk.advance(a), x.advance(a.x_stages)) {
+      const u32 full = b.barrier(b.control.x_full, x.stage);
+      barrier_wait(b.barrier(b.control.x_empty, x.stage), x.parity ^ 1);
+      barrier_expect(full, a.x_load_bytes);
+      const int channel = first_input + walk.slab * (X_SLAB / size_of(SRC));
+      load_pixels<DIMS>(b.x_ring + x.stage * a.x_stage_bytes, &b.map, full, channel, corner, p.image, walk.tap.by);
+    }
+  }
+}
+
+inline void load_weights(const Block& b) {
+  const ConvArguments& a = b.a;
+  constexpr int SHARE = W_STAGE_BYTES / MULTICAST;
+  const int share = MULTICAST > 1 ? b.rank * SHARE : 0;
+  const char* const first = a.packed + i64(b.column) * a.slabs * a.taps * TAP_BYTES + share;
+  if (!a.constant) wait_for_earlier_kernels();
+  Cursor w;
+  for (int tile = b.first_tile; b.has(tile); tile += b.tile_step) {
+    const Loads loads = b.loads_in(tile);
+    for (int step = loads.first * b.steps_of_load(); step < loads.end * b.steps_of_load(); ++step, w.advance(a.w_stages)) {
+      const u32 full = b.barrier(b.control.w_full, w.stage);
+      if (!RESIDENT) barrier_wait(b.barrier(b.control.w_empty, w.stage), w.parity ^ 1);
+      barrier_expect(full, W_STAGE_BYTES);
+      load_bytes<MULTICAST>(b.w_ring + w.stage * W_STAGE_BYTES + share, first + i64(step) * W_STAGE_BYTES, SHARE, full);
+    }
+    if (RESIDENT) return;
+  }
+  // The block must outlive the last arrivals from the others.
+  if (MULTICAST > 1)
+    for (int i = 0; i < a.w_stages; ++i, w.advance(a.w_stages))
+      barrier_wait(b.barrier(b.control.w_empty, w.stage), w.parity ^ 1);
+}
+
+// The stages that the products in flight are reading, as their `empty` barriers, or 0.
+struct Held {
+  u32 x = 0, w = 0;
+
+  void release(int lane) const {
+    if (x && lane == 0) barrier_arrive(x);
+    if (!RESIDENT && MULTICAST == 1 && w && lane == 0) barrier_arrive(w);
+    if (MULTICAST > 1 && w && lane < MULTICAST) barrier_arrive_in(w, lane);
+  }
+};
+
+inline void pin(WarpTile& tile) {
+#pragma unroll
+  for (int block = 0; block < ROW_BLOCKS; ++block) {
+    pin(tile.sums[block]);
+    if (WEIGHT_ZERO) pin(tile.x_sums[block]);
+  }
+}
+
+// One step's products. In units of 16 bytes: where the warpgroup's first row and the weights start,
+// and how far it is from one tap's rows to the next's.
+struct Step {
+  static constexpr int SLICES = SLAB / 32, PRODUCTS = STEP_TAPS * SLICES;
+  // The next team needs about 200 cycles to start, which the products after this one cover.
+  static constexpr int LAST_CYCLES = (400 + ROW_BLOCKS * COLUMNS - 1) / (ROW_BLOCKS * COLUMNS);
+  static constexpr int HANDOVER = PRODUCTS > LAST_CYCLES ? PRODUCTS - LAST_CYCLES : 0;
+  u32 pixels, weights, across, down, ones, next_turn;
+  bool accumulate, hands_over;
+
+  u32 tap_offset(int i) const { return i / SLICES % STEP_WIDTH * across + i / SLICES / STEP_WIDTH * down; }
+  u64 weights_of(int i) const { return matrix<SLAB>(weights + i / SLICES * (TAP_BYTES / 16) + i % SLICES * 2); }
+  void hand_over(int i) const {
+    if (TEAMS > 1 && i == HANDOVER) barrier_arrive_if(next_turn, hands_over);
+  }
+
+  template <class Tile> void from_shared_memory(Tile& tile) const {
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < PRODUCTS; ++i) {
+      hand_over(i);
+#pragma unroll
+      for (int block = 0; block < ROW_BLOCKS; ++block) {
+        const u64 rows = matrix<SLAB>(pixels + tap_offset(i) + i % SLICES * 2 + block * (64 * SLAB / 16));
+        wgmma(tile.sums[block], rows, weights_of(i), accumulate || i);
+        if constexpr (WEIGHT_ZERO) wgmma_row_sums(tile.x_sums[block], rows, matrix<32>(ones), accumulate || i);
+      }
+    }
+    wgmma_commit();
+  }
+
+  // 32 bytes of a row make two slices, each with its even channels first, as the weights have them.
+  template <class Tile> void from_nibbles(Tile& tile) const {
+    constexpr u32 LOW = 0x0F0F0F0F, OFFSET = SRC == s4 ? 0x08080808 : 0;
+    const u32 own = 16 * pixels + (threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16) * X_SLAB + threadIdx.x % 32 / 16 * 16;
+#pragma unroll
+    for (int i = 0; i < PRODUCTS; i += 2) {
+      Bytes<16> packed[ROW_BLOCKS];
+#pragma unroll
+      for (int block = 0; block < ROW_BLOCKS; ++block)
+        packed[block] = load_matrices<false>(swizzled(own + 16 * (tap_offset(i) + i % SLICES), X_SLAB) + block * 64 * X_SLAB);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        int rows[ROW_BLOCKS][4];
+#pragma unroll
+        for (int block = 0; block < ROW_BLOCKS; ++block) {
+#pragma unroll
+          for (int j = 0; j < 4; ++j) rows[block][j] = (packed[block].word[2 * half + j % 2] >> j / 2 * 4 & LOW) ^ OFFSET;
+          pin(rows[block]);
+        }
+        wgmma_begin();
+        hand_over(i + half);
+#pragma unroll
+        for (int block = 0; block < ROW_BLOCKS; ++block) wgmma(tile.sums[block], rows[block], weights_of(i + half), accumulate || i + half);
+        wgmma_commit();
+        wgmma_wait<1>();  // The products before these have read their registers, which the next reuse.
+      }
+    }
+  }
+};
+
+// Adds `steps` steps' products to a tile's sums, or replaces them. Near the end, it gives the next team its turn.
+template <class Tile>
+inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps, u32 first_row, bool accumulate,
+                     bool weights_arrived, int lane, u32 next_turn) {
+  const ConvArguments& a = b.a;
+  const u32 x_start = b.x_ring + first_row * X_SLAB, x_first = is_nibble(SRC) ? x_start / 16 : matrix_start(x_start);
+  const u32 w_first = matrix_start(b.w_ring), ones = matrix_start(shared_address(b.control.ones));
+  const u32 across = a.axes[0].dilation * (X_SLAB / 16), down = a.axes[1].dilation * u32(a.grid[0].size) * (X_SLAB / 16);
+  Held held;
+  Tap tap;
+  bool x_arrived = false;
+  pin(tile);
+#pragma unroll 1
+  do {
+    const u32 shift = HALO ? (tap.by[2] * u32(a.grid[1].size) + tap.by[1]) * u32(a.grid[0].size) + tap.by[0] : 0;
+    const Step step = {x_first + x.stage * (u32(a.x_stage_bytes) / 16) + shift * (X_SLAB / 16),
+                       w_first + w.stage * (W_STAGE_BYTES / 16), across, down, ones, next_turn, accumulate, steps == 1 && lane == 0};
+    if (!weights_arrived) barrier_wait(b.barrier(b.control.w_full, w.stage), RESIDENT ? 0 : w.parity);
+    if (!x_arrived) barrier_wait(b.barrier(b.control.x_full, x.stage), x.parity);
+    if constexpr (is_nibble(SRC)) step.from_nibbles(tile);
+    else step.from_shared_memory(tile);
+    accumulate = true;
+    if (held.x | held.w) {
+      wgmma_wait<1>();
+      held.release(lane);
+    }
+    x_arrived = HALO && !tap.advance<(STEP_WIDTH > 1) + (STEP_HEIGHT > 1)>(a);
+    held.x = x_arrived ? 0 : b.barrier(b.control.x_empty, x.stage);
+    held.w = RESIDENT ? 0 : b.barrier(b.control.w_empty, w.stage);
+    if (!x_arrived) x.advance(a.x_stages);
+    w.advance(a.w_stages);
+  } while (--steps);
+  wgmma_wait<0>();
+  held.release(lane);
+  pin(tile);
+}
+
+// Gathers a split tile's sums in the first block. Gives whether this is that block.
+inline bool gather_partials(const Block& b, WarpTile& tile) {
+  const u32 mine = b.partials + 16 * threadIdx.x, ready = b.barrier(&b.control.partials_ready);
+  constexpr int PITCH = 16 * 32 * TEAM_WARPS, VECTORS_EACH = ROW_BLOCKS * WARP_SUMS / 4;
+  auto bits = [&](int i) -> u32& { return reinterpret_cast<u32&>(tile.sums[i / WARP_SUMS][i % WARP_SUMS]); };
+  if (b.rank) {
+    const u32 to = in_block(mine + (b.rank - 1) * PARTIAL_BYTES, 0), barrier = in_block(ready, 0);
+#pragma unroll
+    for (int v = 0; v < VECTORS_EACH; ++v)
+      send(to + v * PITCH, barrier, bits(4 * v), bits(4 * v + 1), bits(4 * v + 2), bits(4 * v + 3));
+    return false;
+  }
+  barrier_wait(ready, 0);
+#pragma unroll
+  for (int other = 0; other < SPLIT - 1; ++other)
+#pragma unroll
+    for (int v = 0; v < VECTORS_EACH; ++v) {
+      struct __align__(16) Four { Sum of[4]; };
+      const Four part = *static_cast<const Four*>(__cvta_shared_to_generic(mine + other * PARTIAL_BYTES + v * PITCH));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) tile.sums[4 * v / WARP_SUMS][4 * v % WARP_SUMS + i] += part.of[i];
+    }
+  return true;
+}
+
+inline void compute(const Block& b, int warp, int lane) {
+  const ConvArguments& a = b.a;
+  const int team = warp / TEAM_WARPS, first_row = warp % TEAM_WARPS / 4 * 64 * ROW_BLOCKS;
+  const int loads = b.share.end - b.share.first, steps = loads * b.steps_of_load();
+  const bool has_borders = INTEGER_SUMS && DIMS && a.tail.x_zero && a.classes > 1;
+  Cursor x, w, x_others, w_others;
+  if (TEAMS > 1) {
+    x = Cursor::after(team * loads, a.x_stages), x_others = Cursor::after((TEAMS - 1) * loads, a.x_stages);
+    if (!RESIDENT) w = Cursor::after(team * steps, a.w_stages), w_others = Cursor::after((TEAMS - 1) * steps, a.w_stages);
+  }
+  ThreadConstants constants(b.control.table, 0, lane);
+  if (!a.constant) wait_for_earlier_kernels();
+
+  const u32 next_turn = b.barrier(b.control.turn, (team + 1) % TEAMS);
+  u32 round = 0;
+  for (int index = b.first_tile + team * b.tile_step; b.has(index); index += TEAMS * b.tile_step, ++round) {
+    const Loads part = b.loads_in(index);
+    const bool finishes = STREAM_K ? part.end == b.loads_of_tile() : SPLIT == 1 || !b.rank;
+    // With no taps, as in some phases of a transposed convolution, nothing else would clear the sums.
+    const bool at_borders = has_borders && finishes, preset = at_borders || (TRANSPOSED && !a.taps);
+    WarpTile tile(u32(index) * ROWS + first_row + warp % 4 * 16, b.column * COLUMNS, lane);
+    if (at_borders) tile.start_at_borders(a);
+    else if (preset) tile.clear();
+    if (round == 0) wait_for_earlier_kernels();
+    if (finishes) tile.request_residuals(a);
+    if (!STREAM_K && SPLIT == 1 && b.has(index + TEAMS * b.tile_step)) tile.prefetch_residuals(a, TEAMS * b.tile_step * ROWS, lane);
+    if (round == 0) barrier_wait(b.barrier(&b.control.table_ready), 0), constants.hold();
+
+    if (!TRANSPOSED || a.taps) {
+      if (TEAMS > 1) barrier_wait(b.barrier(b.control.turn, team), (round ^ (team == 0)) & 1);
+      multiply(b, tile, x, w, (part.end - part.first) * b.steps_of_load(), first_row, preset, RESIDENT && round, lane, next_turn);
+      if (TEAMS > 1) x.skip(x_others, a.x_stages), w.skip(w_others, a.w_stages);
+    }
+    if constexpr (SPLIT > 1)
+      if (!gather_partials(b, tile)) return;
+    if constexpr (STREAM_K) {
+      const Exchange<TEAM_WARPS> exchange = {a, b.column, warp, lane};
+      if (!finishes) exchange.give(tile, b.lane);
+      else if (part.first) exchange.take(tile, b.lane, index * b.loads_of_tile(), a.row_tiles * b.loads_of_tile());
+    }
+    if (finishes) tile.write(a, constants);
+  }
+}
+
+// A warp initialises barriers one at a time, so all the warps share them out.
+inline void initialise(const Block& b, int warp) {
+  Control& c = b.control;
+  constexpr int WARPS = MATH_WARPS + 4;
+  if (elect_one()) {
+#pragma unroll 1
+    for (int i = warp; i < b.a.x_stages; i += WARPS)
+      barrier_init(b.barrier(c.x_full, i), 1), barrier_init(b.barrier(c.x_empty, i), TEAM_WARPS);
+#pragma unroll 1
+    for (int i = WARPS - 1 - warp; i < b.a.w_stages; i += WARPS) {
+      barrier_init(b.barrier(c.w_full, i), 1);
+      if (!RESIDENT) barrier_init(b.barrier(c.w_empty, i), TEAM_WARPS * MULTICAST);
+    }
+    if (TEAMS > 1 && warp < TEAMS) barrier_init(b.barrier(c.turn, warp), TEAM_WARPS);
+    if (warp == 4) barrier_init(b.barrier(&c.table_ready), 64);
+    if (warp == 5 && SPLIT > 1) {
+      barrier_init(b.barrier(&c.partials_ready), 1);
+      barrier_expect(b.barrier(&c.partials_ready), (SPLIT - 1) * PARTIAL_BYTES);
+    }
+    if (warp == 6) asm volatile("prefetch.tensormap [%0];" :: "l"(&b.map) : "memory");
+  }
+  if (WEIGHT_ZERO && threadIdx.x < 64) reinterpret_cast<u32*>(c.ones)[threadIdx.x] = 0x01010101;
+  publish_shared_memory<(CLUSTER > 1)>();
+}
+
+extern "C" __global__ __launch_bounds__(32 * MATH_WARPS + 128, BLOCKS_PER_SM) void convolve(
+    const __grid_constant__ ConvArguments given) {
+  Sizes<ConvArguments> a = specialised(given);
+  extern __shared__ __align__(1024) char shared[];
+  const u32 x_bytes = a.x_stages * a.x_stage_bytes, ring_bytes = x_bytes + a.w_stages * W_STAGE_BYTES;
+  const u32 rings = shared_address(shared) + CONTROL_BYTES;
+  Block b = {a, given.map, rings, rings + x_bytes, rings + ring_bytes, *reinterpret_cast<Control*>(shared)};
+  b.rank = blockIdx.x % CLUSTER;
+  b.column = column_of(a, blockIdx.x / CLUSTER, b.lane);
+  if constexpr (STREAM_K) {
+    b.share = Loads::share(a.row_tiles * b.loads_of_tile(), b.lane, a.lanes.size);
+    b.first_tile = (b.share.end - 1) / b.loads_of_tile(), b.end_tile = b.share.first / b.loads_of_tile() - 1, b.tile_step = -1;
+  } else {
+    const int mate = MULTICAST > 1 ? b.rank : 0;
+    b.share = Loads::share(b.loads_of_tile(), SPLIT > 1 ? b.rank : 0, SPLIT);
+    b.first_tile = b.lane * MULTICAST + mate, b.end_tile = a.row_tiles + mate, b.tile_step = u32(a.lanes.size) * MULTICAST;
+  }
+  // The shuffle tells the compiler that the warp's number is uniform.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  initialise(b, warp);
+
+  if (warp >= MATH_WARPS) {
+    if constexpr (LOADER_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(LOADER_REGISTERS));
+    if (warp == MATH_WARPS) {
+      if (elect_one()) load_x(b);
+    } else if (warp == MATH_WARPS + 1) {
+      if (elect_one()) load_weights(b);
+    } else {
+      if (!a.constant) wait_for_earlier_kernels();
+      b.control.table.fill(a, b.column * COLUMNS, threadIdx.x % 64, 64);
+      barrier_arrive(b.barrier(&b.control.table_ready));
+    }
+  } else {
+    if constexpr (LOADER_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+    compute(b, warp, lane);
+  }
+}

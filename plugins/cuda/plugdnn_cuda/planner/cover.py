@@ -1,0 +1,109 @@
+"""Keeping the few descriptors among which every sampled shape finds one near its best."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from plugdnn_cuda.device import H100, Hardware
+from plugdnn_cuda.jit import registry
+from plugdnn_cuda.jit.descriptor import KernelDesc
+from plugdnn_cuda.jit.model import predict
+from plugdnn_cuda.jit.notation import Tile
+from plugdnn_cuda.jit.operands import SMALLEST_PATCH
+from plugdnn_cuda.planner.shapes import sample
+from plugdnn_cuda.planner.space import space
+
+A100 = Hardware((8, 0), 108, 164 << 10)
+_LEAST_GAIN = 0.0012  # of the geometric mean, for which one more descriptor is kept
+_HOPELESS = 4.0
+
+
+def tiling_of(desc: KernelDesc) -> tuple[object, ...]:
+    """What a descriptor has in common with the entry that it was fitted from, in any direction."""
+    names = (
+        "fma",
+        "iter",
+        "tg",
+        "teams",
+        "blocks",
+        "cluster",
+        "access",
+        "unroll",
+        "resident",
+        "dw",
+    )
+    return desc.element_bytes, *(getattr(desc, name) for name in names)
+
+
+def cover(shapes: int, timed: Collection[tuple[object, ...]]) -> Iterator[str]:
+    """Write the registry from those of the tilings that were timed, by the model's predictions."""
+    kept: list[KernelDesc] = []
+    for prop, kinds, share in (
+        ("fwd", "s8 f16", 1),
+        ("fwd", "tf32 f32", 3),
+        ("bwd_d", "f16", 2),
+        ("bwd_d", "s8 tf32 f32", 8),
+        ("bwd_w", "f16 tf32 f32", 4),
+    ):
+        for kind in kinds.split():
+            entries = [e for e in space(prop, kind) if not timed or tiling_of(e) in timed]
+            chosen = _always(space(prop, kind))
+            for hardware, count in ((H100, shapes // share), (A100, shapes // 8)):
+                usable = [e for e in entries if hardware == H100 or e.fma != "wgmma"]
+                chosen += _greedy(usable, chosen, prop, kind, hardware, count, share)
+            kept += sorted(chosen, key=lambda desc: (desc.family, str(desc)))
+            yield f"{prop} {kind}: kept {len(chosen)} of {len(entries)}"
+    registry.REGISTRY_FILE.write_text("".join(f"{desc}\n" for desc in kept), encoding="utf-8")
+
+
+def _always(entries: list[KernelDesc]) -> list[KernelDesc]:
+    """Small kernels with which every problem that the algorithm accepts can run, on any GPU."""
+    found = [e for e in entries if e.dw][:1]
+    if entries[0].prop == "bwd_w":
+        return [
+            *found,
+            min((e for e in entries if e.fma != "wgmma" and not e.dw), key=lambda e: e.ring_bytes),
+        ]
+    found += [e for e in entries if e.family == "patch" and (e.pixels, e.outputs) == SMALLEST_PATCH]
+    for family, access in (("ampere", "none"), ("hopper", "tma")):
+        fitting = (
+            e
+            for e in entries
+            if (e.family, e.access, e.outputs, e.slab_bytes) == (family, access, 32, 64)
+        )
+        usable = [e for e in fitting if e.iter.oc == 32 and e.cluster == Tile() and not e.resident]
+        found += sorted(usable, key=lambda e: e.pixels)[:1]
+    return [replace(entry) for entry in found]
+
+
+def _greedy(
+    entries: list[KernelDesc],
+    given: list[KernelDesc],
+    prop: str,
+    kind: str,
+    hardware: Hardware,
+    shapes: int,
+    stinginess: int,
+) -> list[KernelDesc]:
+    rng, entries = random.Random(f"{prop} {kind}"), list(dict.fromkeys(entries + given))
+    losses = np.full((shapes, len(entries)), np.inf)
+    numbers = {entry: number for number, entry in enumerate(entries)}
+    for row in losses:
+        nibbles = (prop, kind, hardware) == ("fwd", "s8", H100) and rng.random() < 0.15
+        task = sample(prop, "u4" if nibbles else kind, rng).task(hardware)
+        pairs = list(registry.fitted(entries, task))
+        times = np.log(predict([desc for _, desc in pairs], task))
+        np.minimum.at(row, [numbers[entry] for entry, _ in pairs], times - times.min())
+    losses = np.minimum(losses, np.log(_HOPELESS))
+    now = losses[:, [numbers[entry] for entry in given]].min(1)
+    added: list[KernelDesc] = []
+    while True:
+        gains = (now[:, None] - losses).clip(0).mean(0)
+        if gains.max() < _LEAST_GAIN * (stinginess if hardware == H100 else 12):
+            return added
+        added.append(entries[gains.argmax()])
+        now = np.minimum(now, losses[:, gains.argmax()])

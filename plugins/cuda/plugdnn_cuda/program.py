@@ -1,0 +1,174 @@
+"""Convolutions that are one kernel over Images, after another that may pack their weights."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from plugdnn.backend import Context, Convolution, Fused, Kernel, Launch, Problem, Setup
+from plugdnn_cuda.arguments import record, type_of
+from plugdnn_cuda.compiler import Source, compile_all
+from plugdnn_cuda.device import Cuda, CudaAlgorithm, Hardware, gpu_of
+from plugdnn_cuda.images import image_of, size_objections
+from plugdnn_cuda.launcher import Grid, Launcher, Pointer, in_sequence
+from plugdnn_cuda.tail import ChannelScaling, post_op_name, tail_arguments, type_objections
+
+MOST_VARIANTS = 10
+MOST_PADDING = 1 << 20  # Positions are 32-bit.
+
+
+class Program(NamedTuple):
+    """A kernel, and its arguments but for addresses and scales. Making one needs no GPU."""
+
+    source: Source
+    struct: str
+    values: dict[str, Any]
+    grid: Grid
+
+    def record(self, **more: Any) -> Any:
+        return record(self.source.template, self.struct, self.values | more)
+
+    def launcher(self, gpu: Cuda, **operands: str) -> Launcher:
+        """Each keyword is a field that takes an address. A nested struct's goes in its `base`."""
+        arguments = self.record()
+        fields = {name: arguments[name] for name in operands}
+        pointers = [
+            Pointer(f["base"] if f.dtype.names else f, operands[n]) for n, f in fields.items()
+        ]
+        return Launcher(gpu, self.source, self.grid, arguments, pointers)
+
+
+class Packing(NamedTuple):
+    program: Program
+    nbytes: int
+
+
+def ceil_div(size: int, part: int) -> int:
+    return -(-size // part)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
+def tail_settings(problem: Fused) -> dict[str, object]:
+    return {
+        "SRC": type_of(problem.x),
+        "WEI": type_of(problem.w),
+        "DST": type_of(problem.out),
+        "BIAS": type_of(problem.bias),
+        "RESIDUAL": type_of(problem.z),
+        "POST_OPS": [f"op_{post_op_name(step)}" for step in problem.post_ops],
+        "OPERAND_TYPES": [],
+        "OUT_ZERO": problem.out.dtype.has_zero_point,
+        "WEIGHT_ZERO": problem.w.dtype.has_zero_point,
+    }
+
+
+def common_objections(problem: Problem, hardware: Hardware) -> Iterator[str]:
+    yield from type_objections(problem)
+    yield from size_objections(problem)
+    if hardware.capability < (8, 0):
+        yield "needs compute capability 8.0; got {}.{}".format(*hardware.capability)
+    window = getattr(problem, "window")  # noqa: B009
+    sizes = (*window.stride, *window.extents, *(n for pair in window.padding for n in pair))
+    if max(map(abs, sizes)) > MOST_PADDING:
+        yield f"needs strides, padding and the filter's span within 2^20; got {window}"
+    if isinstance(problem, Fused):
+        if problem.bias and problem.bias.rank > 1:
+            yield f"needs a bias with one value for each channel; got shape {problem.bias.shape}"
+        if any(step.operand for step in problem.post_ops):
+            yield "does not fuse Binary post-ops"
+        if "f64" in (type_of(problem.z), type_of(problem.bias)):
+            yield "does not take a float64 bias or residual"
+
+
+class ImageConvolution(CudaAlgorithm):
+    @abstractmethod
+    def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
+        """Its own objections, to a problem that meets the common ones."""
+
+    @abstractmethod
+    def tilings(self, problem: Convolution, hardware: Hardware) -> Iterable[str]:
+        """Its variants, best guess first."""
+
+    @abstractmethod
+    def packing(self, problem: Convolution) -> Packing | None:
+        """None if the kernel reads the weights in place."""
+
+    @abstractmethod
+    def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program: ...
+
+    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+        assert isinstance(problem, Convolution)
+        hardware = gpu_of(context).hardware
+        yield from list(common_objections(problem, hardware)) or self.limits(problem, hardware)
+
+    def variants(self, problem: Problem, context: Context) -> Iterable[str]:
+        return _tilings(self, problem, gpu_of(context).hardware)[:MOST_VARIANTS]
+
+    def variant_objections(self, problem: Problem, variant: str, context: Context) -> Iterator[str]:
+        if variant not in _tilings(self, problem, gpu_of(context).hardware):
+            yield from super().variant_objections(problem, variant, context)
+
+    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+        assert isinstance(problem, Convolution)
+        packing = None if problem.w.constant else self.packing(problem)
+        return packing.nbytes if packing else 0
+
+    def precompile(self, problem: Problem, variants: Sequence[str], context: Context) -> None:
+        assert isinstance(problem, Convolution)
+        hardware = gpu_of(context).hardware
+        sources = (self.program(problem, variant, hardware).source for variant in variants)
+        compile_all(sources, hardware.architecture)
+
+    def build(self, setup: Setup) -> Kernel:
+        return _ImageKernel(self, setup)
+
+
+@lru_cache(maxsize=256)
+def _tilings(algorithm: ImageConvolution, problem: Problem, hardware: Hardware) -> list[str]:
+    assert isinstance(problem, Convolution)
+    return list(algorithm.tilings(problem, hardware))
+
+
+class _ImageKernel(Kernel):
+    """Constant weights are packed once. Others are packed into the workspace on every run."""
+
+    def __init__(self, algorithm: ImageConvolution, setup: Setup) -> None:
+        problem = setup.problem
+        assert isinstance(problem, Convolution)
+        self._algorithm, self._variant, self._gpu = algorithm, setup.variant, gpu_of(setup.context)
+        self._scaling = ChannelScaling.of(problem.w.dtype, self._gpu, problem.out_channels)
+        self._weights = None
+        if problem.w.constant and (packing := algorithm.packing(problem)):
+            self._weights = self._gpu.allocate(packing.nbytes)
+            self._packer(packing)(setup.constants, self._weights.address, 0)
+            self.packed = {"w"}
+
+    def _packer(self, packing: Packing) -> Launcher:
+        return packing.program.launcher(self._gpu, w="w", packed="workspace")
+
+    def bind(self, problem: Problem) -> Launch:
+        assert isinstance(problem, Convolution)
+        program = self._algorithm.program(problem, self._variant, self._gpu.hardware)
+        names = {"x": problem.inputs[0][0], "out": "out"} | ({"z": "z"} if problem.z else {})
+        io: dict[str, Any] = {
+            f: image_of(problem.operands[n]).arguments() for f, n in names.items()
+        }
+        io["tail"] = tail_arguments(problem, self._scaling, problem.x.dtype)
+        io["out_channels"] = problem.out_channels
+        io["bias_stride"] = problem.bias.logical_strides[0] if problem.bias else 0
+        io["w"] = self._weights.address if self._weights else 0
+        arguments = program.record(io=io)
+        pointers = [Pointer(arguments["io"][field]["base"], name) for field, name in names.items()]
+        pointers += [Pointer(arguments["io"]["bias"], "bias")] if problem.bias else []
+        packing = None if self._weights else self._algorithm.packing(problem)
+        if not self._weights:
+            pointers.append(Pointer(arguments["io"]["w"], "workspace" if packing else "w"))
+        tables = self._scaling.tables
+        main = Launcher(self._gpu, program.source, program.grid, arguments, pointers, tables)
+        launch: Launch = in_sequence([self._packer(packing), main] if packing else [main])
+        return launch

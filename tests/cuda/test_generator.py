@@ -1,0 +1,141 @@
+"""The generator's kernels compile with NVRTC, and are what their descriptors say. No GPU needed."""
+
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from functools import cache
+
+import pytest
+
+import plugdnn as dnn
+from cuda_support.descriptors import FORWARD, GRADIENTS, descriptor
+from plugdnn_cuda import KernelDesc
+from plugdnn_cuda.__main__ import main
+from plugdnn_cuda.compiler import Source, cache_path, compile_cached, compile_source
+from plugdnn_cuda.jit import registry
+from plugdnn_cuda.jit.generator import pack_source, reduce_source, source_of
+
+INSTRUCTIONS = {
+    "wgmma": "wgmma.mma_async",
+    "mma": "mma.sync.aligned.m16n8",
+    "wmma": "wmma.mma.sync",
+    "dp4a": "dp4a.",
+    "ffma": "fma.rn.f32",
+}
+INT8 = "hw=sm_90a prop=fwd src=axb:s8 wei=any:s8 dst=axb:s8"
+TMA = f"{INT8} fma=wgmma iter=ic64oc32ow64 2d=tma"
+MMA = f"{INT8} fma=mma iter=ic32oc32ow16"
+# For each field, a descriptor and a change to it. `ext` says only what it may be fitted to.
+CHANGES = {
+    "hw": (MMA, "hw=sm_80"),
+    "prop": (TMA, "prop=bwd_d"),
+    "dw": (f"{MMA} iter=ic128oc128ow16", "dw=1"),
+    "dims": (MMA, "dims=1"),
+    "src": (MMA, "src=axb:u8"),
+    "wei": (MMA, "wei=any:u8"),
+    "dst": (MMA, "dst=any:s8"),
+    "bias": (MMA, "bias=f32"),
+    "z": (MMA, "z=s8"),
+    "fma": (MMA, "fma=dp4a"),
+    "regs": (MMA, "regs=64"),
+    "iter": (MMA, "iter=ic32oc32ow32"),
+    "tg": (MMA, "tg=oc2"),
+    "teams": (TMA, "teams=2"),
+    "blocks": (TMA, "blocks=2"),
+    "cluster": (TMA, "cluster=ic2"),
+    "loop_desc": (MMA, "loop_desc=ic,kw,kh,kd"),
+    "grid": (MMA, "grid=ow,oc"),
+    "stream_k": (TMA, "stream_k=1"),
+    "access": (TMA, "2d=halo"),
+    "prefetch": (MMA, "prefetch=x2"),
+    "unroll": (f"{TMA} 2d=halo", "unroll=kw3"),
+    "resident": (TMA, "resident=1"),
+    "spec": (MMA, "spec=kw3ic@32"),
+    "scales": (MMA, "scales=wei_zp"),
+    "post_ops": (MMA, "post_ops=hardswish"),
+}
+
+
+@cache
+def compiled(text):
+    """Later words replace earlier ones."""
+    words = dict(word.split("=") for word in text.split())
+    desc = KernelDesc.parse(" ".join(map("=".join, words.items())))
+    return compile_source(source_of(desc), desc.hw, "--ptxas-options=-v")
+
+
+def assert_sound(desc):
+    result = compiled(str(desc))
+    assert INSTRUCTIONS[desc.fma] in result.ptx
+    assert ("cp.async.bulk.tensor" in result.ptx) == (desc.access in ("tma", "halo"))
+    assert not re.search("warning|serialized", result.log), result.log
+
+
+@pytest.mark.parametrize(
+    "text",
+    [descriptor("fwd", *each[:2]) for each in FORWARD]
+    + [descriptor("bwd_w", *each[:2]) for each in GRADIENTS],
+)
+def test_each_feature_compiles_to_its_instructions(text):
+    assert_sound(KernelDesc.parse(text))
+
+
+@pytest.mark.parametrize("name", [each.name for each in fields(KernelDesc) if each.name != "ext"])
+def test_every_field_changes_the_code(name):
+    base, change = CHANGES[name]
+    assert compiled(base).ptx != compiled(f"{base} {change}").ptx
+
+
+@pytest.mark.parametrize("hw", ["sm_80", "sm_89", "sm_100", "sm_120"])
+def test_the_portable_kernels_compile_for_other_gpus(hw):
+    gradient = descriptor("bwd_w", "f16", "fma=mma iter=ic64oc64ow32 bias=f16")
+    for text in (MMA, f"{MMA} 2d=patch", gradient):
+        assert f".target {hw}" in compiled(f"{text} hw={hw}").ptx
+    for source in (pack_source(KernelDesc.parse(MMA)), reduce_source(KernelDesc.parse(gradient))):
+        assert compile_source(source, hw).cubin
+
+
+@pytest.mark.parametrize(
+    "desc",
+    [
+        pytest.param(desc, marks=[pytest.mark.slow] * (number % 16 > 0), id=str(number))
+        for number, desc in enumerate(registry.descriptors())
+    ],
+)
+def test_the_registry_compiles_as_it_stands(desc):
+    assert_sound(desc)
+
+
+def test_the_command_line(capsys):
+    command = [sys.executable, "-m", "plugdnn_cuda", "descriptors"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert list(map(KernelDesc.parse, lines)) == registry.descriptors()
+    for emit, wanted in (("cuda", "__global__"), ("ptx", ".entry convolve")):
+        main(["compile", MMA, "--emit", emit])
+        assert wanted in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="no key 'colour'"):
+        main(["compile", f"{MMA} colour=red"])
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    manual = capsys.readouterr().out
+    assert all(f"\n  {key} " in manual for key in KernelDesc.manual())
+
+
+def test_a_damaged_or_unusable_cache_costs_only_time(cache_dir, monkeypatch):
+    source = pack_source(KernelDesc.parse(MMA))
+    cubin, path = compile_cached(source, "sm_80"), cache_path(source, "sm_80")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-100])
+    assert compile_cached(source, "sm_80") == cubin and path.read_bytes() == whole
+    assert cache_path(source, "sm_89") != path
+    with monkeypatch.context() as patch:
+        patch.setattr("plugdnn_cuda.compiler.compile_source", None)
+        assert compile_cached(source, "sm_80") == cubin
+    monkeypatch.setenv("PLUGDNN_CACHE_DIR", str(path))  # a file, so nothing can be made in it
+    assert compile_cached(source, "sm_80") == cubin
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(dnn.DeviceError, match='identifier "WEI" is undefined'):
+        compile_source(Source.of("pack.cu", "pack", {}), "sm_80")

@@ -1,0 +1,106 @@
+"""The host's side of the generator: geometry, schedules, the registry and the planner."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from plugdnn import testing
+from plugdnn.backend import pose
+from plugdnn.planning.fitting import adapted
+from plugdnn_cuda import Task
+from plugdnn_cuda.arguments import divisor
+from plugdnn_cuda.device import H100, Hardware
+from plugdnn_cuda.jit import registry
+from plugdnn_cuda.jit.fitting import family_objections
+from plugdnn_cuda.jit.kernel import workspace_bytes
+from plugdnn_cuda.jit.model import predict
+from plugdnn_cuda.jit.operands import native_form
+from plugdnn_cuda.jit.schedule import room, schedule
+from plugdnn_cuda.planner import fit
+from plugdnn_cuda.planner.shapes import Shape
+
+SMALL_GPU = Hardware((8, 6), 28, 100 << 10)
+
+
+def test_fast_division():
+    rng = random.Random(0)
+    for size in (1, 2, 3, 7, 49, 65535, 65536, (1 << 31) - 1, *rng.sample(range(1, 1 << 31), 50)):
+        by = divisor(size)
+        for n in (0, size - 1, size, (1 << 31) - 1, *rng.sample(range(1 << 31), 20)):
+            assert ((n * by["magic"] >> 32) + n) >> by["shift"] == n // size
+
+
+@pytest.mark.parametrize(
+    ("stride", "dilation", "taps", "padding"),
+    list(itertools.product((1, 2, 3), (1, 2), (1, 3, 4), (0, 2))),
+)
+def test_a_transpose_s_phases_compute_it(stride, dilation, taps, padding):
+    x, w = np.arange(1.0, 8).reshape(1, 1, 7), 10.0 ** np.arange(taps).reshape(1, 1, taps)
+    window = {"stride": stride, "dilation": dilation, "padding": padding}
+    expected = dnn.conv_transpose(x, w, **window, algo="reference.*").ravel()
+    found = np.full_like(expected, np.nan)
+    for which in Task(pose("conv_transpose", x, w, **window)[0]).gemm.passes:
+        (a,) = which.axes
+        for o in range(a.outputs):
+            read = ((k, o * a.stride - a.before + k * a.dilation) for k in range(a.taps))
+            terms = (
+                x[0, 0, i] * w[0, 0, a.first_tap + k * a.tap_step] for k, i in read if 0 <= i < 7
+            )
+            found[a.first_out + o * a.out_step] = sum(terms)
+    np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("hardware", [H100, SMALL_GPU])
+@pytest.mark.parametrize("operator", ["conv", "conv_transpose", "conv_backward_weights"])
+def test_the_registry_serves_whatever_the_algorithm_accepts(operator, hardware):
+    rng, domain, served = random.Random(operator), testing.Domain(groups=[1, 1, 1, "depthwise"]), 0
+    while served < 60:
+        try:
+            problem, _ = domain.draw(operator, rng).posed()
+        except (dnn.ShapeError, dnn.DTypeError):
+            continue
+        gemm = Task(problem.form(), hardware).gemm
+        if any(family_objections(gemm)) or not (
+            problem := adapted(gemm.problem, native_form(gemm, hardware))
+        ):
+            continue
+        task = Task(problem, hardware, allow_tf32=rng.random() < 0.3)
+        found = registry.ranked(task)
+        if "wei_zp" in task.fields.get("scales", ()) and gemm.window.groups > 1:
+            continue  # Groups that share a tile cannot have that zero point.
+        assert any(not desc.stream_k for desc in found), problem
+        assert all(task.matches(desc) for desc in found[:2])
+        for which in task.gemm.passes:
+            assert schedule(found[0], task.gemm, which, hardware).shared_bytes <= room(hardware)
+        served += 1
+
+
+def test_choices_follow_the_shape():
+    def best(*sizes, hardware=H100):
+        return registry.ranked(Shape("fwd", "s8", *sizes).task(hardware))[0]
+
+    one, many = best(1, 7, 512, 512, 3, 1), best(128, 14, 512, 512, 3, 1)
+    assert one.pixels * one.outputs < many.pixels * many.outputs and many.fma == "wgmma"
+    assert best(32, 224, 3, 64, 7, 2).access == "patch"
+    assert best(128, 14, 512, 512, 3, 1, hardware=SMALL_GPU).fma == "mma"
+
+
+def test_predictions_grow_with_the_batch_beyond_what_was_measured():
+    tasks = [Shape("fwd", "f16", batch, 56, 128, 128, 3, 1).task() for batch in (512, 5120)]
+    small, large = (predict(registry.ranked(task)[:1], task)[0] for task in tasks)
+    assert 8 < large / small < 12
+
+
+def test_a_plan_needs_no_im2col_buffer():
+    task = Shape("fwd", "f16", 64, 56, 64, 64, 3, 1).task()
+    assert {workspace_bytes(d, task) for d in registry.ranked(task) if not d.stream_k} == {0}
+
+
+def test_the_planner_s_fit_recovers_a_known_correction():
+    features = np.exp(np.random.default_rng(0).uniform(-1, 1, (900, 4)))
+    wanted = 0.3 * np.abs(np.log(features[:, 0])) - 0.2 * np.log(features[:, 1])
+    network = fit.trained(features[:800], wanted[:800])
+    assert np.abs(network(features[800:]) - wanted[800:]).mean() < 0.01

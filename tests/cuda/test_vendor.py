@@ -1,0 +1,107 @@
+"""cuDNN and cuBLASLt, which are extras."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+import plugdnn as dnn
+from plugdnn import testing
+from plugdnn.backend import pose
+from plugdnn_cuda import vendor
+from plugdnn_cuda.vendor import library
+from plugdnn_cuda.vendor.cublaslt import CublasLt, Matrices
+
+needs_cudnn = pytest.mark.skipif(not find_spec("cudnn"), reason="needs the cudnn extra")
+needs_cublaslt = pytest.mark.skipif(not find_spec("nvmath"), reason="needs the cublaslt extra")
+
+LAYERS = {
+    "zero_points": (),
+    "in_channels": [16, 32, 64],
+    "out_channels": [16, 32],
+    "groups": [1, 1, 1, 2],
+    "dims": [1, 2, 2, 2, 3],
+    "kernels": [1, 3, 3],
+    "views": ["dense"],
+}
+FLOATS = ["float32", "float16", "bfloat16"]
+# Some of cuDNN's gradient engines spread a NaN further than the definition does.
+GRADIENTS = LAYERS | {"dtypes": FLOATS, "values": ["random"]}
+
+
+def test_a_missing_library_says_how_to_install_it(monkeypatch):
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    for algorithm in vendor.algorithms():
+        extra = "cublaslt" if algorithm.operator == "matmul" else "cudnn"
+        assert f'pip install "./plugins/cuda[{extra}]"' in algorithm.unavailable()
+
+
+def test_a_batch_stacks_only_where_its_rows_line_up():
+    assert Matrices(4, 5, 6, 40, 8, 1).stacked() == Matrices(1, 20, 6, 0, 8, 1)
+    assert Matrices(4, 5, 6, 48, 8, 1).stacked() is None
+
+
+@pytest.mark.parametrize(
+    ("tail", "passes"),
+    [
+        ({}, 1),
+        ({"bias": dnn.Spec((8,), "float16")}, 1),
+        ({"activation": "relu"}, 2),
+        ({"out_dtype": "bfloat16"}, 2),
+    ],
+)
+def test_what_cublaslt_fuses(tail, passes):
+    problem, _ = pose(
+        "matmul", dnn.Spec((3, 16, 32), "float16"), dnn.Spec((32, 8), "float16"), **tail
+    )
+    first, second = CublasLt().split(problem)
+    assert 1 + (second is not None) == passes
+    assert first.out.dtype.name == ("float32" if second else "float16")
+
+
+@pytest.mark.gpu
+@needs_cudnn
+@pytest.mark.parametrize(
+    ("algo", "domain"),
+    [
+        ("conv.cudnn", LAYERS | {"dtypes": FLOATS}),
+        ("conv.cudnn", LAYERS | {"dtypes": ["qint8"], "out_dtypes": ["qint8", "quint8"]}),
+        ("conv.cudnn_fused", LAYERS | {"dtypes": FLOATS, "out_dtypes": FLOATS}),
+        ("conv.cudnn_fused", LAYERS | {"dtypes": ["qint8"], "out_dtypes": ["qint8"]}),
+        ("conv_backward_data.cudnn", GRADIENTS),
+        ("conv_backward_weights.cudnn", GRADIENTS),
+    ],
+)
+def test_cudnn_matches_the_reference(algo, domain):
+    testing.check(f"cuda.{algo}", cases=4, **domain)
+
+
+@pytest.mark.gpu
+@needs_cublaslt
+@pytest.mark.parametrize("dtype", [*FLOATS, "qint8"])
+def test_cublaslt_matches_the_reference(dtype):
+    testing.check("cuda.matmul.cublaslt", cases=6, dtypes=[dtype], zero_points=("z", "out"))
+
+
+@pytest.mark.gpu
+@needs_cudnn
+@needs_cublaslt
+@pytest.mark.parametrize("order", ["ours(); theirs()", "theirs(); ours()"])
+def test_lives_beside_pytorchs_copies(order):
+    script = f"""
+def ours():
+    import cupy, plugdnn as dnn
+    x = cupy.ones((2, 16, 8, 8), "float32")
+    assert (dnn.conv(x, x, algo="cuda.conv.cudnn") == 1024).all()
+    assert (dnn.matmul(x, x, algo="cuda.matmul.cublaslt") == 8).all()
+
+def theirs():
+    import torch
+    x = torch.ones(2, 16, 8, 8, device="cuda")
+    assert (torch.conv2d(x, x) == 1024).all()
+    assert (torch.addmm(x[0, 0, 0], x[0, 0], x[0, 0]) == 9).all()
+
+{order}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,90 @@
+"""Descriptors that between them use every feature of the generator, with what each can take."""
+
+ANY_OUT = "ext=out_b1,out_b2,out_b4"
+KINDS = {
+    "s8": ["qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8", "qint8/qint4"],
+    "u4": ["qint4", "quint4", "quint4/qint8"],
+    "f16": ["float16", "bfloat16"],
+    "tf32": ["float32"],
+    "f32": ["float32"],
+}
+WIDE = {"in_channels": [32, 48, 64, 80, 144, 272], "out_channels": [16, 24, 40, 64, 67, 128, 272]}
+DENSE = {"groups": [1], **WIDE}
+GROUPED = {"groups": [2, 4, 8], "in_channels": [4, 8, 12, 16, 64], "out_channels": [4, 8, 64]}
+DEPTHWISE = {"groups": ["depthwise"], "multipliers": [1], "in_channels": [16, 48, 80, 144]}
+HALO = {**DENSE, "strides": [1], "dims": [1, 2, 2, 2, 3], "paddings": [0, 1, 1, "same"]}
+THREE = {**HALO, "kernels": [3], "dims": [2, 2, 3]}
+MANY_TILES = {"dims": [2], "sizes": [40, 57], "batches": [5, 9], "kernels": [1, 3]}
+NIBBLES = {
+    "groups": [1],
+    "in_channels": [32, 64, 96, 160],
+    "out_channels": [32, 64, 96],
+    "out_dtypes": ["qint4", "quint4", "qint4", "quint4", "qint8", "float16"],
+}
+RELU_AND_ZERO_POINTS = {
+    "activations": ["relu"],
+    "biases": ["int32"],
+    "out_dtypes": ["qint8", "quint8"],
+    "residuals": [None, "z"],
+}
+FEW = {"groups": [1], "in_channels": [1, 2, 3, 3, 4], "dims": [1, 2, 2, 2, 3]}
+
+FORWARD = [
+    ("s8", "fma=wgmma iter=ic128oc128ow128 teams=2 2d=tma resident=1", DENSE),
+    ("s8", "fma=wgmma iter=ic64oc64ow64 teams=3 2d=tma prefetch=x5", DENSE | MANY_TILES),
+    ("s8", "fma=wgmma iter=ic32oc32ow64 blocks=2 2d=tma cluster=ic4", DENSE),
+    ("s8", "fma=wgmma iter=ic64oc64ow128 teams=3 2d=halo unroll=kh3kw3 resident=1", THREE),
+    ("s8", "fma=wgmma iter=ic64oc128ow64 tg=ow2 2d=tma stream_k=1", DENSE),
+    ("s8", "fma=wgmma iter=ic32oc64ow64 tg=ow2 2d=halo stream_k=1", HALO | MANY_TILES),
+    ("s8", "fma=wgmma iter=ic64oc64ow64 teams=2 2d=tma", GROUPED),
+    ("s8", "fma=wgmma iter=ic128oc112ow64 tg=ow2 2d=tma", DENSE | RELU_AND_ZERO_POINTS),
+    (
+        "s8",
+        "fma=wgmma iter=ic32oc96ow128 teams=2 2d=tma",
+        DENSE | RELU_AND_ZERO_POINTS | MANY_TILES,
+    ),
+    ("u4", "fma=wgmma iter=ic64oc32ow64 2d=tma", RELU_AND_ZERO_POINTS | NIBBLES),
+    ("u4", "fma=wgmma iter=ic128oc128ow128 teams=2 2d=tma", NIBBLES),
+    ("u4", "fma=wgmma iter=ic64oc64ow64 tg=ow2 2d=halo unroll=kw3", THREE | NIBBLES),
+    ("f16", "fma=wgmma iter=ic64oc256ow64 teams=2 2d=tma cluster=ow2", DENSE | MANY_TILES),
+    ("f16", "fma=wgmma iter=ic32oc192ow64 tg=ow2 2d=halo grid=ow,oc", HALO),
+    ("f16", "fma=wgmma iter=ic16oc16ow64 2d=tma loop_desc=ic,kw,kh,kd stream_k=1", DENSE),
+    ("f16", "fma=wgmma iter=ic32oc32ow128 teams=2 2d=tma spec=:max", GROUPED),
+    ("f16", "fma=wgmma iter=ic32oc64ow64 2d=tma", GROUPED | {"values": ["nan"]}),
+    ("tf32", "fma=wgmma iter=ic32oc64ow64 tg=ow2 2d=tma spec=:default", DENSE),
+    ("s8", "fma=mma iter=ic64oc64ow32 tg=oc2ow2 prefetch=x3", DENSE),
+    ("s8", "fma=wmma iter=ic32oc32ow32 tg=oc2ow2 loop_desc=ic,kw,kh,kd", DENSE),
+    ("s8", "fma=dp4a iter=ic32oc16ow16 tg=ow2 prefetch=x2 spec=:max", DENSE),
+    ("s8", "fma=dp4a iter=ic64oc64ow16 tg=ow4 dw=1", DEPTHWISE),
+    ("f16", "fma=mma iter=ic64oc32ow64 tg=oc2 grid=ow,oc", GROUPED),
+    ("f16", "fma=mma iter=ic64oc64ow16 tg=ow4 dw=1", DEPTHWISE),
+    ("f16", "fma=wmma iter=ic32oc32ow16 tg=ow4", DENSE),
+    ("tf32", "fma=mma iter=ic16oc32ow32 tg=ow2", DENSE),
+    ("tf32", "fma=wmma iter=ic16oc32ow32 tg=ow2", DENSE),
+    ("f32", "fma=ffma iter=ic16oc64ow32 tg=oc2ow2", DENSE),
+    ("s8", "fma=mma iter=ic32oc64ow32 tg=ow4 2d=patch spec=:max", FEW),
+    ("f16", "fma=mma iter=ic16oc32ow16 tg=oc2ow4 2d=patch", FEW),
+    ("f32", "fma=ffma iter=ic8oc32ow32 tg=ow4 2d=patch", FEW | MANY_TILES),
+]
+ALIGNED = {"groups": [1], "in_channels": [8, 24, 64, 136], "out_channels": [8, 40, 64, 136]}
+GRADIENTS = [
+    ("f16", "fma=wgmma iter=ic128oc64ow64 tg=oc2", ALIGNED | MANY_TILES),
+    ("f16", "fma=wgmma iter=ic192oc64ow32 tg=ic2 spec=:max", GROUPED),
+    ("f16", "fma=wgmma iter=ic256oc64ow32 tg=oc2 2d=tma cluster=ow4", ALIGNED | MANY_TILES),
+    ("f16", "fma=wgmma iter=ic256oc64ow64 2d=tma cluster=ow2", ALIGNED),
+    ("f16", "fma=wgmma iter=ic64oc64ow16 tg=ic2 2d=tma", GROUPED),
+    ("f16", "fma=mma iter=ic32oc64ow32 tg=ic2oc2 prefetch=x3", ALIGNED),
+    ("f16", "fma=mma iter=ic64oc64ow32 tg=ic3 dw=1", DEPTHWISE),
+    ("tf32", "fma=mma iter=ic32oc32ow16 tg=ic2oc2", ALIGNED),
+    ("f32", "fma=ffma iter=ic32oc64ow16 tg=ic2", ALIGNED),
+    ("f32", "fma=ffma iter=ic32oc32ow32 tg=ic3 dw=1", DEPTHWISE),
+]
+
+
+def descriptor(prop, kind, tiling):
+    stored = {"tf32": "f32", "u4": "s8"}.get(kind, kind)
+    weights = stored if prop == "bwd_w" or kind == "u4" else kind
+    hw = "sm_90a" if "wgmma" in tiling else "sm_80"
+    extensions = ANY_OUT + ",bias" * (prop == "bwd_w")
+    types = f"src=axb:{kind} wei=any:{weights} dst=axb:{stored}"
+    return f"hw={hw} prop={prop} {types} {tiling} {extensions}"

@@ -1,0 +1,22 @@
+"""Posing problems for the kernel families, and compiling their programs without a GPU."""
+
+import plugdnn as dnn
+from plugdnn.backend import pose
+from plugdnn_cuda.compiler import compile_source
+
+BYTES = ["qint8", "qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8"]
+NIBBLES = ["quint4", "quint4", "qint4", "quint4/qint4", "qint4/quint4"]
+
+
+def convolution(x, w, dtype, layout, w_dtype=None, w_layout="OIHW", **parameters):
+    specs = dnn.Spec(x, dtype, layout), dnn.Spec(w, w_dtype or dtype, w_layout)
+    return pose("conv", *specs, **{"out_dtype": dtype, **parameters})[0]
+
+
+def ptx_of(program, architecture="sm_90a"):
+    """Also checks that the arguments fit their struct, and that no array is in local memory."""
+    program.record()
+    compiled = compile_source(program.source, architecture)
+    assert compiled.cubin
+    assert ".local" not in compiled.ptx
+    return compiled.ptx
