@@ -163,6 +163,19 @@ def test_a_call_that_the_plan_was_not_made_for(x, w):
         plan(x, out=out)
 
 
+def test_what_a_plan_has_built_in_cannot_change(rng, normal):
+    x, w = (quantised(rng, (2, 4), dnn.qint8(0.5)) for _ in range(2))
+    plan = dnn.inner_product.plan(x, dnn.Spec(w.shape, w.dtype))
+    with pytest.raises(dnn.DTypeError, match=r"has w in qint8\(0.5\); this call has qint8\(1"):
+        plan(x, w=dnn.Tensor(w.array, dtype=dnn.qint8(1)))
+    with pytest.raises(dnn.ShapeError, match="Only the batch size may change"):
+        plan(x, w=quantised(rng, (3, 4), w.dtype))
+    with pytest.raises(dnn.DTypeError, match="has out in float32; this call has float16"):
+        plan(x, w=w, out=np.zeros((2, 2), np.float16))
+    with pytest.raises(dnn.ShapeError, match="does not broadcast"):  # A full bias pins the batch.
+        dnn.inner_product.plan(x, w, normal(2, 2))(quantised(rng, (3, 4), x.dtype))
+
+
 def test_a_quantised_sum_in_place(rng):
     x, w = quantised(rng, (3, 8), dnn.qint8(0.02)), quantised(rng, (5, 8), dnn.qint8(0.003))
     z = quantised(rng, (3, 5), dnn.quint8(0.04, 120))
@@ -204,6 +217,10 @@ def test_a_batch_too_large_for_the_kernel_is_cut(install, x, w, normal):
     larger = normal(5, 4, 5, 5)
     assert_same(dnn.conv.plan(x, w)(larger), reference(larger, w))
     assert toy.launches == 3
+    with pytest.raises(dnn.NoAlgorithmError, match=r"cannot take the call.*Make a plan"):
+        dnn.conv.plan(dnn.relayout(x, "NCHW4n"), w, algo="generic.*")(
+            dnn.relayout(larger, "NCHW4n")
+        )
 
 
 def test_memory_levels_off_over_many_shapes(install, monkeypatch, normal):

@@ -3,10 +3,14 @@
 import json
 import os
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
 import plugdnn as dnn
+from plugdnn.backend import hookimpl
+from plugdnn.builtin.cpu import Cpu
+from plugdnn.planning.registry import registry
 from core.toys import Toy, python
 
 HEAD = "import plugdnn as dnn\nfrom plugdnn.backend import *\n"
@@ -71,6 +75,22 @@ def test_a_plugin_may_use_the_core_while_it_is_imported(first, tmp_path):
     source = 'PACKED = as_layout("NCHW4")\n' + OFFER.format("eager.conv.slowly")
     script = f"{first}; import plugdnn; print([a.name for a in plugdnn.algos()])"
     assert "eager.conv.slowly" in python(script, env=with_plugins(tmp_path, {"eager": source}))
+
+
+def test_a_plugin_brings_a_device(install, normal):
+    class Abacus(Cpu):
+        kind = "abacus"
+
+    devices = SimpleNamespace(plugdnn_devices=hookimpl(lambda: [Abacus]))
+    registry().load("abacus", "1", lambda: devices)
+    x, w = (dnn.Spec((1, 2, 3), "float32", device="abacus") for _ in range(2))
+    with pytest.raises(dnn.NoAlgorithmError, match="runs on cpu; the data is on abacus"):
+        dnn.conv.plan(x, w)
+    install(Toy(device="abacus"))
+    plan = dnn.conv.plan(x, w)
+    assert (plan.algo, plan.output.device) == ("toy.conv.plain", "abacus")
+    with pytest.raises(dnn.DeviceError, match="x is on cpu, but the plan is on abacus"):
+        plan(normal(1, 2, 3), w=normal(1, 2, 3))
 
 
 def test_a_library_that_fails_to_load_makes_an_algorithm_unavailable(install, normal):

@@ -28,13 +28,15 @@ def geometry(seed):
     pick, dims = random.Random(seed).randint, 1 + seed % 3
     kernel, stride, dilation = ([pick(1, most) for _ in range(dims)] for most in (4, 3, 2))
     padding = [(pick(-1, 3), pick(-1, 3)) for _ in range(dims)]
+    if seed % 5 == 0:  # More taps than outputs, which the reference sums in another order.
+        kernel = [k + 12 // dims for k in kernel]
     space = [(k - 1) * d + pick(3, 7) for k, d in zip(kernel, dilation, strict=True)]
     groups, ins, outs = pick(1, 3), pick(1, 3), pick(1, 3)
     x, w = randn(pick(1, 3), groups * ins, *space), randn(groups * outs, ins, *kernel)
     return x, w, {"stride": stride, "dilation": dilation, "groups": groups}, padding
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(60))
 def test_conv_and_its_gradients(seed):
     x, w, window, padding = geometry(seed)
     bias, flip = randn(len(w)), seed % 4 == 0
@@ -52,7 +54,7 @@ def test_conv_and_its_gradients(seed):
     same(dnn.conv_backward_weights(x, dy, w.shape, with_bias=True, **window), (dw, dbias))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_conv_transpose(seed):
     x, w, window, _ = geometry(seed)
     x, bias = randn(len(x), len(w), *x.shape[2:]), randn(w.shape[1] * window["groups"])

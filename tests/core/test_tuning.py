@@ -110,6 +110,21 @@ def test_a_candidate_that_fails_is_passed_over(fault, dtype, toy, caplog):
     assert "passing over toy.conv.plain:best" in caplog.text
 
 
+def test_a_large_batch_is_checked_at_both_ends_and_timed_on_rotating_buffers(install, monkeypatch):
+    class Tiring(Toy):
+        def build(self, setup):
+            kernel, is_sound = super().build(setup), setup.variant == "sound"
+            whole = kernel.bind(setup.problem if is_sound else setup.problem.batch_slice(0, 3)[0])
+            kernel.bind = lambda problem: lambda at, *rest: (outs.add(at["out"]), whole(at, *rest))
+            return kernel
+
+    outs = set()
+    install(Tiring(delays={"skips the last": 0, "sound": SLOW}))
+    x, w = np.ones((4, 32, 16, 16), np.float32), np.ones((32, 32, 3, 3), np.float32)
+    monkeypatch.setattr(cpu.Cpu, "cache_bytes", x.nbytes)
+    assert chosen(x, w, strategy="profile") == "sound" and len(outs) == 2
+
+
 def test_when_every_candidate_fails(toy):
     toy.faults = dict.fromkeys(toy.delays, "wrong")
     assert chosen(strategy="profile") == "reference.conv.numpy"

@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from plugdnn.errors import ShapeError
+from plugdnn.operators import sliding
 from plugdnn.operators.base import Operator, Problem, batched, by, flag, named
 from plugdnn.operators.fused import (
     Fused,
@@ -184,35 +185,6 @@ def _check_dy(dy: Operand, expected: Sizes) -> None:
         )
 
 
-def _in_groups(values: Values, groups: int) -> Values:
-    """(N, C, space...) as (G, N, space..., C / G)."""
-    batch, channels, *space = values.shape
-    split = values.reshape(batch, groups, channels // groups, *space)
-    return np.ascontiguousarray(np.moveaxis(split, (1, 2), (0, -1)))
-
-
-def _rows(values: Values) -> Values:
-    return values.reshape(len(values), -1, values.shape[-1])
-
-
-def _slide(problem: Convolution, x: Values, w: Values) -> Values:
-    """One matrix product for each tap, gathered or, when transposed, scattered."""
-    window, (batch, channels, *space) = problem.window, problem.out.shape
-    source = _in_groups(x, window.groups)
-    filters = w.reshape(window.groups, -1, *w.shape[1:])  # (G, O, I, taps...)
-    sums = np.zeros((window.groups, batch, *space, channels // window.groups))
-    sizes = x.shape[2:], tuple(space)
-    for tap, inputs, outputs in window.taps(*(sizes[::-1] if problem.is_transposed else sizes)):
-        matrix = filters[(..., *tap)]
-        if not problem.is_transposed:
-            matrix = matrix.swapaxes(1, 2)
-        read, written = (outputs, inputs) if problem.is_transposed else (inputs, outputs)
-        target = sums[(slice(None), slice(None), *written)]
-        patch = _rows(source[(slice(None), slice(None), *read)])
-        target += (patch @ np.ascontiguousarray(matrix)).reshape(target.shape)
-    return np.moveaxis(sums, (0, -1), (1, 2)).reshape(problem.out.shape)
-
-
 class Conv(FusedOperator):
     """Convolve x (N, C, space...) with w (OC, C / groups, space...), and apply the tail."""
 
@@ -239,7 +211,7 @@ class Conv(FusedOperator):
         return Convolution(operator=self.name, window=window, **tail)
 
     def sums(self, problem: Convolution, x: Values, w: Values) -> Values:
-        return _slide(problem, x, w)
+        return sliding.forward(x, w, problem.window, problem.out.shape)
 
 
 class ConvTranspose(FusedOperator):
@@ -296,7 +268,7 @@ class ConvTranspose(FusedOperator):
         return 1
 
     def sums(self, problem: Convolution, x: Values, w: Values) -> Values:
-        return _slide(problem, x, w)
+        return sliding.transposed(x, w, problem.window, problem.out.shape)
 
 
 class ConvBackwardData(FusedOperator):
@@ -333,7 +305,7 @@ class ConvBackwardData(FusedOperator):
         check_gradient_dtypes(problem)
 
     def sums(self, problem: Convolution, x: Values, w: Values) -> Values:
-        return _slide(problem, x, w)
+        return sliding.transposed(x, w, problem.window, problem.out.shape)
 
 
 def gradient_like(template: Any, first: Operand, name: str) -> Operand:
@@ -369,13 +341,7 @@ class BackwardWeights(Operator):
     def sums(self, problem: WeightGradient, x: Values, dy: Values) -> Values:
         if (window := problem.window) is None:
             return np.tensordot(dy, x, (0, 0))
-        source, gradient = _in_groups(x, window.groups), _in_groups(dy, window.groups)
-        sums = np.zeros((window.groups, gradient.shape[-1], *problem.out.shape[1:]))
-        for tap, inputs, outputs in window.taps(x.shape[2:], dy.shape[2:]):
-            patch = _rows(source[(slice(None), slice(None), *inputs)])
-            met = _rows(gradient[(slice(None), slice(None), *outputs)])
-            sums[(..., *tap)] = met.swapaxes(1, 2) @ patch
-        return sums.reshape(problem.out.shape)
+        return sliding.weight_gradient(x, dy, window, problem.out.shape)
 
 
 class ConvBackwardWeights(BackwardWeights):

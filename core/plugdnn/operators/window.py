@@ -68,6 +68,13 @@ class Window:
             index, read_all, written = zip(*combination, strict=True)
             yield index, read_all, written
 
+    def positions(self, inputs: Sizes, outputs: Sizes) -> Iterator[tuple[Any, Any, Any]]:
+        """For each output that meets the input: its index, and the inputs and weights met."""
+        swapped = Window(outputs, self.dilation, self.padding, self.stride)
+        for index, read, taps in swapped.taps(inputs, self.kernel):
+            mirrored = (slice(-1 - tap.start, -1 - tap.stop, -1) for tap in taps)
+            yield index, read, tuple(mirrored) if self.flip else taps
+
     def __str__(self) -> str:
         return (
             f"(stride {by(self.stride)}, padding {self.padding}, dilation {by(self.dilation)}, "

@@ -93,7 +93,7 @@ def explain(selector: Selector, query: Query) -> Explanation:
         ]
         lines.append(f"  {place}. {candidate.algo}  ({', '.join(notes)})")
         lines += [f"       {candidate.remark}"] * bool(candidate.remark)
-        lines += [f"       with {step}" for step in candidate.steps[1:]]
+        lines += [f"       with {step}" for step in dict.fromkeys(candidate.steps[1:])]
     lines += ["  nothing"] * (not ranking) + ["Does not apply:"] * bool(objections)
     lines += [f"  {name}: {'; '.join(reasons)}" for name, reasons in objections.items()]
     explanation = Explanation("\n".join(lines))
