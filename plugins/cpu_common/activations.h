@@ -7,10 +7,15 @@
 #define POLYNOMIAL(x, ...) \
     horner(x, (const float[]){__VA_ARGS__}, sizeof((const float[]){__VA_ARGS__}) / sizeof(float))
 
+// a * b + c, in one rounding if the includer has that. Only transcendental functions use it.
+#ifndef multiply_add
+#define multiply_add(a, b, c) ((a) * (b) + (c))
+#endif
+
 INLINE vfloat horner(vfloat x, const float *highest_first, int count) {
     vfloat sum = splat(highest_first[0]);
 #pragma GCC unroll 16
-    for (int i = 1; i < count; i++) sum = sum * x + highest_first[i];
+    for (int i = 1; i < count; i++) sum = multiply_add(sum, x, splat(highest_first[i]));
     return sum;
 }
 
@@ -23,8 +28,10 @@ INLINE vfloat power_of_two(vint exponent) { return (vfloat)(((vuint)exponent + 1
 // Splits x into n ln 2 + r, and returns e^r - 1.
 INLINE vfloat reduced_expm1(vfloat x, vint *n) {
     *n = nearest_int(x * 1.44269504f);
-    vfloat r = (x - to_float(*n) * 0.693359375f) + to_float(*n) * 2.12194440e-4f;
-    return r + r * r * POLYNOMIAL(r, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f);
+    vfloat r = multiply_add(to_float(*n), splat(-0.693359375f), x);
+    r = multiply_add(to_float(*n), splat(2.12194440e-4f), r);
+    vfloat rest = POLYNOMIAL(r, 1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 0.5f);
+    return multiply_add(r * r, rest, r);
 }
 
 INLINE vfloat exponential(vfloat x) {

@@ -85,30 +85,78 @@ INLINE vfloat centred(vint stored, const struct view *view) {
     return is_float(view->element) ? (vfloat)stored : to_float(stored - view->zero_point);
 }
 
-// Finishes a patch of at most TAIL_TILE values, which `t` holds in rows of `width` vectors.
-OUTLINE void finish_tile(const struct tail *tail, const uintptr_t *at, vfloat *t, int width,
-                         struct patch p) {
+// Each of the usual activations has a loop of its own, with no choice left inside it.
+OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int count) {
+    const float alpha = op->alpha, beta = op->beta, inverse = 1 / sy;
+#define APPLY(kind) \
+    for (int i = 0; i < count; i++) t[i] = eltwise(kind, t[i] * sy, alpha, beta) * inverse
+#define CASE(kind) case kind: APPLY(kind); break;
+    switch (op->kind) {
+        CASE(OP_LEAKY_RELU) CASE(OP_HARDSWISH) CASE(OP_SIGMOID) CASE(OP_SILU) CASE(OP_GELU)
+        CASE(OP_GELU_TANH) CASE(OP_TANH)
+    default: APPLY(op->kind);
+    }
+#undef CASE
+#undef APPLY
+}
+
+INLINE int varies_by_position(const struct tail *tail, const struct view *view) {
+    for (int axis = 0; axis < tail->rank; axis++)
+        if (view->strides[axis]) return 1;
+    return 0;
+}
+
+// Quantises whole pairs of vectors straight into contiguous rows.
+INLINE void store_levels(struct block b, const vfloat *t, int zero_point) {
+    const vfloat lowest = splat(lowest_of(b.element) - zero_point);
+    const vfloat highest = splat(highest_of(b.element) - zero_point);
+    for (; b.rows; b.rows--, b.data += b.row_stride)
+        for (ptrdiff_t c = 0; c < b.columns; c += 2 * LANES, t += 2)
+            store_quantised(b.data + c, clamp(t[0], lowest, highest), clamp(t[1], lowest, highest),
+                            zero_point, b.element == I8);
+}
+
+// Finishes a patch of at most TAIL_TILE values in `t`, which has rows of `width` vectors. The sums
+// are in `t` already, or else in rows of `sums_pitch` values that are whole vectors.
+OUTLINE void finish_tile(const struct tail *tail, const uintptr_t *at, const int32_t *sums,
+                         ptrdiff_t sums_pitch, vfloat *t, int width, struct patch p) {
     vint other[TAIL_TILE / LANES], *whole = (vint *)t;
     const int count = p.rows * width, pitch = width * LANES;
     const struct view *bias = &tail->bias, *z = &tail->z, *out = &tail->out;
     const float sy = out->scale, inverse = 1 / sy;
 #define EACH for (int i = 0; i < count; i++)
+#define EACH_IN_COLUMN for (int i = v; i < count; i += width, from += sums_pitch)
 #define LOAD_OTHER(view) load_block(other, pitch, block_of(tail, view, at, p))
 
     if (p.channels != pitch) EACH other[i] = (vint){0};
-    if (present(bias)) LOAD_OTHER(bias);
-    if (present(bias) && !is_float(bias->element)) EACH whole[i] = wrapping_add(whole[i], other[i]);
-    if (out->element == I32) {
-        if (tail->post_op_count) EACH whole[i] &= whole[i] > 0;
-        return store_block(block_of(tail, out, at, p), t, pitch);
+    const int integer_bias = present(bias) && !is_float(bias->element);
+    const int float_bias = present(bias) && !integer_bias;
+    const int full_bias = present(bias) && varies_by_position(tail, bias);
+    if (present(bias)) {
+        struct block b = block_of(tail, bias, at, p);
+        b.rows = full_bias ? b.rows : 1;
+        load_block(other, pitch, b);
     }
-    if (tail->integer) EACH t[i] = to_float(whole[i]);
     for (int v = 0; v < width; v++) {
-        vfloat scale = load_float(tail->scales + p.channel + v * LANES);
-        for (int i = v; i < count; i += width) t[i] *= scale;
+        const int32_t *from = sums + v * LANES;
+        const vfloat scale = load_float(tail->scales + p.channel + v * LANES);
+        // Adding -0 changes no float.
+        const vfloat real = float_bias && !full_bias ? (vfloat)other[v] / sy : splat(-0.0f);
+        const vint added = integer_bias && !full_bias ? other[v] : splat_int(0);
+        if (!tail->integer) {
+            EACH_IN_COLUMN t[i] = load_float(from) * scale + real;
+        } else if (out->element != I32 && !(integer_bias && full_bias)) {
+            EACH_IN_COLUMN t[i] = to_float(wrapping_add(load_int(from), added)) * scale + real;
+        } else {
+            EACH_IN_COLUMN {
+                const vint sum = wrapping_add(load_int(from), full_bias ? other[i] : added);
+                if (out->element != I32) t[i] = to_float(sum) * scale;
+                else whole[i] = tail->post_op_count ? sum & (sum > 0) : sum;
+            }
+        }
     }
-    if (present(bias) && is_float(bias->element))
-        EACH t[i] += sy == 1 ? (vfloat)other[i] : (vfloat)other[i] / sy;
+    if (out->element == I32) return store_block(block_of(tail, out, at, p), t, pitch);
+    if (float_bias && full_bias) EACH t[i] += (vfloat)other[i] / sy;
     if (present(z)) {
         const float ratio = z->scale / sy;
         LOAD_OTHER(z);
@@ -121,18 +169,21 @@ OUTLINE void finish_tile(const struct tail *tail, const uintptr_t *at, vfloat *t
         if (kind == OP_CLIP) {
             EACH t[i] = between(t[i], alpha / sy, beta / sy);
         } else if (kind < OP_ADD) {
-            EACH t[i] = eltwise(kind, t[i] * sy, alpha, beta) * inverse;
+            apply_eltwise(op, sy, t, count);
         } else {
             LOAD_OTHER(&op->operand);
             EACH t[i] = binary(kind, t[i] * sy, centred(other[i], &op->operand) * scale) * inverse;
         }
     }
-    if (!is_float(out->element)) {
-        const int element = out->element;
+    const struct block to = block_of(tail, out, at, p);
+    if (!is_float(to.element)) {
+        if (to.column_stride == 1 && to.columns % (2 * LANES) == 0)
+            return store_levels(to, t, out->zero_point);
         const vint zero_point = splat_int(out->zero_point);
-        EACH whole[i] = quantise(t[i], zero_point, element);
+        EACH whole[i] = quantise(t[i], zero_point, to.element);
     }
-    store_block(block_of(tail, out, at, p), t, pitch);
+    store_block(to, t, pitch);
+#undef EACH_IN_COLUMN
 #undef EACH
 #undef LOAD_OTHER
 }
@@ -150,12 +201,16 @@ OUTLINE void finish_general(const struct tail *tail, const uintptr_t *at, const 
             p.position = all.position + r * all.step;
             p.rows = MIN(all.rows - r, TAIL_TILE / LANES / width);
             if (tail->rank > 1) p.rows = MIN(p.rows, ceil_div(line - p.position % line, p.step));
+            if (!source && p.channels % LANES == 0) {
+                finish_tile(tail, at, sums + r * pitch + c, pitch, t, width, p);
+                continue;
+            }
             if (p.channels % LANES) memset(t, 0, p.rows * width * sizeof(vfloat));
             load_block(t, width * LANES,
                        source ? block_of(tail, source, at, p)
                               : (struct block){(char *)(sums + r * pitch + c), I32, p.rows,
                                                p.channels, 4 * pitch, 4});
-            finish_tile(tail, at, t, width, p);
+            finish_tile(tail, at, (int32_t *)t, width * LANES, t, width, p);
         }
     }
 }

@@ -29,9 +29,10 @@ _WINOGRAD = {"dims": [2], "kernels": [3], "strides": [1], "dilations": [1], "gro
 _DEPTHWISE = {"groups": ["depthwise"], "multipliers": [1]}
 _SLIDING = _DEPTHWISE | {
     "kernels": [3], "strides": [1, 2], "dilations": [1], "paddings": [0, 1, 1, 1, "same"],
-    "in_channels": [16, 32, 32, 64, 96, 24, 40], "residuals": [None, None, None, "z"],
+    "in_channels": [16, 32, 32, 64, 96, 24, 40, 72, 133], "residuals": [None, None, None, "z"],
     "sizes": [1, 2, 3, 4, 7, 14, 23],
 }  # fmt: skip
+_GROUPED = {"groups": [2, 5, 9, 32], "in_channels": [4], "out_channels": [4], "dims": [1, 2, 2, 3]}
 _LARGE_FILTER = {"kernels": [5, 7, 19], "dims": [2], "paddings": ["same"], "dilations": [1]}
 _STEM = {"in_channels": [1, 2, 3, 3, 4], "groups": [1, 1, 1, 2]}
 _LONG = {"dims": [1], "sizes": [300, 700], "batches": [1], "in_channels": [3, 16, 32]}
@@ -60,10 +61,14 @@ DOMAINS = {
     "conv.depthwise float": (14, _FLOAT | _SLIDING),
     "conv.depthwise int8": (20, _INT8 | _SLIDING),
     "conv.depthwise large filter": (4, _DEPTHWISE | _LARGE_FILTER),
+    "conv.depthwise groups of 4": (6, _GROUPED),
+    "conv.depthwise groups of 2": (3, _INT8 | _GROUPED | {"in_channels": [2], "out_channels": [2]}),
+    "conv.depthwise groups of 8": (3, _GROUPED | {"in_channels": [4, 8], "out_channels": [4, 8]}),
     "conv.depthwise long": (3, _DEPTHWISE | _LONG),
     "conv_transpose.igemm": (8, {"dims": [1, 2, 2, 3], "sizes": range(1, 7)}),
     "conv_transpose.winograd": (3, _WINOGRAD),
     "conv_transpose.depthwise": (6, _DEPTHWISE),
+    "conv_transpose.depthwise groups of 4": (3, _GROUPED | {"sizes": [2, 5]}),
     "conv_transpose.depthwise int8": (4, _INT8 | _SLIDING),
     "conv_backward_data.igemm": (8, {}),
     "conv_backward_data.igemm float": (5, _FLOAT | _WHOLE),

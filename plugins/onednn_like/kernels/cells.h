@@ -46,6 +46,11 @@ INLINE void count_up(void *table, ptrdiff_t first, ptrdiff_t step, ptrdiff_t cou
     for (; count > 0; count--, first += step) *to++ = first;
 }
 
+// Where a panel of depthwise channels starts: the last overlaps the one before, to be whole.
+INLINE ptrdiff_t panel_start(ptrdiff_t channel, ptrdiff_t channels) {
+    return MAX(0, MIN(channel, channels - PANEL));
+}
+
 // What is subtracted from x's values. As BYTES they only become unsigned.
 INLINE int x_shift(const struct factors *f) {
     return f->cell != BYTES ? f->x_zero_point : f->x_element == I8 ? -128 : 0;

@@ -3,9 +3,12 @@
 // Tile    PIXELS outputs of one line by PANEL channels. Taps that meet padding are skipped.
 // Input   Channels-last float32 is read where it lies. Anything else is staged as float32 into a
 //         ring of lines, so that each value is converted once.
+// Groups  of 2, 4 or 8 channels are depthwise too. Each member of a group has lines of its own in
+//         the ring, where its value fills all the group's lanes, and taps of its own.
 // Exact   Integers less their zero points are floats too: a product is below 2^16, so sums of
 //         EXACT_TERMS are exact. Longer sums move to int32 as they go.
-// Packed  [phase][panel][tap][PANEL], as float32. Any weights for sliding.h follow.
+// Needs   A block of channels is at least a panel, unless it is the only one.
+// Packed  [phase][panel][line of taps][member][tap][PANEL], as float32. Any weights for sliding.h follow.
 #pragma once
 
 #include "gemm.h"
@@ -14,11 +17,24 @@
 enum { PIXELS = 4, WAITING = 12, EXACT_TERMS = 256, MOST_ADJACENT = 56 };
 
 INLINE ptrdiff_t tap_count(const struct convolution *conv) {
-    return conv->axes[0].taps * conv->axes[1].taps * conv->axes[2].taps;
+    return conv->axes[0].taps * conv->axes[1].taps * conv->axes[2].taps * conv->in_channels;
 }
 
 INLINE ptrdiff_t phase_bytes(const struct depthwise_job *job, const struct convolution *conv) {
     return ceil_div(job->channels, PANEL) * tap_count(conv) * PANEL_BYTES;
+}
+
+INLINE void pack_line(const struct depthwise_job *job, const struct convolution *conv, char *to,
+                      char *w, ptrdiff_t line, ptrdiff_t width) {
+    const ptrdiff_t member = take_digit(&line, conv->in_channels);
+    const struct tap tap = {{line / conv->axes[1].taps, line % conv->axes[1].taps}};
+    w += tap_offset(conv, tap) + member * conv->w_in_stride;
+    struct block b = {w, job->factors.w_element, conv->axes[2].taps, width, conv->axes[2].w_stride,
+                      job->w_channel_stride};
+    // A transposed convolution's output channels are evenly spaced only within a group.
+    if (conv->in_channels > 1) b.columns = conv->in_channels, b.column_stride = conv->w_out_stride;
+    for (ptrdiff_t c = 0; c < width; c += b.columns, b.data += b.columns * job->w_channel_stride)
+        load_block(to + 4 * c, PANEL, b);
 }
 
 static void pack_depthwise(const void *depthwise, const uintptr_t *at, char *packed) {
@@ -27,24 +43,21 @@ static void pack_depthwise(const void *depthwise, const uintptr_t *at, char *pac
     const float *const floats = (const float *)packed;
     for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count;
          conv++)
-        for (ptrdiff_t channel = 0; channel < job->channels; channel += PANEL) {
+        for (ptrdiff_t next = 0; next < job->channels; next += PANEL) {
+            const ptrdiff_t channel = panel_start(next, job->channels);
             const struct axis *across = &conv->axes[2];
             const ptrdiff_t width = MIN(PANEL, job->channels - channel), taps = tap_count(conv);
             char *const w = (char *)at[f->w_slot] + channel * job->w_channel_stride;
             if (width < PANEL) memset(packed, 0, taps * PANEL_BYTES);
-            for (ptrdiff_t line = 0; line * across->taps < taps; line++) {
-                const struct tap tap = {{line / conv->axes[1].taps, line % conv->axes[1].taps}};
-                load_block(packed + line * across->taps * PANEL_BYTES, PANEL,
-                           (struct block){w + tap_offset(conv, tap), f->w_element, across->taps,
-                                          width, across->w_stride, job->w_channel_stride});
-            }
+            for (ptrdiff_t line = 0; line * across->taps < taps; line++)
+                pack_line(job, conv, packed + line * across->taps * PANEL_BYTES, w, line, width);
             for (ptrdiff_t v = 0; job->tail.integer && v < 2 * taps; v++) {
                 const vint zero_points = load_int(f->w_zero_points + channel + v % 2 * LANES);
                 ((vfloat *)packed)[v] = to_float(((vint *)packed)[v] - zero_points);
             }
             packed += taps * PANEL_BYTES;
         }
-    for (ptrdiff_t panel = 0; job->sliding_rows && panel < job->channels / PANEL; panel++)
+    for (ptrdiff_t panel = 0; job->sliding_rows && panel * PANEL < job->channels; panel++)
         pack_sliding((vint(*)[2])packed + panel * SLIDING_CELLS, floats + panel * 9 * PANEL);
 }
 
@@ -152,7 +165,8 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
         char *out = simple_address(&tail->out, run->at, p.position + first * p.step, p.channel);
         const char *w = l->weights;
 
-        for (ptrdiff_t channel = 0; channel < p.channels; channel += PANEL, w += l->panel_bytes) {
+        for (ptrdiff_t next = 0; next < p.channels; next += PANEL, w += l->panel_bytes) {
+            const ptrdiff_t channel = panel_start(next, p.channels);
             vfloat sums[PIXELS][2];
             vint long_sums[PIXELS][2];
             EACH_OUTPUT sums[i][j] = finish == FINISH_FLOATS && bias
@@ -217,7 +231,7 @@ INLINE line_kernel line_kernel_for(const struct tail *tail, const struct convolu
                          across->stride <= 2 && (!tail->integer || tap_count(conv) <= EXACT_TERMS);
     const int kind =
         !adjacent ? ANY_TAPS : (across->taps == 3 ? THREE_BY_1 : MANY_BY_1) + across->stride - 1;
-    const int plain = tail->simple && !present(&tail->z) && channels % PANEL == 0;
+    const int plain = tail->simple && !present(&tail->z) && channels >= PANEL;
     const int levels = tail->integer && tail->out.element != F32 &&
                        (!present(&tail->bias) || tail->bias.element == I32);
     const int finish = plain && ending_of(tail) == TO_FLOATS ? FINISH_FLOATS
@@ -229,16 +243,19 @@ INLINE line_kernel line_kernel_for(const struct tail *tail, const struct convolu
 INLINE void stage_level_rows(char *to, ptrdiff_t stride, struct block b, int element,
                              int zero_point) {
     for (ptrdiff_t r = 0; r < b.rows; r++, to += stride, b.data += b.row_stride)
-        for (ptrdiff_t c = 0; c < b.columns; c += PANEL)
-            UNROLLED for (int j = 0; j < PANEL; j += LANES)
-                store_float(
-                    to + 4 * (c + j), to_float(load_wide(b.data + c + j, element) - zero_point));
+        for (ptrdiff_t next = 0; next < b.columns; next += PANEL) {
+            const ptrdiff_t c = MIN(next, b.columns - PANEL);
+            UNROLLED for (int j = 0; j < PANEL; j += LANES) {
+                const vint levels = load_wide(b.data + c + j, element);
+                store_float(to + 4 * (c + j), to_float(levels - zero_point));
+            }
+        }
 }
 
 // Stages pixels as float32, less the zero point, in whole panels.
 OUTLINE void stage_floats(const struct factors *f, char *to, ptrdiff_t stride, struct block b) {
     const int integer = !is_float(b.element);
-    if (integer && b.column_stride == 1 && b.columns % PANEL == 0) {
+    if (integer && b.column_stride == 1 && b.columns >= PANEL) {
         if (b.row_stride == b.columns && stride == 4 * b.columns) b.columns *= b.rows, b.rows = 1;
         if (b.element == I8) stage_level_rows(to, stride, b, I8, f->x_zero_point);
         else stage_level_rows(to, stride, b, U8, f->x_zero_point);
@@ -248,6 +265,15 @@ OUTLINE void stage_floats(const struct factors *f, char *to, ptrdiff_t stride, s
     load_block(to, stride / 4, b);
     for (char *v = to; integer && v < to + b.rows * stride; v += sizeof(vint))
         store_float(v, to_float(load_int(v) - f->x_zero_point));
+}
+
+// Turns the staged line at `first` into a line for each member of a group.
+OUTLINE void spread_members(char *first, ptrdiff_t line_bytes, ptrdiff_t used, int members) {
+    vint leaders;
+    EACH_LANE(i) leaders[i] = i & -members;
+    for (int member = members - 1; member >= 0; member--)
+        for (char *v = first; v < first + used; v += sizeof(vint))
+            store_int(v + member * line_bytes, __builtin_shuffle(load_int(v), leaders + member));
 }
 
 static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
@@ -275,7 +301,7 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
         MIN(across->inputs, input_at(across, s.index[2] + s.count - 1, across->taps - 1) + 1);
     const char *const x = (const char *)run->at[0] + channel * conv->x_channel_stride;
     const line_kernel kernel = line_kernel_for(&job->tail, conv, channels);
-    const ptrdiff_t panel_bytes = tap_count(conv) * PANEL_BYTES;
+    const ptrdiff_t panel_bytes = tap_count(conv) * PANEL_BYTES, members = conv->in_channels;
     struct depthwise_line l = {
         .lines = lines,
         .pixel_bytes = job->staged ? 4 * round_up(channels, PANEL) : across->x_stride,
@@ -296,17 +322,24 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
                 if (!line) continue;
                 if (job->staged) {
                     const ptrdiff_t slot = d * down->taps + (turned + h) % down->taps;
-                    char *to = scratch + job->scratch.staged + slot * job->line_bytes;
-                    if (held[slot] != line)
+                    char *to = scratch + job->scratch.staged + slot * members * job->line_bytes;
+                    if (held[slot] != line) {
                         stage_floats(&job->factors, to, l.pixel_bytes,
                                      (struct block){(char *)line + left * across->x_stride,
                                                     job->factors.x_element, right - left, channels,
                                                     across->x_stride, conv->x_channel_stride});
+                        if (members > 1)
+                            spread_members(to, job->line_bytes, (right - left) * l.pixel_bytes,
+                                           members);
+                    }
                     held[slot] = line;
                     line = to - left * l.pixel_bytes;
                 }
-                lines[l.line_count++] =
-                    (struct source_line){line, (d * down->taps + h) * across->taps * PANEL_BYTES};
+                for (ptrdiff_t m = 0; m < members; m++) {
+                    const ptrdiff_t taps = ((d * down->taps + h) * members + m) * across->taps;
+                    lines[l.line_count++] =
+                        (struct source_line){line + m * job->line_bytes, taps * PANEL_BYTES};
+                }
             }
         l.patch.position = position_of(conv, &s);
         kernel(run, &l);

@@ -40,6 +40,7 @@ INLINE vhalf load_half_vector(const void *from) {
 }
 INLINE void store_half_vector(void *to, vhalf half) { __builtin_memcpy(to, &half, sizeof half); }
 
+#define multiply_add(a, b, sum) ((vfloat)SIMD(fmadd_ps)(a, b, sum))
 #define load_i8(from) ((vint)SIMD(cvtepi8_epi32)(load_lane_bytes(from)))
 #define load_u8(from) ((vint)SIMD(cvtepu8_epi32)(load_lane_bytes(from)))
 #define load_u16(from) ((vint)SIMD(cvtepu16_epi32)(load_half_vector(from)))
@@ -163,14 +164,6 @@ INLINE void store_level_rows(char *first, char *second, const vint upper[2], con
         store_quantised(i ? second : first, clamp((vfloat)t[0], r->lowest, r->highest),
                         clamp((vfloat)t[1], r->lowest, r->highest), r->zero_point, r->is_signed);
     }
-#endif
-}
-
-INLINE vfloat multiply_add(vfloat a, vfloat b, vfloat sum) {
-#if LANES > 4
-    return SIMD(fmadd_ps)(a, b, sum);
-#else
-    return a * b + sum;
 #endif
 }
 

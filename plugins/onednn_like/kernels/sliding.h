@@ -130,7 +130,8 @@ INLINE void slide_lines(const struct run *run, struct stretch first, ptrdiff_t e
                        .zero_point = (int16_t)tail->out.zero_point + (vwords){0},
                        .lowest = (int16_t)nearest_int(splat(tail->lowest))[0] + (vwords){0}};
 
-    for (ptrdiff_t channel = 0; channel < job->channels; channel += PANEL, w += SLIDING_CELLS) {
+    for (ptrdiff_t next = 0; next < job->channels; next += PANEL, w += SLIDING_CELLS) {
+        const ptrdiff_t channel = panel_start(next, job->channels);
         s.w = w;
         s.sums_out = s.levels_out = unwanted;
         s.bias[0] = s.bias[1] = splat_int(0);
@@ -158,7 +159,7 @@ INLINE void slide_lines(const struct run *run, struct stretch first, ptrdiff_t e
 INLINE int can_slide(const struct depthwise_job *job, const struct convolution *conv) {
     const struct tail *tail = &job->tail;
     const struct axis *across = &conv->axes[2];
-    return job->sliding_rows && job->channels % PANEL == 0 && conv->x_channel_stride == 1 &&
+    return job->sliding_rows && job->channels >= PANEL && conv->x_channel_stride == 1 &&
            tail->simple && tail->out.element != F32 && !present(&tail->z) &&
            (!present(&tail->bias) || tail->bias.element == I32) && across->before <= 1 &&
            input_at(across, across->outputs - 1, 2) <= across->inputs;

@@ -93,7 +93,7 @@ struct winograd_job {
     ptrdiff_t row_bytes, plane_bytes;  // of transformed inputs
 };
 
-// Each phase has one input channel and one output channel for each of `channels` groups.
+// Groups have as many input as output channels: 1, 2, 4 or 8. There are `channels` in all.
 struct depthwise_job {
     struct scratch scratch;
     struct factors factors;

@@ -21,25 +21,31 @@ _WEIGHT = 4
 
 class Depthwise(X86Algorithm):
     technique = "depthwise"
-    summary = "Depthwise convolution with any filter, in float or exact 8-bit integers"
+    summary = "Groups of 1, 2, 4 or 8 channels with any filter, in float or exact 8-bit integers"
     priority = 60
 
     def shape_objections(self, problem: Convolution) -> Iterator[str]:
-        yield from geometry.depthwise_objections(problem.window, problem.x, problem.out)
+        members = [n for n in (1, 2, 4, 8) if 2 * n <= machine.current().panel]
+        yield from geometry.depthwise_objections(problem.window, problem.x, problem.out, members)
         yield from geometry.phase_objections(problem)
 
     def rank(self, problem: Problem, context: Context) -> float:
-        return self.priority if problem.x.shape[1] > 1 else 45
+        return self.priority if (problem.weight_groups or 1) > 1 else 45
 
     def blueprint(self, problem: Convolution, variant: str, context: Context) -> Blueprint:
-        cpu, phases, channels = machine.current(), geometry.phases(problem), problem.in_channels
+        cpu, phases, channels = machine.current(), geometry.phases(problem), problem.x.shape[1]
+        members = phases[0].in_channels
         team = threads(problem, context, _WEIGHT)
         in_place = problem.x.dtype.name == "float32" and problem.x.logical_strides[1] == 4
-        staged = not in_place or channels % cpu.panel != 0
-        lines = max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)
+        staged = not in_place or channels < cpu.panel or members > 1
+        lines = members * max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)
         _, down, across = phases[0].axes
 
-        width = even_share(channels, _STAGED_CHANNELS if staged else _CHANNELS, cpu.panel)
+        width = even_share(
+            channels, _STAGED_CHANNELS // members if staged else _CHANNELS, cpu.panel
+        )
+        while width < channels and 0 < channels % width < cpu.panel:
+            width += cpu.panel
         most = _COLUMNS
         if staged:
             most = max(_RING_BYTES // (4 * width * max(lines, 1)), 32) // across.stride
@@ -52,7 +58,9 @@ class Depthwise(X86Algorithm):
         line_bytes = odd_lines(4 * width * reach) * staged
 
         slides = problem.is_integer and problem.window.kernel == (3, 3) and len(phases) == 1
-        slides &= across.dilation == 1 and across.stride <= 2 and phases[0].taps == 9
+        slides &= (
+            members == 1 and across.dilation == 1 and across.stride <= 2 and phases[0].taps == 9
+        )
         band = _BAND_BYTES // (channels * across.inputs * down.stride)
         band = even_share(down.outputs, min(band, ceil_div(down.outputs, team)))
 
@@ -73,7 +81,7 @@ class Depthwise(X86Algorithm):
             "staged": lines * line_bytes,
             "sums": 4 * width * _WAITING,
         }
-        taps = sum(conv.taps for conv in phases) + _SLIDING_CELLS * slides
+        taps = members * sum(conv.taps for conv in phases) + _SLIDING_CELLS * slides
         return Blueprint(
             "depthwise", "depthwise_job", fields, team, scratch,
             arrays={"phases": ("convolution", phases)},

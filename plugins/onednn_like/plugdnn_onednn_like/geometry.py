@@ -171,11 +171,15 @@ def groups(window: Window, x: Operand, w: Operand, out: Operand) -> Repeat:
     return Repeat(count, x_step, w_step, 1, 0, out.shape[1] // count)
 
 
-def depthwise_objections(window: Window, x: Operand, out: Operand) -> Iterator[str]:
-    if not window.groups == x.shape[1] == out.shape[1]:
+def depthwise_objections(
+    window: Window, x: Operand, out: Operand, members: Sequence[int] = (1,)
+) -> Iterator[str]:
+    """`members` is how many channels a group may have."""
+    ins, outs = x.shape[1] // window.groups, out.shape[1] // window.groups
+    if ins != outs or ins not in members:
         yield (
-            f"needs as many groups as input and output channels; got {window.groups}, "
-            f"{x.shape[1]} and {out.shape[1]}"
+            f"needs as many input as output channels in a group, {' or '.join(map(str, members))}; "
+            f"got {ins} and {outs}"
         )
     if window.extents[-1] > 1024:
         yield f"needs a filter that spans at most 1024 pixels across; got {window.extents[-1]}"
