@@ -83,6 +83,28 @@ def test_tuning_a_model_steers_the_evaluator(saved, cache_dir):
     assert steered >= {"first", "second", "int8", "up", "mix", "fc"}
 
 
+def test_shapes_are_followed_through_onnx_runtimes_quantised_nodes(model_of, tmp_path):
+    def runtime_node(kind, inputs, output, **attributes):
+        return make_node(kind, inputs.split(), [output], domain="com.microsoft", **attributes)
+
+    nodes = [
+        runtime_node("QLinearAdd", "x s z x s z s z", "sum"),
+        runtime_node("QLinearConcat", "s z sum s z x s z", "both", axis=1),
+        make_node("QLinearConv", ["both", "s", "z", "w", "s", "z", "s", "z"], ["conv"]),
+        runtime_node("QLinearGlobalAveragePool", "conv s z s z", "mean"),
+        make_node("Flatten", ["mean"], ["flat"]),
+        runtime_node("QGemm", "flat s z fc s z", "y", transB=1),
+    ]
+    constants = {"s": np.float32(1), "z": np.uint8(0)}
+    constants |= {"w": np.ones((5, 6, 3, 3), np.uint8), "fc": np.ones((2, 5), np.uint8)}
+    model = model_of(nodes, {"x": np.ones((1, 3, 8, 8), np.uint8)}, constants)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, tmp_path / "model.onnx")
+    layers = workloads.load(tmp_path / "model.onnx")
+    assert list(map(str, layers)) == ["mb1ic6oc5ih8kh3", "mb1ic5oc2"]
+    assert [dtype.name for dtype in layers[1].dtypes] == ["quint8", "quint8", "float32"]
+
+
 def test_onnxs_own_resnet50_is_read_whole():
     path = Path(onnx.__file__).parent / "backend/test/data/light/light_resnet50.onnx"
     assert sum(layer.count for layer in workloads.load(path)) == 54

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,9 +25,23 @@ _NODES = {
     "QLinearConv": ("conv", 3, 8),
     "ConvTranspose": ("conv_transpose", 1, 2),
     "Gemm": ("inner_product", 1, 2),
+    "QGemm": ("inner_product", 3, 6),
     "MatMul": ("matmul", 1, None),
     "MatMulInteger": ("matmul", 1, None),
     "QLinearMatMul": ("matmul", 3, None),
+}
+# ONNX cannot infer shapes through the nodes that ONNX Runtime's quantiser writes. For each of
+# those: a standard node that gives the same shape, and the inputs that it takes.
+_STAND_INS = {
+    "QLinearAdd": ("Add", slice(0, 4, 3)),
+    "QLinearMul": ("Mul", slice(0, 4, 3)),
+    "QLinearConcat": ("Concat", slice(2, None, 3)),
+    "QLinearAveragePool": ("AveragePool", slice(1)),
+    "QLinearGlobalAveragePool": ("GlobalAveragePool", slice(1)),
+    "QLinearLeakyRelu": ("Identity", slice(1)),
+    "QLinearSigmoid": ("Identity", slice(1)),
+    "QLinearSoftmax": ("Identity", slice(1)),
+    "QGemm": ("Gemm", slice(0, 4, 3)),
 }
 _DTYPES = {
     "float32": dnn.float32, "float16": dnn.float16, "bfloat16": dnn.bfloat16,
@@ -70,7 +85,12 @@ def read_model(path: Path) -> list[Layer]:
         for value in model.graph.input:
             for batch in value.type.tensor_type.shape.dim[:1]:
                 batch.dim_value = max(batch.dim_value, 1)
-        graph = _Graph(onnx.shape_inference.infer_shapes(model, data_prop=True).graph)
+        nodes = [deepcopy(node) for node in model.graph.node]
+        for node in model.graph.node:
+            if node.domain == "com.microsoft" and node.op_type in _STAND_INS:
+                node.op_type, kept = _STAND_INS[node.op_type]
+                node.domain, node.input[:] = "", node.input[kept]
+        graph = _Graph(nodes, onnx.shape_inference.infer_shapes(model, data_prop=True).graph)
     except (OSError, DecodeError, onnx.shape_inference.InferenceError) as error:
         raise dnn.ArgumentError(f"{path} cannot be read as an ONNX model: {error}") from None
     try:
@@ -83,10 +103,11 @@ def read_model(path: Path) -> list[Layer]:
 
 
 class _Graph:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._nodes = graph.node
-        self._producers = {name: node for node in graph.node for name in node.output}
-        self._consumers = {name: node for node in graph.node for name in node.input}
+    def __init__(self, nodes: list[onnx.NodeProto], graph: onnx.GraphProto) -> None:
+        """`graph` has the shapes."""
+        self._nodes = nodes
+        self._producers = {name: node for node in nodes for name in node.output}
+        self._consumers = {name: node for node in nodes for name in node.input}
         self._constants = {tensor.name: tensor for tensor in graph.initializer} | {
             node.output[0]: node.attribute[0].t
             for node in graph.node
@@ -103,7 +124,7 @@ class _Graph:
 
     def layers(self) -> Iterator[Layer]:
         for node in self._nodes:
-            if node.op_type in _NODES and node.domain in ("", "ai.onnx"):
+            if node.op_type in _NODES and node.domain in ("", "ai.onnx", "com.microsoft"):
                 yield self._layer(node)
 
     def _layer(self, node: onnx.NodeProto) -> Layer:
@@ -133,16 +154,17 @@ class _Graph:
         sizes = tuple(dim.dim_value for dim in known.shape.dim) if known else ()
         if not sizes or min(sizes) < 1:
             raise dnn.ShapeError(
-                f"the shape of {name!r} is not known. Export the model with fixed input sizes; "
-                "only the batch may be left open."
+                f"the shape of {name!r} is not known. Export the model with standard operators and "
+                "fixed input sizes; only the batch may be left open."
             )
         return sizes
 
     def _dtypes(self, node: onnx.NodeProto) -> DTypes:
         x, y = node.input[0], node.output[0]
-        if node.op_type.startswith("QLinear"):
-            w = self._form(*node.input[3:6])
-            return self._form(*node.input[:3]), w, self._form(y, *node.input[6:8])
+        if node.op_type.startswith("Q"):
+            out = node.input[7:9] if node.op_type == "QGemm" else node.input[6:8]
+            y_form = self._form(y, *out) if any(out) else dnn.float32
+            return self._form(*node.input[:3]), self._form(*node.input[3:6]), y_form
         if node.op_type.endswith("Integer"):
             zero_x, zero_w = _input(node, 2), _input(node, 3)
             return self._form(x, "", zero_x), self._form(node.input[1], zero_w, zero_w), dnn.int32
