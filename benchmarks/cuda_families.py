@@ -1,6 +1,6 @@
 """The CUDA plugin's other families beside their rivals, at batch 64, as Markdown tables.
 
-    python benchmarks/cuda_families.py [depthwise] [relayout] [int8] [int4] [float32] [float16]
+    python benchmarks/cuda_families.py [depthwise] [relayout] [families] [imma]
 
 Times are in microseconds. Each algorithm runs its first variant, as it does without tuning.
 """
@@ -11,19 +11,21 @@ import argparse
 import math
 import multiprocessing
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
-from itertools import permutations
+from itertools import groupby, permutations
 from typing import Any, NamedTuple
 
 import cuda_layers
+import cuda_timing
 import torch
 from torch import Tensor
 
 import plugdnn as dnn
+from plugdnn import workloads
 from plugdnn.workloads import Layer
 
 BATCH = 64
+SUITES = ("depthwise", "relayout", "families", "imma")
 # Channels, input size, stride, and how often the layer occurs.
 MOBILENET_V2 = (
     (32, 112, 1, 1), (96, 112, 2, 1), (144, 56, 1, 1), (144, 56, 2, 1), (192, 28, 1, 2),
@@ -31,224 +33,229 @@ MOBILENET_V2 = (
 )  # fmt: skip
 LARGE_FILTERS = ((96, 56, 7), (384, 14, 7), (512, 14, 27), (128, 56, 31))  # channels, size, taps
 LAYOUTS = ("NCHW", "NHWC", "NCHW4", "NCHW32", "CHWN4")
-# An algorithm, or None for the default choice, and the layouts of its data and weights.
-DENSE: dict[str, list[tuple[str | None, str, str]]] = {
-    "int8": [
-        *((name, "NCHW4", "OIHW") for name in ("dp4a_nchw4", "imma_nchw4", None)),
-        *((name, "CHWN4", "IHWO4i") for name in ("dp4a_chwn4", "imma_chwn4", None)),
-        *((f"imma_chwn4_{name}", "CHWN4", "OIHW") for name in ("reorder_filter", "unroll_width")),
-        *((name, "NCHW32", "OIHW") for name in ("imma_nchw32", None)),
-        *((name, "NHWC", "OHWI") for name in ("im2col_matmul_int8", "cudnn_fused", None)),
-    ],
-    "int4": [(name, "NCHW8", "OIHW") for name in ("wmma_uint4", None)],
-    "float32": [
-        (name, "NCHW", "OIHW") for name in ("inplace_matmul", "im2col_matmul", "cudnn_fused", None)
-    ],
-    "float16": [(name, "NCHW", "OIHW") for name in ("im2col_matmul", "cudnn", "cudnn_fused", None)],
-}
+THREE_LAYERS = ("mb64ic64oc256ih56kh1", "mb64ic1024oc256ih14kh1", "mb64ic256oc256ih14kh3ph1")
+CONVERTED = "generic.conv.relayout:cuda.conv.jit"
+# A dtype, the layouts of the data and the weights, and what runs on them.
+FAMILIES = (
+    ("int8", "NCHW4", "OIHW", ("dp4a_nchw4", "imma_nchw4", CONVERTED)),
+    ("int8", "CHWN4", "IHWO4i", ("dp4a_chwn4", "imma_chwn4", CONVERTED)),
+    ("int8", "CHWN4", "OIHW", ("imma_chwn4_reorder_filter", "imma_chwn4_unroll_width")),
+    ("int8", "NCHW32", "OIHW", ("imma_nchw32", CONVERTED)),
+    ("int8", "NHWC", "OHWI", ("im2col_matmul_int8", "cudnn_fused", "jit")),
+    ("int4", "NCHW8", "OIHW", ("wmma_uint4", CONVERTED)),
+    *(
+        (dtype, "NCHW", "OIHW", (*own, "batched_matmul", "im2col_matmul", "cudnn_fused", CONVERTED))
+        for dtype, own in (("float32", ("inplace_matmul",)), ("float16", ()))
+    ),
+    ("float16", "NHWC", "OHWI", ("cudnn", "cudnn_fused", "jit")),
+)
 _ROTATED_BYTES = 150e6
 _turn: Any = None
+_everyone: Any = None
 
 
 class Contender(NamedTuple):
-    name: str
+    row: str
+    column: str
     run: Callable[[int], Any]  # on that copy of the data
-    is_right: Callable[[], bool]
+    is_right: bool
 
 
-class Row(NamedTuple):
+class Heat(NamedTuple):
+    """Contenders that are timed together. A cell of the table has the fastest of its own."""
+
     table: str
-    label: str
+    contenders: list[Contender]
+    copies: int
+    repeats: int = 1  # in the table's total
+
+
+class Time(NamedTuple):
+    table: str
+    row: str
+    column: str
+    microseconds: float
     repeats: int
-    times: dict[str, float]
-
-
-def _copies(nbytes: int) -> int:
-    return min(max(math.ceil(_ROTATED_BYTES / nbytes), 2), 12)
-
-
-def _timed(contenders: list[Contender], copies: int) -> dict[str, float]:
-    """A contender's time is that of the fastest with its name. Only a rival may be wrong."""
-    with _turn:
-        kept = []
-        for each in contenders:
-            if each.is_right():
-                kept.append(each)
-            elif not each.name.startswith(("cuDNN", "PyTorch")):
-                raise ArithmeticError(f"{each.name} gave a wrong result")
-        count = max(copies, 4)
-        graphs = [cuda_layers._captured(each.run, count) for each in kept]
-        times: dict[str, float] = {}
-        for each, time in zip(kept, cuda_layers._microseconds(graphs, count), strict=True):
-            times[each.name] = min(time, times.get(each.name, math.inf))
-    return times
 
 
 def _close(got: Tensor, expected: Tensor, levels: int = 0) -> bool:
-    gaps = got.double() - expected.double()
+    """`expected` may be only the end of the batch."""
+    gaps = got[-len(expected) :].double() - expected.double()
     if not got.is_floating_point():
         return bool(gaps.abs().max() <= levels)
     return bool(gaps.norm() <= (1e-3 if got.itemsize == 2 else 2e-5) * expected.double().norm())
 
 
-def _values(tensor: dnn.Tensor) -> Tensor:
-    dtype = tensor.dtype.stored_as(tensor.dtype.name.replace("int4", "int8"))
-    values: Tensor = dnn.relayout(tensor, "NCHW", dtype=dtype).array
-    return values
+def _ours(row: str, column: str, plan: dnn.Plan, xs: list[Any], expected: Tensor) -> Contender:
+    outs = [plan(x) for x in xs]
+    dtype = outs[0].dtype.stored_as(outs[0].dtype.name.replace("int4", "int8"))
+    values = dnn.relayout(outs[0], "NCHW", dtype=dtype).array
+    if not _close(values, expected, levels="cudnn" in plan.algo):
+        raise ArithmeticError(f"{plan.algo} is wrong for {row}, {column}")
+    return Contender(row, column, lambda i: plan(xs[i % len(xs)], out=outs[i % len(xs)]), True)
 
 
-def _ours(name: str, plan: dnn.Plan, expected: Tensor, **inputs: list[dnn.Tensor]) -> Contender:
-    """`expected` may be only the end of the batch."""
-    calls = [dict(zip(inputs, each, strict=True)) for each in zip(*inputs.values(), strict=True)]
-    with _turn:
-        outs = [plan(**call) for call in calls]
-        right = _close(_values(outs[0])[-len(expected) :], expected, levels="cudnn" in plan.algo)
-    return Contender(
-        name, lambda i: plan(**calls[i % len(calls)], out=outs[i % len(outs)]), lambda: right
-    )
-
-
-def _placed(values: list[Tensor], layout: str, dtype: Any = None) -> list[dnn.Tensor]:
-    with _turn:
-        return [dnn.relayout(dnn.Tensor(each, dtype=dtype), layout) for each in values]
+def _placed(values: list[Any], layout: str, dtype: Any = None) -> list[Any]:
+    return [dnn.relayout(dnn.Tensor(each, dtype=dtype), layout) for each in values]
 
 
 def _random(shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> list[Tensor]:
-    with _turn:
-        values = torch.empty((copies, *shape), dtype=dtype, device="cuda")
-        return list(values.normal_() if dtype.is_floating_point else values.random_(-128, 128))
+    values = torch.empty((copies, *shape), dtype=dtype, device="cuda")
+    return list(values.normal_() if dtype.is_floating_point else values.random_(-128, 128))
 
 
-def depthwise(table: str, channels: int, size: int, taps: int, stride: int, repeats: int) -> Row:
+def depthwise(table: str, channels: int, size: int, taps: int, stride: int, repeats: int) -> Heat:
     """float16 with no bias or activation, which PyTorch would run as further kernels."""
-    shape, window = (BATCH, channels, size, size), (stride, taps // 2, 1, channels)
-    parameters = {"stride": stride, "padding": taps // 2, "groups": channels}
-    copies, contenders = _copies(4 * math.prod(shape)), []
-    xs, (w,) = (
-        _random(shape, torch.float16, copies),
-        _random((channels, 1, taps, taps), torch.float16, 1),
-    )
-    with _turn, torch.backends.cudnn.flags(enabled=False):
-        expected = torch.conv2d(xs[0][-1:].double(), w.double(), None, *window)
+    shape, w_shape = (BATCH, channels, size, size), (channels, 1, taps, taps)
+    window: dict[str, Any] = {"stride": stride, "padding": taps // 2, "groups": channels}
+    row = f"{taps}x{taps}, {channels} channels, {size}x{size}" + ", stride 2" * (stride == 2)
+    copies, contenders = min(max(math.ceil(_ROTATED_BYTES / (2 * math.prod(shape))), 2), 16), []
+
+    def exactly(x: Tensor, w: Tensor) -> Tensor:
+        return torch.conv2d(x[-1:].double(), w.double(), **window)
 
     def rival(tensors: list[Tensor], i: int) -> Tensor:
-        return torch.conv2d(tensors[i % copies], tensors[-1], None, *window)
+        return torch.conv2d(tensors[i % copies], tensors[-1], **window)
 
-    def rival_is_right(tensors: list[Tensor]) -> bool:
-        return _close(rival(tensors, 0)[-1:], expected)
-
+    xs, (w,) = _random(shape, torch.float16, copies), _random(w_shape, torch.float16, 1)
+    expected = exactly(xs[0], w)
     for layout, order in (("NCHW", torch.contiguous_format), ("NHWC", torch.channels_last)):
+        run = partial(rival, [each.contiguous(memory_format=order) for each in (*xs, w)])
+        with _turn:  # PyTorch times its candidates now.
+            contenders.append(Contender(row, "PyTorch", run, _close(run(0), expected)))
+            torch.cuda.synchronize()
         placed = _placed(xs, layout)
-        with _turn:
-            theirs = [each.contiguous(memory_format=order) for each in (*xs, w)]
-        run = partial(rival, theirs)
-        contenders.append(Contender("PyTorch", run, partial(rival_is_right, theirs)))
-        contenders.append(
-            _ours(layout, dnn.conv.plan(placed[0], w, **parameters), expected, x=placed)
-        )
+        plan = dnn.conv.plan(placed[0], w, **window)
+        contenders.append(_ours(row, layout, plan, placed, expected))
     if taps == 3:
-        bytes_, (filters,) = _random(shape, torch.int8, copies), _random(w.shape, torch.int8, 1)
-        with _turn, torch.backends.cudnn.flags(enabled=False):
-            sums = torch.conv2d(bytes_[0][-1:].double(), filters.double(), None, *window)
-        placed, weights = (
-            _placed(bytes_, "NHWC", dnn.qint8(1)),
-            dnn.Tensor(filters, dtype=dnn.qint8(1)),
-        )
-        plan = dnn.conv.plan(placed[0], weights, **parameters, out_dtype=dnn.qint8(128))
-        contenders.append(_ours("int8 NHWC", plan, (sums / 128).round().clamp(-128, 127), x=placed))
-    label = f"{taps}x{taps}, {channels} channels, {size}x{size}" + ", stride 2" * (stride == 2)
-    return Row(table, label, repeats, _timed(contenders, copies))
+        xs, (w,) = _random(shape, torch.int8, copies), _random(w_shape, torch.int8, 1)
+        placed, weights = _placed(xs, "NHWC", dnn.qint8(1)), dnn.Tensor(w, dtype=dnn.qint8(1))
+        plan = dnn.conv.plan(placed[0], weights, **window, out_dtype=dnn.qint8(128))
+        expected = (exactly(xs[0], w) / 128).round().clamp(-128, 127)
+        contenders.append(_ours(row, "int8 NHWC", plan, placed, expected))
+    return Heat(table, contenders, copies, repeats)
 
 
-def relayout(source: str, target: str) -> Row:
-    def copy(tensors: list[Tensor], i: int) -> Tensor:
-        return tensors[2 + i % 2].copy_(tensors[i % 2])
-
-    times: dict[str, float] = {}
-    for dtype in (torch.int8, torch.float16, torch.float32):
-        xs, name = _random((BATCH, 256, 56, 56), dtype, 4), f"{dtype.itemsize} B"
-        placed = _placed(xs[:2], source)
-        ours = _ours(name, dnn.relayout.plan(placed[0], target), xs[0][-1:], x=placed)
-        times |= _timed([ours, Contender(f"copy {name}", partial(copy, xs), lambda: True)], 2)
-    return Row("relayout of 64x256x56x56", f"{source} to {target}", 1, times)
+def relayouts(dtype: torch.dtype, source: str) -> Heat:
+    xs, column = _random((BATCH, 256, 56, 56), dtype, 4), f"{dtype.itemsize} B"
+    placed = _placed(xs[:2], source)
+    contenders = [Contender("copy", column, lambda i: xs[2 + i % 2].copy_(xs[i % 2]), True)]
+    for target in (second for first, second in permutations(LAYOUTS, 2) if first == source):
+        plan = dnn.relayout.plan(placed[0], target)
+        contenders.append(_ours(f"{source} to {target}", column, plan, placed, xs[0][-1:]))
+    return Heat("64x256x56x56", contenders, 2, repeats=0)
 
 
-def dense(dtype: str, layer: Layer) -> Row:
-    """With bias and ReLU. The rival is the best of cuDNN's plans, over NHWC."""
-    with _turn:
-        bench = cuda_layers.Bench(layer, dtype, [])
-        expected = bench.expected()
-    contenders = []
-    for algo, layout, w_layout in DENSE[dtype]:
-        with _turn:
-            xs = [dnn.relayout(dnn.Tensor(bench._tensor(x)), layout) for x in bench.firsts]
-            w = dnn.relayout(dnn.Tensor(bench._tensor(bench.w, bench.scale.tolist())), w_layout)
-        options = {"activation": "relu", "out_dtype": xs[0].dtype, "out_layout": layout}
-        with suppress(dnn.NoAlgorithmError):  # Its column is then left empty.
+def _label(layer: Layer) -> str:
+    outputs, inputs, height, width = layer.w_shape
+    space = "{}x{}".format(*layer.x_shape[2:]) + ", stride 2" * (max(layer.stride) == 2)
+    return f"{height}x{width}, {inputs} to {outputs}, {space}"
+
+
+def _dense(
+    bench: cuda_layers.Bench, layout: str, w_layout: str, names: tuple[str, ...]
+) -> Iterator[Contender]:
+    """With bias and ReLU."""
+    xs, expected = _placed([*map(bench._tensor, bench.firsts)], layout), bench.expected()
+    (w,) = _placed([bench._tensor(bench.w, bench.scale.tolist())], w_layout)
+    options = {"activation": "relu", "out_dtype": xs[0].dtype, "out_layout": layout}
+    for name in names:
+        algo, shown = (name, "converted") if name == CONVERTED else (f"cuda.conv.{name}", name)
+        try:
             plan = dnn.conv.plan(
-                xs[0],
-                w,
-                bench.bias,
-                **layer.parameters,
-                **options,
-                algo=algo and f"cuda.conv.{algo}",
+                xs[0], w, bench.bias, **bench.layer.parameters, **options, algo=algo
             )
-            contenders.append(_ours(algo or f"default {layout}", plan, expected, x=xs))
-    for name, run in bench.theirs() if dtype == "int8" else ():
-        contenders.append(Contender("cuDNN", run, partial(bench.is_right, name, run, expected)))
-    label = f"{layer.w_shape[2]}x{layer.w_shape[3]}, {layer.w_shape[1]} to {layer.w_shape[0]}"
-    label += f", {layer.x_shape[2]}x{layer.x_shape[3]}" + ", stride 2" * (max(layer.stride) == 2)
-    return Row(f"ResNet-50 in {dtype}", label, layer.count, _timed(contenders, len(bench.firsts)))
+        except dnn.NoAlgorithmError:
+            continue
+        yield _ours(f"{bench.dtype} {layout} {shown}", _label(bench.layer), plan, xs, expected)
 
 
-def tasks(suite: str) -> Iterator[Callable[[], Row]]:
+def family(layer: Layer, dtype: str, layout: str, w_layout: str, names: tuple[str, ...]) -> Heat:
+    bench = cuda_layers.Bench(layer, dtype, [])
+    return Heat("Families", list(_dense(bench, layout, w_layout, names)), len(bench.firsts), 0)
+
+
+def imma(layer: Layer) -> Heat:
+    bench, row = cuda_layers.Bench(layer, "int8", []), _label(layer)
+    (ours,) = _dense(bench, "NCHW32", "OIHW", ("imma_nchw32",))
+    contenders, expected = [ours._replace(row=row, column="imma_nchw32")], bench.expected()
+    for name, run in bench.theirs():
+        contenders.append(Contender(row, "best cuDNN", run, bench.is_right(name, run, expected)))
+    return Heat("ResNet-50", contenders, len(bench.firsts), layer.count)
+
+
+def tasks(suite: str) -> Iterator[Callable[[], Heat]]:
     if suite == "depthwise":
         for channels, size, stride, repeats in MOBILENET_V2:
             yield partial(depthwise, "MobileNetV2", channels, size, 3, stride, repeats)
-        yield from (partial(depthwise, "large filters", *shape, 1, 1) for shape in LARGE_FILTERS)
+        yield from (partial(depthwise, "Large filters", *shape, 1, 0) for shape in LARGE_FILTERS)
     elif suite == "relayout":
-        yield from (partial(relayout, *pair) for pair in permutations(LAYOUTS, 2))
+        for dtype in (torch.int8, torch.float16, torch.float32):
+            yield from (partial(relayouts, dtype, source) for source in LAYOUTS)
+    elif suite == "families":
+        for layer in workloads.load(THREE_LAYERS):
+            yield from (partial(family, layer, *members) for members in FAMILIES)
     else:
-        yield from (
-            partial(dense, suite, layer) for layer in cuda_layers.layers_of("resnet50", BATCH)
-        )
+        yield from (partial(imma, layer) for layer in cuda_layers.layers_of("resnet50", BATCH))
 
 
-def _start(lock: Any) -> None:
-    global _turn
-    _turn = lock
+def _start(turn: Any, everyone: Any) -> None:
+    global _turn, _everyone
+    _turn, _everyone = turn, everyone
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())  # type: ignore[no-untyped-call]
 
 
-def _run(task: Callable[[], Row]) -> Row:
-    return task()
+def _measure(task: Callable[[], Heat] | None) -> list[Time]:
+    """Processes prepare side by side, and then take turns on an idle GPU."""
+    try:
+        heat = task() if task else Heat("", [], 0)
+        kept, count = [each for each in heat.contenders if each.is_right], max(heat.copies, 4)
+        graphs = [cuda_timing.captured(each.run, count) for each in kept]
+        torch.cuda.synchronize()
+    except Exception:
+        _everyone.wait(), _everyone.wait()
+        raise
+    _everyone.wait()
+    with _turn:
+        times = cuda_timing.microseconds(graphs, count)
+    _everyone.wait()
+    return [
+        Time(heat.table, each.row, each.column, time, heat.repeats)
+        for each, time in zip(kept, times, strict=True)
+    ]
 
 
-def print_table(rows: list[Row]) -> None:
-    names = list(dict.fromkeys(name for row in rows for name in row.times))
-    print(f"\n| {rows[0].table} | {' | '.join(names)} |\n|{'-|' * (len(names) + 1)}")
-    totals = {
-        name: sum(row.repeats * row.times.get(name, math.nan) for row in rows) for name in names
-    }
-    for label, times in (*((row.label, row.times) for row in rows), ("all, with repeats", totals)):
-        cells = (f"{times.get(name, math.nan):.1f}".replace("nan", "") for name in names)
-        print(f"| {label} | {' | '.join(cells)} |")
+def print_table(title: str, times: list[Time]) -> None:
+    columns = list(dict.fromkeys(time.column for time in times))
+    cells: dict[str, dict[str, float]] = {}
+    for time in times:
+        row = cells.setdefault(time.row, {})
+        row[time.column] = min(time.microseconds, row.get(time.column, math.inf))
+    if repeats := {time.row: time.repeats for time in times if time.repeats}:
+        cells["all"] = {c: sum(n * cells[row][c] for row, n in repeats.items()) for c in columns}
+    print(f"\n| {title} | {' | '.join(columns)} |\n|{'-|' * (len(columns) + 1)}")
+    for label, row in cells.items():
+        shown = (f"{row[column]:.1f}" if column in row else "" for column in columns)
+        print(f"| {label} | {' | '.join(shown)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("suites", nargs="*", default=["depthwise", "relayout", *DENSE])
-    parser.add_argument("--processes", type=int, default=min(multiprocessing.cpu_count(), 14))
+    parser.add_argument("suites", nargs="*", choices=[*SUITES, []])
+    parser.add_argument("--processes", type=int, default=min(multiprocessing.cpu_count(), 15))
     given, context = parser.parse_args(), multiprocessing.get_context("spawn")
-    # Plans are built side by side, but only one process at a time has work on the GPU.
-    with context.Pool(given.processes, _start, (context.Lock(),)) as pool:
-        rows = pool.map(_run, [task for suite in given.suites for task in tasks(suite)], 1)
-    print(torch.cuda.get_device_name())
-    for table in dict.fromkeys(row.table for row in rows):
-        print_table([row for row in rows if row.table == table])
+    shared = context.Lock(), context.Barrier(given.processes)
+    with context.Pool(given.processes, _start, shared) as pool:
+        print(pool.apply(torch.cuda.get_device_name))
+        for suite in given.suites or SUITES:
+            work = list(tasks(suite))
+            idle = [None] * (-len(work) % given.processes)  # Every process must reach the barrier.
+            times = [time for heat in pool.map(_measure, [*work, *idle], 1) for time in heat]
+            for title, rows in groupby(times, lambda time: time.table):
+                print_table(title, list(rows))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from plugdnn.backend import Algorithm, Device, Operator, hookimpl
-from plugdnn_cuda import blocked, depthwise, direct, matmul, transpose
+from plugdnn_cuda import blocked, depthwise, direct, matmul, transpose, vendor
 from plugdnn_cuda.device import Cuda
 from plugdnn_cuda.jit import algorithm as jit
 from plugdnn_cuda.jit.descriptor import KernelDesc
@@ -31,5 +31,5 @@ def plugdnn_algos() -> Iterator[Algorithm]:
     yield Matmul()
     yield from map(direct.Direct, direct.OPERATORS)
     yield Relayout()
-    for family in (transpose, depthwise, blocked, matmul):
+    for family in (transpose, depthwise, blocked, matmul, vendor):
         yield from family.algorithms()

@@ -94,6 +94,11 @@ class Blocked(ImageConvolution):
                 f"stride {across.stride} and dilation {across.dilation}"
             )
 
+    def rank(self, problem: Problem, context: Context) -> float:
+        assert isinstance(problem, Convolution)
+        is_outrun = context.options.allow_tf32 and self._technique.bits == 32
+        return self.priority - 12 * (is_outrun or problem.terms > self._technique.most_terms)
+
     def _tiles(self, gemm: Gemm) -> list[Tile]:
         tiles, unrolled = self._technique.tiles, self._technique.unrolled
         return [t for t in tiles if not unrolled or gemm.input_columns(t) <= _MOST_UNROLLED_COLUMNS]

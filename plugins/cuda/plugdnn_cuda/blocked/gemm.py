@@ -180,17 +180,16 @@ class Gemm:
         return stages, table + max(stages * stage, scratch * (self.technique.engine == "by_wmma"))
 
     def cycles(self, tile: Tile, hardware: Hardware) -> float:
-        """An estimate for the busiest multiprocessor, good only for comparing tiles."""
+        """Of the busiest multiprocessor, with weights fitted to imma_nchw32's times on an H100."""
         step_bytes, technique = 16 * self.chunks(tile), self.technique
-        area, rim = tile.rows * tile.columns, tile.rows + tile.columns
-        rate = 256 if technique.engine == "by_threads" else 2400 if technique.bits == 8 else 256
-        reading = area * (1 / tile.warp_rows + 1 / tile.warp_columns) / 128
-        loading = tile.rows / (8 if technique.piece_bytes == 4 else 40) + tile.columns / 40
-        step = step_bytes * max(area / rate + reading / 3, loading) + 40
-        busy = self.steps(tile) * step + area / 10 + 2 * rim
-        waves = ceil_div(self.blocks(tile), hardware.multiprocessors)
-        latency = 1500 + 150 * self.steps(tile)
-        return waves * busy + ceil_div(waves, self.blocks_per_sm(tile)) * latency
+        area, warps = tile.rows * tile.columns, tile.threads // 32
+        rate = 2800 if technique.engine != "by_threads" and technique.bits == 8 else 200
+        loading = tile.rows / (16 if technique.piece_bytes == 4 else 138)
+        step = step_bytes * (area / rate + loading) + 11 * warps
+        lone_step = 210 + step_bytes * area / warps / (0.87 * rate)
+        blocks = ceil_div(self.blocks(tile), hardware.multiprocessors)
+        waves, steps = ceil_div(blocks, self.blocks_per_sm(tile)), self.steps(tile)
+        return blocks * (steps * step + area / 10) + waves * (600 + steps * lone_step)
 
     def program(self, tile: Tile, wmma_rows: int, hardware: Hardware) -> Program:
         problem, technique, window = self.problem, self.technique, self.problem.window
@@ -221,7 +220,6 @@ class Gemm:
             "STRIDE": self.across.stride if technique.unrolled else 1,
             "DILATION": self.across.dilation if technique.unrolled else 1,
             "POINTWISE": self.taps == 1 and unpadded and not technique.unrolled,
-            "REUSE": self.batch != 63,
             "X_ZERO": problem.x.dtype.has_zero_point,
             "MASKED": has_padding_lanes and problem.w.dtype.has_zero_point,
             "OUT_RUN": run,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from plugdnn.backend import Layout
@@ -36,6 +37,8 @@ class Technique(NamedTuple):
     group_bytes: int = 4  # of channels that the sum takes before the next tap
     filter_piece: int = 16  # 4 if it reads words of the filter in place, where they allow that
     unrolled: bool = False
+    # With longer sums than this, converting to NHWC for cuda.conv.jit is faster on an H100.
+    most_terms: float = 0
 
     def layout(self, rank: int) -> Layout:
         order = (*range(1, rank), 0) if self.batch_first else tuple(range(rank))
@@ -88,42 +91,46 @@ _NIBBLE_TILES = (
 
 TECHNIQUES = (
     Technique(
-        "dp4a_nchw4", "int8 implicit GEMM on dp4a, over NCHW4", "by_threads", _THREAD_TILES, 46
+        "dp4a_nchw4", "int8 implicit GEMM on dp4a, over NCHW4", "by_threads", _THREAD_TILES, 58
     ),
     Technique(
         "dp4a_chwn4",
         "int8 implicit GEMM on dp4a, over CHWN4, with the filter read in place",
-        "by_threads", _THREAD_TILES, 46, batch_first=True, filter_piece=4,
+        "by_threads", _THREAD_TILES, 58, batch_first=True, filter_piece=4,
     ),
-    Technique("imma_nchw4", "int8 implicit GEMM on WMMA, over NCHW4", "by_wmma", _WMMA_TILES, 52),
+    Technique(
+        "imma_nchw4",
+        "int8 implicit GEMM on WMMA, over NCHW4",
+        "by_wmma", _WMMA_TILES, 67, most_terms=256,
+    ),
     Technique(
         "imma_chwn4",
         "int8 implicit GEMM on WMMA, over CHWN4, with the filter read in place",
-        "by_wmma", _WMMA_TILES, 50, batch_first=True, filter_piece=4,
+        "by_wmma", _WMMA_TILES, 64, batch_first=True, filter_piece=4,
     ),
     Technique(
         "imma_chwn4_reorder_filter",
         "int8 implicit GEMM on WMMA, over CHWN4, with the filter packed by 16 channels",
-        "by_wmma", _WMMA_TILES, 52, batch_first=True, group_bytes=16,
+        "by_wmma", _WMMA_TILES, 67, batch_first=True, group_bytes=16, most_terms=256,
     ),
     Technique(
         "imma_chwn4_unroll_width",
         "int8 implicit GEMM on WMMA, over CHWN4; adjacent output columns share their inputs",
-        "by_wmma", _UNROLLED_TILES, 51, batch_first=True, group_bytes=16, unrolled=True,
+        "by_wmma", _UNROLLED_TILES, 63, batch_first=True, group_bytes=16, unrolled=True,
     ),
     Technique(
         "imma_nchw32",
         "int8 implicit GEMM on pipelined mma.sync, over NCHW32, with a packed filter",
-        "by_mma", _MMA_TILES, 68, block=32, group_bytes=32,
+        "by_mma", _MMA_TILES, 68, block=32, group_bytes=32, most_terms=math.inf,
     ),
     Technique(
         "wmma_uint4",
         "4-bit implicit GEMM on the 4-bit tensor-core instruction, over NCHW8",
-        "by_mma", _NIBBLE_TILES, 52, bits=4, block=8,
+        "by_mma", _NIBBLE_TILES, 66, bits=4, block=8,
     ),
     Technique(
         "inplace_matmul",
         "float32 implicit GEMM on FFMA, over NCHW, with no packing and no workspace",
-        "by_threads", _THREAD_TILES, 52, bits=32, block=1, filter_piece=4,
+        "by_threads", _THREAD_TILES, 66, bits=32, block=1, filter_piece=4, most_terms=64,
     ),
 )  # fmt: skip

@@ -76,9 +76,14 @@ class _Block:
     def resident(self, hardware: Hardware) -> int:
         """Blocks on a multiprocessor, if a thread has registers for its sums and its operands."""
         tile = self.tile
-        sums = tile.channels * tile.part // (2 if self.toeplitz else 1)
-        operands = 16 if self.toeplitz else self.layer.across.extent(tile.part) + self.layer.across.taps
-        by_registers = 65536 // (self.threads * round_up(36 + sums + operands + 4 * tile.channels, 8))
+        if self.toeplitz:
+            registers = max(28 + tile.channels * (tile.part // 2 + 4), 64)
+        else:
+            across = self.layer.across
+            registers = (
+                36 + tile.channels * (tile.part + 4) + across.extent(tile.part) + across.taps
+            )
+        by_registers = 65536 // (self.threads * round_up(registers, 8))
         return max(min(hardware.shared_bytes // (self.shared_bytes + 1024), by_registers, 16), 1)
 
     def cycles(self, hardware: Hardware) -> float:
@@ -142,10 +147,7 @@ class _Planes(Depthwise, ImageConvolution):
         fitting = {
             b.tile: b for b in blocks if b.shared_bytes * (1 + 16 / b.pitch) <= _MOST_SHARED_BYTES
         }
-        return [
-            spelt(t)
-            for t in sorted(fitting, key=lambda t: fitting[t].cycles(hardware))
-        ]
+        return [spelt(t) for t in sorted(fitting, key=lambda t: fitting[t].cycles(hardware))]
 
     def _filter_pitch(self, layer: Layer) -> int:
         taps = layer.across.taps
@@ -198,7 +200,7 @@ class _Planes(Depthwise, ImageConvolution):
 class ChanwiseSmall(_Planes):
     summary = "Depthwise on planes of up to 32x32, several of them whole in shared memory"
     technique = "chanwise_small"
-    priority = 60
+    priority = 53
 
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
         yield from super().limits(problem, hardware)
@@ -223,7 +225,11 @@ class ChanwiseLarge(_Planes):
         return layer.w.dtype.bits == 16 and unit_steps and layer.down.outputs >= 4
 
     def rank(self, problem: Problem, context: Context) -> float:
-        return self.priority if Layer(problem).taps > 49 else 60
+        layer = Layer(problem)
+        is_planar, uses_tensor_cores = layer.x.block == 1, self.uses_tensor_cores(layer)
+        # Below this, registers do better. Planes cost more to gather from NHWC.
+        least_taps = (49 if is_planar else 81) if uses_tensor_cores else 100
+        return self.priority if layer.taps >= least_taps and layer.multiplier <= 8 else 54
 
     def tiles(self, layer: Layer) -> Iterator[BlockTile]:
         if self.uses_tensor_cores(layer):

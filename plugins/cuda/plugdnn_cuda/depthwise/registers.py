@@ -55,7 +55,7 @@ def _registers(tile: ThreadTile, layer: Layer) -> int:
 
 
 def _cost(tile: ThreadTile, layer: Layer, hardware: Hardware) -> float:
-    """Issue slots, with loads weighted by their share of L1's time, for a GPU that is full."""
+    """In issue slots, with weights that were fitted to timings on an H100."""
     down, across, run = layer.down, layer.across, tile.x_run(layer)
     rows = min(down.extent(tile.rows), tile.rows * down.taps)
     pixels = min(across.extent(tile.columns), tile.columns * across.taps)
@@ -63,15 +63,18 @@ def _cost(tile: ThreadTile, layer: Layer, hardware: Hardware) -> float:
     outputs, words = math.prod(tile), down.taps * _row_words(layer)
     stores = outputs // (layer.y_pixel_run(tile.columns) if tile.channels == 1 else tile.channels)
     arithmetic = outputs * (words / (down.up * across.up) + 3) + rows * pixels * tile.channels
-    per_thread = 120 + arithmetic + 8 * (loads + stores + words)
+    # L1 takes a warp's access one line at a time.
+    own_bytes = layer.x.bits // 8 * (tile.channels if layer.x.block > 1 else tile.columns)
+    accesses = (loads + stores) * (4 + own_bytes) + 4 * words
     crowding = max(1, _registers(tile, layer) / 128)
-    return per_thread * crowding * (tile.threads(layer) + 384 * hardware.multiprocessors)
+    per_thread = (250 + arithmetic + accesses) * crowding
+    return per_thread * (tile.threads(layer) + 384 * hardware.multiprocessors)
 
 
 def _tiles(layer: Layer) -> Iterator[ThreadTile]:
     up = layer.down.up, layer.across.up
     yield ThreadTile(*up, 1)
-    for rows, columns, channels in product((1, 2, 4, 7), (2, 4, 7, 8, 16), (1, 2, 4, 8)):
+    for rows, columns, channels in product((1, 2, 4, 7), (2, 4, 7, 8, 14, 16), (1, 2, 4, 8)):
         tile = ThreadTile(math.lcm(rows, up[0]), math.lcm(columns, up[1]), channels).fitted(layer)
         products = math.prod(tile) * layer.down.taps * _row_words(layer)
         if (

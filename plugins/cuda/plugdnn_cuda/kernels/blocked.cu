@@ -132,8 +132,8 @@ struct Loader {
         if (inside) value.load(pixels[i] + offset);
         if (MASKED) keep_low_bits(value, real_bits);
         value.store(static_cast<char*>(__cvta_shared_to_generic(to)));
-      } else if (X_PIECE == 16 && (POINTWISE || !REUSE)) copy_chunk(to, pixels[i] + offset, inside ? 16 : 0);
-      else copy_piece<X_PIECE>(to, pixels[i] + offset, inside);  // The next taps find it in L1.
+      } else if (X_PIECE == 16) copy_chunk(to, pixels[i] + offset, inside ? 16 : 0);
+      else copy_piece<X_PIECE>(to, pixels[i] + offset, inside);
     }
     if constexpr (W_PIECE == 16) packed.load(stage + X_BYTES);
     else {

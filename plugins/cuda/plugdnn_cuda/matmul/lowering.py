@@ -36,7 +36,7 @@ def _by_pixels(operand: Operand) -> Operand | None:
 
 
 class _Lowering(Wrapper):
-    device = "cuda"  # type: ignore[assignment]
+    device = "cuda"
     priority = 30
     channels_last = False
 
@@ -110,7 +110,7 @@ class BatchedMatmul(_Lowering):
     summary = "A 1x1 convolution over NCHW as one matmul for each image, with no copy"
 
     def penalty(self, problem: Problem) -> float:
-        return 6
+        return 4.5  # It is ahead of converting to NHWC only where cuBLASLt takes it whole.
 
     def objections(self, problem: Problem, context: Context) -> Iterator[str]:
         assert isinstance(problem, Convolution)
