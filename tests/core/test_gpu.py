@@ -22,6 +22,8 @@ class CuPy:
         self.module = cupy = pytest.importorskip("cupy")
         self.kind, self.wait = cupy.ndarray, cupy.cuda.Device().synchronize
         self._stall = cupy.RawKernel(STALL, "stall")
+        # CuPy's pool knows a stream by its handle, which a new one may reuse while work is pending.
+        self._kept_alive = []
 
     def upload(self, host):
         return self.module.asarray(host, order="K")
@@ -33,6 +35,7 @@ class CuPy:
     def side_stream(self):
         """Gives a function that says whether the stream is idle."""
         with self.module.cuda.Stream(non_blocking=True) as stream:
+            self._kept_alive.append(stream)
             yield lambda: stream.done
 
     def captured(self, work):
