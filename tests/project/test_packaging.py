@@ -108,13 +108,13 @@ def test_the_core_works_alone_and_each_plugin_adds_its_algorithms(tree, tmp_path
     def plugdnn(*arguments):
         return json.loads(run(home / "bin/plugdnn", *arguments, "--json", cwd=home).stdout)
 
-    expected = set()
-    for name, requirement in zip(["builtin", *PLUGINS], requirements, strict=True):
+    expected = {"generic"}
+    for name, requirement in zip(["reference", *PLUGINS], requirements, strict=True):
         run(home / "bin/pip", "install", requirement, cwd=home)
         expected.add(name)
         assert {algorithm["plugin"] for algorithm in plugdnn("algos")} == expected
         advised = {advice["plugin"] for advice in plugdnn("plugins")["install"]}
-        assert ("onednn_like" in advised) == (name == "builtin")
+        assert ("onednn_like" in advised) == (name == "reference")
         (result,) = plugdnn("bench", LAYER, "--dtype", "uint8")["results"]
         assert result["status"] == "ok"
     assert not result["algo"].startswith("reference.")
