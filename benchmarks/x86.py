@@ -59,12 +59,17 @@ def best_time(run: Callable[[], object], seconds: float) -> float:
 
 
 @cache
-def peak(integer: bool) -> float:
-    """Operations a second, on one core."""
+def _probes() -> Any:
     with tempfile.TemporaryDirectory() as folder:
         source, built = Path(__file__).with_name("x86_peak.c"), f"{folder}/peak.so"
         subprocess.run(["cc", "-O2", "-mavx2", "-shared", "-o", built, source], check=True)
-        spin: Any = ctypes.CDLL(built).spin
+        return ctypes.CDLL(built)
+
+
+@cache
+def peak(integer: bool) -> float:
+    """Operations a second, on one core."""
+    spin = _probes().spin
     spin.restype = ctypes.c_double
     run = partial(spin, integer, ctypes.c_long(1 << 20))
     return float(run()) / best_time(run, 0.1)
@@ -72,7 +77,9 @@ def peak(integer: bool) -> float:
 
 def floor(case: Case, nbytes: int, threads: int) -> float:
     """The longer of reading as many bytes, and a direct convolution's arithmetic at peak."""
-    reading = best_time(np.ones(nbytes // 4, np.int32).max, 0.005)
+    words = np.ones(nbytes // 4, np.int32)
+    start, count = ctypes.c_void_p(words.ctypes.data), ctypes.c_long(words.size)
+    reading = best_time(partial(_probes().stream, start, count), 0.06)
     return max(reading, case.layer.operations / peak(not case.dtypes[0].is_float)) / threads
 
 

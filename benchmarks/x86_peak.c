@@ -1,9 +1,9 @@
-// The most multiply-adds that one AVX2 core does: independent chains, with no memory traffic.
+// What one AVX2 core can do at most.
 #include <immintrin.h>
 
 #define CHAINS 12
 
-// Returns the operations done.
+// Independent chains of multiply-adds, with no memory traffic. Returns the operations done.
 double spin(int integer, long turns) {
     __m256i sums[CHAINS] = {0}, factor = {0}, product;
     for (long turn = 0; turn < turns && !integer; turn++)
@@ -17,4 +17,12 @@ double spin(int integer, long turns) {
                              : "+x"(sums[i]), "=&x"(product)
                              : "x"(factor));
     return (double)turns * CHAINS * (integer ? 32 : 16);
+}
+
+// Reads one word of each cache line, in four streams, which is as fast as a core can fetch them.
+int stream(const volatile int *words, long count) {
+    int sum = 0;
+    for (long i = 0; i < count / 4; i += 16)
+        for (int part = 0; part < 4; part++) sum ^= words[part * (count / 4) + i];
+    return sum;
 }

@@ -153,7 +153,8 @@ OUTLINE void run_relayout(const void *relayout, const uintptr_t *at, char *works
         const struct loop *rows = &box->loops[box->loop_count - 2], *columns = rows + 1;
         struct relayout_run run = {job, box, at, .tiles = 1};
         // A transposition wants whole cache lines both ways; anything else, long rows.
-        const int turns = labs(rows->from) < labs(columns->from) || labs(rows->to) < labs(columns->to);
+        const int turns =
+            labs(rows->from) < labs(columns->from) || labs(rows->to) < labs(columns->to);
         const ptrdiff_t least_rows = turns ? MIN(rows->count, 32) : 1;
         run.columns = MIN(columns->count, RELAYOUT_TILE / least_rows / LANES * LANES);
         run.rows = RELAYOUT_TILE / round_up(run.columns, LANES);

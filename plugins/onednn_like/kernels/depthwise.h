@@ -8,7 +8,8 @@
 // Exact   Integers less their zero points are floats too: a product is below 2^16, so sums of
 //         EXACT_TERMS are exact. Longer sums move to int32 as they go.
 // Needs   A block of channels is at least a panel, unless it is the only one.
-// Packed  [phase][panel][line of taps][member][tap][PANEL], as float32. Any weights for sliding.h follow.
+// Packed  [phase][panel][line of taps][member][tap][PANEL], as float32.
+//         Any weights for sliding.h follow.
 #pragma once
 
 #include "gemm.h"

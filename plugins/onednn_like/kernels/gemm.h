@@ -194,12 +194,19 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
 
     const int ending = ending_of(tail);
     struct outlet outlet = outlet_of(tail, offsets);
-    struct panel_product m = {table, rows, .x_zero = x_zero(f), .pitch = PANEL};
+    struct panel_product m = {table, rows, .x_zero = x_zero(f), .upcoming_share = PANEL_BYTES,
+                              .pitch = PANEL};
+    const char *const x = (const char *)run->at[0] + turn.x, *next_x = NULL;
+    if (p->fetches_x && pixel + rows < pixels) {
+        const struct axis *line = &conv->axes[2];
+        next_x = x + (pixel + rows) * line->x_stride;
+        m.upcoming_share = ceil_div(rows * line->x_stride, (end - first) * p->cells);
+    }
     for (ptrdiff_t block = 0; block < blocks; block++) {
         const struct depth d = depth_block(p, block);
         const ptrdiff_t bytes = panel_bytes(f->cell, d);
         const ptrdiff_t start = packed_offset(f->cell, p, turn.matrix, block, d);
-        m.segments = gather(f, p, (const char *)run->at[0] + turn.x, pixel, rows, d, table,
+        m.segments = gather(f, p, x, pixel, rows, d, table,
                             scratch + job->scratch.staged, staged_stride(d));
         m.cells = p->feed == FEED_STAGED ? d.segments * d.cells : d.cells;
         m.resume = block > 0;
@@ -227,6 +234,10 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                      (blocks > 1) * (panel - first) * rows * PANEL;
             m.outlet = last && width == PANEL && ending != TO_SUMS ? &outlet : NULL;
             if (m.outlet) aim(&outlet, tail, run->at, channel);
+            outlet.ahead = PANEL_BYTES;
+            if (panel + 1 == end)
+                outlet.ahead = rows * step * out_stride - (panel - first) * PANEL_BYTES;
+            if (next_x) m.upcoming = next_x + (panel - first) * m.cells * m.upcoming_share;
             if (p->narrow) multiply_narrow(f->cell, &m, width);
             else multiply_panel(f->cell, &m);
             if (last && !m.outlet)

@@ -24,6 +24,7 @@ struct outlet {
     const ptrdiff_t *offsets;  // of each row, in both z and out
     const char *z;
     char *out;
+    ptrdiff_t ahead;  // from those to the next panel's outputs, which are fetched meanwhile
 };
 
 struct panel_product {
@@ -32,7 +33,8 @@ struct panel_product {
     ptrdiff_t offset;   // bytes to a row's first cell
     const char *panel;  // For BYTES, a first row holds each channel's sum of weights.
     int x_zero;
-    const char *upcoming;  // as many bytes as the panel's, to fetch meanwhile
+    const char *upcoming;      // to fetch meanwhile:
+    ptrdiff_t upcoming_share;  // so many bytes for each cell of the sum
 
     int32_t *sums;
     ptrdiff_t pitch;
@@ -126,8 +128,9 @@ INLINE void multiply_tile(int cell, int rows, int ending, int step, const struct
                           ptrdiff_t first, struct sweep *s) {
     const struct outlet *o = p->outlet;
     if (ending == TO_FLOATS || ending == TO_PLAIN) {
-        EACH_ROW prefetch(o->out + o->offsets[first + i]);
-        if (ending == TO_FLOATS && o->z) EACH_ROW prefetch(o->z + o->offsets[first + i]);
+        EACH_ROW prefetch_far(o->out + o->ahead + o->offsets[first + i]);
+        if (ending == TO_FLOATS && o->z)
+            EACH_ROW prefetch_far(o->z + o->ahead + o->offsets[first + i]);
     }
     vint sums[TILE_ROWS][2];
     sum_tile(cell, rows, step, sums, p->table + first, s);
@@ -156,7 +159,7 @@ INLINE void multiply_tiles(int cell, int ending, int step, const struct panel_pr
                       .fours_end = p->offset + (cells & ~3) * step,
                       .end = p->offset + cells * step,
                       .upcoming = p->upcoming,
-                      .upcoming_step = step == 4 ? (2 * PANEL_BYTES + tiles - 1) / tiles : 0};
+                      .upcoming_step = (2 * (int)p->upcoming_share + tiles - 1) / tiles};
     UNROLLED for (int j = 0; j < 2; j++) {
         if (ending > TO_PLAIN) s.start[j] = p->outlet->bias[j];
         if (cell == BYTES) s.start[j] -= load_int(p->panel + j * sizeof(vint)) * p->x_zero;

@@ -62,8 +62,7 @@ INLINE void drain(struct window *s) {
                      (vwords)SIMD(max_epi16)((vbits)s->levels, (vbits)s->lowest) + s->zero_point);
     vint whole[2];
     UNROLLED for (int j = 0; j < 2; j++)
-        whole[j] =
-            nearest_int((vfloat)SIMD(min_ps)(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
+        whole[j] = nearest_int(at_most(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
     s->levels = (vwords)SIMD(packs_epi32)((vbits)whole[0], (vbits)whole[1]);
     s->levels_out = s->sums_out;
 }

@@ -208,7 +208,8 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
 
     const char **table = (const char **)(scratch + job->scratch.table);
     for (ptrdiff_t i = 0; i < tiles; i++) table[i] = planes + i * job->row_bytes;
-    struct panel_product m = {table, tiles, 1, .pitch = (points + 1) * PANEL};
+    struct panel_product m = {table, tiles, 1, .upcoming_share = PANEL_BYTES,
+                              .pitch = (points + 1) * PANEL};
     const ptrdiff_t depth = run->packed ? job->cells : FRESH_CELLS;
     const ptrdiff_t bytes = (depth + !run->packed) * PANEL_BYTES;
     struct outlet outlet = outlet_of(&job->tail, NULL);

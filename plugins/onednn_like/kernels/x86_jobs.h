@@ -2,7 +2,7 @@
 
 #define MAX_DEPTH 2048     // cells in one block of the sum
 #define MAX_REPEATS 6      // matmul's batch axes
-#define COLUMN_STEP 832    // 192 floats, in an odd number of cache lines
+#define COLUMN_STEP 1088   // 256 floats, in an odd number of cache lines
 #define STACK_SCRATCH 65536
 #define STRIP_TILES 4      // Winograd stages this many tiles at once,
 #define STRIP_CELLS 64     // this deep.
@@ -62,6 +62,7 @@ struct product {
     ptrdiff_t block_segments, block_cells, block_rows, block_panels;
     ptrdiff_t packed_offset, matrix_bytes;
     ptrdiff_t packed_together;  // panels
+    int fetches_x;  // The weights stay in cache, and x is one dense matrix: fetch that ahead.
 };
 
 struct gemm_job {

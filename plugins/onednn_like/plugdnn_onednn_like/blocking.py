@@ -16,6 +16,7 @@ from .geometry import Geometry, Repeat
 # Sized for 512 KiB of L2 cache, the least that a core with AVX2 is likely to have.
 _SUMS_BYTES = 192 << 10
 _FRESH_BYTES = 136 << 10  # of panels that a task packs for itself
+_RESIDENT_BYTES = 128 << 10  # of weights that stay in cache while x streams past
 _MOST_SEGMENTS = 64
 
 
@@ -57,6 +58,7 @@ class Product(NamedTuple):
     packed_offset: int = 0
     matrix_bytes: int = 0
     packed_together: int = 1
+    fetches_x: bool = False
 
     @property
     def depth(self) -> int:
@@ -109,6 +111,13 @@ def _is_narrow(conv: Geometry, feed: Feed, is_integer: bool) -> bool:
     return whole_vectors and conv.out_channels <= min(lanes, 6)
 
 
+def _is_matrix(conv: Geometry, problem: Fused) -> bool:
+    """Whether the rows of the GEMM are all of x, in the order in which it lies."""
+    line = conv.axes[2]
+    dense = line.x_stride == conv.in_channels * problem.x.itemsize
+    return dense and conv.taps == 1 and line.is_pointwise and line.outputs == conv.pixels
+
+
 class GemmAlgorithm(X86Algorithm):
     """Runs gemm.h. Its variants are Blocks."""
 
@@ -155,7 +164,10 @@ class GemmAlgorithm(X86Algorithm):
             ):
                 together = max(1, min(across, _FRESH_BYTES // one_panel))
             sizes = rows, across, packed_bytes, size, together
-            products.append(Product(p.conv, p.feed, narrow, *p[3:7], *sizes))
+            fetches_x = (
+                size <= _RESIDENT_BYTES and p.depth_blocks == 1 and _is_matrix(p.conv, problem)
+            )
+            products.append(Product(p.conv, p.feed, narrow, *p[3:7], *sizes, fetches_x))
             packed_bytes += matrices * size
             needs = {
                 "table": 8 * rows * p.block_segments,

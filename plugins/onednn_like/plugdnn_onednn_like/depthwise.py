@@ -16,7 +16,6 @@ _CHANNELS, _COLUMNS = 1024, 256  # in a task
 _WAITING = 12  # pixels whose sums wait for the tail
 _BAND_BYTES = 128 << 10
 _SLIDING_CELLS = 6
-_WEIGHT = 4
 
 
 class Depthwise(X86Algorithm):
@@ -35,7 +34,7 @@ class Depthwise(X86Algorithm):
     def blueprint(self, problem: Convolution, variant: str, context: Context) -> Blueprint:
         cpu, phases, channels = machine.current(), geometry.phases(problem), problem.x.shape[1]
         members = phases[0].in_channels
-        team = threads(problem, context, _WEIGHT)
+        team = threads(problem, context, 1 if problem.is_integer else 2)
         in_place = problem.x.dtype.name == "float32" and problem.x.logical_strides[1] == 4
         staged = not in_place or channels < cpu.panel or members > 1
         lines = members * max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)

@@ -22,7 +22,7 @@ from .common.library import BoundOnDemand, Job
 
 # At most how many pixels, (tap, input channel) pairs and output channels a task holds at once.
 # The second fits on the stack.
-_BLOCKS = {"128x192x192": (128, 192, 192), "24x64x64": (24, 64, 64)}
+_BLOCKS = {"96x256x256": (96, 256, 256), "16x64x64": (16, 64, 64)}
 _FEW_CHANNELS = 8  # Fewer are gathered by lines of taps.
 _LINE_PIXELS = 128
 _STAGED_BYTES, _SUMS_BYTES = 32 << 10, 16 << 10
