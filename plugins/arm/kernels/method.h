@@ -117,10 +117,12 @@ INLINE ptrdiff_t patch_columns(const struct job *job) {
                                           : even_part(job->width.out, MOST_COLUMNS, 16);
 }
 
-// `input_rows` fit in the cache. A patch has a few rows even if they don't, to share its halo.
+// `input_rows` fit in the cache. A patch has a few rows even if they don't, and as many as its
+// halo, or else a dilated filter would have each row of x staged many times over.
 INLINE struct tiling tiling_for(const struct job *job, ptrdiff_t input_rows) {
     const struct axis *height = &job->height;
-    const ptrdiff_t most = MAX((input_rows - reach(height, 1)) / height->stride + 1, 4);
+    const ptrdiff_t extent = reach(height, 1), least = MAX((extent - 1) / height->stride, 4);
+    const ptrdiff_t most = MAX((input_rows - extent) / height->stride + 1, least);
     const ptrdiff_t rows = even_part(height->out, most, 1), columns = patch_columns(job);
     return (struct tiling){rows, columns, ceil_div(height->out, rows),
                            ceil_div(job->width.out, columns)};

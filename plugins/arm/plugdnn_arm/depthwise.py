@@ -7,10 +7,14 @@ from collections.abc import Iterator
 from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
 
 from . import library
-from .geometry import has_plain_weights
+from .geometry import convolution_sizes, has_plain_weights
 from .method import NCHW44, ConvolutionMethod, square_window_objections
 
 _MOST_STAGED_PIXELS = 1 << 22  # 256 MiB for each thread
+# Staging copies the pixels that a window steps over. igemm, with one channel in each group, spends
+# more on a product than staging this many costs.
+_PIXELS_FOR_A_PRODUCT = 64
+_LANES = 16
 
 
 class Depthwise(ConvolutionMethod):
@@ -30,7 +34,7 @@ class Depthwise(ConvolutionMethod):
             yield f"needs one input channel in each group; got {problem.w.shape[1]}"
         if problem.x.rank == 5:
             yield "needs a convolution in 1 or 2 dimensions; got 3"
-        elif (pixels := _staged_pixels(problem)) > _MOST_STAGED_PIXELS:
+        elif (pixels := _patch(problem)[1]) > _MOST_STAGED_PIXELS:
             yield (
                 f"needs strides and dilations under which a patch reads at most "
                 f"{_MOST_STAGED_PIXELS} pixels; got {pixels}"
@@ -38,11 +42,14 @@ class Depthwise(ConvolutionMethod):
 
     def rank(self, problem: Problem, context: Context) -> float:
         assert isinstance(problem, Convolution)
-        window = problem.window
-        # Staging copies the pixels that a window steps over, and a multiplier goes byte by byte.
-        axes = zip(window.stride, window.extents, strict=True)
-        is_sparse = any(stride > 2 * extent for stride, extent in axes)
-        return 55 if is_sparse or problem.out_channels >= 16 * window.groups else self.priority
+        multiplier = problem.out_channels // problem.window.groups
+        outputs, pixels = _patch(problem)
+        if multiplier >= _LANES or pixels > _PIXELS_FOR_A_PRODUCT * outputs * problem.terms:
+            return 55  # below igemm
+        if multiplier > 1 or problem.out_channels < _LANES:
+            # Staging goes byte by byte, or lanes idle. On NCHW, direct then beats a relayout.
+            return self.priority - 4
+        return self.priority
 
     def variants(self, problem: Problem, context: Context) -> list[str]:
         assert isinstance(problem, Convolution)
@@ -56,19 +63,18 @@ class Depthwise(ConvolutionMethod):
         return ["sdot", "smlal"] if sdot_leads else ["smlal", "sdot"]
 
 
-def _staged_pixels(problem: Convolution) -> int:
-    """At least as many as the smallest patch reads: 64 columns by 4 rows of outputs."""
-    pixels, window = 1, problem.window
-    for outputs, stride, extent in zip(
-        (64, 4), window.stride[::-1], window.extents[::-1], strict=False
-    ):
-        pixels *= outputs * stride + extent
-    return pixels
+def _patch(problem: Convolution) -> tuple[int, int]:
+    """The outputs of the smallest patch that method.h cuts, and about how many pixels it stages."""
+    sizes = convolution_sizes(problem)
+    height, width = sizes["height"], sizes["width"]
+    rows = min(height.outputs, max((height.reach(1) - 1) // height.stride, 4))
+    columns = min(width.outputs, 64)
+    return rows * columns, height.reach(rows) * width.reach(-(-columns // 8) * 8)
 
 
 class Chanwise(ConvolutionMethod):
     method = "CHANWISE"
-    priority = 68  # For other layouts, converting to channels-last comes first.
+    priority = 66  # For other layouts, depthwise or direct comes first.
 
     def __init__(self, stride: int) -> None:
         self.name = f"arm.conv.chanwise_s{stride}_nchw44"

@@ -27,6 +27,10 @@ class Axis(NamedTuple):
     dilation: int = 1
     before: int = 0
 
+    def reach(self, outputs: int) -> int:
+        """How many inputs this many consecutive outputs reach over."""
+        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
 
 def convolution_sizes(problem: Convolution) -> Fields:
     """A convolution in fewer than 3 dimensions has outer axes of size 1."""

@@ -6,10 +6,12 @@ from importlib import import_module
 
 from .common.library import Library
 
+_KERNELS = "_plugdnn_arm"
+
 
 @cache
 def load() -> Library:
-    module = import_module("_plugdnn_arm")
+    module = import_module(_KERNELS)
     return Library(module.ffi, module.lib, module.lib.RUN_RELAYOUT, module.lib.RUN_EPILOGUE)
 
 
@@ -21,7 +23,12 @@ def unavailable() -> str | None:
     try:
         load()
     except ImportError as error:
-        return f"cannot load its kernels ({error}); install libgomp, and reinstall plugdnn-arm"
+        if isinstance(error, ModuleNotFoundError) and error.name == _KERNELS:
+            return (
+                "has no kernels, since this wheel was built on another kind of machine; install "
+                "plugdnn-arm from its source, or from its linux_aarch64 wheel"
+            )
+        return f"cannot load its kernels ({error}); they need cffi, and libgomp (Debian: libgomp1)"
     return None
 
 

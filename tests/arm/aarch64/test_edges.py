@@ -1,5 +1,8 @@
 """Cases that random draws seldom reach: the bounds of exactness, and the seams of each kernel."""
 
+import math
+import mmap
+
 import numpy as np
 import pytest
 
@@ -17,6 +20,7 @@ CONVOLUTIONS = [
     ("winograd_f23_f32_nchw44", "NCHW44", 1, 1),
 ]
 WINOGRADS = [each[:2] for each in CONVOLUTIONS if "winograd" in each[0]]
+MAP_NORESERVE = 0x4000
 
 
 def full(shape, level, dtype, layout=None):
@@ -38,6 +42,26 @@ def test_the_greatest_products(labels_of, technique, layout, stride, groups):
         for label in labels_of(f"arm.conv.{technique}", x, w, **arguments):
             sums = dnn.conv(x, w, **arguments, algo=label).numpy()
             assert np.unique(sums).tolist() == [product * 9 * 32 // groups], label
+
+
+@pytest.mark.parametrize(("technique", "layout", "stride", "groups"), CONVOLUTIONS)
+def test_offsets_beyond_32_bits(labels_of, technique, layout, stride, groups):
+    """Negative padding crops x to its last corner, so that few of its 4.6 GB are ever touched."""
+    side, rng = 12_000, np.random.default_rng(0)
+    corner = rng.integers(-128, 128, (1, 32, 6, 6), np.int8)
+    w = rng.integers(-128, 128, (32, 32 // groups, 3, 3), np.int8)
+    stored = dnn.relayout(corner, layout).array
+    first = 1 if layout == "NHWC" else 2
+    shape = (*stored.shape[:first], side, side, *stored.shape[first + 2 :])
+    pages = mmap.mmap(-1, math.prod(shape), mmap.MAP_PRIVATE | MAP_NORESERVE)
+    x = dnn.Tensor(np.ndarray(shape, np.int8, pages), layout)
+    x.array[(slice(None),) * first + (slice(-6, None),) * 2] = stored
+
+    arguments = {"stride": stride, "groups": groups}
+    expected = dnn.conv(corner, w, **arguments, padding=[(0, 1)] * 2, algo="reference.*")
+    arguments["padding"] = [(6 - side, 1)] * 2
+    label = labels_of(f"arm.conv.{technique}", x, w, **arguments)[0]
+    np.testing.assert_array_equal(dnn.conv(x, w, **arguments, algo=label).numpy(), expected)
 
 
 def test_smlal_widens_only_the_columns_that_could_overflow():
@@ -92,6 +116,9 @@ SEAMS = {
     # More than one patch each way, more channels than a task, and a last unit that is partial.
     "depthwise-patches": convolution((1, 17, 37, 70), (17, 1, 3, 3), "NHWC", groups=17, padding=1),
     "depthwise-units": convolution((2, 150, 7, 7), (150, 1, 7, 7), "NHWC", groups=150, padding=3),
+    "depthwise-dilated": convolution(
+        (1, 17, 41, 30), (17, 1, 3, 3), "NHWC", groups=17, padding=13, dilation=13
+    ),
     "depthwise-floats": convolution(
         (1, 32, 9, 9), (32, 1, 7, 7), "NHWC", FLOATS, groups=32, padding=3, activation="relu6"
     ),

@@ -1,6 +1,7 @@
 """What each CPU offers, and what it picks unasked."""
 
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ def plan(ins, outs, size, layout, **arguments):
     x = dnn.Spec((1, ins, 16, 16), dnn.quint8(0.1, 7), layout)
     w = np.ones((outs, ins // arguments.get("groups", 1), size, size), np.int8)
     w = dnn.Tensor(w, dtype=dnn.qint8(0.1))
+    arguments.setdefault("threads", 2)
     return dnn.conv.plan(x, w, padding="same", out_dtype=dnn.quint8(1), **arguments)
 
 
@@ -32,6 +34,12 @@ def test_only_what_needs_dotprod_can_be_unavailable():
     needing = [] if library.has_dotprod() else [f"arm.conv.dot_direct_s{s}" for s in (1, 2)]
     assert sorted(reasons) == needing
     assert all("dotprod" in reason for reason in reasons.values())
+
+
+def test_a_wheel_without_kernels_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, "_plugdnn_arm", None)
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    assert "linux_aarch64 wheel" in library.unavailable.__wrapped__()
 
 
 @pytest.mark.parametrize(
@@ -64,6 +72,24 @@ def test_other_layouts_get_their_own_kernels():
     direct = "dot_direct" if library.has_dotprod() else "direct"
     assert plan(3, 16, 5, "NCHW").algo.startswith(f"arm.conv.{direct}_s1:")
     assert plan(8, 8, 3, "NCHW44", groups=8, stride=2).algo == "arm.conv.chanwise_s2_nchw44"
+
+
+@pytest.mark.parametrize(("ins", "outs"), [(1, 8), (3, 3), (4, 4), (16, 32)])
+def test_few_channels_favour_direct_even_with_one_in_each_group(ins, outs):
+    direct = "dot_direct" if library.has_dotprod() else "direct"
+    assert plan(ins, outs, 3, "NCHW", groups=ins).algo.startswith(f"arm.conv.{direct}_s1:")
+    assert plan(ins, outs, 3, "NHWC", groups=ins).algo.startswith("arm.conv.depthwise:")
+
+
+@pytest.mark.parametrize(
+    ("size", "arguments", "technique"),
+    [(1, {"stride": 3}, "depthwise"), (3, {"dilation": 36}, "depthwise"),
+     (3, {"dilation": 900}, "igemm"), (1, {"stride": 40}, "igemm")],
+)  # fmt: skip
+def test_depthwise_yields_only_if_it_would_mostly_stage_unread_pixels(size, arguments, technique):
+    chosen = plan(16, 16, size, "NHWC", groups=16, **arguments)
+    assert chosen.algo.startswith(f"arm.conv.{technique}:")
+    assert chosen.workspace_bytes < 1 << 20
 
 
 def test_many_channels_are_worth_a_relayout_but_direct_still_takes_them():

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -36,6 +37,18 @@ def test_the_emulated_python_starts_others_and_hands_on_their_status(emulate):
     child = "import os, sys; sys.exit(7 if os.uname().machine == 'aarch64' else 1)"
     parent = "import subprocess, sys; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))"
     assert emulate("cortex-a53", "-c", parent, "-c", child).returncode == 7
+
+
+def test_the_sdist_made_here_holds_all_that_aarch64_compiles(tmp_path):
+    """No build on this machine reads the C, so none would miss a file of it."""
+    source = shutil.copytree(PLUGIN, tmp_path / "arm", ignore=shutil.ignore_patterns("*.egg-info"))
+    build = "import setuptools.build_meta as backend; backend.build_sdist('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
+        held = {member.name.partition("/")[2] for member in sdist if member.isfile()}
+    needed = {str(path.relative_to(source)) for path in source.rglob("*.[ch]")}
+    assert {"kernels/gemm.c", "plugdnn_arm/common/runtime.c"} <= needed
+    assert needed | {"build_kernels.py", "setup.py"} <= held
 
 
 @pytest.mark.slow
