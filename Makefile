@@ -50,10 +50,12 @@ emulators:
 		echo "Some tests will be skipped. On Debian, run: sudo apt-get install $(EMULATORS)"
 
 # `build` makes each wheel from its sdist, which proves that the sdist is whole.
+# Outside CI, a machine that cannot get the cross compiler (status 69) goes without the aarch64 wheel.
 wheels: $(VENV)/.build
 	set -e; for source in . $(PLUGINS:%=plugins/%); do \
 		$(BIN)/python -m build --outdir $(DIST) $$source; done
-	$(if $(IS_ARM),,-PYTHON=$(abspath $(BIN)/python) plugins/arm/cross/build-wheel $(DIST))
+	$(if $(IS_ARM),,PYTHON=$(abspath $(BIN)/python) plugins/arm/cross/build-wheel $(DIST) || \
+		test $$?$$CI = 69)
 
 clean:
 	rm -rf build dist plugins/*/build .mypy_cache .ruff_cache .pytest_cache .hypothesis
