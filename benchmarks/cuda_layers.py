@@ -12,7 +12,6 @@ import argparse
 import json
 import math
 import multiprocessing
-import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -21,6 +20,7 @@ from typing import Any
 import cuda_rivals as rivals
 import numpy as np
 import torch
+from cuda_timing import TORCH, captured, ceilings, microseconds, start, turn
 from torch import Tensor
 
 import plugdnn as dnn
@@ -51,9 +51,7 @@ OTHERS = (
 _TYPES = {"tf32": torch.float32, "float32": torch.float32, "float16": torch.float16}
 _TYPES |= {"bfloat16": torch.bfloat16, "int8": torch.int8, "uint8": torch.uint8, "int4": torch.int8}
 _ERRORS = {"float32": 2e-5, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 8e-3}
-_ROTATED_BYTES, _ZERO_POINT, _ROUNDS = 150e6, 114, 3
-TORCH: Any = torch  # for its parts that have no annotations
-_turn: Any = None
+_ROTATED_BYTES, _ZERO_POINT = 150e6, 114
 
 
 def layers_of(name: str, batch: int) -> list[Layer]:
@@ -208,72 +206,35 @@ class Bench:
         )
 
 
-def _captured(run: Callable[[int], Any], count: int) -> Any:
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin()
-    try:
-        # Results are kept, or a rival that allocates its own would write one buffer every time.
-        results = [run(i) for i in range(count)]
-        results.clear()
-    finally:
-        graph.capture_end()
-    return graph
-
-
-def _microseconds(graphs: list[Any], count: int) -> list[float]:
-    """Each graph's median over rounds, in each of which all take a turn."""
-    marks = [
-        [[TORCH.cuda.Event(enable_timing=True) for _ in "ab"] for _ in graphs]
-        for _ in range(_ROUNDS)
-    ]
-    for turn in marks:
-        for graph, (start, end) in zip(graphs, turn, strict=True):
-            graph.replay()
-            start.record()
-            graph.replay()
-            end.record()
-    torch.cuda.synchronize()
-    by_graph = zip(*marks, strict=True)
-    return [
-        1e3 * statistics.median(a.elapsed_time(b) for a, b in each) / count for each in by_graph
-    ]
-
-
-def _start(lock: Any) -> None:
-    global _turn
-    _turn = lock
-    torch.cuda.set_stream(TORCH.cuda.Stream())
-
-
 def measure(task: tuple[str, Layer]) -> dict[str, Any]:
     """Plans are built side by side, but only one process at a time has work on the GPU."""
     suite, layer = task
     _, dtype, _, *flags = suite.split(":")
-    with _turn:
+    with turn():
         bench = Bench(layer, dtype, flags)
         expected = bench.expected()
         torch.cuda.synchronize()
     runs = list(chain(bench.ours("variants" in flags), () if "alone" in flags else bench.theirs()))
     count, graphs, dropped = len(bench.firsts) * math.ceil(10 / len(bench.firsts)), {}, []
-    with _turn:
+    with turn():
         for name, run in runs:
             try:
                 if not bench.is_right(name, run, expected):
                     raise RuntimeError("its result is wrong")
-                graphs[name] = _captured(run, 2)
+                graphs[name] = captured(run, 2)
             except RuntimeError as error:
                 if not name.startswith("cudnn"):
                     raise RuntimeError(f"{suite} {layer} {name}") from error
                 dropped.append(f"{name}: {error}"[:120])
         # A first look leaves out those of cuDNN's plans that are far behind its best.
-        rough = dict(zip(graphs, _microseconds(list(graphs.values()), 2), strict=True))
+        rough = dict(zip(graphs, microseconds(list(graphs.values()), 2), strict=True))
         limit = 1.3 * min((t for name, t in rough.items() if name.startswith("cudnn")), default=0)
         kept = [
             (n, run)
             for n, run in runs
             if n in rough and (rough[n] < limit or not n.startswith("cudnn"))
         ]
-        times = _microseconds([_captured(run, count) for _, run in kept], count)
+        times = microseconds([captured(run, count) for _, run in kept], count)
         graphs.clear()
         row = {
             "suite": suite,
@@ -286,20 +247,6 @@ def measure(task: tuple[str, Layer]) -> dict[str, Any]:
         "times": {name: round(t, 2) for (name, _), t in zip(kept, times, strict=True)},
         "dropped": dropped,
     }  # fmt: skip
-
-
-def ceilings() -> dict[str, float]:
-    """Bytes and float16 operations in a microsecond, from a large copy and a large product."""
-    a, b, c = torch.randn(3, 8192, 8192, dtype=torch.float16, device="cuda")
-    source, target = torch.zeros(2, 1 << 27, device="cuda")
-    runs: tuple[Callable[[int], Any], ...] = (
-        lambda _: torch.neg(source, out=target),
-        lambda _: torch.mm(a, b, out=c),
-    )
-    for run in runs:
-        run(0)
-    copy, product = _microseconds([_captured(run, 2) for run in runs], 2)
-    return {"peak_bytes": 2 * source.nbytes / copy, "peak_operations": 2 * 8192**3 / product}
 
 
 def main() -> None:
@@ -315,9 +262,9 @@ def main() -> None:
         for suite in given.suites
         for layer in layers_of(suite.split(":")[0], int(suite.split(":")[2]))
     ]
-    _start(lock := context.Lock())
+    start(lock := context.Lock())
     peaks = ceilings()
-    with context.Pool(given.processes, _start, (lock,)) as pool:
+    with context.Pool(given.processes, start, (lock,)) as pool:
         for row in pool.imap_unordered(measure, tasks):
             print(json.dumps(row | peaks), file=given.results, flush=True)
 

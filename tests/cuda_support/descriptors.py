@@ -8,13 +8,17 @@ KINDS = {
     "tf32": ["float32"],
     "f32": ["float32"],
 }
-WIDE = {"in_channels": [32, 48, 64, 80, 144, 272], "out_channels": [16, 24, 40, 64, 67, 128, 272]}
+WIDE = {
+    "in_channels": [32, 48, 64, 80, 144, 272],
+    "out_channels": [16, 24, 36, 40, 64, 67, 128, 272],
+}
 DENSE = {"groups": [1], **WIDE}
 GROUPED = {"groups": [2, 4, 8], "in_channels": [4, 8, 12, 16, 64], "out_channels": [4, 8, 64]}
 DEPTHWISE = {"groups": ["depthwise"], "multipliers": [1], "in_channels": [16, 48, 80, 144]}
 HALO = {**DENSE, "strides": [1], "dims": [1, 2, 2, 2, 3], "paddings": [0, 1, 1, "same"]}
 THREE = {**HALO, "kernels": [3], "dims": [2, 2, 3]}
 MANY_TILES = {"dims": [2], "sizes": [40, 57], "batches": [5, 9], "kernels": [1, 3]}
+MANY_TILES |= {"in_channels": [32, 80], "out_channels": [64, 144], "strides": [1, 1, 2]}
 NIBBLES = {
     "groups": [1],
     "in_channels": [32, 64, 96, 160],
@@ -27,6 +31,22 @@ RELU_AND_ZERO_POINTS = {
     "out_dtypes": ["qint8", "quint8"],
     "residuals": [None, "z"],
 }
+IN_PLACE = {
+    "groups": [1],
+    "in_channels": [64, 128],
+    "out_channels": [64, 192],
+    "flips": [False],
+    "views": ["dense"],
+    "dims": [2],
+    "layouts": {"w": ["OHWI"]},
+}
+NARROW_VECTORS = {
+    "out_channels": [20, 24, 36, 72, 100],
+    "views": ["dense"],
+    "dims": [2],
+    "layouts": {"z": ["NHWC"], "out": ["NHWC"]},
+    "residuals": ["z", "out", None],
+}
 FEW = {"groups": [1], "in_channels": [1, 2, 3, 3, 4], "dims": [1, 2, 2, 2, 3]}
 
 FORWARD = [
@@ -35,7 +55,11 @@ FORWARD = [
     ("s8", "fma=wgmma iter=ic32oc32ow64 blocks=2 2d=tma cluster=ic4", DENSE),
     ("s8", "fma=wgmma iter=ic64oc64ow128 teams=3 2d=halo unroll=kh3kw3 resident=1", THREE),
     ("s8", "fma=wgmma iter=ic64oc128ow64 tg=ow2 2d=tma stream_k=1", DENSE),
-    ("s8", "fma=wgmma iter=ic32oc64ow64 tg=ow2 2d=halo stream_k=1", HALO | MANY_TILES),
+    (
+        "s8",
+        "fma=wgmma iter=ic32oc64ow64 tg=ow2 2d=halo stream_k=1",
+        MANY_TILES | {"groups": [1], "strides": [1], "paddings": ["same"]},
+    ),
     ("s8", "fma=wgmma iter=ic64oc64ow64 teams=2 2d=tma", GROUPED),
     ("s8", "fma=wgmma iter=ic128oc112ow64 tg=ow2 2d=tma", DENSE | RELU_AND_ZERO_POINTS),
     (
@@ -43,6 +67,8 @@ FORWARD = [
         "fma=wgmma iter=ic32oc96ow128 teams=2 2d=tma",
         DENSE | RELU_AND_ZERO_POINTS | MANY_TILES,
     ),
+    ("s8", "fma=wgmma iter=ic64oc64ow64 2d=tma", DENSE | RELU_AND_ZERO_POINTS | NARROW_VECTORS),
+    ("f16", "fma=mma iter=ic32oc64ow16 tg=ow4", DENSE | NARROW_VECTORS),
     ("u4", "fma=wgmma iter=ic64oc32ow64 2d=tma", RELU_AND_ZERO_POINTS | NIBBLES),
     ("u4", "fma=wgmma iter=ic128oc128ow128 teams=2 2d=tma", NIBBLES),
     ("u4", "fma=wgmma iter=ic64oc64ow64 tg=ow2 2d=halo unroll=kw3", THREE | NIBBLES),
@@ -51,6 +77,9 @@ FORWARD = [
     ("f16", "fma=wgmma iter=ic16oc16ow64 2d=tma loop_desc=ic,kw,kh,kd stream_k=1", DENSE),
     ("f16", "fma=wgmma iter=ic32oc32ow128 teams=2 2d=tma spec=:max", GROUPED),
     ("f16", "fma=wgmma iter=ic32oc64ow64 2d=tma", GROUPED | {"values": ["nan"]}),
+    ("f16", "fma=wgmma iter=ic32oc128ow64 teams=2 2d=tma spec=g1", IN_PLACE),
+    ("f16", "fma=wgmma iter=ic16oc48ow64 2d=halo unroll=kw3 resident=1 spec=g1", THREE | IN_PLACE),
+    ("tf32", "fma=wgmma iter=ic32oc64ow64 2d=tma cluster=ic2 spec=g1", IN_PLACE),
     ("tf32", "fma=wgmma iter=ic32oc64ow64 tg=ow2 2d=tma spec=:default", DENSE),
     ("s8", "fma=mma iter=ic64oc64ow32 tg=oc2ow2 prefetch=x3", DENSE),
     ("s8", "fma=wmma iter=ic32oc32ow32 tg=oc2ow2 loop_desc=ic,kw,kh,kd", DENSE),

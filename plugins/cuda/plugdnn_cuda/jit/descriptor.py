@@ -32,6 +32,7 @@ POST_OPS = (
     "abs", "sqrt", "square", "elu", "sigmoid", "silu", "gelu", "gelu_tanh", "softplus", "mish",
     "pow", "tanh", "exp", "log",
 )  # fmt: skip
+OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "any": 0}
 EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
 TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
 SWIZZLE_BYTES = 1024  # Stages start on the swizzle's period.
@@ -68,10 +69,13 @@ class KernelDesc:
     )
     wei: Tagged = _field(
         tagged(("any", "axcb"), _FACTORS),
-        "The weights' type. They are packed from any strides, whatever the tag.",
+        "The weights' layout and type. any: packed first, from any strides. axcb: "
+        "dense with channels last, which a float fwd on wgmma with spec=g1 reads in place.",
     )
     dst: Tagged = _field(
-        tagged(("axb", "any"), _STORED), "The layout of out and z, and out's type. In bwd_w, dy's."
+        tagged(tuple(OUTPUT_ALIGNMENTS), _STORED),
+        "The layout of out and z, and out's type; in bwd_w, dy's. axb8 and axb4 have pixels "
+        "aligned to 8 and 4 bytes.",
     )
     bias: str = _field(
         one_of("none", "f64", *_STORED[2:]), "The type of the bias, or of its gradient.", "none"
@@ -222,6 +226,11 @@ class KernelDesc:
         return "u8" if src in NIBBLES else src, "s8" if wei in NIBBLES else wei
 
     @property
+    def reads_weights_in_place(self) -> bool:
+        forward = self.family == "hopper" and self.prop == "fwd" and ("g", 1) in self.spec.values
+        return self.wei.tag == "axcb" and forward and not self.is_integer and self.cluster.ow == 1
+
+    @property
     def slab_bytes(self) -> int:
         return self.iter.ic * self.element_bytes
 
@@ -251,6 +260,10 @@ class KernelDesc:
     def run(self) -> int:
         """Adjacent output channels that one thread holds."""
         return math.gcd(16 // SIZES[self.dst.type], self.iter.oc // 4)
+
+    @property
+    def z_piece_bytes(self) -> int:
+        return OUTPUT_ALIGNMENTS[self.dst.tag] // SIZES[self.dst.type] * SIZES[self.z]
 
     @property
     def unit_threads(self) -> int:

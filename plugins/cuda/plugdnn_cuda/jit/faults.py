@@ -64,6 +64,8 @@ def _convolution(d: KernelDesc) -> Iterator[str]:
         yield f"iter's ic must make 32, 64 or 128 bytes, and tg has no ic; got {d.slab_bytes} bytes"
     if (d.dst.type in NIBBLES or d.z in NIBBLES) and (d.dst.tag != "axb" or d.run < 8):
         yield "a 4-bit dst or z needs axb, a dst of at most 2 bytes, and iter's oc in 32s"
+    if d.dst.tag in ("axb8", "axb4") and d.z != "none" and d.z_piece_bytes < 4:
+        yield f"with {d.dst.tag}, z must move in whole words"
     if d.iter.oc % 16:
         yield f"iter's oc is a multiple of 16; got {d.iter.oc}"
     if d.loop_desc.startswith("ic") and (d.access in ("halo", "patch") or not d.dims):

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from plugdnn import ArgumentError
-from plugdnn.backend import Convolution, Problem, WeightGradient
+from plugdnn.backend import Convolution, Layout, Problem, WeightGradient
 from plugdnn_cuda.arguments import NARROW_LIMIT, type_of
 from plugdnn_cuda.device import H100, Hardware
-from plugdnn_cuda.jit.descriptor import SIZES, KernelDesc
+from plugdnn_cuda.jit.descriptor import OUTPUT_ALIGNMENTS, SIZES, KernelDesc
 from plugdnn_cuda.jit.gemm import (
     CHUNK_BYTES,
     Gemm,
@@ -57,7 +57,7 @@ class Task:
             "dims": 0 if gemm.is_flat else gemm.dims,
             "src": Tagged("axb" if is_loadable(gemm.x) else "any", src),
             "wei": Tagged("any", wei),
-            "dst": Tagged("axb" if has_output_vectors(gemm) else "any", type_of(gemm.y)),
+            "dst": Tagged(_output_tag(gemm), type_of(gemm.y)),
             "bias": type_of(operands.get("bias") or operands.get("dbias")),
             "z": type_of(gemm.z),
             **self._tail_fields(),
@@ -89,7 +89,19 @@ class Task:
             fields["src"] = fields["src"]._replace(tag="any")
         if desc.fma == "ffma" and fields["src"].type == "tf32":
             fields |= {name: fields[name]._replace(type="f32") for name in ("src", "wei")}
+        run = math.gcd(16 // SIZES[fields["dst"].type], desc.iter.oc // 4)
+        whole = self.gemm.inputs % desc.iter.ic == self.gemm.outputs % (4 * run) == 0
+        if self._has_dense_changing_weights and whole and desc.family == "hopper":
+            fields["wei"] = fields["wei"]._replace(tag="axcb")
         return replace(desc, **fields)
+
+    @cached_property
+    def _has_dense_changing_weights(self) -> bool:
+        """Whether packing them would take a launch on every run, which TMA can spare."""
+        w, gemm = self.problem.operands.get("w"), self.gemm
+        if not w or w.constant or not w.dtype.is_float or gemm.window.flip or gemm.prop != "fwd":
+            return False
+        return w.is_dense_in(Layout.channels_last(w.rank)) and w.alignment % CHUNK_BYTES == 0
 
     def kind_objections(self, desc: KernelDesc) -> Iterator[str]:
         """Why the descriptor is one for another kind of problem or GPU."""
@@ -186,16 +198,18 @@ def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:
             )
 
 
-def has_output_vectors(gemm: Gemm) -> bool:
-    """Whether a thread can move its run of channels of y, and of z, as one aligned vector."""
+def _output_tag(gemm: Gemm) -> str:
+    """By the longest run of channels of y, and of z, that can move as one aligned vector."""
     if gemm.prop == "bwd_w":
-        return is_loadable(gemm.y)
-    run = CHUNK_BYTES // gemm.y.itemsize
-    return gemm.outputs % run == 0 and all(
-        has_vectors(tensor, min(CHUNK_BYTES, run * tensor.dtype.bits // 8))
-        for tensor in (gemm.y, gemm.z)
-        if tensor
-    )
+        return "axb" if is_loadable(gemm.y) else "any"
+    tensors = [tensor for tensor in (gemm.y, gemm.z) if tensor]
+    for tag, nbytes in OUTPUT_ALIGNMENTS.items():
+        run = nbytes // gemm.y.itemsize
+        sizes = [run * tensor.dtype.bits // 8 for tensor in tensors]
+        aligned = map(has_vectors, tensors, (min(size, CHUNK_BYTES) for size in sizes))
+        if min(sizes) >= 4 and gemm.outputs % run == 0 and all(aligned):
+            return tag
+    return "any"
 
 
 def family_objections(gemm: Gemm) -> Iterator[str]:

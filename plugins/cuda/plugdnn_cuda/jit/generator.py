@@ -5,7 +5,13 @@ from __future__ import annotations
 from functools import lru_cache
 
 from plugdnn_cuda.compiler import Source
-from plugdnn_cuda.jit.descriptor import CHANNELS_INNER, MOST_RESIDENT_STEPS, SIZES, KernelDesc
+from plugdnn_cuda.jit.descriptor import (
+    CHANNELS_INNER,
+    MOST_RESIDENT_STEPS,
+    OUTPUT_ALIGNMENTS,
+    SIZES,
+    KernelDesc,
+)
 from plugdnn_cuda.jit.faults import FLOATS, NIBBLES
 from plugdnn_cuda.jit.instructions import instructions
 from plugdnn_cuda.jit.specialisation import channel_names, specialisation
@@ -47,7 +53,7 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
         "COLUMNS": desc.outputs,
         "WARP_COLUMNS": desc.iter.oc,
         "SLAB": desc.slab_bytes,
-        "VECTORS": desc.dst.tag == "axb",
+        "VECTORS": OUTPUT_ALIGNMENTS[desc.dst.tag] // SIZES[desc.dst.type],
         "OUT_ZERO": "dst_zp" in desc.scales,
         "WEIGHT_ZERO": "wei_zp" in desc.scales,
         "EARLY_RESIDUAL": early_residual,
@@ -70,7 +76,7 @@ def _waiting_in_registers(desc: KernelDesc) -> tuple[bool, int]:
         free -= 32
     if desc.src.type in NIBBLES:
         free -= 12 * desc.iter.ow // 64
-    residual = desc.accumulators * (SIZES.get(desc.z, 0) if desc.dst.tag == "axb" else 4) // 4
+    residual = desc.accumulators * (SIZES.get(desc.z, 0) if desc.dst.tag != "any" else 4) // 4
     early = desc.z != "none" and residual <= free
     if desc.family != "hopper" or desc.cluster.ic > 1:  # These have one tile, or no room.
         return early, 0
@@ -91,6 +97,7 @@ def _hopper_settings(desc: KernelDesc) -> dict[str, object]:
         "STREAM_K": desc.stream_k,
         "HALO": desc.access == "halo",
         "RESIDENT": desc.resident,
+        "IN_PLACE": desc.reads_weights_in_place,
         "X_STAGES": desc.prefetch,
         "W_STAGES": MOST_RESIDENT_STEPS if desc.resident else desc.prefetch,
         "LOADER_REGISTERS": desc.registers[1],

@@ -44,7 +44,7 @@ def packings(desc: KernelDesc, gemm: Gemm) -> Iterator[Packing]:
 
 
 def packed_bytes(desc: KernelDesc, gemm: Gemm) -> int:
-    return list(packings(desc, gemm))[-1].end
+    return 0 if desc.reads_weights_in_place else list(packings(desc, gemm))[-1].end
 
 
 def workspace_bytes(desc: KernelDesc, task: Task) -> int:
@@ -84,7 +84,7 @@ class ConvolutionKernel(Kernel):
     def bind(self, problem: Problem) -> Launch:
         task = replace(self._task, problem=problem)
         desc, gpu, packed = refitted(self._desc, task), self._gpu, self._weights
-        launches = [] if packed else self._packers(desc, task.gemm)
+        launches = [] if packed or desc.reads_weights_in_place else self._packers(desc, task.gemm)
         launches += convolvers(desc, task.gemm, gpu, self._scaling, packed.address if packed else 0)
         launch: Launch = in_sequence(launches)
         return launch
@@ -155,7 +155,11 @@ def convolvers(
             box = planned.x_load_bytes // desc.x_slab_bytes, desc.x_slab_bytes
             window = which.axes[: desc.dims], desc.access == "halo"
             words = tensor_map.encode(gpu, gemm.x, desc.factor_types[0], box, *window)
-            values["map"], complete = {"opaque": words}, tensor_map.address_writer(gpu, "x")
+            maps = {"x": words}
+            if desc.reads_weights_in_place:
+                maps["w"] = tensor_map.encode_filters(gpu, problem.w, desc)
+            values["maps"] = [{"opaque": words} for words in maps.values()]
+            complete = tensor_map.address_writer(gpu, *maps)
         arguments = record("gemm.cuh", "ConvArguments", values)
         pointers = [Pointer(arguments[name]["base"], name) for name in ("x", *tensors)]
         pointers += [Pointer(arguments["bias"], "bias")] if problem.bias else []
@@ -163,7 +167,9 @@ def convolvers(
             after_weights = 0 if packed_at else packed_bytes(desc, gemm)
             pointers.append(Pointer(arguments["partials"], offset=after_weights))
         for pointer in _packed_pointers(arguments, packing):
-            if packed_at:
+            if desc.reads_weights_in_place:
+                pointers.append(Pointer(pointer.field, "w"))
+            elif packed_at:
                 pointer.field[...] = packed_at + pointer.offset
             else:
                 pointers.append(pointer)

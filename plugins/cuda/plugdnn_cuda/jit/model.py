@@ -27,6 +27,7 @@ Floats = NDArray[np.float64]
 # An H100's rates, for one multiprocessor in one cycle.
 _CYCLES_PER_MICROSECOND = 1750
 _LAUNCH_CYCLES = 2500
+_PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
 _PRODUCT_BYTES = {"wgmma": 8192, "mma": 5600, "wmma": 4000, "dp4a": 256, "ffma": 512}
 _L2_BYTES_ALONE, _L2_BYTES_TOGETHER, _DRAM_BYTES = 55, 36, 12.5
 
@@ -151,4 +152,7 @@ def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
             correction = networks()[family](features) if family in networks() else 0
             repeats = sum(each.taps == taps for each in gemm.passes)
             times[chosen] += repeats * first * np.exp(correction)
+    if (weights := task.problem.operands.get("w")) and not weights.constant:
+        packing = _PACKING_MICROSECONDS * len(gemm.passes) + weights.nbytes / _PACKED_BYTES
+        times += [packing * (not desc.reads_weights_in_place) for desc in descs]
     return times

@@ -6,11 +6,12 @@ import math
 
 from plugdnn.backend import Layout, Native, Operand
 from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.jit.gemm import CHUNK_BYTES, Gemm, has_narrow_images, is_loadable
+from plugdnn_cuda.jit.gemm import CHUNK_BYTES, Gemm, has_narrow_images, has_vectors, is_loadable
 from plugdnn_cuda.jit.schedule import patch_shape
 
 SMALLEST_PATCH = 64, 32  # pixels and output channels: the registry always has such a kernel
 _MOST_PATCH_BYTES = 64 << 10
+_WORTH_TRANSPOSING = 1 << 14  # outputs of one image
 
 
 def wants_patch(gemm: Gemm) -> bool:
@@ -52,6 +53,12 @@ def native_form(gemm: Gemm, hardware: Hardware) -> Native:
         layouts |= {} if gemm.x.is_plain and has_narrow_images(gemm.x) else {"x": last}
     elif "x" in wider or not is_loadable(gemm.x):
         layouts["x"], in_channels = last, CHUNK_BYTES // gemm.x.itemsize
+    # Where there is converting to do anyway, a transpose beats storing channels one by one.
+    converts = "x" in layouts and math.prod(gemm.y.shape[1:]) >= _WORTH_TRANSPOSING
+    for name in {"out", "z"} & set(operands) if gemm.prop != "bwd_w" else ():
+        operand = operands[name]
+        if not operand.is_plain or (converts and not has_vectors(operand, operand.itemsize)):
+            layouts[name] = last
     if gemm.prop == "bwd_w" and not is_loadable(gemm.y):
         layouts["dy"], out_channels = last, CHUNK_BYTES // gemm.y.itemsize
     return Native(layouts, wider, CHUNK_BYTES, in_channels, out_channels)

@@ -126,7 +126,7 @@ template <class Value> inline void run(const ConvArguments& a) {
     if (step < steps) loader.load(a, ring + step * STAGE_BYTES);
     commit_copies();
   }
-  table.fill(a, column * COLUMNS, threadIdx.x, THREADS);
+  table.fill<THREADS>(a, column * COLUMNS);
 
   WarpTile tile(row_tile * ROWS + warp_row, column * COLUMNS + warp_column, lane);
   Fragments<Value> fragments;

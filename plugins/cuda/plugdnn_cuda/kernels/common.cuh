@@ -126,6 +126,7 @@ template <int N> struct __align__(N < 4 ? 4 : N < 16 ? N : 16) Bytes {
     if constexpr (N < 4) *reinterpret_cast<Word<N>*>(to) = word[0];
     else *reinterpret_cast<Bytes*>(to) = *this;
   }
+  template <int SIZE> Bytes<SIZE>& part(int i) { return reinterpret_cast<Bytes<SIZE>*>(word)[i]; }
   template <Type T> Bits<T> get(int i) const {
     constexpr int WIDTH = is_nibble(T) ? 4 : 8 * size_of(T);
     if constexpr (T == f64) return word[2 * i] | u64(word[2 * i + 1]) << 32;
@@ -154,3 +155,11 @@ inline void let_next_kernel_start() {
 }
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Runs job(0) to job(count - 1) on THREADS threads. The counter is uniform because ptxas 13.0 can
+// mistake one that starts at threadIdx.x for threadIdx.x itself, in a later cp.async's address.
+template <int THREADS, class Job> inline void share_out(int count, Job job) {
+#pragma unroll 1
+  for (int done = 0; done < count; done += THREADS)
+    if (const int i = done + threadIdx.x % THREADS; i < count) job(i);
+}

@@ -3,8 +3,8 @@
 // Rows are output pixels, columns are output channels, and the reduction runs over slabs of input
 // channels and over taps.
 //
-// Settings  DIMS: spatial axes, 0 if pixels are one flat run. VECTORS: out and z have adjacent,
-//         aligned channels. CHANNELS_INNER: the reduction takes all slabs of a tap before the next.
+// Settings  DIMS: spatial axes, 0 if pixels are one flat run. VECTORS: 0, or out and z have adjacent
+//         channels, aligned in groups of this many. CHANNELS_INNER: the reduction takes all slabs of a tap before the next.
 //         PIXELS_INNER: adjacent blocks differ in pixels, not channels. PATCH_ROWS: 0, or the rows of
 //         a tile that is a rectangle of pixels and not a run. UNGROUPED: there is one group.
 #pragma once
@@ -17,7 +17,7 @@ struct Pixels {
 };
 
 struct ConvArguments {
-  TensorMap map;
+  TensorMap maps[2];  // of x, and of weights that are read in place
   Pixels x, z, out;
   const char *packed, *bias;
   const int *totals, *missing;

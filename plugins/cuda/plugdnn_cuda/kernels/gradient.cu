@@ -109,13 +109,14 @@ struct BiasSums {
   float of[DY_PANELS][PER_CHUNK] = {};
 
   void add(u32 stage) {
-    for (int row = threadIdx.x / 8; row < PIXELS; row += PIXELS_AT_ONCE)
+    share_out<THREADS>(8 * PIXELS, [&](int job) {
 #pragma unroll
       for (int panel = 0; panel < DY_PANELS; ++panel) {
-        const Bytes<16> chunk = load_chunk(chunk_at(stage, row, threadIdx.x % 8 * PER_CHUNK) + panel * PANEL_BYTES);
+        const Bytes<16> chunk = load_chunk(chunk_at(stage, job / 8, job % 8 * PER_CHUNK) + panel * PANEL_BYTES);
 #pragma unroll
         for (int i = 0; i < PER_CHUNK; ++i) of[panel][i] += as_float<SRC>(chunk.get<SRC>(i));
       }
+    });
   }
 
   void store(float* to) const {
@@ -124,11 +125,11 @@ struct BiasSums {
     for (int i = 0; i < DY_PANELS * PER_CHUNK; ++i)
       scratch[threadIdx.x / 8 * ROWS + (i / PER_CHUNK * 8 + threadIdx.x % 8) * PER_CHUNK + i % PER_CHUNK] = of[i / PER_CHUNK][i % PER_CHUNK];
     __syncthreads();
-    for (int row = threadIdx.x; row < ROWS; row += THREADS) {
+    share_out<THREADS>(ROWS, [&](int row) {
       float sum = 0;
       for (int part = 0; part < PIXELS_AT_ONCE; ++part) sum += scratch[part * ROWS + row];
       to[row] = sum;
-    }
+    });
   }
 };
 

@@ -9,7 +9,7 @@
 //         has extra rows, and a tap is just a later first row. Rows on padding are not stored.
 //         Nibbles stay packed in the stage, and are widened in registers on their way to wgmma.
 // w       A ring like x's or, if RESIDENT, loaded once. Constant weights load before the kernel
-//         ahead has ended.
+//         ahead has ended. They are packed or, if IN_PLACE, TMA permutes their rows as it loads.
 // Cluster MULTICAST blocks with adjacent pixel tiles each load a share of the weights for all.
 //         Or SPLIT blocks share one tile's loads, and the first adds their sums in a fixed order.
 // Stream  With STREAM_K, the blocks of a column share all its loads evenly: see stream_k.cuh.
@@ -35,7 +35,7 @@ static_assert(sizeof(Control) <= CONTROL_BYTES, "the host reserves too little sh
 
 struct Block {
   const ConvArguments& a;
-  const TensorMap& map;
+  const TensorMap* maps;
   u32 x_ring, w_ring, partials;
   Control& control;
   int rank, column, first_tile, end_tile, tile_step;
@@ -69,7 +69,7 @@ inline void load_x(const Block& b) {
       barrier_wait(b.barrier(b.control.x_empty, x.stage), x.parity ^ 1);
       barrier_expect(full, a.x_load_bytes);
       const int channel = first_input + walk.slab * (X_SLAB / size_of(SRC));
-      load_pixels<DIMS>(b.x_ring + x.stage * a.x_stage_bytes, &b.map, full, channel, corner, p.image, walk.tap.by);
+      load_pixels<DIMS>(b.x_ring + x.stage * a.x_stage_bytes, b.maps, full, channel, corner, p.image, walk.tap.by);
     }
   }
 }
@@ -87,7 +87,14 @@ inline void load_weights(const Block& b) {
       const u32 full = b.barrier(b.control.w_full, w.stage);
       if (!RESIDENT) barrier_wait(b.barrier(b.control.w_empty, w.stage), w.parity ^ 1);
       barrier_expect(full, W_STAGE_BYTES);
-      load_bytes<MULTICAST>(b.w_ring + w.stage * W_STAGE_BYTES + share, first + i64(step) * W_STAGE_BYTES, SHARE, full);
+      const u32 stage = b.w_ring + w.stage * W_STAGE_BYTES;
+      if constexpr (IN_PLACE) {
+        const u32 index = step * STEP_TAPS, taps = DIMS ? a.taps : 1;
+        const u32 slab = CHANNELS_INNER ? index % a.slabs : index / taps, tap = CHANNELS_INNER ? index / a.slabs : index % taps;
+#pragma unroll
+        for (int t = 0; t < STEP_TAPS; ++t)
+          load_filters(stage + t * TAP_BYTES, b.maps + 1, full, (tap + t) * a.in_channels + slab * (SLAB / size_of(SRC)), b.column * SPANS);
+      } else load_bytes<MULTICAST>(stage + share, first + i64(step) * W_STAGE_BYTES, SHARE, full);
     }
     if (RESIDENT) return;
   }
@@ -302,7 +309,8 @@ inline void initialise(const Block& b, int warp) {
       barrier_init(b.barrier(&c.partials_ready), 1);
       barrier_expect(b.barrier(&c.partials_ready), (SPLIT - 1) * PARTIAL_BYTES);
     }
-    if (warp == 6) asm volatile("prefetch.tensormap [%0];" :: "l"(&b.map) : "memory");
+    if (warp == 6) asm volatile("prefetch.tensormap [%0];" :: "l"(b.maps) : "memory");
+    if (warp == 7 && IN_PLACE) asm volatile("prefetch.tensormap [%0];" :: "l"(b.maps + 1) : "memory");
   }
   if (WEIGHT_ZERO && threadIdx.x < 64) reinterpret_cast<u32*>(c.ones)[threadIdx.x] = 0x01010101;
   publish_shared_memory<(CLUSTER > 1)>();
@@ -314,7 +322,7 @@ extern "C" __global__ __launch_bounds__(32 * MATH_WARPS + 128, BLOCKS_PER_SM) vo
   extern __shared__ __align__(1024) char shared[];
   const u32 x_bytes = a.x_stages * a.x_stage_bytes, ring_bytes = x_bytes + a.w_stages * W_STAGE_BYTES;
   const u32 rings = shared_address(shared) + CONTROL_BYTES;
-  Block b = {a, given.map, rings, rings + x_bytes, rings + ring_bytes, *reinterpret_cast<Control*>(shared)};
+  Block b = {a, given.maps, rings, rings + x_bytes, rings + ring_bytes, *reinterpret_cast<Control*>(shared)};
   b.rank = blockIdx.x % CLUSTER;
   b.column = column_of(a, blockIdx.x / CLUSTER, b.lane);
   if constexpr (STREAM_K) {
@@ -337,7 +345,7 @@ extern "C" __global__ __launch_bounds__(32 * MATH_WARPS + 128, BLOCKS_PER_SM) vo
       if (elect_one()) load_weights(b);
     } else {
       if (!a.constant) wait_for_earlier_kernels();
-      b.control.table.fill(a, b.column * COLUMNS, threadIdx.x % 64, 64);
+      b.control.table.fill<64>(a, b.column * COLUMNS);
       barrier_arrive(b.barrier(&b.control.table_ready));
     }
   } else {

@@ -59,6 +59,12 @@ template <int BLOCKS> inline void load_bytes(u32 to, const char* from, u32 bytes
                  :: "r"(to), "l"(from), "r"(bytes), "r"(barrier), "h"(u16((1 << BLOCKS) - 1)) : "memory");
 }
 
+// A slab of each filter, from this span of output channels on.
+inline void load_filters(u32 to, const void* map, u32 barrier, int first_term, int span) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, %5, %4}], [%2];"
+               :: "r"(to), "l"(map), "r"(barrier), "r"(first_term), "r"(span), "r"(0) : "memory");
+}
+
 // A run of pixels from `at` (innermost axis first) in `image`, each displaced by `by`.
 template <int DIMS>
 inline void load_pixels(u32 to, const void* map, u32 barrier, int channel, const int* at, int image, const int* by) {

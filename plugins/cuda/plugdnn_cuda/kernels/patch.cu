@@ -37,7 +37,7 @@ inline int offset_in_patch(const ConvArguments& a, const int* along) {
 }
 
 inline void fill_offsets(const ConvArguments& a, int* offsets) {
-  for (int i = threadIdx.x; i < a.slabs * SLAB_WORDS; i += THREADS) {
+  share_out<THREADS>(a.slabs * SLAB_WORDS, [&](int i) {
     u32 tap = i;
     const int word = peel(tap, a.pixel_words);
     const bool real = tap < a.taps;
@@ -45,7 +45,7 @@ inline void fill_offsets(const ConvArguments& a, int* offsets) {
 #pragma unroll
     for (int j = 0; j < DIMS; tap /= a.axes[j++].taps) along[j] = tap % a.axes[j].taps * a.axes[j].dilation;
     offsets[i] = real ? offset_in_patch(a, along) + 4 * word : NOWHERE;
-  }
+  });
 }
 
 // A thread has this many words on their way at once.
@@ -103,10 +103,9 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(const __grid_constant
   const int column = column_of(a, blockIdx.x, index);
 
   if (!a.constant) wait_for_earlier_kernels();
-  for (int byte = 16 * threadIdx.x; byte < w_bytes; byte += 16 * THREADS)
-    copy_chunk(weights + byte, a.packed + i64(column) * w_bytes + byte, 16);
+  share_out<THREADS>(w_bytes / 16, [&](int i) { copy_chunk(weights + 16 * i, a.packed + i64(column) * w_bytes + 16 * i, 16); });
   commit_copies();
-  table.fill(a, column * COLUMNS, threadIdx.x, THREADS);
+  table.fill<THREADS>(a, column * COLUMNS);
   fill_offsets(a, offsets);
   if (threadIdx.x == 0) patch[-1] = 0;
   PatchRows rows = {offsets, int(shared_address(patch - 1)), {}, lane};

@@ -24,8 +24,11 @@ struct __align__(16) ChannelTable {
   float multiplier[COLUMNS], float_bias[COLUMNS];
   int integer_bias[COLUMNS], weight_zero[COLUMNS];
 
-  void fill(const ConvArguments& a, int first_channel, int thread, int threads) {
-    for (int i = thread; i < COLUMNS; i += threads) {
+  template <int THREADS> void fill(const ConvArguments& a, int first_channel) {
+#pragma unroll
+    for (int done = 0; done < COLUMNS; done += THREADS) {
+      const int i = done + threadIdx.x % THREADS;
+      if (COLUMNS % THREADS && i >= COLUMNS) break;
       const int channel = min(first_channel + i / SPAN * SPAN + i % 16 / 4 * RUN + i % SPAN / 16 * 4 + i % 4, a.out_channels - 1);
       Bits<BIAS> bias = 0;
       if constexpr (BIAS != none) bias = load_bits<BIAS>(a.bias, channel * a.bias_stride);
@@ -79,6 +82,7 @@ struct ThreadConstants {
 };
 
 using Residuals = Run<RESIDUAL, RUN>;
+constexpr int PIECE = VECTORS && VECTORS < RUN ? VECTORS : RUN;  // the channels of one load or store
 
 // One float output by itself, from its own group's inputs alone.
 inline void write_one_output(const ConvArguments& a, const Position& p, int channel) {
@@ -154,17 +158,18 @@ struct WarpTile {
         for (int i = DIMS - 1; i >= 0; --i) kinds[row] = kinds[row] * a.axes[i].classes + class_of(a.axes[i], p.along[i]);
         any |= kinds[row] = p.exists ? kinds[row] : 0;
       }
-      clear();
-      if (!__any_sync(~0u, any)) return;
-      // Class 0 has zeros in the table. With no branch between them, all the loads travel together.
+      if (!__any_sync(~0u, any)) return clear();
+#pragma unroll
+      for (int i = 0; i < 4 * ROW_BLOCKS; ++i) x_sums[i / 4][i % 4] = 0;
+      // With no branch between them, all the loads travel together.
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row) {
         const int* missing = a.missing + kinds[row] * u32(a.column_tiles.size) * COLUMNS + first_channel;
 #pragma unroll
         for (int i = 0; i < SPANS * RUN; i += 4) {
-          int4 w;
-          asm volatile("ld.global.L1::evict_last.v4.s32 {%0, %1, %2, %3}, [%4];"
-                       : "=r"(w.x), "=r"(w.y), "=r"(w.z), "=r"(w.w) : "l"(missing + i / RUN * SPAN + i % RUN));
+          int4 w = {};
+          asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::evict_last.v4.s32 {%0, %1, %2, %3}, [%4]; }"
+                       : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w) : "l"(missing + i / RUN * SPAN + i % RUN), "r"(kinds[row]));
           const int weights[] = {w.x, w.y, w.z, w.w};
 #pragma unroll
           for (int j = 0; j < 4; ++j) sum(row, i / RUN, i % RUN + j) = a.tail.x_zero * weights[j];
@@ -182,7 +187,9 @@ struct WarpTile {
     Residuals values = {};
     const int left = exists ? channels_left(a, span) : 0;
     if constexpr (VECTORS) {
-      if (left > 0) values.load(from + bytes_of(RESIDUAL, span * SPAN));
+#pragma unroll
+      for (int i = 0; i < RUN; i += PIECE)
+        if (i < left) values.template part<bytes_of(RESIDUAL, PIECE)>(i / PIECE).load(from + bytes_of(RESIDUAL, span * SPAN + i));
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
@@ -273,9 +280,11 @@ struct WarpTile {
           if (INTEGER_SUMS) totals[i] += c.integer_bias[i];
           if (WEIGHT_ZERO) totals[i] -= c.weight_zero[i] * x_sums[row / 2][row % 2 * 2];
         }
-        const auto outputs = finish_run<RUN>(totals, c.multiplier, c.float_bias, residuals[row], a.tail);
+        auto outputs = finish_run<RUN>(totals, c.multiplier, c.float_bias, residuals[row], a.tail);
         if constexpr (VECTORS) {
-          if (exists[row] && left > 0) outputs.store(to[row] + bytes_of(DST, span * SPAN));
+#pragma unroll
+          for (int i = 0; i < RUN; i += PIECE)
+            if (exists[row] && i < left) outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(to[row] + bytes_of(DST, span * SPAN + i));
         } else {
 #pragma unroll
           for (int i = 0; i < RUN; ++i)

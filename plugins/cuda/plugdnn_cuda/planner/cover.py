@@ -18,7 +18,7 @@ from plugdnn_cuda.planner.shapes import sample
 from plugdnn_cuda.planner.space import space
 
 A100 = Hardware((8, 0), 108, 164 << 10)
-_LEAST_GAIN = 0.0012  # of the geometric mean, for which one more descriptor is kept
+_LEAST_GAIN = 0.0007  # in the mean loss, for which one more descriptor is kept
 _HOPELESS = 4.0
 
 
@@ -99,11 +99,12 @@ def _greedy(
         times = np.log(predict([desc for _, desc in pairs], task))
         np.minimum.at(row, [numbers[entry] for entry, _ in pairs], times - times.min())
     losses = np.minimum(losses, np.log(_HOPELESS))
+    losses += 8 * losses**2  # One slow layer is worse than many that are a little slow.
     now = losses[:, [numbers[entry] for entry in given]].min(1)
     added: list[KernelDesc] = []
     while True:
         gains = (now[:, None] - losses).clip(0).mean(0)
-        if gains.max() < _LEAST_GAIN * (stinginess if hardware == H100 else 12):
+        if gains.max() < _LEAST_GAIN * (stinginess if hardware == H100 else 30):
             return added
         added.append(entries[gains.argmax()])
         now = np.minimum(now, losses[:, gains.argmax()])

@@ -48,6 +48,7 @@ class Shape(NamedTuple):
         elif self.prop == "bwd_d":
             rest = (size + 2 * window["padding"] - self.taps) % self.stride
             problem, _ = pose("conv_transpose", y, w, out=x, output_padding=rest, **window)
+            problem = problem.with_operands(w=replace(problem.operands["w"], constant=True))
         else:
             bias = dnn.Spec((self.outputs,), dtype if dtype.is_float else dnn.int32)
             z = y if self.residual else None
