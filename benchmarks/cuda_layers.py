@@ -42,7 +42,7 @@ SUITES = (
 # Shapes of other networks, with batches and channel counts that the planner does not sample.
 OTHERS = (
     "mb24ic64oc128ih112kh3ph1", "mb12ic256oc256ih52kh3ph1", "mb6ic512oc512ih26kh3ph1",
-    "mb48ic288oc384ih35kh3sh2", "mb40ic768oc192ih17kh1", "mb40ic160oc192ih17kh1kw7ph0pw3",
+    "mb48ic288oc384ih35kh3sh2", "mb40ic768oc192ih17kh1", "mb40ic160oc192ih17iw17kh1kw7ph0pw3",
     "mb50ic80oc192ih73kh3", "mb33ic448oc384ih9kh3ph1", "mb3ic128oc256ih80kh3sh2ph1",
     "mb5ic640oc320ih24kh3ph1", "mb96ic576oc160ih13kh1", "mb72ic144oc48ih30kh1",
     "mb20ic384oc1536ih18kh1", "mb7ic1280oc640ih12kh1", "mb1ic224oc224ih60kh3ph1",
