@@ -26,6 +26,7 @@ from plugdnn import workloads
 from plugdnn.backend import mismatch
 from plugdnn.workloads import Case, Layer
 
+SCALING_PASSES = 4
 TURN_SECONDS, LEAST_TURNS = 0.02, 3  # A turn is long enough that nearly all its runs are warm.
 
 
@@ -119,14 +120,15 @@ def measure(case: Case, arguments: argparse.Namespace) -> dict[str, float]:
 
 def scaling(cases: Sequence[Case], arguments: argparse.Namespace) -> None:
     """Ours alone, on one thread and on more."""
-    totals = np.zeros(2)
+    pairs, totals = [], np.zeros(2)
     for case in cases:
         plans = [case.plan(threads=n, algo=arguments.algo) for n in (1, arguments.threads)]
         inputs, out = case.inputs(plans[0]), case.output(plans[0])
-        race(
-            pair := [Contestant("", partial(p, out=out, **inputs)) for p in plans],
-            arguments.seconds,
-        )
+        pairs.append([Contestant("", partial(plan, out=out, **inputs)) for plan in plans])
+    # Several passes, since another program may hold a core for seconds.
+    for pair in pairs * SCALING_PASSES:
+        race(pair, arguments.seconds / SCALING_PASSES)
+    for case, pair in zip(cases, pairs, strict=True):
         one, many = times = np.array([min(contestant.times) for contestant in pair])
         totals += case.layer.count * times
         print(f"{case.layer!s:<40} {1e6 * one:7.1f} us {1e6 * many:7.1f} us {one / many:5.2f}x")

@@ -277,24 +277,17 @@ OUTLINE void spread_members(char *first, ptrdiff_t line_bytes, ptrdiff_t used, i
             store_int(v + member * line_bytes, __builtin_shuffle(load_int(v), leaders + member));
 }
 
-static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
-    const struct run *run = context;
+// The block of one phase that starts at `s` and `channel`.
+OUTLINE void depthwise_block(const struct run *run, const struct convolution *conv,
+                             const char *packed, struct stretch s, ptrdiff_t channel,
+                             char *scratch) {
     const struct depthwise_job *job = run->job;
-    const struct convolution *conv = run->part;
     const struct axis *deep = &conv->axes[0], *down = &conv->axes[1], *across = &conv->axes[2];
-    THREAD_SCRATCH(scratch, job->scratch, run->workspace, thread);
     struct source_line *lines = (struct source_line *)(scratch + job->scratch.table);
     const char **held = (const char **)(scratch + job->scratch.positions);  // by the ring's slots
 
-    struct stretch s = {0};
-    const ptrdiff_t channel =
-        take_digit(&task, ceil_div(job->channels, job->block_channels)) * job->block_channels;
-    s.index[2] =
-        take_digit(&task, ceil_div(across->outputs, job->block_columns)) * job->block_columns;
-    s.index[1] = take_digit(&task, ceil_div(down->outputs, job->block_rows)) * job->block_rows;
-    s.index[0] = take_digit(&task, deep->outputs);
-    s.image = task;
     s.count = MIN(job->block_columns, across->outputs - s.index[2]);
+    if (s.count <= 0 || s.index[0] >= deep->outputs) return;
 
     const ptrdiff_t channels = MIN(job->block_channels, job->channels - channel);
     const ptrdiff_t left = MAX(0, input_at(across, s.index[2], 0));
@@ -307,7 +300,7 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
         .lines = lines,
         .pixel_bytes = job->staged ? 4 * round_up(channels, PANEL) : across->x_stride,
         .panel_bytes = panel_bytes,
-        .weights = run->packed + channel / PANEL * panel_bytes,
+        .weights = packed + channel / PANEL * panel_bytes,
         .across = across,
         .column = s.index[2],
         .patch = {0, across->position_stride, s.count, channel, channels},
@@ -347,25 +340,38 @@ static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
     }
 }
 
+// A task has its block of every phase, since they all read the same inputs. The first is largest.
+static void depthwise_task(const void *context, ptrdiff_t task, int thread) {
+    const struct run *run = context;
+    const struct depthwise_job *job = run->job;
+    const struct axis *axes = job->phases->axes;
+    THREAD_SCRATCH(scratch, job->scratch, run->workspace, thread);
+    const ptrdiff_t block = take_digit(&task, ceil_div(job->channels, job->block_channels));
+    const ptrdiff_t sizes[3] = {1, job->block_rows, job->block_columns};
+    struct stretch s = {0};
+    for (int a = 2; a >= 0; a--)
+        s.index[a] = take_digit(&task, ceil_div(axes[a].outputs, sizes[a])) * sizes[a];
+    s.image = task;
+    const char *packed = run->packed;
+    for (int phase = 0; phase < job->phase_count; packed += phase_bytes(job, job->phases + phase++))
+        depthwise_block(run, job->phases + phase, packed, s, block * job->block_channels, scratch);
+}
+
 static void run_depthwise(const void *depthwise, const uintptr_t *at, char *workspace) {
     const struct depthwise_job *job = depthwise;
     const char *packed =
         packed_weights(&job->factors, &job->scratch, pack_depthwise, job, at, workspace);
-    if (can_slide(job, job->phases)) {
-        const struct convolution *conv = job->phases;
+    const struct convolution *conv = job->phases;
+    if (can_slide(job, conv)) {
         parallel_for(job->scratch.threads,
                      conv->batch * ceil_div(conv->axes[1].outputs, job->sliding_rows), sliding_task,
                      &(struct run){job, at, workspace, packed + phase_bytes(job, conv), conv});
         return;
     }
-    for (const struct convolution *conv = job->phases; conv < job->phases + job->phase_count;
-         conv++) {
-        const ptrdiff_t tasks = conv->batch * conv->axes[0].outputs *
-                                ceil_div(conv->axes[1].outputs, job->block_rows) *
-                                ceil_div(conv->axes[2].outputs, job->block_columns) *
-                                ceil_div(job->channels, job->block_channels);
-        parallel_for(job->scratch.threads, tasks, depthwise_task,
-                     &(struct run){job, at, workspace, packed, conv});
-        packed += phase_bytes(job, conv);
-    }
+    const ptrdiff_t tasks = conv->batch * conv->axes[0].outputs *
+                            ceil_div(conv->axes[1].outputs, job->block_rows) *
+                            ceil_div(conv->axes[2].outputs, job->block_columns) *
+                            ceil_div(job->channels, job->block_channels);
+    parallel_for(job->scratch.threads, tasks, depthwise_task,
+                 &(struct run){job, at, workspace, packed});
 }

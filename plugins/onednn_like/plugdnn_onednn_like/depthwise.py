@@ -12,7 +12,7 @@ from .base import Blueprint, X86Algorithm, ceil_div, even_share, odd_lines, roun
 _RING_BYTES = 24 << 10  # most of L1
 _PIXELS = 4  # in a tile
 _STAGED_CHANNELS = 64  # a cache line of 8-bit values
-_CHANNELS, _COLUMNS = 1024, 256  # in a task
+_CHANNELS, _ROWS, _COLUMNS = 1024, 32, 256  # in a task
 _WAITING = 12  # pixels whose sums wait for the tail
 _BAND_BYTES = 128 << 10
 _SLIDING_CELLS = 6
@@ -52,7 +52,8 @@ class Depthwise(X86Algorithm):
         tasks = phases[0].pixels // down.outputs // across.outputs
         tasks *= ceil_div(channels, width) * ceil_div(across.outputs, columns)
         bands = 1 if tasks % team == 0 or tasks >= 8 * team else team
-        rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), 32))
+        tallest = _ROWS if len(phases) == 1 else max(2, _BAND_BYTES // (8 * width * columns))
+        rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), tallest))
         reach = max(min(conv.axes[2].reach(columns), across.inputs) for conv in phases)
         line_bytes = odd_lines(4 * width * reach) * staged
 
