@@ -199,6 +199,12 @@ def test_it_runs_under_torch_compile(resnet):
     assert torch.equal(torch.compile(quantised, backend="eager")(x), quantised(x))
 
 
+def test_pooling_compiles_to_one_graph_as_a_gpu_needs(resnet):
+    pool, x = resnet[0].graph.int8_max_pool2d, torch.randint(256, (2, 3, 8, 8), dtype=torch.uint8)
+    compiled = torch.compile(pool, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), F.max_pool2d(x, 3, 2, 1))
+
+
 class Branching(nn.Linear):
     def __init__(self, condition):
         super().__init__(3, 3)

@@ -160,7 +160,9 @@ class MaxPool(nn.Module):
 
     def __init__(self, name: str, *window: Any) -> None:
         super().__init__()
-        self.name, self.window = name, window
+        # torch.compile cannot pass on FX's own kind of list.
+        self.name = name
+        self.window = tuple(tuple(part) if isinstance(part, list) else part for part in window)
 
     def forward(self, x: Tensor) -> Tensor:
         is_compiled = torch.compiler.is_compiling()
