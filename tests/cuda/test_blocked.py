@@ -110,6 +110,12 @@ def test_writes_another_layout(name, x_layout, out):
 
 
 @pytest.mark.gpu
+def test_images_of_one_pixel_are_channels_last_too():
+    case = Case("conv", x=Array((5, 16, 1), layout="NWC"), w=Array((16, 16, 1), layout="OIW"))
+    testing.check_case("cuda.conv.inplace_matmul", case, variants=1)
+
+
+@pytest.mark.gpu
 def test_a_batch_stride_costs_no_copy():
     cupy = pytest.importorskip("cupy")
     stored = cupy.random.randint(-128, 128, (4, 6, 8, 8, 4), "int8")
@@ -123,16 +129,18 @@ def test_a_batch_stride_costs_no_copy():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("algo", "dtype", "layout", "groups"),
+    ("algo", "dtype", "layout", "groups", "inner"),
     [
-        ("generic.conv.relayout:cuda.conv.dp4a_nchw4", "qint8", "NCHW", 1),
-        ("generic.conv.group", "qint8", "NCHW32", 2),
-        ("generic.conv.bfloat16", "bfloat16", "NCHW", 1),
+        ("generic.conv.relayout:cuda.conv.dp4a_nchw4", "qint8", "NCHW", 1, "dp4a_nchw4"),
+        ("generic.conv.group", "qint8", "NCHW32", 2, "imma_nchw32"),
+        ("generic.conv.bfloat16", "bfloat16", "NCHW", 1, "inplace_matmul"),
     ],
 )
-def test_generic_wrappers_run_over_them(algo, dtype, layout, groups):
-    x, w = Array((2, 64, 9, 9), dtype, layout), Array((64, 64 // groups, 3, 3), dtype, "OIHW")
-    case = Case(
-        "conv", x=x, w=w, groups=groups, activation="relu", out=Array(dtype=dtype, layout=layout)
-    )
-    assert testing.check_case(algo, case, variants=1, device="cuda").runs["plan"]
+def test_generic_wrappers_run_over_them(algo, dtype, layout, groups, inner):
+    x, w = Array((2, 64, 9, 9), dtype, layout), Array((64, 64 // groups, 1, 1), dtype, "OIHW")
+    out = Array(dtype=dtype, layout=layout)
+    case = Case("conv", x=x, w=w, groups=groups, activation="relu", out=out)
+    testing.check_case(algo, case, variants=1, device="cuda")
+    specs = (dnn.Spec(a.shape, a.unit_dtype(), a.layout, "cuda") for a in (x, w))
+    plan = dnn.conv.plan(*specs, groups=groups, out_dtype=x.unit_dtype(), algo=algo)
+    assert any(step.startswith(f"cuda.conv.{inner}") for step in plan.steps)

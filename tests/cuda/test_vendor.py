@@ -73,8 +73,9 @@ def test_what_cublaslt_fuses(tail, passes):
         ("conv_backward_weights.cudnn", GRADIENTS),
     ],
 )
-def test_cudnn_matches_the_reference(algo, domain):
-    testing.check(f"cuda.{algo}", cases=4, **domain)
+def test_cudnn_matches_the_reference(algo, domain, monkeypatch):
+    monkeypatch.setattr(vendor.cudnn, "MOST_ENGINES", 3)  # Each may take seconds to compile.
+    testing.check(f"cuda.{algo}", cases=3, variants=None, **domain)
 
 
 @pytest.mark.gpu

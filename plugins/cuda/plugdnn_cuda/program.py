@@ -15,7 +15,7 @@ from plugdnn_cuda.images import image_of, size_objections
 from plugdnn_cuda.launcher import Grid, Launcher, Pointer, in_sequence
 from plugdnn_cuda.tail import ChannelScaling, post_op_name, tail_arguments, type_objections
 
-MOST_VARIANTS = 10
+MOST_VARIANTS = 12
 MOST_PADDING = 1 << 20  # Positions are 32-bit.
 
 

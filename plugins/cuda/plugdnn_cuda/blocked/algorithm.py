@@ -35,7 +35,7 @@ class Blocked(ImageConvolution):
         if image is None or x.layout != technique.layout(x.rank):
             return False
         piece = 8 * technique.piece_bytes // technique.bits
-        return image.block == technique.block and image.channel_run(piece) == piece
+        return image.channel_run(piece) == piece
 
     def native(self, problem: Problem, context: Context) -> Native | None:
         assert isinstance(problem, Convolution)

@@ -239,7 +239,7 @@ class Gemm:
             across = across._replace(taps=1)
         if problem.window.flip:
             down, across = down.flipped(), across.flipped()
-        plane = 4 * problem.out_channels
+        x, plane = problem.x, 4 * problem.out_channels
         words = (
             self._filter()
             if self.reads_in_place()
@@ -253,6 +253,8 @@ class Gemm:
             "taps": divisor(down.taps * across.taps),
             "row_taps": divisor(across.taps),
             **{f"w_{name}": getattr(words, name) for name in Filter._fields[1:]},
+            # An Image takes adjacent channels of a plain tensor for one block.
+            "x_block_stride": x.logical_strides[1] if x.is_plain else image_of(x).block_stride,
             "pixels": self.pixels,
             "images": self.batch,
             "terms": problem.terms,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
 from plugdnn.backend import Layout
@@ -38,7 +37,7 @@ class Technique(NamedTuple):
     filter_piece: int = 16  # 4 if it reads words of the filter in place, where they allow that
     unrolled: bool = False
     # With longer sums than this, converting to NHWC for cuda.conv.jit is faster on an H100.
-    most_terms: float = 0
+    most_terms: int = 0
 
     def layout(self, rank: int) -> Layout:
         order = (*range(1, rank), 0) if self.batch_first else tuple(range(rank))
@@ -121,7 +120,7 @@ TECHNIQUES = (
     Technique(
         "imma_nchw32",
         "int8 implicit GEMM on pipelined mma.sync, over NCHW32, with a packed filter",
-        "by_mma", _MMA_TILES, 68, block=32, group_bytes=32, most_terms=math.inf,
+        "by_mma", _MMA_TILES, 68, block=32, group_bytes=32, most_terms=1200,
     ),
     Technique(
         "wmma_uint4",

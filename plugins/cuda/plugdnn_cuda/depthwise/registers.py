@@ -64,7 +64,11 @@ def _cost(tile: ThreadTile, layer: Layer, hardware: Hardware) -> float:
     stores = outputs // (layer.y_pixel_run(tile.columns) if tile.channels == 1 else tile.channels)
     arithmetic = outputs * (words / (down.up * across.up) + 3) + rows * pixels * tile.channels
     # L1 takes a warp's access one line at a time.
-    own_bytes = layer.x.bits // 8 * (tile.channels if layer.x.block > 1 else tile.columns)
+    own_bytes = layer.x.bits / 8 * tile.channels
+    if layer.x.block == 1:  # A warp lies across several rows of tiles.
+        row_bytes = layer.x.width * layer.x.bits / 8
+        between = min((tile.rows * down.stride / down.up - 1) * row_bytes, 128)
+        own_bytes = (row_bytes + between) / across.tiles(tile.columns)
     accesses = (loads + stores) * (4 + own_bytes) + 4 * words
     crowding = max(1, _registers(tile, layer) / 128)
     per_thread = (250 + arithmetic + accesses) * crowding

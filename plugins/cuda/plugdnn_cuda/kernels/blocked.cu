@@ -31,7 +31,7 @@ struct BlockedArguments {
   Operands io;
   Axis down, across;
   Divisor column_tiles, pixel_digits[2], taps, row_taps;
-  i64 w_channel_stride, w_block_stride, w_row_stride, w_tap_stride;
+  i64 x_block_stride, w_channel_stride, w_block_stride, w_row_stride, w_tap_stride;
   u32 pixels, images, terms;
   int in_channels, padded_out_channels, steps, packed_chunks;
 };
@@ -119,7 +119,7 @@ struct Loader {
     const u32 tap_x = POINTWISE ? 0 : peel(tap_y, a.row_taps), channel_byte = group * GROUP + byte % GROUP;
     const int real_bits = a.in_channels * SRC_BITS - 8 * int(channel_byte);
     const int dy = tap_y * a.down.dilation, dx = tap_x * a.across.dilation;
-    const i64 offset = channel_byte / X_BLOCK * x.block_stride + channel_byte % X_BLOCK + pixel_offset(x, dy, dx);
+    const i64 offset = channel_byte / X_BLOCK * a.x_block_stride + channel_byte % X_BLOCK + pixel_offset(x, dy, dx);
     Bytes<X_PIECE> fill;
     for (u32& word : fill.word)
       word = !X_ZERO || real_bits <= 0 ? 0 : is_nibble(SRC) ? (a.io.tail.x_zero & 15) * 0x11111111u : (a.io.tail.x_zero & 255) * ones(4);
@@ -166,26 +166,28 @@ template <Type T> inline int add_chunk(int sum, u32 address) {
 // Each entry of the table belongs to one thread until the last step is over.
 inline void add_zero_point_sums(Table& table, u32 stage) {
   if constexpr (PIXEL_SUMS)
-    for (int row = threadIdx.x; row < ROWS; row += THREADS)
+    share_out<THREADS>(ROWS, [&](int row) {
 #pragma unroll
-      for (int chunk = 0; chunk < CHUNKS; ++chunk) table.pixel_sums[row] = add_chunk<SRC>(table.pixel_sums[row], stage + x_offset(chunk, row));
+      for (int chunk = 0; chunk < CHUNKS; ++chunk)
+        table.pixel_sums[row] = add_chunk<SRC>(table.pixel_sums[row], stage + x_offset(chunk, row));
+    });
   if constexpr (X_ZERO)
-    for (int row = threadIdx.x; row < COLUMNS; row += THREADS)
+    share_out<THREADS>(COLUMNS, [&](int row) {
 #pragma unroll
       for (int chunk = 0; chunk < CHUNKS; ++chunk)
         table.weight_sums[row] = add_chunk<WEI>(table.weight_sums[row], stage + X_BYTES + chunk * W_PITCH + 16 * row);
+    });
 }
 
 inline void fill_table(Table& table, const Operands& io, int first_channel) {
-  for (int i = threadIdx.x; i < COLUMNS; i += THREADS) {
+  share_out<THREADS>(COLUMNS, [&](int i) {
     const int channel = min(first_channel + i, io.out_channels - 1);
     ChannelConstants constants;
     constants.load(io, channel);
     table.channels[i] = constants;
     if (PIXEL_SUMS || X_ZERO) table.weight_zeros[i] = weight_zero(io.tail, channel), table.weight_sums[i] = 0;
-  }
-  if (PIXEL_SUMS)
-    for (int row = threadIdx.x; row < ROWS; row += THREADS) table.pixel_sums[row] = 0;
+  });
+  if (PIXEL_SUMS) share_out<THREADS>(ROWS, [&](int row) { table.pixel_sums[row] = 0; });
 }
 
 inline void write_tile(const BlockedArguments& a, ThreadSums& sums, const Table& table, u32 tile, int first_channel, const WarpPlace& at) {

@@ -49,12 +49,12 @@ inline void load_planes(const ChanwiseArguments& a, const Tile& tile, Element* p
   peel(channel, a.multiplier);
   const char* const plane = plane_of<SRC>(x, tile.image, channel);
   if (planes_left <= 0) return;
-  for (u32 first = threadIdx.x; first < jobs; first += IN_FLIGHT * THREADS) {
+  for (u32 done = 0; done < jobs; done += IN_FLIGHT * THREADS) {
     Bytes<X_CHANNELS * X_RUN * size_of(SRC)> pieces[IN_FLIGHT][OWN_PLANES] = {};
     int places[IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
-      u32 row = (first + i * THREADS) / GROUPS;
+      u32 row = (done + threadIdx.x + i * THREADS) / GROUPS;
       const int column = max(left, 0) + peel(row, a.loaded_runs) * X_RUN;
       row += max(top, 0);
       places[i] = (int(row) < bottom) & (column < right) ? first_plane * PLANE + (row - top) * PITCH + column - left : -1;

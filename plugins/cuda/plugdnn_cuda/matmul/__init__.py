@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from plugdnn.backend import Algorithm, Operator, Reference
+from plugdnn.backend import Algorithm, Operator, Reference, RelayoutWrapper
 from plugdnn_cuda.matmul.im2col import Gather, Im2col
 from plugdnn_cuda.matmul.lowering import BatchedMatmul, Im2colMatmul, Im2colMatmulInt8
 
@@ -12,5 +12,5 @@ def operators() -> list[Operator]:
 
 
 def algorithms() -> Iterator[Algorithm]:
-    yield from (Reference(Im2col.name), Gather())
+    yield from (Reference(Im2col.name), RelayoutWrapper(Im2col.name), Gather())
     yield from (Im2colMatmul(), Im2colMatmulInt8(), BatchedMatmul())
