@@ -73,7 +73,7 @@ def route(request):
 
 
 def test_only_untraced_calls_skip_the_dispatcher(route):
-    node = pt.conv(*operands("conv1d")[:3]).grad_fn.name()
+    node = type(pt.conv(*operands("conv1d")[:3]).grad_fn).__name__
     assert ("plugdnn_conv" in node) == (route == "dispatched")
 
 
@@ -136,6 +136,18 @@ def test_autocast(name, dtype, device, route):
     assert_same_with_gradients(*results, (x, w, bias), tolerance=16 * torch.finfo(dtype).eps)
 
 
+def test_second_gradients_reach_weights_that_autocast_cast(device):
+    def penalty_gradient(linear):
+        with torch.autocast(device, torch.bfloat16):
+            y = linear(x, w).tanh()
+        (dx,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(dx.square().sum(), w)[0]
+
+    x, w, *_ = operands("linear", device=device)
+    ours, theirs = penalty_gradient(pt.linear), penalty_gradient(F.linear)
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
 def test_compile_takes_the_whole_graph(device):
     x, w, bias, z = operands("conv2d", device=device)
     up, head = (torch.randn(s, device=device, requires_grad=True) for s in [(6, 2, 2, 2), (3, 2)])
@@ -159,10 +171,10 @@ def test_gradients_run_under_their_layers_options(monkeypatch):
         with dnn.options() as options:
             seen.append(options.threads)
 
-    seen, (x, w, *_) = [], operands("linear")
+    seen, x, w = [], *(torch.randn(shape, requires_grad=True) for shape in [(2, 3, 11), (4, 11)])
+    monkeypatch.setattr(dnn, "inner_product_backward_data", spy)
     with dnn.options(threads=3, algo="reference.inner_product.*"):
         y = pt.linear(x, w)
-    monkeypatch.setattr(dnn, "inner_product_backward_data", spy)
     (dw,) = torch.autograd.grad(y.sum(), w)
     assert seen == [3]
     assert_close(dw, x.sum((0, 1)).expand_as(w))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, fx
 from torch.autograd import forward_ad
 
 import plugdnn as dnn
+from plugdnn.torch.eager import Layer, is_eager
 from plugdnn.torch.kernels import MOST_REMEMBERED, Geometry
-from plugdnn.torch.operators import Activation, call, call_eagerly, is_eager
+from plugdnn.torch.operators import Activation, call
 
 PerAxis = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]
 Shape = Sequence[int]
+
+_layers: dict[object, Layer] = {}
 
 
 def conv(
@@ -106,16 +108,17 @@ def _layer(
         )
     if not is_eager(x, w, bias, z):
         return call(name, (x, w, bias, z), work_out(x.shape, w.shape, *settings), activation)
+    key = name, x.shape, x.stride(), w.shape, w.stride(), settings, activation
     try:
-        geometry = _remembered(work_out, x.shape, w.shape, settings)
+        layer = _layers.get(key)
     except TypeError:  # A list cannot be a key.
+        layer = _layers.get(key := (*key[:5], repr(settings), activation))
+    if layer is None:
+        if len(_layers) >= MOST_REMEMBERED:
+            _layers.clear()
         geometry = work_out(x.shape, w.shape, *settings)
-    return call_eagerly(name, (x, w, bias, z), geometry, activation)
-
-
-@lru_cache(MOST_REMEMBERED)
-def _remembered(work_out: Callable[..., Geometry], x: Shape, w: Shape, settings: Any) -> Geometry:
-    return work_out(x, w, *settings)
+        layer = _layers[key] = Layer(name, x, w, geometry, activation)
+    return layer(x, w, bias, z)
 
 
 def _linear_geometry(x: Shape, w: Shape) -> Geometry:

@@ -1,9 +1,9 @@
-"""A layer and its two gradients on PyTorch's tensors, with no autograd. PyTorch allocates."""
+"""A layer and its two gradients as plugdnn's functions, and the tensors that they write."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -44,9 +44,6 @@ def output_shape(name: str, x: Sequence[int], w: Sequence[int], geometry: Geomet
     return shape
 
 
-_remembered_shape = lru_cache(MOST_REMEMBERED)(output_shape)
-
-
 @lru_cache(MOST_REMEMBERED)
 def _keywords(geometry: Geometry) -> dict[str, Any]:
     """As brief as they can be, since every call has to look them over."""
@@ -64,30 +61,15 @@ def _keywords(geometry: Geometry) -> dict[str, Any]:
     }
 
 
-def layer(
-    name: str,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    z: Tensor | None,
-    geometry: Geometry,
-    activation: dnn.Eltwise | str | None,
-) -> Tensor:
-    """As in PyTorch, the result is channels-last if either factor is."""
-    shape = _remembered_shape(name, x.shape, w.shape, geometry)
-    out = empty(x, shape, is_channels_last(x) or is_channels_last(w))
+def layer(name: str, geometry: Geometry) -> Callable[..., Any]:
+    """It takes x, w and bias, and z, activation and out by name."""
     function = dnn.inner_product if name == "linear" else getattr(dnn, name)
-    function(x, w, bias, z=z, activation=activation, out=out, **_keywords(geometry))
-    return out
+    return partial(function, **_keywords(geometry))
 
 
-def gradient(
-    name: str, a: Tensor, b: Tensor, shape: Sequence[int], channels_last: bool, geometry: Geometry
-) -> Tensor:
-    """`name` is backward_data or backward_weights. A block's algo= is for the layer alone."""
-    out = empty(a, shape, channels_last)
-    if geometry.stride:
-        getattr(dnn, f"conv_{name}")(a, b, tuple(shape), out=out, algo=None, **_keywords(geometry))
-    else:
-        getattr(dnn, f"inner_product_{name}")(a, b, out=out, algo=None)
-    return out
+def gradient(name: str, shape: Sequence[int], geometry: Geometry) -> Callable[..., Any]:
+    """It takes two factors, and out by name. A block's algo= is for the layer alone."""
+    if not geometry.stride:
+        return partial(getattr(dnn, f"inner_product_{name}"), algo=None)
+    sizes = {"x_shape" if name == "backward_data" else "w_shape": tuple(shape)}
+    return partial(getattr(dnn, f"conv_{name}"), algo=None, **sizes, **_keywords(geometry))
