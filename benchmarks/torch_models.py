@@ -160,6 +160,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--strategy", default="heuristic", choices=["heuristic", "profile"])
     parser.add_argument("--eager", action="store_true", help="do not compile PyTorch's inference")
+    parser.add_argument("--graphs", action="store_true", help="also replay the training steps")
     parser.add_argument("--kernels", action="store_true", help="list where the time goes")
     args = parser.parse_args()
     device, half = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -183,6 +184,11 @@ def main() -> None:
                     name == "resnet50" and not args.eager
                 )
                 print(f"  ratio {seconds['PyTorch'] / seconds['plugdnn']:.2f}{target}", flush=True)
+                if args.graphs and task is training:
+                    seconds = best_seconds({who: graphed(run) for who, run in runs.items()}, 3)
+                    print(
+                        "  as CUDA graphs:", *(f"{w} {1e3 * s:.2f} ms" for w, s in seconds.items())
+                    )
                 for who, run in runs.items() if args.kernels else ():
                     print(f"  {who}'s kernels:")
                     print_kernels(run)
