@@ -7,7 +7,7 @@ takes longer than most kernels. So all that follows from shapes and strides is w
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -52,6 +52,7 @@ class Layer:
         self.sum = kernels.layer(name, geometry)
         self.whole = partial(self.sum, activation=self.activation) if activation else self.sum
         self.find_dw = kernels.gradient("backward_weights", w.shape, geometry)
+        self.find_dx: Callable[..., Any]
         if name == "conv_transpose":
             self.find_dx = partial(kernels.layer("conv", geometry), algo=None)
         else:
@@ -98,7 +99,7 @@ class PlugdnnLayer(torch.autograd.Function):
 
 
 # Function.apply first looks for functorch's tensors, which `is_eager` has ruled out.
-_apply = super(torch.autograd.Function, PlugdnnLayer).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, PlugdnnLayer).apply
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Any, ...]:

@@ -108,7 +108,7 @@ def _layer(
         )
     if not is_eager(x, w, bias, z):
         return call(name, (x, w, bias, z), work_out(x.shape, w.shape, *settings), activation)
-    key = name, x.shape, x.stride(), w.shape, w.stride(), settings, activation
+    key: Any = name, x.shape, x.stride(), w.shape, w.stride(), settings, activation
     try:
         layer = _layers.get(key)
     except TypeError:  # A list cannot be a key.
