@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 import plugdnn as dnn
+from core.toys import Toy, python
 from plugdnn.backend import hookimpl
 from plugdnn.builtin.cpu import Cpu
 from plugdnn.planning.registry import registry
-from core.toys import Toy, python
 
 HEAD = "import plugdnn as dnn\nfrom plugdnn.backend import *\n"
 OFFER = """

@@ -5,9 +5,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from core.toys import assert_close, assert_same, channels_last
 
 import plugdnn as dnn
+from core.toys import assert_close, assert_same, channels_last
 from plugdnn.planning import function
 
 pytestmark = pytest.mark.slow
