@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
@@ -40,6 +41,13 @@ def test_a_missing_library_says_how_to_install_it(monkeypatch):
 def test_a_batch_stacks_only_where_its_rows_line_up():
     assert Matrices(4, 5, 6, 40, 8, 1).stacked() == Matrices(1, 20, 6, 0, 8, 1)
     assert Matrices(4, 5, 6, 48, 8, 1).stacked() is None
+
+
+def test_cublaslt_has_misaligned_bytes_copied():
+    problem, context = pose("matmul", dnn.Spec((4, 32), "int8"), dnn.Spec((32,), "int8"))
+    assert not CublasLt().native(problem, context).layouts
+    misaligned = problem.with_operands(b=replace(problem.w, alignment=1))
+    assert list(CublasLt().native(misaligned, context).layouts) == ["b"]
 
 
 @pytest.mark.parametrize(
