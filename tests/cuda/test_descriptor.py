@@ -66,6 +66,7 @@ def test_spelling_order_and_case_do_not_matter(text):
         (WGMMA.replace("sm_90a", "sm_80"), "wgmma needs hw=sm_90a"),
         (MMA.replace("fma=mma", "fma=dp4a"), "dp4a multiplies s8, u8; got f16"),
         (f"{MMA} prefetch=x32", "do not fit in shared memory"),
+        (f"{WGMMA.replace('tma', 'halo')} unroll=kh8kw8", "do not fit in shared memory"),
     ],
 )
 def test_a_bad_descriptor_names_its_fault(text, cause):

@@ -139,3 +139,8 @@ def test_a_damaged_or_unusable_cache_costs_only_time(cache_dir, monkeypatch):
 def test_a_compile_error_carries_the_log():
     with pytest.raises(dnn.DeviceError, match='identifier "WEI" is undefined'):
         compile_source(Source.of("pack.cu", "pack", {}), "sm_80")
+
+
+@pytest.mark.parametrize("text", [f"{TMA} iter=ic128oc128ow64", f"{MMA} iter=ic64oc64ow32"])
+def test_regs_is_a_cap(text):
+    assert int(re.search(r"Used (\d+) registers", compiled(f"{text} regs=96").log)[1]) <= 96

@@ -104,3 +104,14 @@ def test_the_planner_s_fit_recovers_a_known_correction():
     wanted = 0.3 * np.abs(np.log(features[:, 0])) - 0.2 * np.log(features[:, 1])
     network = fit.trained(features[:800], wanted[:800])
     assert np.abs(network(features[800:]) - wanted[800:]).mean() < 0.01
+
+
+def test_tf32_leaves_a_gradient_s_type_alone():
+    x = dnn.Spec((2, 32, 8, 8), "float32", "NHWC")
+    problem, _ = pose("conv_backward_weights", x, x, (32, 32, 1, 1), out_dtype="float16")
+    found = registry.ranked(Task(problem, allow_tf32=True))
+    assert {(desc.src.type, desc.wei.type) for desc in found} == {("tf32", "f16"), ("f32", "f16")}
+
+
+def test_single_pixels_of_few_channels_are_rows_and_not_patches():
+    assert registry.ranked(Shape("fwd", "f16", 1 << 26, 1, 8, 8, 1, 1).task())[0].dims == 0

@@ -33,7 +33,7 @@ def main(arguments: list[str] | None = None) -> None:
         print(*registry.descriptors(), sep="\n")
         return
     try:
-        desc = KernelDesc.parse(given.descriptor.strip().removeprefix("cuda.conv.jit:"))
+        desc = KernelDesc.parse(given.descriptor.rpartition(".jit:")[2])
         source = source_of(desc)
         ptx = compile_source(source, desc.hw).ptx
     except Error as error:

@@ -63,8 +63,8 @@ class Cuda(Device):
         self._context = driver.call("cuDevicePrimaryCtxRetain", index)
         # A pool of our own, so that a dropped plan's memory is reused only after a synchronisation.
         self._pool = cupy.cuda.MemoryPool()
-        # Never unloaded, since a captured graph may hold one. Sizes are not compiled in, so the
-        # number of kernels does not grow with the number of shapes.
+        # Never unloaded, since a captured graph may hold one. Few sizes are compiled in, so the
+        # number of kernels levels off as shapes go by.
         self._functions: dict[Source, Any] = {}
         self._lock = threading.Lock()
 

@@ -56,7 +56,7 @@ class Launcher:
         complete: Callable[[int, Mapping[str, int]], None] | None = None,
     ) -> None:
         """`complete(record_address, at)` writes what else depends on addresses."""
-        self._gpu, self._grid, self._tables, self._complete = gpu, grid, tables, complete
+        self._gpu, self._grid, self._unkept, self._complete = gpu, grid, tables, complete
         self._function = gpu.function(source)
         self._launch = driver.api().cuLaunchKernelEx
         self._record = np.frombuffer(arguments.tobytes(), np.uint8)
@@ -66,6 +66,9 @@ class Launcher:
         self._configurations: dict[int, Any] = {}
 
     def __call__(self, at: Mapping[str, int], workspace: int, stream: int) -> None:
+        if self._unkept and self._gpu.is_capturing(stream):
+            _captured_tables.update((table.address, table) for table in self._unkept)
+            self._unkept = ()
         key = self._addresses(at), workspace, stream
         prepared = self._prepared.get(key) or self._prepare(key, at, workspace, stream)
         if self._launch(prepared[0], self._function, prepared[1], 0)[0]:
@@ -89,8 +92,6 @@ class Launcher:
             )
         if self._complete:
             self._complete(header + start, at)
-        if self._tables and self._gpu.is_capturing(stream):
-            _captured_tables.update((table.address, table) for table in self._tables)
         if len(self._prepared) >= _MOST_PREPARED:
             self._prepared, self._configurations = {}, {}
         configuration = self._configurations.get(stream) or self._configure(stream)

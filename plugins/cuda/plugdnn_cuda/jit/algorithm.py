@@ -11,6 +11,7 @@ from plugdnn_cuda.compiler import compile_all
 from plugdnn_cuda.device import CudaAlgorithm, gpu_of
 from plugdnn_cuda.jit import registry
 from plugdnn_cuda.jit.descriptor import KernelDesc
+from plugdnn_cuda.jit.faults import ARCHITECTURES
 from plugdnn_cuda.jit.fitting import Task, family_objections
 from plugdnn_cuda.jit.generator import source_of
 from plugdnn_cuda.jit.gradient import GradientKernel
@@ -60,8 +61,8 @@ class Jit(CudaAlgorithm):
 
     def objections(self, problem: Problem, context: Context) -> Iterator[str]:
         task = _task(problem, context)
-        if task.hardware.capability < (8, 0):
-            yield f"needs compute capability 8.0; got {task.hardware.architecture}"
+        if task.hardware.architecture not in ARCHITECTURES:
+            yield f"needs one of {', '.join(ARCHITECTURES)}; got {task.hardware.architecture}"
         yield from type_objections(problem)
         yield from family_objections(task.gemm)
 

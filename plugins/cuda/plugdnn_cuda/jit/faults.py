@@ -97,6 +97,10 @@ def _hopper(d: KernelDesc) -> Iterator[str]:
     if d.unroll != Taps() and (misplaced or d.step_taps > 64):
         yield "unroll needs a halo, kw before kh, and at most 64 taps"
     multicast, split = d.cluster.ow, d.cluster.ic
+    weights = (2 - d.resident) * d.outputs * d.slab_bytes * d.step_taps
+    least = weights + 2 * d.pixels * d.x_slab_bytes + 4 * (split - 1) * d.pixels * d.outputs
+    if d.control_bytes + least > _MOST_SHARED_BYTES:
+        yield f"the fewest stages, {least} bytes, do not fit in shared memory"
     if d.cluster.oc > 1 or multicast not in (1, 2, 4) or split > 8 or min(multicast, split) > 1:
         yield "a cluster is ow2, ow4, or ic2 to ic8"
     if multicast > 1 and d.resident:

@@ -88,7 +88,8 @@ class Task:
         if desc.access == "patch":
             fields["src"] = fields["src"]._replace(tag="any")
         if desc.fma == "ffma" and fields["src"].type == "tf32":
-            fields |= {name: fields[name]._replace(type="f32") for name in ("src", "wei")}
+            rounded = [name for name in ("src", "wei") if fields[name].type == "tf32"]
+            fields |= {name: fields[name]._replace(type="f32") for name in rounded}
         run = math.gcd(16 // SIZES[fields["dst"].type], desc.iter.oc // 4)
         whole = self.gemm.inputs % desc.iter.ic == self.gemm.outputs % (4 * run) == 0
         if self._has_dense_changing_weights and whole and desc.family == "hopper":

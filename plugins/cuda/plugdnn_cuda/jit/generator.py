@@ -35,7 +35,16 @@ def source_of(desc: KernelDesc) -> Source:
         settings |= _hopper_settings(desc) if desc.family == "hopper" else _warp_settings(desc)
     entry = "multiply_gradient" if desc.prop == "bwd_w" else "convolve"
     headers = {"instructions": instructions(desc), "specialisation": specialisation(desc)}
+    if desc.family == "hopper":
+        headers["instructions"] += f"#define REGISTER_LIMIT {_register_limit(desc)}\n"
     return Source.of(f"{desc.family}.cu", entry, settings, **headers)
+
+
+def _register_limit(desc: KernelDesc) -> str:
+    """A kernel may have only one of these attributes."""
+    if desc.registers == (desc.regs, 0):
+        return f"__maxnreg__({desc.regs})"
+    return f"__launch_bounds__({desc.threads}, {desc.blocks})"
 
 
 def _tile_settings(desc: KernelDesc) -> dict[str, object]:
@@ -87,7 +96,6 @@ def _waiting_in_registers(desc: KernelDesc) -> tuple[bool, int]:
 
 def _hopper_settings(desc: KernelDesc) -> dict[str, object]:
     return {
-        "BLOCKS_PER_SM": desc.blocks,
         "ROW_BLOCKS": desc.iter.ow // 64,
         "ROW_STEP": 64,
         "TEAMS": desc.teams,

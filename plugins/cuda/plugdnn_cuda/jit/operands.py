@@ -10,7 +10,7 @@ from plugdnn_cuda.jit.gemm import CHUNK_BYTES, Gemm, has_narrow_images, has_vect
 from plugdnn_cuda.jit.schedule import patch_shape
 
 SMALLEST_PATCH = 64, 32  # pixels and output channels: the registry always has such a kernel
-_MOST_PATCH_BYTES = 64 << 10
+_MOST_PATCH_BYTES, _FEWEST_PATCH_OUTPUTS = 64 << 10, 8
 _WORTH_TRANSPOSING = 1 << 14  # outputs of one image
 
 
@@ -19,6 +19,8 @@ def wants_patch(gemm: Gemm) -> bool:
     if gemm.prop == "bwd_w" or gemm.window.groups > 1 or gemm.x.dtype.bits < 8:
         return False
     if 4 * gemm.pixel_words > CHUNK_BYTES or math.prod(gemm.x.shape[2:]) >= 1 << 27:
+        return False
+    if math.prod(gemm.y.shape[2:]) < _FEWEST_PATCH_OUTPUTS:  # A patch lies within one image.
         return False
     pixels, outputs = SMALLEST_PATCH
     words = max(

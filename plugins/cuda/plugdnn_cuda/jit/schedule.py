@@ -179,5 +179,5 @@ def schedule_objections(desc: KernelDesc, planned: Schedule, hardware: Hardware)
         yield f"needs {planned.shared_bytes} bytes of shared memory; a block has {most_shared}"
     elif planned.blocks >= NARROW_LIMIT or planned.row_tiles * desc.pixels >= NARROW_LIMIT - 1024:
         yield f"takes fewer than 2^31 blocks and padded pixels; got {planned.row_tiles} tiles"
-    elif desc.stream_k and not planned.x_loads:
-        yield "needs a tap in every phase for stream_k"
+    elif desc.stream_k and not 0 < planned.row_tiles * planned.x_loads < NARROW_LIMIT:
+        yield "needs a tap in every phase, and fewer than 2^31 loads, for stream_k"

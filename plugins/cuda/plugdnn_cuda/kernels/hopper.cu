@@ -316,8 +316,7 @@ inline void initialise(const Block& b, int warp) {
   publish_shared_memory<(CLUSTER > 1)>();
 }
 
-extern "C" __global__ __launch_bounds__(32 * MATH_WARPS + 128, BLOCKS_PER_SM) void convolve(
-    const __grid_constant__ ConvArguments given) {
+extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ ConvArguments given) {
   Sizes<ConvArguments> a = specialised(given);
   extern __shared__ __align__(1024) char shared[];
   const u32 x_bytes = a.x_stages * a.x_stage_bytes, ring_bytes = x_bytes + a.w_stages * W_STAGE_BYTES;

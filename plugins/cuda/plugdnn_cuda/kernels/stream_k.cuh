@@ -13,8 +13,10 @@
 struct Loads {
   int first, end;
 
-  // The host keeps total * parts below 2^31.
-  static Loads share(u32 total, u32 part, u32 parts) { return {int(total * part / parts), int(total * (part + 1) / parts)}; }
+  static Loads share(u32 total, u32 part, u32 parts) {
+    const u32 each = total / parts, rest = total % parts, first = part * each + min(part, rest);
+    return {int(first), int(first + each + (part < rest))};
+  }
   Loads within(int tile, int loads_of_tile) const {
     return {max(first - tile * loads_of_tile, 0), min(end - tile * loads_of_tile, loads_of_tile)};
   }
