@@ -139,7 +139,8 @@ template <class Value> inline void run(const ConvArguments& a) {
     __syncthreads();
     if (step + STAGES - 1 < steps) loader.load(a, ring + vacant * STAGE_BYTES);
     commit_copies();
-    const u32 x = ring + stage * STAGE_BYTES + warp_row * PITCH, w = ring + stage * STAGE_BYTES + (ROWS + warp_column) * PITCH;
+    const u32 x = ring + stage * STAGE_BYTES + warp_row * PITCH,
+              w = ring + stage * STAGE_BYTES + (ROWS + warp_column) * PITCH;
     if constexpr (FMA == with_wmma) fragments.multiply(x, w);
     else multiply(tile, StagedRows{x, lane}, w, lane);
   }

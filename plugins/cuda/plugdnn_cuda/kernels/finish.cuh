@@ -5,11 +5,14 @@
 #include "tail.cuh"
 
 constexpr bool ENDS_IN_RELU = POST_OPS::size && POST_OPS::at(POST_OPS::size ? POST_OPS::size - 1 : 0) == op_relu;
-constexpr bool only_clamps(int i = 0) { return i == POST_OPS::size || (POST_OPS::at(i) <= op_clip && only_clamps(i + 1)); }
+constexpr bool only_clamps(int i = 0) {
+  return i == POST_OPS::size || (POST_OPS::at(i) <= op_clip && only_clamps(i + 1));
+}
 constexpr bool MAY_BE_NAN = !INTEGER_SUMS || FLOAT_BIAS || is_float(RESIDUAL) || !only_clamps();
 constexpr bool UNSIGNED_DST = DST == u8 || DST == u4;
 // A last ReLU costs little or nothing when it is left to the conversion.
-constexpr bool CONVERSION_RELU = ENDS_IN_RELU && (size_of(DST) == 2 || (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
+constexpr bool CONVERSION_RELU =
+    ENDS_IN_RELU && (size_of(DST) == 2 || (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
 
 // Two 16-bit floats in a word.
 inline u32 pack_halves(float low, float high) {

@@ -27,7 +27,8 @@ inline u64 transposed_matrix(u32 address) {
 constexpr bool on_diagonal(int row, int column, int size) { return !DEPTHWISE || row / size == column % ROWS / size; }
 
 // `row` and `column` are the unit's first, within the block.
-template <Multiplier HOW, class Value> inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane) {
+template <Multiplier HOW, class Value>
+inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane) {
   const u32 x = dy + DY_PANELS * PANEL_BYTES;
   if constexpr (HOW == with_wgmma) {
     wgmma_begin();
@@ -38,13 +39,15 @@ template <Multiplier HOW, class Value> inline void multiply(Value (&sums)[SUMS],
   } else if constexpr (HOW == with_mma && SRC == tf32) {
     // ldmatrix cannot transpose 32 bits. A lane takes two adjacent pixels, which avoids bank conflicts.
     auto value = [&](u32 panels, int pixel, int channel) {
-      return from_float<tf32>(*static_cast<const float*>(__cvta_shared_to_generic(chunk_at(panels, pixel + lane % 4 * 2, channel + lane / 4))));
+      return from_float<tf32>(*static_cast<const float*>(
+          __cvta_shared_to_generic(chunk_at(panels, pixel + lane % 4 * 2, channel + lane / 4))));
     };
 #pragma unroll
     for (int pixel = 0; pixel < PIXELS; pixel += 8) {
       u32 rows[UNIT_ROWS / 16][4];
 #pragma unroll
-      for (int i = 0; i < UNIT_ROWS / 4; ++i) rows[i / 4][i % 4] = value(dy, pixel + i / 2 % 2, row + i / 4 * 16 + i % 2 * 8);
+      for (int i = 0; i < UNIT_ROWS / 4; ++i)
+        rows[i / 4][i % 4] = value(dy, pixel + i / 2 % 2, row + i / 4 * 16 + i % 2 * 8);
 #pragma unroll
       for (int j = 0; j < UNIT_COLUMNS / 8; ++j) {
         const u32 first = value(x, pixel, column + 8 * j), second = value(x, pixel + 1, column + 8 * j);
@@ -78,11 +81,13 @@ template <Multiplier HOW, class Value> inline void multiply(Value (&sums)[SUMS],
 #pragma unroll
       for (int i = 0; i < UNIT_ROWS / 32; ++i) rows[i] = load_chunk(chunk_at(dy, pixel, row + 32 * i + lane / 4 * 4));
 #pragma unroll
-      for (int j = 0; j < UNIT_COLUMNS / 16; ++j) columns[j] = load_chunk(chunk_at(x, pixel, column + 16 * j + lane % 4 * 4));
+      for (int j = 0; j < UNIT_COLUMNS / 16; ++j)
+        columns[j] = load_chunk(chunk_at(x, pixel, column + 16 * j + lane % 4 * 4));
 #pragma unroll
       for (int s = 0; s < SUMS; ++s) {
         const int i = s / (UNIT_COLUMNS / 4), j = s % (UNIT_COLUMNS / 4);
-        if (on_diagonal(i / 4 * 32, j / 4 * 16, 32)) product(sums[s], rows[i / 4].word[i % 4], columns[j / 4].word[j % 4]);
+        if (on_diagonal(i / 4 * 32, j / 4 * 16, 32))
+          product(sums[s], rows[i / 4].word[i % 4], columns[j / 4].word[j % 4]);
       }
     }
   }
@@ -123,7 +128,8 @@ struct BiasSums {
     float* const scratch = to + ROWS;
 #pragma unroll
     for (int i = 0; i < DY_PANELS * PER_CHUNK; ++i)
-      scratch[threadIdx.x / 8 * ROWS + (i / PER_CHUNK * 8 + threadIdx.x % 8) * PER_CHUNK + i % PER_CHUNK] = of[i / PER_CHUNK][i % PER_CHUNK];
+      scratch[threadIdx.x / 8 * ROWS + (i / PER_CHUNK * 8 + threadIdx.x % 8) * PER_CHUNK + i % PER_CHUNK] =
+          of[i / PER_CHUNK][i % PER_CHUNK];
     __syncthreads();
     share_out<THREADS>(ROWS, [&](int row) {
       float sum = 0;
@@ -155,7 +161,8 @@ inline void synchronise_cluster() {
   else asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-inline void write_share(const GradientArguments& a, const float* sums, int rank, int split, int first_row, int first_column) {
+inline void write_share(const GradientArguments& a, const float* sums, int rank, int split, int first_row,
+                        int first_column) {
   constexpr int QUADS = ROWS / CLUSTER * COLUMNS / 4, AT_ONCE = CLUSTER > 2 ? 2 : 4;
 #pragma unroll 1
   for (int first = threadIdx.x; first < QUADS; first += AT_ONCE * THREADS) {
@@ -191,7 +198,8 @@ extern "C" __global__ __maxnreg__(REGISTERS) void multiply_gradient(const __grid
   const u32 full = shared_address(shared), ring = full + CONTROL_BYTES;
   u32 split = blockIdx.x / CLUSTER;
   const int column_tile = peel(split, a.column_tiles), row_tile = peel(split, a.row_tiles), rank = blockIdx.x % CLUSTER;
-  const int range = split * CLUSTER + rank, ranges = a.splits * CLUSTER, each = a.steps / ranges, rest = a.steps % ranges;
+  const int range = split * CLUSTER + rank, ranges = a.splits * CLUSTER, each = a.steps / ranges,
+            rest = a.steps % ranges;
   // A block with no pixels of its own takes a step beyond the last, which loads zeros.
   const int first = range * each + min(range, rest), end = first + max(each + (range < rest), 1);
   const int unit = __shfl_sync(~0u, threadIdx.x / UNIT, 0), lane = threadIdx.x % 32;

@@ -35,7 +35,8 @@ struct Quad {
   Quad(const GradientArguments& a, int row, int tile_row, u32 column) : row(row), tap(column) {
     input = peel(tap, a.width);
     if (a.group_outputs == a.out_channels) return;
-    input += first_input_of(tile_row, a.group_outputs, a.group_inputs, per_chunk(SRC)) - row / a.group_outputs * a.group_inputs;
+    input += first_input_of(tile_row, a.group_outputs, a.group_inputs, per_chunk(SRC)) -
+             row / a.group_outputs * a.group_inputs;
   }
 
   // Columns of other groups, and padding, belong nowhere.
@@ -60,4 +61,6 @@ struct Quad {
   }
 };
 
-inline void add(float4& sums, const float4& part) { sums.x += part.x, sums.y += part.y, sums.z += part.z, sums.w += part.w; }
+inline void add(float4& sums, const float4& part) {
+  sums.x += part.x, sums.y += part.y, sums.z += part.z, sums.w += part.w;
+}

@@ -66,7 +66,8 @@ struct ThreadLoader {
         bool inside = exists && bytes[panel];
 #pragma unroll
         for (int i = 0; i < DIMS; ++i) inside &= u32(corner[i] + by[panel][i]) < a.axes[i].size;
-        copy_chunk(to + (DY_PANELS + panel) * PANEL_BYTES, inside ? x + offsets[panel] : a.x.base, inside ? bytes[panel] : 0);
+        copy_chunk(to + (DY_PANELS + panel) * PANEL_BYTES, inside ? x + offsets[panel] : a.x.base,
+                   inside ? bytes[panel] : 0);
       }
     }
   }

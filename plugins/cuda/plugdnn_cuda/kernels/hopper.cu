@@ -83,17 +83,20 @@ inline void load_weights(const Block& b) {
   Cursor w;
   for (int tile = b.first_tile; b.has(tile); tile += b.tile_step) {
     const Loads loads = b.loads_in(tile);
-    for (int step = loads.first * b.steps_of_load(); step < loads.end * b.steps_of_load(); ++step, w.advance(a.w_stages)) {
+    for (int step = loads.first * b.steps_of_load(); step < loads.end * b.steps_of_load();
+         ++step, w.advance(a.w_stages)) {
       const u32 full = b.barrier(b.control.w_full, w.stage);
       if (!RESIDENT) barrier_wait(b.barrier(b.control.w_empty, w.stage), w.parity ^ 1);
       barrier_expect(full, W_STAGE_BYTES);
       const u32 stage = b.w_ring + w.stage * W_STAGE_BYTES;
       if constexpr (IN_PLACE) {
         const u32 index = step * STEP_TAPS, taps = DIMS ? a.taps : 1;
-        const u32 slab = CHANNELS_INNER ? index % a.slabs : index / taps, tap = CHANNELS_INNER ? index / a.slabs : index % taps;
+        const u32 slab = CHANNELS_INNER ? index % a.slabs : index / taps,
+                  tap = CHANNELS_INNER ? index / a.slabs : index % taps;
 #pragma unroll
         for (int t = 0; t < STEP_TAPS; ++t)
-          load_filters(stage + t * TAP_BYTES, b.maps + 1, full, (tap + t) * a.in_channels + slab * (SLAB / size_of(SRC)), b.column * SPANS);
+          load_filters(stage + t * TAP_BYTES, b.maps + 1, full,
+                       (tap + t) * a.in_channels + slab * (SLAB / size_of(SRC)), b.column * SPANS);
       } else load_bytes<MULTICAST>(stage + share, first + i64(step) * W_STAGE_BYTES, SHARE, full);
     }
     if (RESIDENT) return;
@@ -157,26 +160,30 @@ struct Step {
   // 32 bytes of a row make two slices, each with its even channels first, as the weights have them.
   template <class Tile> void from_nibbles(Tile& tile) const {
     constexpr u32 LOW = 0x0F0F0F0F, OFFSET = SRC == s4 ? 0x08080808 : 0;
-    const u32 own = 16 * pixels + (threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16) * X_SLAB + threadIdx.x % 32 / 16 * 16;
+    const u32 own =
+        16 * pixels + (threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16) * X_SLAB + threadIdx.x % 32 / 16 * 16;
 #pragma unroll
     for (int i = 0; i < PRODUCTS; i += 2) {
       Bytes<16> packed[ROW_BLOCKS];
 #pragma unroll
       for (int block = 0; block < ROW_BLOCKS; ++block)
-        packed[block] = load_matrices<false>(swizzled(own + 16 * (tap_offset(i) + i % SLICES), X_SLAB) + block * 64 * X_SLAB);
+        packed[block] =
+            load_matrices<false>(swizzled(own + 16 * (tap_offset(i) + i % SLICES), X_SLAB) + block * 64 * X_SLAB);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         int rows[ROW_BLOCKS][4];
 #pragma unroll
         for (int block = 0; block < ROW_BLOCKS; ++block) {
 #pragma unroll
-          for (int j = 0; j < 4; ++j) rows[block][j] = (packed[block].word[2 * half + j % 2] >> j / 2 * 4 & LOW) ^ OFFSET;
+          for (int j = 0; j < 4; ++j)
+            rows[block][j] = (packed[block].word[2 * half + j % 2] >> j / 2 * 4 & LOW) ^ OFFSET;
           pin(rows[block]);
         }
         wgmma_begin();
         hand_over(i + half);
 #pragma unroll
-        for (int block = 0; block < ROW_BLOCKS; ++block) wgmma(tile.sums[block], rows[block], weights_of(i + half), accumulate || i + half);
+        for (int block = 0; block < ROW_BLOCKS; ++block)
+          wgmma(tile.sums[block], rows[block], weights_of(i + half), accumulate || i + half);
         wgmma_commit();
         wgmma_wait<1>();  // The products before these have read their registers, which the next reuse.
       }
@@ -191,7 +198,8 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
   const ConvArguments& a = b.a;
   const u32 x_start = b.x_ring + first_row * X_SLAB, x_first = is_nibble(SRC) ? x_start / 16 : matrix_start(x_start);
   const u32 w_first = matrix_start(b.w_ring), ones = matrix_start(shared_address(b.control.ones));
-  const u32 across = a.axes[0].dilation * (X_SLAB / 16), down = a.axes[1].dilation * u32(a.grid[0].size) * (X_SLAB / 16);
+  const u32 across = a.axes[0].dilation * (X_SLAB / 16),
+            down = a.axes[1].dilation * u32(a.grid[0].size) * (X_SLAB / 16);
   Held held;
   Tap tap;
   bool x_arrived = false;
@@ -200,7 +208,13 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
   do {
     const u32 shift = HALO ? (tap.by[2] * u32(a.grid[1].size) + tap.by[1]) * u32(a.grid[0].size) + tap.by[0] : 0;
     const Step step = {x_first + x.stage * (u32(a.x_stage_bytes) / 16) + shift * (X_SLAB / 16),
-                       w_first + w.stage * (W_STAGE_BYTES / 16), across, down, ones, next_turn, accumulate, steps == 1 && lane == 0};
+                       w_first + w.stage * (W_STAGE_BYTES / 16),
+                       across,
+                       down,
+                       ones,
+                       next_turn,
+                       accumulate,
+                       steps == 1 && lane == 0};
     if (!weights_arrived) barrier_wait(b.barrier(b.control.w_full, w.stage), RESIDENT ? 0 : w.parity);
     if (!x_arrived) barrier_wait(b.barrier(b.control.x_full, x.stage), x.parity);
     if constexpr (is_nibble(SRC)) step.from_nibbles(tile);
@@ -254,7 +268,8 @@ inline void compute(const Block& b, int warp, int lane) {
   Cursor x, w, x_others, w_others;
   if (TEAMS > 1) {
     x = Cursor::after(team * loads, a.x_stages), x_others = Cursor::after((TEAMS - 1) * loads, a.x_stages);
-    if (!RESIDENT) w = Cursor::after(team * steps, a.w_stages), w_others = Cursor::after((TEAMS - 1) * steps, a.w_stages);
+    if (!RESIDENT)
+      w = Cursor::after(team * steps, a.w_stages), w_others = Cursor::after((TEAMS - 1) * steps, a.w_stages);
   }
   ThreadConstants constants(b.control.table, 0, lane);
   if (!a.constant) wait_for_earlier_kernels();
@@ -271,12 +286,14 @@ inline void compute(const Block& b, int warp, int lane) {
     else if (preset) tile.clear();
     if (round == 0) wait_for_earlier_kernels();
     if (finishes) tile.request_residuals(a);
-    if (!STREAM_K && SPLIT == 1 && b.has(index + TEAMS * b.tile_step)) tile.prefetch_residuals(a, TEAMS * b.tile_step * ROWS, lane);
+    if (!STREAM_K && SPLIT == 1 && b.has(index + TEAMS * b.tile_step))
+      tile.prefetch_residuals(a, TEAMS * b.tile_step * ROWS, lane);
     if (round == 0) barrier_wait(b.barrier(&b.control.table_ready), 0), constants.hold();
 
     if (!TRANSPOSED || a.taps) {
       if (TEAMS > 1) barrier_wait(b.barrier(b.control.turn, team), (round ^ (team == 0)) & 1);
-      multiply(b, tile, x, w, (part.end - part.first) * b.steps_of_load(), first_row, preset, RESIDENT && round, lane, next_turn);
+      multiply(b, tile, x, w, (part.end - part.first) * b.steps_of_load(), first_row, preset, RESIDENT && round, lane,
+               next_turn);
       if (TEAMS > 1) x.skip(x_others, a.x_stages), w.skip(w_others, a.w_stages);
     }
     if constexpr (SPLIT > 1)
@@ -326,11 +343,13 @@ extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ ConvA
   b.column = column_of(a, blockIdx.x / CLUSTER, b.lane);
   if constexpr (STREAM_K) {
     b.share = Loads::share(a.row_tiles * b.loads_of_tile(), b.lane, a.lanes.size);
-    b.first_tile = (b.share.end - 1) / b.loads_of_tile(), b.end_tile = b.share.first / b.loads_of_tile() - 1, b.tile_step = -1;
+    b.first_tile = (b.share.end - 1) / b.loads_of_tile(), b.end_tile = b.share.first / b.loads_of_tile() - 1,
+    b.tile_step = -1;
   } else {
     const int mate = MULTICAST > 1 ? b.rank : 0;
     b.share = Loads::share(b.loads_of_tile(), SPLIT > 1 ? b.rank : 0, SPLIT);
-    b.first_tile = b.lane * MULTICAST + mate, b.end_tile = a.row_tiles + mate, b.tile_step = u32(a.lanes.size) * MULTICAST;
+    b.first_tile = b.lane * MULTICAST + mate, b.end_tile = a.row_tiles + mate,
+    b.tile_step = u32(a.lanes.size) * MULTICAST;
   }
   // The shuffle tells the compiler that the warp's number is uniform.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;

@@ -61,8 +61,11 @@ template <int BLOCKS> inline void load_bytes(u32 to, const char* from, u32 bytes
 
 // A slab of each filter, from this span of output channels on.
 inline void load_filters(u32 to, const void* map, u32 barrier, int first_term, int span) {
-  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, %5, %4}], [%2];"
-               :: "r"(to), "l"(map), "r"(barrier), "r"(first_term), "r"(span), "r"(0) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %5, %5, %5, %4}], [%2];" ::
+          "r"(to),
+      "l"(map), "r"(barrier), "r"(first_term), "r"(span), "r"(0)
+      : "memory");
 }
 
 // A run of pixels from `at` (innermost axis first) in `image`, each displaced by `by`.
@@ -72,7 +75,7 @@ inline void load_pixels(u32 to, const void* map, u32 barrier, int channel, const
 #define COMMON "r"(to), "l"(map), "r"(barrier), "r"(channel), "r"(image)
   if constexpr (DIMS == 0) asm volatile(LOAD(2, "") "[%1, {%3, %4}], [%2];" :: COMMON : "memory");
   if constexpr (DIMS == 1)
-    asm volatile(LOAD(3, ".im2col") "[%1, {%3, %5, %4}], [%2], {%6};" :: COMMON, "r"(at[0]), "h"(u16(by[0])) : "memory");
+    asm volatile(LOAD(3, ".im2col") "[%1, {%3, %5, %4}], [%2], {%6};" ::COMMON, "r"(at[0]), "h"(u16(by[0])) : "memory");
   if constexpr (DIMS == 2)
     asm volatile(LOAD(4, ".im2col") "[%1, {%3, %5, %6, %4}], [%2], {%7, %8};"
                  :: COMMON, "r"(at[0]), "r"(at[1]), "h"(u16(by[0])), "h"(u16(by[1])) : "memory");

@@ -63,9 +63,11 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
   const int channel = blockIdx.x, column = channel / a.columns, group = channel / a.group_outputs;
   const bool real = channel < a.out_channels;
   const int zero = real && a.zeros ? a.zeros[channel] : a.zero;
-  const int first_input = first_input_of(column * a.columns, a.group_outputs, a.group_inputs, PER_CHUNK << EVEN_FIRST) - group * a.group_inputs;
+  const int first_input = first_input_of(column * a.columns, a.group_outputs, a.group_inputs, PER_CHUNK << EVEN_FIRST) -
+                          group * a.group_inputs;
   const i64 filter = a.origin + group * a.group_stride + channel % a.group_outputs * a.out_stride;
-  const int row = packed_row_of(channel % a.columns, a.run), chunks = a.slab_bytes / 16, steps = a.slabs * (ORDER == no_gaps ? 1 : a.taps);
+  const int row = packed_row_of(channel % a.columns, a.run), chunks = a.slab_bytes / 16,
+            steps = a.slabs * (ORDER == no_gaps ? 1 : a.taps);
 
   for (int job = threadIdx.x; job < steps * chunks; job += blockDim.x) {
     const int chunk = job % chunks, step = job / chunks;

@@ -103,7 +103,8 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(const __grid_constant
   const int column = column_of(a, blockIdx.x, index);
 
   if (!a.constant) wait_for_earlier_kernels();
-  share_out<THREADS>(w_bytes / 16, [&](int i) { copy_chunk(weights + 16 * i, a.packed + i64(column) * w_bytes + 16 * i, 16); });
+  share_out<THREADS>(w_bytes / 16,
+                     [&](int i) { copy_chunk(weights + 16 * i, a.packed + i64(column) * w_bytes + 16 * i, 16); });
   commit_copies();
   table.fill<THREADS>(a, column * COLUMNS);
   fill_offsets(a, offsets);

@@ -16,7 +16,8 @@ extern "C" __global__ __launch_bounds__(256) void reduce_gradient(const __grid_c
 
   float4 sums = {};
   if (is_bias)
-    for (int split = lane; split < a.splits; split += a.split_lanes) sums.x += a.bias_partials[i64(split) * a.rows + row];
+    for (int split = lane; split < a.splits; split += a.split_lanes)
+      sums.x += a.bias_partials[i64(split) * a.rows + row];
   else if (wanted)
 #pragma unroll 8
     for (int split = lane; split < a.splits; split += a.split_lanes)

@@ -29,12 +29,14 @@ struct __align__(16) ChannelTable {
     for (int done = 0; done < COLUMNS; done += THREADS) {
       const int i = done + threadIdx.x % THREADS;
       if (COLUMNS % THREADS && i >= COLUMNS) break;
-      const int channel = min(first_channel + i / SPAN * SPAN + i % 16 / 4 * RUN + i % SPAN / 16 * 4 + i % 4, a.out_channels - 1);
+      const int channel =
+          min(first_channel + i / SPAN * SPAN + i % 16 / 4 * RUN + i % SPAN / 16 * 4 + i % 4, a.out_channels - 1);
       Bits<BIAS> bias = 0;
       if constexpr (BIAS != none) bias = load_bits<BIAS>(a.bias, channel * a.bias_stride);
       // Signed nibbles are widened with 8 added, which is cheaper than extending their signs.
       const int x_origin = a.tail.x_zero + (SRC == s4 ? 8 : 0);
-      if constexpr (INTEGER_SUMS) integer_bias[i] = (INTEGER_BIAS ? as_integer<BIAS>(bias) : 0) - x_origin * a.totals[channel];
+      if constexpr (INTEGER_SUMS)
+        integer_bias[i] = (INTEGER_BIAS ? as_integer<BIAS>(bias) : 0) - x_origin * a.totals[channel];
       if constexpr (SCALED) multiplier[i] = multiplier_of(a.tail, channel);
       if constexpr (FLOAT_BIAS) float_bias[i] = scaled_bias(a.tail, bias);
       if constexpr (WEIGHT_ZERO) weight_zero[i] = ::weight_zero(a.tail, channel);
@@ -68,7 +70,8 @@ struct ThreadConstants {
   int first_slot;
   SpanConstants held[SPANS];
 
-  ThreadConstants(const ChannelTable& table, int warp_column, int lane) : table(table), first_slot(warp_column + lane % 4 * 4) {}
+  ThreadConstants(const ChannelTable& table, int warp_column, int lane)
+      : table(table), first_slot(warp_column + lane % 4 * 4) {}
 
   void hold() {
 #pragma unroll
@@ -104,9 +107,12 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
 #pragma unroll 1
     for (int c = begin; inside && c < begin + a.group_inputs; ++c) {
       const int byte = (c - first_input) * SIZE;
-      const i64 step = i64(column) * a.slabs * a.taps + (CHANNELS_INNER ? t * a.slabs + byte / SLAB : byte / SLAB * a.taps + t);
-      const i64 weight = step * COLUMNS * SLAB + swizzled(packed_row_of(channel % COLUMNS, RUN) * SLAB + byte % SLAB, SLAB);
-      sum += as_float<SRC>(load_bits<SRC>(a.x.base, pixel + c * SIZE)) * as_float<SRC>(load_bits<SRC>(a.packed, weight));
+      const i64 step =
+          i64(column) * a.slabs * a.taps + (CHANNELS_INNER ? t * a.slabs + byte / SLAB : byte / SLAB * a.taps + t);
+      const i64 weight =
+          step * COLUMNS * SLAB + swizzled(packed_row_of(channel % COLUMNS, RUN) * SLAB + byte % SLAB, SLAB);
+      sum +=
+          as_float<SRC>(load_bits<SRC>(a.x.base, pixel + c * SIZE)) * as_float<SRC>(load_bits<SRC>(a.packed, weight));
     }
   }
   float bias = 0, z = 0;
@@ -125,7 +131,8 @@ struct WarpTile {
   u32 first_row;  // this thread's, in the whole GEMM
   int first_channel;
 
-  WarpTile(u32 warp_row, int warp_channel, int lane) : first_row(warp_row + lane / 4), first_channel(warp_channel + lane % 4 * RUN) {}
+  WarpTile(u32 warp_row, int warp_channel, int lane)
+      : first_row(warp_row + lane / 4), first_channel(warp_channel + lane % 4 * RUN) {}
 
   Sum& sum(int row, int span, int i) { return sums[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2]; }
   Position position(const ConvArguments& a, int row) const {
@@ -155,7 +162,8 @@ struct WarpTile {
       for (int row = 0; row < THREAD_ROWS; ++row) {
         const Position p = position(a, row);
 #pragma unroll
-        for (int i = DIMS - 1; i >= 0; --i) kinds[row] = kinds[row] * a.axes[i].classes + class_of(a.axes[i], p.along[i]);
+        for (int i = DIMS - 1; i >= 0; --i)
+          kinds[row] = kinds[row] * a.axes[i].classes + class_of(a.axes[i], p.along[i]);
         any |= kinds[row] = p.exists ? kinds[row] : 0;
       }
       if (!__any_sync(~0u, any)) return clear();
@@ -168,8 +176,10 @@ struct WarpTile {
 #pragma unroll
         for (int i = 0; i < SPANS * RUN; i += 4) {
           int4 w = {};
-          asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::evict_last.v4.s32 {%0, %1, %2, %3}, [%4]; }"
-                       : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w) : "l"(missing + i / RUN * SPAN + i % RUN), "r"(kinds[row]));
+          asm volatile(
+              "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::evict_last.v4.s32 {%0, %1, %2, %3}, [%4]; }"
+              : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w)
+              : "l"(missing + i / RUN * SPAN + i % RUN), "r"(kinds[row]));
           const int weights[] = {w.x, w.y, w.z, w.w};
 #pragma unroll
           for (int j = 0; j < 4; ++j) sum(row, i / RUN, i % RUN + j) = a.tail.x_zero * weights[j];
@@ -189,7 +199,8 @@ struct WarpTile {
     if constexpr (VECTORS) {
 #pragma unroll
       for (int i = 0; i < RUN; i += PIECE)
-        if (i < left) values.template part<bytes_of(RESIDUAL, PIECE)>(i / PIECE).load(from + bytes_of(RESIDUAL, span * SPAN + i));
+        if (i < left)
+          values.template part<bytes_of(RESIDUAL, PIECE)>(i / PIECE).load(from + bytes_of(RESIDUAL, span * SPAN + i));
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
@@ -284,7 +295,8 @@ struct WarpTile {
         if constexpr (VECTORS) {
 #pragma unroll
           for (int i = 0; i < RUN; i += PIECE)
-            if (exists[row] && i < left) outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(to[row] + bytes_of(DST, span * SPAN + i));
+            if (exists[row] && i < left)
+              outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(to[row] + bytes_of(DST, span * SPAN + i));
         } else {
 #pragma unroll
           for (int i = 0; i < RUN; ++i)

@@ -18,7 +18,8 @@ inline u32 chunk_at(u32 tile, int row, int chunk) { return tile + swizzled(row *
 
 // Whether `count` chunks of x from `chunk` meet any weight that is not zero in this column's span.
 constexpr bool meets(int chunk, int count, int column) {
-  return !DEPTHWISE || (chunk * per_chunk(SRC) < column / SPAN * SPAN + SPAN && column / SPAN * SPAN < (chunk + count) * per_chunk(SRC));
+  return !DEPTHWISE || (chunk * per_chunk(SRC) < column / SPAN * SPAN + SPAN &&
+                        column / SPAN * SPAN < (chunk + count) * per_chunk(SRC));
 }
 
 template <class Tile, class Rows> inline void multiply(Tile& tile, const Rows& x, u32 w, int lane) {
@@ -37,7 +38,8 @@ template <class Tile, class Rows> inline void multiply(Tile& tile, const Rows& x
 #pragma unroll
       for (int pair = 0; pair < WARP_COLUMNS / 16; ++pair) {
         if (!meets(chunk, 2, 16 * pair)) continue;
-        const Bytes<16> b = load_matrices<false>(chunk_at(w, lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2) + pair * 16 * SLAB);
+        const Bytes<16> b =
+            load_matrices<false>(chunk_at(w, lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2) + pair * 16 * SLAB);
 #pragma unroll
         for (int block = 0; block < ROW_BLOCKS; ++block) {
           product(tile.sums[block] + 8 * pair, pixels[block].word, b.word[0], b.word[1]);
