@@ -16,8 +16,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from x86_rivals import Contestant, rivals
@@ -26,8 +27,7 @@ from plugdnn import workloads
 from plugdnn.backend import mismatch
 from plugdnn.workloads import Case, Layer
 
-SCALING_PASSES = 4
-TURN_SECONDS, LEAST_TURNS = 0.02, 3  # A turn is long enough that nearly all its runs are warm.
+TURN_SECONDS = 0.02  # long enough that nearly all its runs are warm
 
 
 def _products(*sizes: tuple[int, int, int]) -> list[Layer]:
@@ -43,10 +43,13 @@ SUITES: dict[str, Callable[[], Sequence[Layer]]] = {
 }
 
 
-def race(contestants: Sequence[Contestant], seconds: float) -> None:
-    """Run them in turns, and record each one's wall times."""
-    for _ in range(max(LEAST_TURNS, round(seconds / TURN_SECONDS / len(contestants)))):
-        for contestant in contestants:
+def race(heats: Sequence[Sequence[Contestant]], seconds: float) -> None:
+    """Run each heat's contestants in turns, for so long in all, and record their wall times.
+
+    Each pass visits every heat, so that a few busy seconds on the machine spoil none.
+    """
+    for _ in range(max(3, round(seconds / TURN_SECONDS / max(map(len, heats))))):
+        for contestant in chain(*heats):
             contestant.before_turn()
             deadline = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < deadline:
@@ -55,7 +58,7 @@ def race(contestants: Sequence[Contestant], seconds: float) -> None:
 
 
 def best_time(run: Callable[[], object], seconds: float) -> float:
-    race([alone := Contestant("", run)], seconds)
+    race([[alone := Contestant("", run)]], seconds)
     return min(alone.times)
 
 
@@ -84,8 +87,14 @@ def floor(case: Case, nbytes: int, threads: int) -> float:
     return max(reading, case.layer.operations / peak(not case.dtypes[0].is_float)) / threads
 
 
-def measure(case: Case, arguments: argparse.Namespace) -> dict[str, float]:
-    """The best time of each library, and the floor."""
+class Heat(NamedTuple):
+    case: Case
+    entrants: list[Contestant]  # ours first
+    technique: str
+    nbytes: int
+
+
+def checked_heat(case: Case, arguments: argparse.Namespace) -> Heat:
     plan = case.plan(threads=arguments.threads, algo=arguments.algo)
     inputs, out, expected = case.inputs(plan), case.output(plan), case.expected()
     tensors = {n: t for n, t in (case.arguments() | inputs).items() if hasattr(t, "numpy")}
@@ -102,16 +111,21 @@ def measure(case: Case, arguments: argparse.Namespace) -> dict[str, float]:
             raise SystemExit(f"{case.layer}: {rival.name} is wrong: {wrong}")
         if not wrong or case.layer.groups > 1:
             entrants.append(rival)
-    race(entrants, arguments.seconds)
+    nbytes = expected.nbytes + sum(values.nbytes for values in data.values())
+    return Heat(case, entrants, plan.steps[-1].rpartition(".")[2], nbytes)
+
+
+def report(heat: Heat, threads: int) -> dict[str, float]:
+    """The best time of each library, and the floor."""
+    case, entrants, technique, nbytes = heat
     times: dict[str, float] = {}
     for entrant in entrants:
         times[entrant.name] = min(times.get(entrant.name, np.inf), entrant.seconds(entrant.times))
 
     winner = min(list(times)[1:], key=times.__getitem__)
-    nbytes = expected.nbytes + sum(values.nbytes for values in data.values())
-    times |= {"the fastest rival": times[winner], "floor": floor(case, nbytes, arguments.threads)}
+    times |= {"the fastest rival": times[winner], "floor": floor(case, nbytes, threads)}
     print(
-        f"{case.layer!s:<58.58} x{case.layer.count} {plan.steps[-1].rpartition('.')[2]:<13} "
+        f"{case.layer!s:<58.58} x{case.layer.count} {technique:<13} "
         f"{1e6 * times['ours']:7.1f} us {case.layer.operations / times['ours'] / 1e9:4.0f} Gop/s  "
         f"{winner:<12} {1e6 * times[winner]:7.1f} us {times[winner] / times['ours']:5.2f}x"
     )
@@ -125,9 +139,7 @@ def scaling(cases: Sequence[Case], arguments: argparse.Namespace) -> None:
         plans = [case.plan(threads=n, algo=arguments.algo) for n in (1, arguments.threads)]
         inputs, out = case.inputs(plans[0]), case.output(plans[0])
         pairs.append([Contestant("", partial(plan, out=out, **inputs)) for plan in plans])
-    # Several passes, since another program may hold a core for seconds.
-    for pair in pairs * SCALING_PASSES:
-        race(pair, arguments.seconds / SCALING_PASSES)
+    race(pairs, arguments.seconds)
     for case, pair in zip(cases, pairs, strict=True):
         one, many = times = np.array([min(contestant.times) for contestant in pair])
         totals += case.layer.count * times
@@ -159,9 +171,11 @@ def main() -> None:
     totals: dict[str, float] = {}
     entered: Counter[str] = Counter()
     ratios = []
-    for case in cases:
-        times = measure(case, arguments)
-        totals |= {name: totals.get(name, 0) + case.layer.count * t for name, t in times.items()}
+    heats = [checked_heat(case, arguments) for case in cases]
+    race([heat.entrants for heat in heats], arguments.seconds)
+    for heat in heats:
+        times, count = report(heat, arguments.threads), heat.case.layer.count
+        totals |= {name: totals.get(name, 0) + count * t for name, t in times.items()}
         entered.update(list(times))
         ratios.append(times["the fastest rival"] / times["ours"])
 

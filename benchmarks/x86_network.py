@@ -103,7 +103,7 @@ def main() -> None:
         rival = Contestant("ONNX Runtime", partial(session.run, None, graph.feed))
         if (found := int(ours.run().numpy().argmax())) != rival.run()[0].argmax():
             raise SystemExit(f"{dtype}: ONNX Runtime does not find class {found}")
-        race([ours, rival], arguments.seconds)
+        race([[ours, rival]], arguments.seconds)
         own, other = (1e3 * min(contestant.times) for contestant in (ours, rival))
         print(f"{dtype}: ours {own:.1f} ms, ONNX Runtime {other:.1f} ms, {other / own:.2f}x")
 
