@@ -90,12 +90,13 @@ def first_int8_runs(quantised: Any, x: Tensor) -> Iterable[Run]:
 def first_training_runs(model: nn.Module, x: Tensor, half: torch.dtype) -> Iterable[Run]:
     def run(layer: nn.Module, like: Tensor) -> None:
         with torch.autograd.set_multithreading_enabled(False):
-            y = layer(torch.zeros_like(like, dtype=half, requires_grad=like.shape != x.shape))
+            with torch.autocast(x.device.type, enabled=half == torch.float16):
+                y = layer(torch.zeros_like(like, dtype=half, requires_grad=like.shape != x.shape))
             y.backward(torch.zeros_like(y))
 
     def note(layer: nn.Module, inputs: tuple[Tensor]) -> None:
         if isinstance(layer, nn.Conv2d | nn.Linear) and (repr(layer), inputs[0].shape) not in runs:
-            ours = pt.accelerate(copy.deepcopy(layer)).to(half)
+            ours = pt.accelerate(copy.deepcopy(layer))
             runs[repr(layer), inputs[0].shape] = partial(run, ours, inputs[0])
 
     runs: dict[object, Run] = {}

@@ -150,6 +150,15 @@ def test_a_gradient_is_never_lost(x, w):
             call()
 
 
+def test_calls_return_to_the_quick_path_when_a_parameter_gives_way_to_a_tensor(x, w, monkeypatch):
+    x, w = torch.from_numpy(x), torch.from_numpy(w)
+    with torch.no_grad():
+        expected = dnn.conv(x, torch.nn.Parameter(w))
+        dnn.conv(x, w)
+        monkeypatch.delattr(dnn.Function, "_look_closer")
+        assert torch.equal(dnn.conv(x, w), expected)
+
+
 def test_writing_out_bumps_its_version(x, w):
     x, out = torch.from_numpy(x), torch.zeros(2, 8, 4, 3)
     plan = dnn.conv.plan(x, w)

@@ -114,6 +114,10 @@ class Function:
         call, is_repeatable = _calls.get(key), True
         if call is None:
             call, is_repeatable = self._prepare(args, kwargs)
+        elif call is _calls.get(outline) and all(address for _, address in glances):
+            # A recogniser may be stricter than a key, and tell a Parameter from a tensor, say.
+            names = (name for name, _ in call.finders)
+            call = call._replace(finders=list(zip(names, map(recogniser, arrays), strict=True)))
         if is_repeatable and outline is not None:
             if len(_calls) >= MOST_CALLS:
                 _calls.clear()
