@@ -78,9 +78,10 @@ def test_axes_of_size_one_have_no_order():
 def test_padded_int8_blocks_need_no_copy_whatever_the_padding_holds():
     rng = np.random.default_rng(0)
     x, w = (rng.integers(-128, 128, (rows, 6, 3, 3), np.int8) for rows in (5, 7))
-    blocked = dnn.relayout(x, "NCHW4c")
+    blocked, weights = dnn.relayout(x, "NCHW4c"), dnn.relayout(w, "OIHW4i")
     blocked.array[:, 1, :, :, 2:] = 77
-    plan = dnn.inner_product.plan(blocked, dnn.relayout(w, "OIHW4i"))
+    weights.array[:, 1, :, :, 2:] = 55
+    plan = dnn.inner_product.plan(blocked, weights)
     assert plan.workspace_bytes == 0
     assert not copies(plan)
     expected = x.reshape(5, -1).astype(int) @ w.reshape(7, -1).T

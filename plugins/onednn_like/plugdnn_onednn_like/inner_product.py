@@ -116,6 +116,8 @@ def _paired(problem: Problem, data_name: str, weights_name: str) -> Pairing:
             f"because its features do not lie as those of {data_name}, {data.layout}, do"
         )
         weights = wanted
+    elif _matrix_of(weights).size != weights.size:  # The copy that a relayout writes has the zeros.
+        weights = _dense(weights, _rows_first(data.layout))
     agree = f"one GEMM with no copy: {data.layout} and {weights.layout} agree in order"
     return Pairing(data, weights, "; ".join(remarks) or agree)
 
