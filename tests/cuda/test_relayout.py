@@ -10,6 +10,8 @@ import plugdnn as dnn
 from cuda_support.families import ptx_of
 from plugdnn import testing
 from plugdnn.backend import pose
+from plugdnn_cuda import relayout
+from plugdnn_cuda.compiler import compile_source
 from plugdnn_cuda.transpose import Digit, Tiling, common_digits
 
 LAYOUTS = ("NCHW", "NHWC", "NCHW4", "NCHW32", "CHWN4")
@@ -48,9 +50,14 @@ def test_compiles_to_vector_accesses(problem):
     assert any(f"st.global.{form}" in ptx for form in ("v4", "v2.b64", "v2.u64"))
 
 
+def test_the_strided_kernel_compiles_with_a_real_division():
+    problem = conversion((8, 3, 9, 9), "float32", "NCHW", "NCHW8", dnn.quint4(0.1, 3))
+    assert "div.rn.f32" in compile_source(relayout.program_for(problem)[0], "sm_90a").ptx
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("technique", ["copy", "tiled"])
+@pytest.mark.parametrize("technique", ["copy", "tiled", "strided"])
 def test_matches_the_reference(technique, seed):
     testing.check(f"cuda.relayout.{technique}", cases=5, seed=seed)
 

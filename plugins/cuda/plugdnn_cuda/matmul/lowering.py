@@ -107,7 +107,7 @@ def _is_pointwise(problem: Convolution) -> bool:
 
 class BatchedMatmul(_Lowering):
     name = "cuda.conv.batched_matmul"
-    summary = "A 1x1 convolution over NCHW as one matmul for each image, with no copy"
+    summary = "A 1x1 convolution over NCHW as one matmul for each image"
 
     def penalty(self, problem: Problem) -> float:
         return 4.5  # It is ahead of converting to NHWC only where cuBLASLt takes it whole.
