@@ -10,9 +10,11 @@ import pytest
 
 import plugdnn as dnn
 from cuda_support.descriptors import FORWARD, GRADIENTS, descriptor
-from plugdnn_cuda import KernelDesc
+from plugdnn.backend import pose
+from plugdnn_cuda import KernelDesc, direct
 from plugdnn_cuda.__main__ import main
 from plugdnn_cuda.compiler import Source, cache_path, compile_cached, compile_source
+from plugdnn_cuda.contraction import contractions
 from plugdnn_cuda.jit import registry
 from plugdnn_cuda.jit.generator import pack_source, reduce_source, source_of
 
@@ -105,6 +107,13 @@ def test_the_portable_kernels_compile_for_other_gpus(hw):
 )
 def test_the_registry_compiles_as_it_stands(desc):
     assert_sound(desc)
+
+
+def test_the_general_kernel_compiles():
+    x, w = dnn.Spec((2, 3, 9), dnn.quint8(0.1, 3)), dnn.Spec((4, 3, 2), dnn.qint4(0.1))
+    problem, _ = pose("conv", x, w, activation="gelu")
+    source = direct.source_for(problem, contractions(problem)[0])
+    assert ".entry direct" in compile_source(source, "sm_80").ptx
 
 
 def test_the_command_line(capsys):

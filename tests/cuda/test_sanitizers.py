@@ -1,4 +1,4 @@
-"""The generator's kernels and the general ones, under compute-sanitizer. Run with -m slow."""
+"""Every family of kernels, under compute-sanitizer. Run with -m slow."""
 
 import os
 import shutil
@@ -13,12 +13,15 @@ PARTS = 7
 # Without CuPy's pool each array is an allocation of its own, whose bounds the sanitizer knows.
 PROGRAM = """
 import sys, cupy, test_conformance as tests
+from cuda_support import family_cases
 cupy.cuda.set_allocator(None)
 part, parts, seed = map(int, sys.argv[1:])
 for feature in tests.FEATURES[part::parts]:
     tests.check_descriptor(*feature, seed, cases=1)
 for operator in tests.OPERATORS[part::parts]:
     tests.testing.check(f"cuda.{operator}.direct", cases=1, seed=seed)
+for name in family_cases.ALGORITHMS[part::parts]:
+    family_cases.check(name)
 """
 
 
@@ -29,7 +32,7 @@ def test_clean(tool, part, seed):
         pytest.skip("needs compute-sanitizer, from the CUDA toolkit")
     here = Path(__file__).parent
     path = os.pathsep.join([str(here), str(here.parent), *sys.path])
-    # Launches find out by failing that the thread has another device, so API errors are expected.
+    # API errors are expected: cuda-python probes the driver, and a launch probes the context.
     sanitizer = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no"]
     command = [*sanitizer, "--error-exitcode", "1", sys.executable, "-c", PROGRAM]
     result = subprocess.run(
