@@ -153,3 +153,8 @@ def test_a_compile_error_carries_the_log():
 @pytest.mark.parametrize("text", [f"{TMA} iter=ic128oc128ow64", f"{MMA} iter=ic64oc64ow32"])
 def test_regs_is_a_cap(text):
     assert int(re.search(r"Used (\d+) registers", compiled(f"{text} regs=96").log)[1]) <= 96
+
+
+def test_an_empty_log_is_not_written_into_python_s_shared_bytes():
+    assert compile_source(pack_source(KernelDesc.parse(MMA)), "sm_80").log == ""
+    assert bytes([32])[0] == 32

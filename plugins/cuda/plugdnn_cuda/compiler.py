@@ -80,9 +80,9 @@ def compile_source(source: Source, architecture: str, *options: str) -> Compiled
     ]
 
     def fetch(what: str) -> bytes:
-        result = b" " * int(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
+        result = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{what}")(program, result)
-        return result
+        return bytes(result)
 
     try:
         flags = [flag.encode() for flag in (f"-arch={architecture}", *_OPTIONS, *options)]
