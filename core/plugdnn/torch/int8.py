@@ -122,7 +122,7 @@ class Int8Layer(_Quantised):
         self.register_buffer("weight", (weight / steps).round().to(torch.int8).contiguous())
         self.register_buffer("bias", (biases / scale).round().to(torch.int32).flatten())
         # It follows .half() and .float(), and so does a float output.
-        self.register_buffer("float_like", weight.new_zeros(1, dtype=float_dtype), persistent=False)
+        self.register_buffer("float_like", weight.new_empty(0, dtype=float_dtype), persistent=False)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
