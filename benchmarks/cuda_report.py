@@ -1,6 +1,6 @@
 """Tables, in Markdown, and a plot of cuda_layers.py's results.
 
-python benchmarks/cuda_report.py RESULTS.jsonl [PLOT.svg]
+python benchmarks/cuda_report.py RESULTS.jsonl [PLOT.png]
 """
 
 import json
@@ -54,7 +54,6 @@ def print_layers(suites: dict[str, list[Row]]) -> None:
 def plot(suites: dict[str, list[Row]], path: str) -> None:
     from matplotlib import pyplot
 
-    pyplot.rcParams["svg.fonttype"] = "none"
     figure, panels = pyplot.subplots(1, 2, figsize=(10, 6.5), sharey=True, layout="constrained")
     for panel, suite in zip(panels, BY_LAYER, strict=False):
         rows, places = suites[suite], range(len(suites[suite]))
@@ -66,7 +65,7 @@ def plot(suites: dict[str, list[Row]], path: str) -> None:
         panel.set(title=f"ResNet-50, {suite.split(':')[1]}, batch 64", xlabel="microseconds")
     panels[0].invert_yaxis()
     panels[0].legend(loc="lower right")
-    figure.savefig(path, metadata={"Date": None}, facecolor="white")
+    figure.savefig(path, facecolor="white")
 
 
 def main() -> None:
