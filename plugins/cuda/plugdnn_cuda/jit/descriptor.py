@@ -259,7 +259,10 @@ class KernelDesc:
     @property
     def run(self) -> int:
         """Adjacent output channels that one thread holds."""
-        return math.gcd(16 // SIZES[self.dst.type], self.iter.oc // 4)
+        return self.run_in(self.dst.type)
+
+    def run_in(self, kind: str) -> int:
+        return math.gcd(16 // SIZES[kind], self.iter.oc // 4)
 
     @property
     def z_piece_bytes(self) -> int:

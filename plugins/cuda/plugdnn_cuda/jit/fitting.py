@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from plugdnn import ArgumentError
@@ -90,7 +91,7 @@ class Task:
         if desc.fma == "ffma" and fields["src"].type == "tf32":
             rounded = [name for name in ("src", "wei") if fields[name].type == "tf32"]
             fields |= {name: fields[name]._replace(type="f32") for name in rounded}
-        run = math.gcd(16 // SIZES[fields["dst"].type], desc.iter.oc // 4)
+        run = desc.run_in(fields["dst"].type)
         whole = self.gemm.inputs % desc.iter.ic == self.gemm.outputs % (4 * run) == 0
         if self._has_dense_changing_weights and whole and desc.family == "hopper":
             fields["wei"] = fields["wei"]._replace(tag="axcb")
@@ -166,13 +167,9 @@ class Task:
                 f"for the weights' zero point; got {gemm.group_inputs} by {gemm.group_outputs}"
             )
         for which in gemm.passes:
-            found = (
-                _tma_objections(desc, gemm, which) if desc.access in ("tma", "halo") else iter(())
-            )
+            limits = _tma_objections(desc, gemm, which) if desc.access in ("tma", "halo") else ()
             planned = schedule(desc, gemm, which, self.hardware)
-            if reason := next(found, "") or next(
-                schedule_objections(desc, planned, self.hardware), ""
-            ):
+            if reason := next(chain(limits, schedule_objections(desc, planned, self.hardware)), ""):
                 yield reason
                 return
 

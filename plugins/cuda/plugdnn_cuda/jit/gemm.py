@@ -10,13 +10,10 @@ from typing import NamedTuple
 
 import plugdnn
 from plugdnn.backend import Convolution, Layout, Operand, WeightGradient, Window
+from plugdnn_cuda.images import merged_stride
+from plugdnn_cuda.program import ceil_div
 
 CHUNK_BYTES = 16
-
-
-def up(count: int, unit: int) -> int:
-    """How many units cover the count."""
-    return -(-count // unit)
 
 
 class Axis(NamedTuple):
@@ -158,7 +155,7 @@ class Gemm:
     @property
     def pixel_words(self) -> int:
         """The 32-bit words that hold one pixel of a patch."""
-        return up(self.inputs * self.x.dtype.bits, 32)
+        return ceil_div(self.inputs * self.x.dtype.bits, 32)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -235,7 +232,10 @@ class Gemm:
             period, widest = math.lcm(outputs, self.group_outputs * per_chunk), 0
             for first in range(0, min(self.outputs, period), outputs):
                 begin = first // self.group_outputs * self.group_inputs // per_chunk * per_chunk
-                end = up(min(first + outputs, self.outputs), self.group_outputs) * self.group_inputs
+                end = (
+                    ceil_div(min(first + outputs, self.outputs), self.group_outputs)
+                    * self.group_inputs
+                )
                 widest = max(widest, end - begin)
         return widest + -widest % per_chunk
 
@@ -249,20 +249,14 @@ def in_bytes(tensor: Operand) -> Operand:
     """A channels-last 4-bit tensor as the bytes that hold it. Any other stays as it is."""
     if tensor.dtype.bits > 4 or tensor.layout != Layout.channels_last(tensor.rank):
         return tensor
-    shape = (tensor.shape[0], up(tensor.shape[1], 2), *tensor.shape[2:])
+    shape = (tensor.shape[0], ceil_div(tensor.shape[1], 2), *tensor.shape[2:])
     return replace(tensor, shape=shape, dtype=plugdnn.uint8)
 
 
 def pixel_pitch(tensor: Operand) -> int | None:
     """The bytes from each pixel to the next, through all images, if they are always the same."""
-    strides, order = in_bytes(tensor).logical_strides, (*range(tensor.rank - 1, 1, -1), 0)
-    axes = [(tensor.shape[axis], strides[axis]) for axis in order if tensor.shape[axis] > 1]
-    pitch = expected = axes[0][1] if axes else 0
-    for size, stride in axes:
-        if stride != expected:
-            return None
-        expected *= size
-    return pitch
+    shape, strides = tensor.shape, in_bytes(tensor).logical_strides
+    return merged_stride((shape[0], *shape[2:]), (strides[0], *strides[2:]))
 
 
 def has_vectors(tensor: Operand, nbytes: int = CHUNK_BYTES) -> bool:

@@ -11,11 +11,12 @@ from plugdnn_cuda.device import Cuda
 from plugdnn_cuda.jit import tensor_map
 from plugdnn_cuda.jit.descriptor import KernelDesc
 from plugdnn_cuda.jit.fitting import Task
-from plugdnn_cuda.jit.gemm import Axis, Gemm, pixel_pitch, up
+from plugdnn_cuda.jit.gemm import Axis, Gemm, pixel_pitch
 from plugdnn_cuda.jit.generator import reduce_source, source_of
 from plugdnn_cuda.jit.kernel import refitted, shared_sizes, tap_places
 from plugdnn_cuda.jit.schedule import PANEL_BYTES, gradient_width, schedule
 from plugdnn_cuda.launcher import Grid, Launcher, Pointer, in_sequence
+from plugdnn_cuda.program import ceil_div
 
 _ENOUGH_THREADS = 1 << 16  # With fewer, several lanes share the adding up of each result.
 
@@ -53,7 +54,7 @@ def launchers(desc: KernelDesc, gemm: Gemm, gpu: Cuda) -> list[Launcher]:
         "row_tiles": divisor(planned.row_tiles),
         "quads": divisor(quads),
         "pixels": gemm.rows(which),
-        "steps": up(gemm.rows(which), desc.pixels),
+        "steps": ceil_div(gemm.rows(which), desc.pixels),
         "splits": planned.lanes,
         "split_lanes": split_lanes,
         "tile_rows": desc.outputs,

@@ -24,6 +24,7 @@ from plugdnn.backend import (
     conversion,
 )
 from plugdnn_cuda import driver
+from plugdnn_cuda.images import merged_stride
 from plugdnn_cuda.jit.gemm import CHUNK_BYTES, is_loadable
 
 _MOST_ROW_AXES = 4  # a convolution's batch and three spatial axes
@@ -155,12 +156,9 @@ class _Axes:
 def _merged(operand: Operand, apart: Sequence[int], channels: Sequence[int]) -> Operand | None:
     """The same memory as (apart..., channels), or None if the channels are not evenly spaced."""
     shape, strides = operand.shape, operand.logical_strides
-    moving = [axis for axis in reversed(channels) if shape[axis] > 1]
-    pitch = expected = strides[moving[0]] if moving else 0
-    for axis in moving:
-        if strides[axis] != expected:
-            return None
-        expected *= shape[axis]
+    pitch = merged_stride([shape[axis] for axis in channels], [strides[axis] for axis in channels])
+    if pitch is None:
+        return None
     sizes = (*(shape[axis] for axis in apart), math.prod(shape[axis] for axis in channels))
     return operand.viewed(sizes, (*(strides[axis] for axis in apart), pitch))
 

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from plugdnn_cuda.device import Hardware
 from plugdnn_cuda.jit.descriptor import KernelDesc
 from plugdnn_cuda.jit.fitting import Task
-from plugdnn_cuda.jit.gemm import Gemm, Pass, up
+from plugdnn_cuda.jit.gemm import Gemm, Pass
 from plugdnn_cuda.jit.schedule import schedule
+from plugdnn_cuda.program import ceil_div
 
 MODEL_FILE = Path(__file__).with_name("model.json")
 Floats = NDArray[np.float64]
@@ -77,7 +78,7 @@ def estimate(
         hardware.multiprocessors,
         desc.prop == "bwd_w",
     )
-    per_sm, busy = up(s.blocks, count), min(s.blocks, count)
+    per_sm, busy = ceil_div(s.blocks, count), min(s.blocks, count)
     tiles, steps = s.rounds * per_sm, s.steps * desc.step_taps
     volume = desc.inputs * desc.outputs * desc.pixels * desc.element_bytes
     narrowness = (
@@ -134,7 +135,7 @@ def estimate(
         *(min(which.taps, 49) + 1, which.axes[0].stride, gemm.y.dtype.bits),
         desc.run,
         min(s.lanes, 128) if gradient else 1,
-        gemm.outputs / (up(gemm.outputs, desc.outputs) * desc.outputs),
+        gemm.outputs / (ceil_div(gemm.outputs, desc.outputs) * desc.outputs),
     ]
     return cycles / _CYCLES_PER_MICROSECOND, features
 

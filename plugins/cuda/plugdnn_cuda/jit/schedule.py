@@ -9,7 +9,8 @@ from typing import NamedTuple
 from plugdnn_cuda.arguments import NARROW_LIMIT
 from plugdnn_cuda.device import Hardware
 from plugdnn_cuda.jit.descriptor import MOST_RESIDENT_STEPS, SWIZZLE_BYTES, KernelDesc
-from plugdnn_cuda.jit.gemm import Gemm, Pass, up
+from plugdnn_cuda.jit.gemm import Gemm, Pass
+from plugdnn_cuda.program import ceil_div
 
 _RESERVED_BYTES = 1024  # of each block's shared memory, by the driver
 _MOST_BOX_ROWS = 1024
@@ -45,8 +46,8 @@ def schedule(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> S
 def slabs_of(desc: KernelDesc, gemm: Gemm, which: Pass) -> int:
     """The slabs of one tap or, in a patch, of them all."""
     if desc.family == "patch":
-        return up(4 * gemm.pixel_words * which.taps, desc.slab_bytes)
-    return up(gemm.width(desc.outputs), desc.iter.ic) if which.taps else 0
+        return ceil_div(4 * gemm.pixel_words * which.taps, desc.slab_bytes)
+    return ceil_div(gemm.width(desc.outputs), desc.iter.ic) if which.taps else 0
 
 
 def room(hardware: Hardware, blocks: int = 1) -> int:
@@ -56,27 +57,32 @@ def room(hardware: Hardware, blocks: int = 1) -> int:
 def _lanes(row_units: int, column_tiles: int, slots: int) -> int:
     """The fewest that end soonest. Starting a block costs about as much as two tiles."""
     options = {min(max(slots * waves // column_tiles, 1), row_units) for waves in (1, 2, 3, 4)}
-    return min(sorted(options), key=lambda n: up(n * column_tiles, slots) * (up(row_units, n) + 2))
+    return min(
+        sorted(options),
+        key=lambda n: ceil_div(n * column_tiles, slots) * (ceil_div(row_units, n) + 2),
+    )
 
 
 def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
     halo, multicast, split = desc.access == "halo", desc.cluster.ow, desc.cluster.ic
     row_tiles, column_tiles = (
-        up(gemm.rows(which, halo), desc.pixels),
-        up(gemm.outputs, desc.outputs),
+        ceil_div(gemm.rows(which, halo), desc.pixels),
+        ceil_div(gemm.outputs, desc.outputs),
     )
     slabs = slabs_of(desc, gemm, which)
-    x_loads = up(slabs if halo else slabs * which.taps, split)
+    x_loads = ceil_div(slabs if halo else slabs * which.taps, split)
     steps = x_loads * (which.taps // desc.step_taps if halo else 1)
     slots, workspace = hardware.multiprocessors * desc.blocks // multicast, 0
     if desc.stream_k and x_loads:
         lanes = max(min(slots // column_tiles, row_tiles * x_loads // (1 if halo else 2)), 1)
-        rounds: float = up(row_tiles * x_loads, lanes) / x_loads
+        rounds: float = ceil_div(row_tiles * x_loads, lanes) / x_loads
         workspace = lanes * column_tiles * desc.math_threads // 32
         workspace *= _FLAG_BYTES + 128 * desc.accumulators
     else:
-        lanes = row_tiles if split > 1 else _lanes(up(row_tiles, multicast), column_tiles, slots)
-        rounds = up(row_tiles, lanes * multicast)
+        lanes = (
+            row_tiles if split > 1 else _lanes(ceil_div(row_tiles, multicast), column_tiles, slots)
+        )
+        rounds = ceil_div(row_tiles, lanes * multicast)
 
     load_bytes = (desc.pixels + which.halo_rows * halo) * desc.x_slab_bytes
     x_bytes = load_bytes + -load_bytes % SWIZZLE_BYTES
@@ -99,7 +105,10 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
 
 
 def _ampere(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
-    row_tiles, column_tiles = up(gemm.rows(which), desc.pixels), up(gemm.outputs, desc.outputs)
+    row_tiles, column_tiles = (
+        ceil_div(gemm.rows(which), desc.pixels),
+        ceil_div(gemm.outputs, desc.outputs),
+    )
     slabs, x_bytes = slabs_of(desc, gemm, which), desc.pixels * desc.slab_bytes
     steps = slabs * which.taps
     return Schedule(
@@ -113,20 +122,20 @@ def patch_shape(pixels: int, which: Pass) -> tuple[list[int], list[int]]:
     """Along each axis, how many patches there are, and how many inputs each holds."""
     sides = (_PATCH_WIDTH, pixels // _PATCH_WIDTH, 1) if len(which.axes) > 1 else (pixels,)
     along = list(zip(which.axes, sides, strict=False))
-    counts = [up(axis.outputs, side) for axis, side in along]
+    counts = [ceil_div(axis.outputs, side) for axis, side in along]
     return counts, [(side - 1) * axis.stride + axis.reach + 1 for axis, side in along]
 
 
 def _patch(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
     counts, extents = patch_shape(desc.pixels, which)
-    row_tiles, column_tiles = gemm.images * math.prod(counts), up(gemm.outputs, desc.outputs)
+    row_tiles, column_tiles = gemm.images * math.prod(counts), ceil_div(gemm.outputs, desc.outputs)
     slabs, patch_bytes = slabs_of(desc, gemm, which), 4 * gemm.pixel_words * math.prod(extents)
     shared_bytes = (
         desc.control_bytes + slabs * desc.slab_bytes * (desc.outputs + 1) + 4 + patch_bytes
     )
     lanes = _lanes(row_tiles, column_tiles, _slots(desc, shared_bytes, hardware))
     return Schedule(
-        row_tiles, column_tiles, lanes, lanes * column_tiles, up(row_tiles, lanes), slabs,
+        row_tiles, column_tiles, lanes, lanes * column_tiles, ceil_div(row_tiles, lanes), slabs,
         shared_bytes, slabs, 1, patch_bytes, patch_bytes, 1, max(slabs, 1),
     )  # fmt: skip
 
@@ -138,9 +147,9 @@ def gradient_width(desc: KernelDesc, gemm: Gemm) -> int:
 
 
 def _gradient(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
-    row_tiles, cluster = up(gemm.outputs, desc.outputs), desc.cluster.ow
-    column_tiles = up(gradient_width(desc, gemm) * which.taps, desc.inputs)
-    tiles, steps = row_tiles * column_tiles, up(gemm.rows(which), desc.pixels)
+    row_tiles, cluster = ceil_div(gemm.outputs, desc.outputs), desc.cluster.ow
+    column_tiles = ceil_div(gradient_width(desc, gemm) * which.taps, desc.inputs)
+    tiles, steps = row_tiles * column_tiles, ceil_div(gemm.rows(which), desc.pixels)
     shared_bytes = desc.control_bytes + desc.ring_bytes
     # A cluster lies within one group of multiprocessors, so large ones leave some idle.
     slots = int(_slots(desc, shared_bytes, hardware) * _USABLE.get(cluster, 1)) // cluster
@@ -149,11 +158,15 @@ def _gradient(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> 
     splits = min(
         sorted(options | {1}),
         key=lambda n: (
-            up(n * tiles, slots) * (up(steps, n * cluster) * desc.pixels + 512 * min(n, 2))
+            ceil_div(n * tiles, slots)
+            * (ceil_div(steps, n * cluster) * desc.pixels + 512 * min(n, 2))
         ),
     )
     workspace = 4 * splits * row_tiles * desc.outputs * (column_tiles * desc.inputs + 1)
-    x_bytes, steps = desc.inputs * desc.pixels * desc.element_bytes, up(steps, splits * cluster)
+    x_bytes, steps = (
+        desc.inputs * desc.pixels * desc.element_bytes,
+        ceil_div(steps, splits * cluster),
+    )
     return Schedule(
         row_tiles, column_tiles, splits, tiles * splits * cluster, 1, steps, shared_bytes, 1, steps,
         x_bytes, x_bytes, desc.prefetch, desc.prefetch, workspace * (splits > 1),

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from plugdnn_cuda.arguments import divisor
 from plugdnn_cuda.jit.descriptor import KernelDesc
-from plugdnn_cuda.jit.gemm import Axis, Pass, up
+from plugdnn_cuda.jit.gemm import Axis, Pass
 from plugdnn_cuda.jit.schedule import patch_shape
+from plugdnn_cuda.program import ceil_div
 
 _AXIS_FIELDS = {"i": "size", "o": "outputs", "k": "taps", "s": "stride", "p": "before"}
 _GENERAL = """template <class A> using Sizes = const A&;
@@ -61,7 +62,7 @@ def _statements(desc: KernelDesc) -> Iterator[str]:
 
 def _patch_statements(desc: KernelDesc, values: dict[str, int], axes: str) -> Iterator[str]:
     """With these, staging a patch takes no division at run time."""
-    words = up(values["ic"] * desc.element_bytes, 4)
+    words = ceil_div(values["ic"] * desc.element_bytes, 4)
     yield f"a.pixel_words = {_divisor(words)}"
     if all(kind + axis in values for kind in "ksd" for axis in axes):
         along = ([values[kind + axis] for kind in "ksd"] for axis in axes)
@@ -69,7 +70,7 @@ def _patch_statements(desc: KernelDesc, values: dict[str, int], axes: str) -> It
         extents = patch_shape(desc.pixels, Pass(window))[1]
         yield from (f"a.patch[{i}] = {_divisor(size)}" for i, size in enumerate(extents))
         yield f"a.x_load_bytes = {4 * words * math.prod(extents)}"
-        yield f"a.slabs = {up(4 * words * Pass(window).taps, desc.slab_bytes)}"
+        yield f"a.slabs = {ceil_div(4 * words * Pass(window).taps, desc.slab_bytes)}"
 
 
 def _divisor(size: int) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -77,7 +76,7 @@ def _always(entries: list[KernelDesc]) -> list[KernelDesc]:
         )
         usable = [e for e in fitting if e.iter.oc == 32 and e.cluster == Tile() and not e.resident]
         found += sorted(usable, key=lambda e: e.pixels)[:1]
-    return [replace(entry) for entry in found]
+    return found
 
 
 def _greedy(
