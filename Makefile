@@ -12,8 +12,14 @@ PLUGINS := $(notdir $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject
 FOR_THIS_MACHINE := $(filter $(PLUGINS),onednn_like \
 	$(if $(IS_ARM),arm) \
 	$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda))
-TYPED := core $(wildcard plugins/*/plugdnn_* examples/*.py examples/*/plugdnn_* docs/*.py benchmarks)
-TYPED := $(filter-out %.egg-info,$(TYPED))
+TYPED := core $(wildcard plugins/*/plugdnn_* examples/*.py examples/*/plugdnn_* docs/*.py)
+TYPED := $(filter-out %.egg-info,$(TYPED)) $(wildcard benchmarks/*.py)
+# These folders of benchmarks have scripts of the same names, so mypy reads them apart.
+BENCHMARKED := arm cuda x86
+# The folders whose C and CUDA files clang-format checks.
+C_FOLDERS := benchmarks
+C_FILES = $(shell find $(C_FOLDERS) -name build -prune -o \
+	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
 # With these, the tests emulate the instruction sets that this CPU lacks.
 EMULATORS := $(if $(IS_ARM),,libsimde-dev qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 APT := $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
@@ -21,7 +27,7 @@ APT := $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteract
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: run test lint docs wheels emulators clean
+.PHONY: run test lint format docs wheels emulators clean
 .SECONDEXPANSION:
 
 run: $(VENV)/.example $(FOR_THIS_MACHINE:%=$(VENV)/.plugin-%)
@@ -39,7 +45,14 @@ test: lint emulators
 lint: $(VENV)/.dev $(PLUGINS:%=$(VENV)/.plugin-%)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/mypy $(TYPED)
+	set -e; for device in $(BENCHMARKED); do $(BIN)/mypy benchmarks/$$device; done
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(C_FILES)
 
 docs: $(PLUGINS:%=$(VENV)/.plugin-%)
 	$(BIN)/python docs/list_algorithms.py

@@ -11,19 +11,22 @@ int qemu_plugin_version = PLUGIN_API;
 typedef uint64_t u64;
 void qemu_plugin_register_vcpu_tb_trans_cb(u64, void (*)(u64, void *));
 void qemu_plugin_register_vcpu_tb_exec_cb(void *, void (*)(unsigned, void *), int, void *);
-void qemu_plugin_register_vcpu_syscall_cb(
-    u64, void (*)(u64, unsigned, int64_t, u64, u64, u64, u64, u64, u64, u64, u64));
+void qemu_plugin_register_vcpu_syscall_cb(u64, void (*)(u64, unsigned, int64_t, u64, u64, u64, u64,
+                                                        u64, u64, u64, u64));
 size_t qemu_plugin_tb_n_insns(const void *);
 
 enum { THREADS = 256, CLOSE = 57, MARK = -4242 };
-static struct { _Alignas(64) u64 executed; } counts[THREADS];
+static struct {
+    _Alignas(64) u64 executed;
+} counts[THREADS];
 
 static void on_execution(unsigned thread, void *length) {
     counts[thread % THREADS].executed += (uintptr_t)length;
 }
 
 static void on_translation(u64 id, void *block) {
-    qemu_plugin_register_vcpu_tb_exec_cb(block, on_execution, 0, (void *)qemu_plugin_tb_n_insns(block));
+    qemu_plugin_register_vcpu_tb_exec_cb(block, on_execution, 0,
+                                         (void *)qemu_plugin_tb_n_insns(block));
 }
 
 static void on_system_call(u64 id, unsigned thread, int64_t number, u64 first, u64 a2, u64 a3,

@@ -1,6 +1,6 @@
 """The int8 ResNet of examples/resnet.py as one CUDA graph, beside PyTorch's float16 graph.
 
-python benchmarks/cuda_network.py MODEL.npz      (from examples/resnet.py --save; needs timm)
+python benchmarks/cuda/network.py MODEL.npz      (from examples/resnet.py --save; needs timm)
 """
 
 import argparse
@@ -13,13 +13,13 @@ import cupy
 import numpy as np
 import timm
 import torch
-from cuda_timing import TORCH
+from timing import TORCH
 
 ROUNDS, REPLAYS = 7, 10
 
 
 def our_graph(path: str, batch: int, stream: Any) -> Any:
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "resnet.py"))
     network = example["ResNet"](example["load_int8"](path), "cuda")
     photos = np.random.default_rng(0).integers(0, 256, (batch, 224, 224, 3), np.uint8)
     images = example["normalise"](photos, "cuda")

@@ -1,6 +1,6 @@
 """The whole ResNet of examples/resnet.py, pooling included, beside ONNX Runtime on one photo.
 
-    python benchmarks/x86_network.py --model resnet18
+    python benchmarks/x86/network.py --model resnet18
 
 In int8, ONNX Runtime runs with unsigned weights, which are exact. It runs with signed ones too if
 they give the same logits, as they do with VNNI.
@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from x86 import race
-from x86_rivals import Contestant, Graph, onnx_session, window
+from layers import race
+from rivals import Contestant, Graph, onnx_session, window
 
-example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "resnet.py"))
+example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "resnet.py"))
 ResNet: Any = example["ResNet"]
 _CONTRIB = {"domain": "com.microsoft"}
 

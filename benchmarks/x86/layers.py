@@ -1,6 +1,6 @@
 """The x86 kernels beside PyTorch, ONNX Runtime and OpenVINO, layer by layer.
 
-    python benchmarks/x86.py resnet50 --dtype uint8
+    python benchmarks/x86/layers.py resnet50 --dtype uint8
 
 All run in one process, in turns, on the same data, and every result is checked. A ratio is the
 fastest rival's time over ours. A dense int8 rival counts only if it is within a level of the
@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from x86_rivals import Contestant, rivals
+from rivals import Contestant, rivals
 
 from plugdnn import workloads
 from plugdnn.backend import mismatch
@@ -70,7 +70,7 @@ def best_time(run: Callable[[], object], seconds: float) -> float:
 @cache
 def _probes() -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("x86_peak.c"), f"{folder}/peak.so"
+        source, built = Path(__file__).with_name("peak.c"), f"{folder}/peak.so"
         subprocess.run(["cc", "-O2", "-march=native", "-shared", "-o", built, source], check=True)
         return ctypes.CDLL(built)
 

@@ -1,6 +1,6 @@
 """The CUDA plugin's other families beside their rivals, at batch 64, as Markdown tables.
 
-    python benchmarks/cuda_families.py [depthwise] [relayout] [families] [gradients] [imma]
+    python benchmarks/cuda/families.py [depthwise] [relayout] [families] [gradients] [imma]
 
 Times are in microseconds. Each algorithm runs its first variant, as it does without tuning.
 """
@@ -15,8 +15,8 @@ from functools import partial
 from itertools import groupby, permutations, product
 from typing import Any, NamedTuple
 
-import cuda_layers
-import cuda_timing
+import layers
+import timing
 import torch
 from torch import Tensor
 
@@ -174,7 +174,7 @@ def _label(layer: Layer) -> str:
 
 
 def _dense(
-    bench: cuda_layers.Bench, layout: str, w_layout: str, names: tuple[str, ...]
+    bench: layers.Bench, layout: str, w_layout: str, names: tuple[str, ...]
 ) -> Iterator[Contender]:
     """With bias and ReLU."""
     xs, expected = _placed([*map(bench._tensor, bench.firsts)], layout), bench.expected()
@@ -192,14 +192,14 @@ def _dense(
 
 
 def family(layer: Layer, dtype: str, layout: str, w_layout: str, names: tuple[str, ...]) -> Heat:
-    bench = cuda_layers.Bench(layer, dtype, [])
+    bench = layers.Bench(layer, dtype, [])
     table = "Dense families" if layer.groups == 1 else "Depthwise families"
     return Heat(table, list(_dense(bench, layout, w_layout, names)), len(bench.firsts), 0)
 
 
 def gradient(layer: Layer, direction: str) -> Heat:
     """float16 with channels last: the default, and cuDNN's first engine as our algorithm."""
-    bench, contenders = cuda_layers.Bench(layer, "float16", [direction]), []
+    bench, contenders = layers.Bench(layer, "float16", [direction]), []
     for shown, algo in (("default", None), ("cudnn", f"cuda.conv_{direction}.cudnn")):
         with dnn.options(algo=algo):
             ((name, run),) = bench.ours(every_variant=False)
@@ -210,7 +210,7 @@ def gradient(layer: Layer, direction: str) -> Heat:
 
 
 def imma(layer: Layer) -> Heat:
-    bench, row = cuda_layers.Bench(layer, "int8", []), _label(layer)
+    bench, row = layers.Bench(layer, "int8", []), _label(layer)
     (ours,) = _dense(bench, "NCHW32", "OIHW", ("imma_nchw32",))
     contenders, expected = [ours._replace(row=row, column="imma_nchw32")], bench.expected()
     for name, run in bench.theirs():
@@ -227,15 +227,15 @@ def tasks(suite: str) -> Iterator[Callable[[], Heat]]:
         for dtype in (torch.int8, torch.float16, torch.float32):
             yield from (partial(relayouts, dtype, source) for source in LAYOUTS)
     elif suite == "families":
-        for layers, kinds in ((THREE_LAYERS, FAMILIES), (THREE_DEPTHWISE, DEPTHWISE_FAMILIES)):
+        for group, kinds in ((THREE_LAYERS, FAMILIES), (THREE_DEPTHWISE, DEPTHWISE_FAMILIES)):
             yield from (
-                partial(family, each, *k) for each, k in product(workloads.load(layers), kinds)
+                partial(family, each, *k) for each, k in product(workloads.load(group), kinds)
             )
     elif suite == "gradients":
         for layer in workloads.load(THREE_LAYERS[1:] + THREE_DEPTHWISE[:2]):
             yield from (partial(gradient, layer, f"backward_{of}") for of in ("data", "weights"))
     else:
-        yield from (partial(imma, layer) for layer in cuda_layers.layers_of("resnet50", BATCH))
+        yield from (partial(imma, layer) for layer in layers.layers_of("resnet50", BATCH))
 
 
 def _start(turn: Any, everyone: Any) -> None:
@@ -250,14 +250,14 @@ def _measure(task: Callable[[], Heat] | None) -> list[Time]:
     try:
         heat = task() if task else Heat("", [], 0)
         kept, count = [each for each in heat.contenders if each.is_right], max(heat.copies, 4)
-        graphs = [cuda_timing.captured(each.run, count) for each in kept]
+        graphs = [timing.captured(each.run, count) for each in kept]
         torch.cuda.synchronize()
     except Exception:
         _everyone.wait(), _everyone.wait()
         raise
     _everyone.wait()
     with _turn:
-        times = cuda_timing.microseconds(graphs, count)
+        times = timing.microseconds(graphs, count)
     _everyone.wait()
     return [
         Time(heat.table, each.row, each.column, time, heat.repeats)

@@ -1,6 +1,6 @@
-"""Tables, in Markdown, and a plot of cuda_layers.py's results.
+"""Tables, in Markdown, and a plot of layers.py's results.
 
-python benchmarks/cuda_report.py RESULTS.jsonl [PLOT.png]
+python benchmarks/cuda/report.py RESULTS.jsonl [PLOT.png]
 """
 
 import json

@@ -8,7 +8,7 @@ import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
-import cuda_timing
+import timing
 import torch
 
 import plugdnn as dnn
@@ -25,7 +25,7 @@ def measure(task: tuple[str, int, int, int]) -> tuple[float, float, str]:
     dtype, _, matmul = name.partition(" by ")
     kind = getattr(torch, dtype)
     copies = min(math.ceil(_ROTATED_BYTES / (rows * (inputs + outputs) * kind.itemsize)), 20)
-    with cuda_timing.turn():
+    with timing.turn():
         xs, ws = (
             torch.randn(n, size, inputs, device="cuda")
             for n, size in ((copies, rows), (1, outputs))
@@ -53,16 +53,14 @@ def measure(task: tuple[str, int, int, int]) -> tuple[float, float, str]:
         runs.append(lambda i: torch.addmm(bias, xs[i], w.T, out=theirs[i]))
     elif rows > 16:
         runs.append(lambda i: torch._int_mm(xs[i], w.T, out=theirs[i]))
-    with cuda_timing.turn():
+    with timing.turn():
         for run in runs:
             run(0)
         if dtype == "int8":
             assert torch.equal(ys[0].float(), (expected.float() * scale).round().clamp(-128, 127))
         results = (ys[0], theirs[0]) if dtype == "float16" else [theirs[0] + bias] * (rows > 16)
         assert all((each - expected).norm() <= 1e-3 * expected.norm() for each in results)
-        times = cuda_timing.microseconds(
-            [cuda_timing.captured(run, copies) for run in runs], copies
-        )
+        times = timing.microseconds([timing.captured(run, copies) for run in runs], copies)
     return times[0], (*times, math.nan)[1], plan.steps[-1].partition(":")[0]
 
 
@@ -70,7 +68,7 @@ def main() -> None:
     layers = workloads.load(["bert_base", "resnet50"])
     shapes = sorted({layer.w_shape for layer in layers if layer.operator == "inner_product"})
     context = multiprocessing.get_context("spawn")
-    with context.Pool(min(context.cpu_count(), 10), cuda_timing.start, (context.Lock(),)) as pool:
+    with context.Pool(min(context.cpu_count(), 10), timing.start, (context.Lock(),)) as pool:
         tasks = [(d, rows, *shape) for d in KINDS for rows in ROWS for shape in shapes]
         results = dict(zip(tasks, pool.map(measure, tasks, 1), strict=True))  # type: ignore[arg-type]
     for (dtype, *sizes), (ours, theirs, algo) in results.items():

@@ -1,9 +1,9 @@
 """Convolution layers on a GPU, beside the best cuDNN plan for each. Needs nvidia-cudnn-frontend.
 
-    python benchmarks/cuda_layers.py RESULTS.jsonl [SUITE ...]
+    python benchmarks/cuda/layers.py RESULTS.jsonl [SUITE ...]
 
 A suite is LAYERS:DTYPE:BATCH, then any of backward_data, backward_weights, residual, variants
-(time all that plugdnn offers) and alone (no rival). cuda_report.py makes tables of the results.
+(time all that plugdnn offers) and alone (no rival). report.py makes tables of the results.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-import cuda_rivals as rivals
 import numpy as np
+import rivals
 import torch
-from cuda_timing import TORCH, captured, ceilings, microseconds, start, turn
+from timing import TORCH, captured, ceilings, microseconds, start, turn
 from torch import Tensor
 
 import plugdnn as dnn

@@ -16,10 +16,12 @@
 enum { CHAINS = 12, STREAMS = 4 };
 typedef int vector __attribute__((vector_size(4 * LANES)));
 
+// clang-format off
 #define SPIN(instructions)                                                            \
     for (long turn = 0; turn < turns; turn++)                                         \
         _Pragma("GCC unroll 12") for (int i = 0; i < CHAINS; i++)                     \
             __asm__ volatile(instructions : "+x"(sums[i]), "=&x"(product) : "x"(factor))
+// clang-format on
 
 // Independent chains of multiply-adds, with no memory traffic. Returns the operations done.
 double spin(int integer, long turns) {
