@@ -10,13 +10,12 @@ from plugdnn.errors import (
     PerformanceWarning,
     ShapeError,
 )
-from plugdnn.fleet import tune
+from plugdnn.extension.options import options
 from plugdnn.operators.post_ops import Binary, Eltwise
-from plugdnn.planning.function import Function, operator
-from plugdnn.planning.function import function_named as _function
-from plugdnn.planning.listing import algos, plugins
-from plugdnn.planning.options import options
-from plugdnn.planning.plan import Plan
+from plugdnn.runtime.function import Function, operator
+from plugdnn.runtime.function import function_named as _function
+from plugdnn.runtime.plan import Plan
+from plugdnn.selection.explanation import algos, plugins
 from plugdnn.tensors.dtypes import (
     DType,
     bfloat16,
@@ -33,6 +32,7 @@ from plugdnn.tensors.dtypes import (
     uint8,
 )
 from plugdnn.tensors.tensor import Spec, Tensor
+from plugdnn.tuning.distributed import tune
 
 __version__ = "0.1.0"
 

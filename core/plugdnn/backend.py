@@ -2,15 +2,7 @@
 
 from plugdnn.builtin.reference import Reference
 from plugdnn.builtin.wrappers import RelayoutWrapper
-from plugdnn.operators.accuracy import mismatch
-from plugdnn.operators.base import Operator, Problem
-from plugdnn.operators.convolution import Convolution, WeightGradient
-from plugdnn.operators.elementwise import Conversion, Tail, conversion
-from plugdnn.operators.fused import Fused
-from plugdnn.operators.post_ops import PostOp
-from plugdnn.operators.products import MatrixProduct
-from plugdnn.operators.window import Window
-from plugdnn.planning.algorithm import (
+from plugdnn.extension.algorithm import (
     Algorithm,
     Context,
     Kernel,
@@ -20,23 +12,32 @@ from plugdnn.planning.algorithm import (
     Wire,
     Wrapper,
 )
-from plugdnn.planning.cache import (
+from plugdnn.extension.device import Buffer, Device, get_device
+from plugdnn.extension.hooks import BACKEND_VERSION, hookimpl
+from plugdnn.extension.lookup import get_algorithm, get_dtype, get_operator, objections, pose
+from plugdnn.extension.options import get_options
+from plugdnn.operators.accuracy import mismatch
+from plugdnn.operators.base import Operator, Problem
+from plugdnn.operators.convolution import Convolution, WeightGradient
+from plugdnn.operators.epilogue import Tail
+from plugdnn.operators.fused import Fused
+from plugdnn.operators.post_ops import PostOp
+from plugdnn.operators.products import MatrixProduct
+from plugdnn.operators.relayout import Conversion, conversion
+from plugdnn.operators.window import Window
+from plugdnn.runtime.function import bind
+from plugdnn.tensors.dtypes import QuantisedFamily
+from plugdnn.tensors.layouts import Layout, as_layout
+from plugdnn.tensors.libraries import Launch
+from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.storage import array_at, pack, unpack, values_at
+from plugdnn.tuning.store import (
     TuningResult,
     cache_directory,
     store_tuning_results,
     tuning_file,
     tuning_results,
 )
-from plugdnn.planning.device import Buffer, Device, get_device
-from plugdnn.planning.function import bind
-from plugdnn.planning.hooks import BACKEND_VERSION, hookimpl
-from plugdnn.planning.lookup import get_algorithm, get_dtype, get_operator, objections, pose
-from plugdnn.planning.options import get_options
-from plugdnn.tensors.dtypes import QuantisedFamily
-from plugdnn.tensors.layouts import Layout, as_layout
-from plugdnn.tensors.libraries import Launch
-from plugdnn.tensors.operand import Operand
-from plugdnn.tensors.storage import array_at, pack, unpack, values_at
 
 __all__ = [
     "BACKEND_VERSION",

@@ -6,7 +6,9 @@ import pytest
 from plugdnn import builtin
 from plugdnn.backend import hookimpl
 from plugdnn.builtin import cpu
-from plugdnn.planning import plain_calls, registry, slowness
+from plugdnn.extension import registry
+from plugdnn.runtime import call_cache
+from plugdnn.selection import fallback_warning
 
 
 @pytest.fixture
@@ -20,7 +22,7 @@ def normal(rng):
 
 
 def forget_plain_calls():
-    for table in (plain_calls.by_outline, plain_calls._by_glances, plain_calls._steps):
+    for table in (call_cache.by_outline, call_cache._by_glances, call_cache._steps):
         table.clear()
 
 
@@ -32,7 +34,7 @@ def install(monkeypatch, cache_dir):
     fresh.load("builtin", "1", lambda: builtin)
     monkeypatch.setattr(registry, "_registry", fresh)
     forget_plain_calls()
-    monkeypatch.setattr(slowness, "_warned", set())
+    monkeypatch.setattr(fallback_warning, "_warned", set())
 
     def add(*algorithms, name="toy", version="1"):
         plugin = SimpleNamespace(plugdnn_algos=hookimpl(lambda: algorithms))

@@ -12,8 +12,9 @@ from pathlib import Path
 import typer
 
 import plugdnn as dnn
-from plugdnn import backend, cli, fleet, testing
-from plugdnn.planning import listing
+from plugdnn import backend, cli, testing
+from plugdnn.selection import explanation
+from plugdnn.tuning import distributed
 
 WINDOW = "stride=1, padding=0, dilation=1, groups=1, flip=False"
 TAIL = "z=None, activation=None, post_ops=None, **options"
@@ -127,7 +128,12 @@ def the_api():
             set(module.__all__) - SIGNATURES.keys() if module is dnn else module.__all__
         ):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
-    returned = listing.AlgorithmInfo, listing.Explanation, listing.Candidate, fleet.TunedLayer
+    returned = (
+        explanation.AlgorithmInfo,
+        explanation.Explanation,
+        explanation.Candidate,
+        distributed.TunedLayer,
+    )
     for kind in (*returned, type(backend.get_options())):
         yield from described(f"returned: {kind.__name__}", kind)
     yield from flags("$ plugdnn", typer.main.get_command(cli.app))

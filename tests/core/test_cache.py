@@ -19,7 +19,7 @@ from core.toys import CHANNELS_LAST, Toy, assert_same, python, quantised
 from plugdnn.backend import TuningResult, store_tuning_results, tuning_file, tuning_results
 from plugdnn.builtin import cpu
 from plugdnn.cli import main
-from plugdnn.planning import cache
+from plugdnn.tuning import store
 
 X, W = np.ones((2, 4, 5, 5), np.float32), np.ones((6, 4, 3, 3), np.float32)
 SLOW = 0.02
@@ -158,7 +158,7 @@ def test_a_stuck_writer_is_waited_for_once(install, monkeypatch):
     waits, connect = [], sqlite3.connect
     with closing(connect(tuning_file(), isolation_level=None)) as stuck:
         stuck.execute("BEGIN EXCLUSIVE")
-        monkeypatch.setattr(cache, "_LOCK_WAIT_SECONDS", 0)
+        monkeypatch.setattr(store, "_LOCK_WAIT_SECONDS", 0)
         monkeypatch.setattr(sqlite3, "connect", lambda *a, **k: waits.append(a) or connect(*a, **k))
         assert len(dnn.conv.plan(X, W).steps) > 2 and len(waits) == 1
 

@@ -23,8 +23,8 @@ from core.toys import (
     quantised,
 )
 from plugdnn.backend import Native, bind
-from plugdnn.planning import plain_calls
-from plugdnn.planning import plan as plan_module
+from plugdnn.runtime import call_cache
+from plugdnn.runtime import plan as plan_module
 
 
 @pytest.fixture
@@ -99,9 +99,9 @@ def test_a_call_of_a_known_kind_touches_no_registry_cache_or_algorithm(x, w, mon
     calls += [partial(dnn.conv, x, w), partial(dnn.conv, x.copy(), w)]
     expected = [call().copy() for call in calls]
     with monkeypatch.context() as broken:
-        broken.setattr("plugdnn.planning.registry._registry", None)
-        broken.setattr("plugdnn.planning.cache.cache_directory", None)
-        broken.setattr("plugdnn.planning.steps.Step.bind", None)
+        broken.setattr("plugdnn.extension.registry._registry", None)
+        broken.setattr("plugdnn.tuning.store.cache_directory", None)
+        broken.setattr("plugdnn.runtime.steps.Step.bind", None)
         results = [call() for call in calls]
     for result, wanted in zip(results, expected, strict=True):
         assert_same(result, wanted)
@@ -305,14 +305,14 @@ def test_a_sum_over_a_batch_too_large_for_the_kernel_goes_to_another(install, x,
 
 
 def test_memory_levels_off_over_many_shapes(install, monkeypatch, normal):
-    monkeypatch.setattr(plain_calls, "MOST_CALLS", 8)
+    monkeypatch.setattr(call_cache, "MOST_CALLS", 8)
     monkeypatch.setattr(plan_module, "MOST_BINDINGS", 8)
     w = normal(2, 3)
     plan = dnn.inner_product.plan(normal(1, 3), w)
     for batch in range(1, 40):
         x = normal(batch, 3)
         assert_same(plan(x), dnn.inner_product(x, w))
-        tables = plain_calls.by_outline, plain_calls._by_glances, plain_calls._steps, plan._bindings
+        tables = call_cache.by_outline, call_cache._by_glances, call_cache._steps, plan._bindings
         assert max(map(len, tables)) <= 8
 
 

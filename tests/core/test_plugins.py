@@ -11,7 +11,7 @@ import plugdnn as dnn
 from core.toys import Toy, python
 from plugdnn.backend import hookimpl
 from plugdnn.builtin.cpu import Cpu
-from plugdnn.planning.registry import registry
+from plugdnn.extension.registry import registry
 
 HEAD = "import plugdnn as dnn\nfrom plugdnn.backend import *\n"
 OFFER = """

@@ -15,7 +15,7 @@ import plugdnn as dnn
 from core.toys import Toy, ToyKernel, assert_same
 from plugdnn.backend import Device, Native, hookimpl, tuning_results
 from plugdnn.builtin.cpu import Cpu
-from plugdnn.planning.registry import registry
+from plugdnn.extension.registry import registry
 from plugdnn.tensors import libraries
 
 STREAMS = (0x100, 0x200)

@@ -9,7 +9,7 @@ import plugdnn as dnn
 from core.toys import CHANNELS_LAST, Toy, quantised
 from plugdnn.backend import Buffer, tuning_results
 from plugdnn.builtin import cpu
-from plugdnn.planning import registry
+from plugdnn.extension import registry
 
 X, W = np.ones((2, 4, 5, 5), np.float32), np.ones((6, 4, 3, 3), np.float32)
 SLOW = 0.02

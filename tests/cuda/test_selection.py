@@ -9,7 +9,7 @@ import pytest
 import plugdnn as dnn
 from plugdnn import testing
 from plugdnn.backend import pose
-from plugdnn.planning.fitting import adapted
+from plugdnn.selection.adaptation import adapted
 from plugdnn_cuda import Task
 from plugdnn_cuda.arguments import divisor
 from plugdnn_cuda.device import H100, Hardware

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from plugdnn.builtin import groups, lowering, wrappers
 from plugdnn.builtin.cpu import Cpu
 from plugdnn.builtin.reference import Reference
-from plugdnn.operators import convolution, elementwise, products
+from plugdnn.extension.algorithm import Algorithm
+from plugdnn.extension.device import Device
+from plugdnn.extension.hooks import hookimpl
+from plugdnn.operators import convolution, epilogue, products, relayout
 from plugdnn.operators.base import Operator
 from plugdnn.operators.fused import FusedOperator
-from plugdnn.planning.algorithm import Algorithm
-from plugdnn.planning.device import Device
-from plugdnn.planning.hooks import hookimpl
 from plugdnn.tensors import dtypes
 
 OPERATORS: list[Operator] = [
@@ -22,8 +22,8 @@ OPERATORS: list[Operator] = [
     products.InnerProductBackwardData(),
     products.InnerProductBackwardWeights(),
     products.Matmul(),
-    elementwise.Relayout(),
-    elementwise.Epilogue(),
+    relayout.Relayout(),
+    epilogue.Epilogue(),
 ]
 
 

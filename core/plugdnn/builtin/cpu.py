@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from plugdnn.errors import DeviceError
-from plugdnn.planning.device import Device
+from plugdnn.extension.device import Device
 from plugdnn.tensors.dtypes import Values
 from plugdnn.tensors.libraries import aligned_empty
 

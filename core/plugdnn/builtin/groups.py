@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from plugdnn.builtin.wrappers import Generic
+from plugdnn.extension.algorithm import Context, Stage, Wire
 from plugdnn.operators.base import Problem
 from plugdnn.operators.convolution import Convolution
-from plugdnn.operators.elementwise import Conversion, conversion
-from plugdnn.planning import fitting
-from plugdnn.planning.algorithm import Context, Stage, Wire
+from plugdnn.operators.relayout import Conversion, conversion
+from plugdnn.selection import adaptation
 from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.operand import Operand, alignment_of
 
@@ -46,7 +46,7 @@ class Group(Generic):
     def _stages(self, problem: Problem, count: int) -> list[Stage]:
         assert isinstance(problem, Convolution)
         whole = self._cuttable(problem)
-        around = fitting.staged(problem, whole)
+        around = adaptation.staged(problem, whole)
         position = next(i for i, stage in enumerate(around) if stage.main)
         groups = [_one_group(whole, around[position], group) for group in range(count)]
         return [*around[:position], *groups, *around[position + 1 :]]

@@ -6,11 +6,11 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from plugdnn.extension.algorithm import Context, Native, Stage, Wire, Wrapper
 from plugdnn.operators.base import Problem
 from plugdnn.operators.convolution import Convolution
 from plugdnn.operators.fused import Fused
 from plugdnn.operators.window import Window
-from plugdnn.planning.algorithm import Context, Native, Stage, Wire, Wrapper
 from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.operand import Operand
 

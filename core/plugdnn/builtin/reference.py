@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from plugdnn.extension.algorithm import Algorithm, Context, Kernel, Setup
+from plugdnn.extension.registry import registry
 from plugdnn.operators.base import Problem
-from plugdnn.planning.algorithm import Algorithm, Context, Kernel, Setup
-from plugdnn.planning.registry import registry
 from plugdnn.tensors import storage
 from plugdnn.tensors.libraries import Launch
 

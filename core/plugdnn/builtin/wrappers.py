@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from plugdnn.extension.algorithm import Algorithm, Context, Stage, Wire, Wrapper
+from plugdnn.extension.registry import registry
 from plugdnn.operators.base import Problem, named
-from plugdnn.operators.elementwise import Tail
+from plugdnn.operators.epilogue import Tail
 from plugdnn.operators.fused import Fused
-from plugdnn.planning import fitting
-from plugdnn.planning.algorithm import Algorithm, Context, Stage, Wire, Wrapper
-from plugdnn.planning.registry import registry
-from plugdnn.planning.selection import general_objections
+from plugdnn.selection import adaptation
+from plugdnn.selection.selector import general_objections
 from plugdnn.tensors import dtypes
 from plugdnn.tensors.operand import Operand
 
@@ -37,13 +37,13 @@ class RelayoutWrapper(Generic):
 
     def _adapted(self, problem: Problem, target: Algorithm, context: Context) -> Problem | None:
         native = target.native(problem, context)
-        return fitting.adapted(problem, native) if native else problem
+        return adaptation.adapted(problem, native) if native else problem
 
     def variants(self, problem: Problem, context: Context) -> Iterator[str]:
         for target in registry().algorithms_for(self.operator):
             if any(general_objections(target, problem, context)):
                 continue
-            if any(fitting.native_objections(problem, target.native(problem, context))):
+            if any(adaptation.native_objections(problem, target.native(problem, context))):
                 inner = self._adapted(problem, target, context)
                 if inner and not any(target.objections(inner, context)):
                     yield target.name
@@ -55,7 +55,7 @@ class RelayoutWrapper(Generic):
         target = registry().algorithms[variant.partition(":")[0]]
         inner = self._adapted(problem, target, context)
         assert inner is not None
-        return fitting.staged(problem, inner, variant)
+        return adaptation.staged(problem, inner, variant)
 
 
 class Widen(Generic):
@@ -78,7 +78,7 @@ class Widen(Generic):
             is_narrow = operand.dtype.name == self._narrow
             return replace(operand.dense(), dtype=dtypes.float32) if is_narrow else operand
 
-        return fitting.staged(problem, problem.map(widened))
+        return adaptation.staged(problem, problem.map(widened))
 
 
 class PostOps(Generic):

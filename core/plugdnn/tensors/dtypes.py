@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from plugdnn.errors import DTypeError
-from plugdnn.planning.registry import registry
+from plugdnn.extension.registry import registry
 
 Values: TypeAlias = NDArray[Any]
 _ONE = np.float32(1)

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from plugdnn.errors import LayoutError, ShapeError
-from plugdnn.planning.registry import registry
+from plugdnn.extension.registry import registry
 
 MAX_RANK = 8
 MAX_BLOCK = 1 << 16

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from plugdnn.errors import DTypeError, LayoutError, ShapeError
-from plugdnn.planning.device import device_name, get_device
+from plugdnn.extension.device import device_name, get_device
 from plugdnn.tensors import storage
 from plugdnn.tensors.dtypes import DType, Values, as_dtype
 from plugdnn.tensors.layouts import MAX_RANK, Layout, as_layout

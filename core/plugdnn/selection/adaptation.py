@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from plugdnn.extension.algorithm import Native, Stage, Wire
 from plugdnn.operators.base import Problem
-from plugdnn.operators.elementwise import conversion
-from plugdnn.planning.algorithm import Native, Stage, Wire
+from plugdnn.operators.relayout import conversion
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.operand import Operand
 

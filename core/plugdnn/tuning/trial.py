@@ -7,14 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from plugdnn.extension.algorithm import Context
+from plugdnn.extension.device import Buffer
+from plugdnn.extension.registry import registry
 from plugdnn.operators.accuracy import mismatch
 from plugdnn.operators.base import Problem
 from plugdnn.operators.fused import Fused
-from plugdnn.planning.algorithm import Context
-from plugdnn.planning.device import Buffer
-from plugdnn.planning.registry import registry
-from plugdnn.planning.selection import Choice
-from plugdnn.planning.steps import Step
+from plugdnn.runtime.steps import Step
+from plugdnn.selection.selector import Choice
 from plugdnn.tensors import storage
 from plugdnn.tensors.dtypes import DType, Values
 from plugdnn.tensors.libraries import NUMPY

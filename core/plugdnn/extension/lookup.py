@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from plugdnn.errors import ArgumentError
+from plugdnn.extension.algorithm import Algorithm, Context
+from plugdnn.extension.registry import registry
 from plugdnn.operators.base import Operator, Problem
-from plugdnn.planning.algorithm import Algorithm, Context
-from plugdnn.planning.registry import registry
-from plugdnn.planning.request import parse_call
-from plugdnn.planning.selection import general_objections, problem_objections
+from plugdnn.runtime.request import parse_call
+from plugdnn.selection.selector import general_objections, problem_objections
 from plugdnn.tensors.dtypes import DType, QuantisedFamily
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from plugdnn.errors import DeviceError
-from plugdnn.planning.registry import registry
+from plugdnn.extension.registry import registry
 from plugdnn.tensors.dtypes import Values
 from plugdnn.tensors.libraries import Library, library_named
 

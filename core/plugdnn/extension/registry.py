@@ -11,9 +11,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from plugdnn.extension.algorithm import Algorithm
+    from plugdnn.extension.device import Device
     from plugdnn.operators.base import Operator
-    from plugdnn.planning.algorithm import Algorithm
-    from plugdnn.planning.device import Device
     from plugdnn.tensors.dtypes import DType, QuantisedFamily
 
 
@@ -51,7 +51,7 @@ class Registry:
     def _offers(self, name: str, plugin: object) -> dict[tuple[str, str], Any]:
         import pluggy
 
-        from plugdnn.planning import hooks
+        from plugdnn.extension import hooks
 
         wanted = getattr(plugin, "BACKEND_VERSION", 1)
         if wanted != hooks.BACKEND_VERSION:
@@ -158,7 +158,7 @@ def _sources() -> list[_Source]:
     from importlib.metadata import entry_points
 
     from plugdnn import __version__
-    from plugdnn.planning.hooks import PROJECT
+    from plugdnn.extension.hooks import PROJECT
 
     builtin = "plugdnn.builtin"
     found = [_Source("builtin", __version__, builtin, lambda: import_module(builtin))]

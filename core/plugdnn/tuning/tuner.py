@@ -7,11 +7,11 @@ import math
 from itertools import groupby
 
 from plugdnn.errors import NoAlgorithmError
-from plugdnn.planning.algorithm import Context, Wrapper
-from plugdnn.planning.cache import tuning_file
-from plugdnn.planning.search import Search
-from plugdnn.planning.selection import Choice, Query, Selector
-from plugdnn.planning.trial import Trial
+from plugdnn.extension.algorithm import Context, Wrapper
+from plugdnn.selection.search import Search
+from plugdnn.selection.selector import Choice, Query, Selector
+from plugdnn.tuning.store import tuning_file
+from plugdnn.tuning.trial import Trial
 
 log = logging.getLogger("plugdnn.tuner")
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from plugdnn.errors import NoAlgorithmError
+from plugdnn.extension.algorithm import Context, Kernel, Setup, Stage, Wire, Wrapper
+from plugdnn.extension.device import Buffer
 from plugdnn.operators.base import Problem
-from plugdnn.operators.elementwise import conversion
-from plugdnn.planning import fitting
-from plugdnn.planning.algorithm import Context, Kernel, Setup, Stage, Wire, Wrapper
-from plugdnn.planning.device import Buffer
-from plugdnn.planning.selection import Choice, at_run_time, choose_helper, problem_objections
+from plugdnn.operators.relayout import conversion
+from plugdnn.selection import adaptation
+from plugdnn.selection.selector import Choice, at_run_time, choose_helper, problem_objections
 from plugdnn.tensors.libraries import Launch
 from plugdnn.tensors.operand import Operand
 
@@ -105,7 +105,7 @@ class Step:
                 f"{'; '.join(objections)}. Make a plan for these operands."
             )
         main = {("main", 0): _Fitted(self._bind_fitted, self.packed)}
-        return _bind_stages(problem, fitting.staged(problem, inner), main, {}, context)
+        return _bind_stages(problem, adaptation.staged(problem, inner), main, {}, context)
 
     def _converted(self, problem: Problem) -> Problem:
         """Dense in the planned layouts or, if those suited only the planned batch, in others."""
@@ -118,7 +118,7 @@ class Step:
         inner = problem.with_operands(**dense)
         inner = _in_layouts_of(self.choice.problem, inner) or inner
         native = self.choice.algorithm.native(inner.form(), self.context)
-        if native and (adapted := fitting.adapted(inner, native)):
+        if native and (adapted := adaptation.adapted(inner, native)):
             return inner.with_operands(**{name: adapted.operands[name] for name in dense})
         return inner
 
@@ -183,7 +183,7 @@ def _bind_stages(
     context: Context,
 ) -> Bound:
     running = [stage for stage in stages if not stage.is_constant]
-    scratch, own = fitting.scratch_places(problem, running)
+    scratch, own = adaptation.scratch_places(problem, running)
     parts, deepest = [], 0
     for stage_id, stage in _numbered(running):
         step = built.get(stage_id) or helper_step(stage.problem, context)

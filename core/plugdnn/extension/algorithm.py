@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from plugdnn.extension.device import Device
+from plugdnn.extension.options import Options
 from plugdnn.operators.base import Problem
-from plugdnn.planning.device import Device
-from plugdnn.planning.options import Options
 from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.libraries import Launch
 

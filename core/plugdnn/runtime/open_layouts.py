@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from plugdnn.planning.algorithm import Algorithm
-from plugdnn.planning.request import Request
-from plugdnn.planning.search import Search, best_of, outcome
-from plugdnn.planning.selection import Query, Selector, general_objections, nonempty
+from plugdnn.extension.algorithm import Algorithm
+from plugdnn.runtime.request import Request
+from plugdnn.selection.search import Search, best_of, outcome
+from plugdnn.selection.selector import Query, Selector, general_objections, nonempty
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.tensor import Spec

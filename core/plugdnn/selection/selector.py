@@ -9,12 +9,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from plugdnn.errors import NoAlgorithmError
+from plugdnn.extension.algorithm import Algorithm, Context, Stage, Wrapper
+from plugdnn.extension.registry import registry
 from plugdnn.operators.base import Problem
-from plugdnn.planning import fitting
-from plugdnn.planning.algorithm import Algorithm, Context, Stage, Wrapper
-from plugdnn.planning.cache import TuningCache
-from plugdnn.planning.registry import registry
-from plugdnn.planning.search import Search, best_of, lowered, outcome
+from plugdnn.selection import adaptation
+from plugdnn.selection.search import Search, best_of, lowered, outcome
+from plugdnn.tuning.store import TuningCache
 
 
 class Query(NamedTuple):
@@ -65,7 +65,7 @@ def problem_objections(algorithm: Algorithm, problem: Problem, context: Context)
     own: Iterable[str] | None = algorithm.objections(problem, context)
     if own is None or isinstance(own, str):
         raise TypeError(f"{algorithm.name}'s objections() must yield each reason; got {own!r}.")
-    return [*own, *fitting.native_objections(problem, algorithm.native(problem, context))]
+    return [*own, *adaptation.native_objections(problem, algorithm.native(problem, context))]
 
 
 def why_unavailable(algorithm: Algorithm) -> str | None:
@@ -212,7 +212,7 @@ class Selector:
 
     def _as_named_by(self, algorithm: Algorithm, query: Query) -> Query:
         native = algorithm.native(query.problem, self.context)
-        return query._replace(problem=fitting.relabelled(query.problem, native))
+        return query._replace(problem=adaptation.relabelled(query.problem, native))
 
     def _variants(self, algorithm: Algorithm, query: Query) -> tuple[Iterable[str], list[str]]:
         """Those to try, and the objections to one that was named."""
@@ -229,7 +229,7 @@ class Selector:
         problem, context, limit = query.problem, self.context, query.limit
         if isinstance(algorithm, Wrapper):
             stages = list(algorithm.distinct_stages(problem, variant, context))
-            own = fitting.scratch_places(problem, [s for s in stages if not s.is_constant])[1]
+            own = adaptation.scratch_places(problem, [s for s in stages if not s.is_constant])[1]
         else:
             stages, own = [], algorithm.workspace(problem, variant, context)
         if limit is not None and own > limit:

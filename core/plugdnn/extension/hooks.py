@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import pluggy
 
 if TYPE_CHECKING:
+    from plugdnn.extension.algorithm import Algorithm
+    from plugdnn.extension.device import Device
     from plugdnn.operators.base import Operator
-    from plugdnn.planning.algorithm import Algorithm
-    from plugdnn.planning.device import Device
     from plugdnn.tensors.dtypes import DType, QuantisedFamily
 
 PROJECT = "plugdnn"

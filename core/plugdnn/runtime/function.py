@@ -8,15 +8,15 @@ from functools import cache, cached_property
 from typing import Any
 
 from plugdnn.errors import ArgumentError
+from plugdnn.extension.lookup import get_operator
+from plugdnn.extension.options import get_options
 from plugdnn.operators.base import Operator
-from plugdnn.planning import listing
-from plugdnn.planning.lookup import get_operator
-from plugdnn.planning.open_layouts import plan_operands
-from plugdnn.planning.options import get_options
-from plugdnn.planning.plain_calls import by_outline, look_closer, outline, prepare, request_to_plan
-from plugdnn.planning.plan import Plan
-from plugdnn.planning.request import parse_call, signature_of
-from plugdnn.planning.selection import Selector, nonempty
+from plugdnn.runtime.call_cache import by_outline, look_closer, outline, prepare, request_to_plan
+from plugdnn.runtime.open_layouts import plan_operands
+from plugdnn.runtime.plan import Plan
+from plugdnn.runtime.request import parse_call, signature_of
+from plugdnn.selection import explanation
+from plugdnn.selection.selector import Selector, nonempty
 
 _COMMON_HELP = (
     "It also takes out=, out_dtype=, out_layout=, workspace= and the options of dnn.options.\n"
@@ -73,13 +73,13 @@ class Function:
         """Choose, compile and pack once. Weights and bias given as data are copied."""
         return Plan(request_to_plan(self._operator, args, kwargs))
 
-    def explain(self, *args: Any, **kwargs: Any) -> listing.Explanation:
+    def explain(self, *args: Any, **kwargs: Any) -> explanation.Explanation:
         """How `plan` would rank the algorithms for these arguments, and every objection."""
         request, operands = plan_operands(parse_call(self._operator, args, kwargs))
         selector = Selector(request.context)
-        return listing.explain(selector, selector.query(nonempty(request.problem(operands))))
+        return explanation.explain(selector, selector.query(nonempty(request.problem(operands))))
 
-    def algos(self, *args: Any, **kwargs: Any) -> list[listing.AlgorithmInfo]:
+    def algos(self, *args: Any, **kwargs: Any) -> list[explanation.AlgorithmInfo]:
         """The algorithms that apply to these arguments, best first."""
         return [candidate.info for candidate in self.explain(*args, **kwargs).ranking]
 

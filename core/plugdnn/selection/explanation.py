@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from plugdnn.planning.algorithm import Algorithm
-from plugdnn.planning.registry import PluginInfo, registry
-from plugdnn.planning.selection import Choice, Query, Selector, why_unavailable
+from plugdnn.extension.algorithm import Algorithm
+from plugdnn.extension.registry import PluginInfo, registry
+from plugdnn.selection.selector import Choice, Query, Selector, why_unavailable
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ import pytest
 
 import plugdnn as dnn
 from core.toys import Toy
-from plugdnn import fleet, workloads
+from plugdnn import workloads
 from plugdnn.backend import tuning_results
 from plugdnn.builtin import cpu
+from plugdnn.tuning import distributed as tuning
 
 LAYERS = ["mb1ic4oc4ih6kh3ph1", "mb1ic4oc8ih6kh1", "mb2ic8oc4ih5kh3", "mb1ic3oc5ih4kh2"]
 
@@ -114,6 +115,6 @@ def test_any_value_for_any_argument_raises_only_our_errors(argument, toy):
 
 def test_plain_calls_take_up_what_other_processes_tuned(toy, monkeypatch):
     dnn.conv(ones := np.ones((1, 1, 1), np.float32), ones)
-    monkeypatch.setattr(fleet, "_tune_one", lambda case, terms: (None, []))
+    monkeypatch.setattr(tuning, "_tune_one", lambda case, terms: (None, []))
     dnn.tune(LAYERS[0]), dnn.conv(ones, ones)
     assert len(toy.built) == 2

@@ -10,12 +10,12 @@ from functools import cache
 from typing import Any
 
 from plugdnn.errors import ArgumentError, DeviceError, DTypeError, LayoutError, ShapeError
+from plugdnn.extension.algorithm import Context
+from plugdnn.extension.device import Device, get_device
+from plugdnn.extension.options import OPTION_NAMES, current_options
 from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.fused import as_list, binary_name
 from plugdnn.operators.post_ops import Binary
-from plugdnn.planning.algorithm import Context
-from plugdnn.planning.device import Device, get_device
-from plugdnn.planning.options import OPTION_NAMES, current_options
 from plugdnn.tensors.dtypes import DType, as_dtype
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.libraries import find_library, library_of

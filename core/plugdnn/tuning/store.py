@@ -10,11 +10,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from plugdnn.planning.registry import registry
+from plugdnn.extension.registry import registry
 
 if TYPE_CHECKING:
-    from plugdnn.planning.algorithm import Context
-    from plugdnn.planning.selection import Query
+    from plugdnn.extension.algorithm import Context
+    from plugdnn.selection.selector import Query
 
 FORMAT_VERSION = 1
 _SCHEMA = """

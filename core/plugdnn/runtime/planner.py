@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from plugdnn.errors import DeviceError
+from plugdnn.extension.device import Buffer
 from plugdnn.operators.base import Problem
-from plugdnn.operators.elementwise import conversion
-from plugdnn.planning.device import Buffer
-from plugdnn.planning.request import Request
-from plugdnn.planning.selection import Selector, nonempty
-from plugdnn.planning.slowness import warn_if_slow
-from plugdnn.planning.steps import Step, run_once
+from plugdnn.operators.relayout import conversion
+from plugdnn.runtime.request import Request
+from plugdnn.runtime.steps import Step, run_once
+from plugdnn.selection.fallback_warning import warn_if_slow
+from plugdnn.selection.selector import Selector, nonempty
 from plugdnn.tensors.libraries import active_libraries
 from plugdnn.tensors.tensor import glance
 
@@ -19,7 +19,7 @@ def build(request: Request, problem: Problem) -> tuple[Step, dict[str, Buffer]]:
     context, device = request.context, request.context.device
     selector = Selector(context)
     if context.options.strategy == "profile":
-        from plugdnn.planning.tuner import Tuner
+        from plugdnn.tuning.tuner import Tuner
 
         selector = Tuner(context)
     problem = nonempty(problem)

@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 from plugdnn.errors import ArgumentError, DTypeError, ShapeError
 from plugdnn.operators.base import Problem
-from plugdnn.planning import planner
-from plugdnn.planning.binding import Binding, Shortcut, no_shortcut
-from plugdnn.planning.open_layouts import plan_operands
-from plugdnn.planning.request import Request
-from plugdnn.planning.selection import nonempty
+from plugdnn.runtime import planner
+from plugdnn.runtime.binding import Binding, Shortcut, no_shortcut
+from plugdnn.runtime.open_layouts import plan_operands
+from plugdnn.runtime.request import Request
+from plugdnn.selection.selector import nonempty
 from plugdnn.tensors.tensor import GLANCES, Spec, glance
 
 MOST_BINDINGS = 256

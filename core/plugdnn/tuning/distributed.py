@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from plugdnn.errors import ArgumentError, Error, PerformanceWarning
-from plugdnn.planning import cache
-from plugdnn.planning.device import Device, device_name, get_device
-from plugdnn.planning.options import get_options
-from plugdnn.planning.plain_calls import forget_untuned
+from plugdnn.extension.device import Device, device_name, get_device
+from plugdnn.extension.options import get_options
+from plugdnn.runtime.call_cache import forget_untuned
+from plugdnn.tuning import store
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -76,11 +76,11 @@ def tune(
     return [future.result()[0] for future in futures]
 
 
-def _keep(layer: TunedLayer, results: list[cache.TuningResult]) -> TunedLayer:
+def _keep(layer: TunedLayer, results: list[store.TuningResult]) -> TunedLayer:
     forget_untuned()
-    if not cache.store_tuning_results(results):
+    if not store.store_tuning_results(results):
         warnings.warn(
-            f"{cache.tuning_file()} cannot be written, so later plans will not use this tuning. "
+            f"{store.tuning_file()} cannot be written, so later plans will not use this tuning. "
             "Set PLUGDNN_CACHE_DIR to a folder that can be.",
             PerformanceWarning,
             stacklevel=3,
@@ -88,11 +88,11 @@ def _keep(layer: TunedLayer, results: list[cache.TuningResult]) -> TunedLayer:
     return layer
 
 
-def _tune_one(case: Case, terms: dict[str, Any]) -> tuple[TunedLayer, list[cache.TuningResult]]:
+def _tune_one(case: Case, terms: dict[str, Any]) -> tuple[TunedLayer, list[store.TuningResult]]:
     """With the results for the layer and its sub-problems, since a worker has its own cache."""
     name, device = case.layer.name or str(case.layer), get_device(case.device)
     try:
-        with cache.exclusively(_turnstile(device)), cache.recording() as results:
+        with store.exclusively(_turnstile(device)), store.recording() as results:
             plan = case.plan(**terms)
     except Error as error:
         raise type(error)(f"{name}: {error}") from None

@@ -10,9 +10,9 @@ import numpy as np
 
 from plugdnn.errors import ArgumentError, LayoutError, NoAlgorithmError
 from plugdnn.operators.base import Problem
-from plugdnn.planning.request import describe
-from plugdnn.planning.selection import Selector
-from plugdnn.planning.steps import Bound, Step, bind_in_chunks
+from plugdnn.runtime.request import describe
+from plugdnn.runtime.steps import Bound, Step, bind_in_chunks
+from plugdnn.selection.selector import Selector
 from plugdnn.tensors import storage
 from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.libraries import Library, library_of

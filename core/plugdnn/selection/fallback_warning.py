@@ -6,8 +6,8 @@ import sys
 import warnings
 
 from plugdnn.errors import PerformanceWarning
-from plugdnn.planning.registry import registry
-from plugdnn.planning.selection import Choice, Query, Selector
+from plugdnn.extension.registry import registry
+from plugdnn.selection.selector import Choice, Query, Selector
 
 LARGE_OPERATIONS = 2e7
 _warned: set[tuple[object, ...]] = set()
@@ -55,6 +55,6 @@ def _why(query: Query, selector: Selector) -> str:
 
 def _frames_in_this_package() -> int:
     frame, count = sys._getframe(), 0
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and frame.f_globals.get("__package__") in (__package__, "plugdnn.runtime"):
         frame, count = frame.f_back, count + 1
     return count

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 from plugdnn.errors import ArgumentError
 from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.post_ops import Binary, Eltwise
-from plugdnn.planning import planner
-from plugdnn.planning.binding import Binding
-from plugdnn.planning.request import Request, parse_call, signature_of
-from plugdnn.planning.steps import Step
+from plugdnn.runtime import planner
+from plugdnn.runtime.binding import Binding
+from plugdnn.runtime.request import Request, parse_call, signature_of
+from plugdnn.runtime.steps import Step
 from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.tensor import GLANCES, Spec, Tensor, find_glance, glance, recogniser

@@ -1,1 +1,0 @@
-"""From a Problem to a running Plan: plugins, selection, tuning and binding."""

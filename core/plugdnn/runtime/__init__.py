@@ -1,0 +1,1 @@
+"""A call, from its arguments to a launch: request, build, bind and run."""

@@ -1,0 +1,1 @@
+"""Which algorithm runs a problem, and why: objections, ranks and the search."""

@@ -1,0 +1,1 @@
+"""Choosing by measurement, and keeping the results."""
