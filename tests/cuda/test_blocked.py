@@ -9,7 +9,7 @@ from plugdnn.testing import Array, Case
 from plugdnn_cuda.blocked.algorithm import Blocked
 from plugdnn_cuda.blocked.gemm import Gemm
 from plugdnn_cuda.blocked.techniques import TECHNIQUES, WMMA_SHAPES
-from plugdnn_cuda.device import H100, Hardware
+from plugdnn_cuda.runtime.device import H100, Hardware
 
 BY_NAME = {technique.name: technique for technique in TECHNIQUES}
 DTYPES = {4: dnn.quint4(0.1, 3), 8: dnn.qint8(0.1), 32: "float32"}
@@ -54,8 +54,8 @@ def test_compiles_to_its_instruction(name, variant, instruction):
     assert not list(algorithm.limits(problem, H100))
     assert variant in algorithm.tilings(problem, H100)
     assert instruction in ptx_of(algorithm.program(problem, variant, H100))
-    if packing := algorithm.packing(problem):
-        assert ptx_of(packing.program)
+    if packer := algorithm.packer(problem):
+        assert ptx_of(packer.program)
 
 
 @pytest.mark.parametrize("technique", TECHNIQUES, ids=BY_NAME)
@@ -79,7 +79,7 @@ def test_every_variant_fits_the_smallest_shared_memory(technique, taps):
 )
 def test_which_filters_are_read_in_place(name, w_layout, in_place):
     gemm = Gemm(BY_NAME[name], layer(BY_NAME[name], w_layout=w_layout))
-    assert (gemm.packing() is None) == in_place
+    assert (gemm.packer() is None) == in_place
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import plugdnn as dnn
 from cuda_support.descriptors import FEATURES, KINDS, descriptor
 from plugdnn import testing
 from plugdnn.backend import get_device
-from plugdnn_cuda.direct import OPERATORS
+from plugdnn_cuda.direct.algorithm import OPERATORS
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +31,7 @@ def test_descriptor(operator, prop, kind, tiling, domain, seed):
 
 @pytest.mark.parametrize("part", range(4))
 @pytest.mark.parametrize("operator", ["conv", "conv_transpose", "conv_backward_weights"])
-def test_the_registry_s_choices(operator, part, seed):
+def test_the_catalogue_s_choices(operator, part, seed):
     channels = [3, 16, 16, 32, 48, 64, 80, 144]
     options = {"allow_tf32": part % 2 == 1}
     algo = f"cuda.{operator}.jit"

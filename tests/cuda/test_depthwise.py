@@ -11,11 +11,11 @@ from plugdnn import testing
 from plugdnn.backend import pose
 from plugdnn_cuda.depthwise import gradient
 from plugdnn_cuda.depthwise.diagonal import ChanwiseDiagonal
+from plugdnn_cuda.depthwise.large import ChanwiseLarge
 from plugdnn_cuda.depthwise.layer import Axis
-from plugdnn_cuda.depthwise.planes import ChanwiseLarge
 from plugdnn_cuda.depthwise.registers import Chanwise, ChanwiseInt8
 from plugdnn_cuda.depthwise.small import ChanwiseSmall
-from plugdnn_cuda.device import H100
+from plugdnn_cuda.runtime.device import H100
 
 DEPTHWISE = {"groups": ["depthwise"], "dims": [1, 2, 2, 2], "sizes": [3, 7, 8, 14, 16, 24]}
 DENSE_PLANES = DEPTHWISE | {
@@ -66,7 +66,7 @@ def test_compiles_to_its_instruction(algorithm, problem, instruction):
     assert not list(algorithm.limits(problem, H100))
     variant = algorithm.tilings(problem, H100)[0]
     assert instruction in ptx_of(algorithm.program(problem, variant, H100), "sm_80")
-    assert ptx_of(algorithm.packing(problem).program)
+    assert ptx_of(algorithm.packer(problem).program)
 
 
 @pytest.mark.parametrize(

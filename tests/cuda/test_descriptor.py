@@ -1,4 +1,4 @@
-"""The kernel descriptor's text, its limits and its fitting. None of this needs a GPU."""
+"""The kernel descriptor's text, its limits and its feasible. None of this needs a GPU."""
 
 import random
 from dataclasses import fields, replace
@@ -8,9 +8,9 @@ import pytest
 import plugdnn as dnn
 from plugdnn.backend import pose
 from plugdnn_cuda import KernelDesc, Task
-from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.jit import registry
-from plugdnn_cuda.jit.notation import Spec
+from plugdnn_cuda.igemm import catalogue
+from plugdnn_cuda.igemm.descriptors.notation import Specialisation
+from plugdnn_cuda.runtime.device import Hardware
 
 F16 = "hw=sm_90a prop=fwd src=axb:f16 wei=any:f16 dst=axb:f16"
 WGMMA = f"{F16} fma=wgmma iter=ic64oc128ow64 2d=tma"
@@ -37,7 +37,7 @@ def test_every_field_survives_printing():
     descs = [KernelDesc.parse(text) for text in EVERY_FIELD]
     assert [str(desc) for desc in descs] == EVERY_FIELD
     assert all(any(getattr(d, f.name) != f.default for d in descs) for f in fields(KernelDesc))
-    assert all(KernelDesc.parse(str(desc)) == desc for desc in registry.descriptors())
+    assert all(KernelDesc.parse(str(desc)) == desc for desc in catalogue.descriptors())
 
 
 @pytest.mark.parametrize("text", EVERY_FIELD)
@@ -60,7 +60,7 @@ def test_spelling_order_and_case_do_not_matter(text):
         (f"{WGMMA} post_ops=relu;exit", "post_ops must be one of"),
         (f"{WGMMA} regs=64", "64 accumulators do not fit 64 registers"),
         (f"{WGMMA} tg=ow4 teams=4", "do not fit a multiprocessor"),
-        (f"{WGMMA} stream_k=1 teams=2", "stream_k takes one team"),
+        (f"{WGMMA} stream_k=1 teams=2", "stream_k takes one consumer"),
         (WGMMA.replace("ow64", "ow48"), "pixels in 64s"),
         (WGMMA.replace("ic64", "ic48"), "got 96 bytes"),
         (WGMMA.replace("sm_90a", "sm_80"), "wgmma needs hw=sm_90a"),
@@ -94,12 +94,12 @@ def test_mangled_descriptors_raise_only_our_errors():
 def test_modes_become_values():
     task, desc = conv(), KernelDesc.parse(WGMMA)
     usual, whole = (
-        task.fit(replace(desc, spec=Spec.parse(s))).spec for s in ("ic@32:default", "max")
+        task.fit(replace(desc, spec=Specialisation.parse(s))).spec for s in ("ic@32:default", "max")
     )
     assert str(usual) == "g1id1od1kd1sd1pd0dd0ic@32"
     assert dict(whole.values).items() >= {"mb": 2, "ic": 64, "oc": 128, "ph": 1, "ow": 14}.items()
     assert whole.mode == "none"
-    assert str(Spec.parse("ic@32ic64")) == "ic64"
+    assert str(Specialisation.parse("ic@32ic64")) == "ic64"
 
 
 def test_can_fit_is_loose_and_matches_is_exact():

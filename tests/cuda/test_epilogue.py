@@ -1,4 +1,4 @@
-"""A tail by itself."""
+"""An epilogue by itself."""
 
 import pytest
 
@@ -6,7 +6,7 @@ import plugdnn as dnn
 from cuda_support.families import ptx_of
 from plugdnn import testing
 from plugdnn.backend import pose
-from plugdnn_cuda.epilogue import program_for
+from plugdnn_cuda.epilogue.vector import program_for
 
 
 @pytest.mark.parametrize(("layout", "extents"), [("NHWC", [8, 512]), ("NCHW", [8, 64, 8])])

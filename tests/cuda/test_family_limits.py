@@ -7,11 +7,11 @@ import pytest
 import plugdnn as dnn
 from cuda_support.families import convolution
 from plugdnn.backend import get_algorithm, pose
-from plugdnn_cuda import epilogue
+from plugdnn_cuda.common.image_convolution import common_objections
 from plugdnn_cuda.depthwise import gradient
-from plugdnn_cuda.device import H100
-from plugdnn_cuda.program import common_objections
+from plugdnn_cuda.epilogue import vector
 from plugdnn_cuda.relayout.tiling import Tiling
+from plugdnn_cuda.runtime.device import H100
 
 FAMILIES = [
     ("chanwise", "float16", "NHWC"),
@@ -58,13 +58,13 @@ def test_long_axes_are_taken(name, dtype, layout):
 
 
 @pytest.mark.parametrize("shape", LONG)
-def test_gradients_tails_and_transposes_take_them_too(shape):
+def test_gradients_epilogues_and_transposes_take_them_too(shape):
     x, w = dnn.Spec(shape, "float32", "NHWC"), (shape[1], 1, 3, 3)
     problem, _ = pose("conv_backward_weights", x, x, w, padding=1, groups=shape[1])
     division = gradient.division_for(problem, gradient.tilings(problem, H100)[0], H100)
     for program in division.programs():
         assert_fits(program)
-    assert_fits(epilogue.program_for(pose("epilogue", x, dnn.Spec(shape[1:2], "float32"))[0]))
+    assert_fits(vector.program_for(pose("epilogue", x, dnn.Spec(shape[1:2], "float32"))[0]))
     assert_fits(Tiling(pose("relayout", x, "NCHW")[0], 8 << 10).program())
 
 

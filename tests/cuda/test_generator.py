@@ -11,12 +11,13 @@ import pytest
 import plugdnn as dnn
 from cuda_support.descriptors import FORWARD, GRADIENTS, PIXELS_ON_N, descriptor
 from plugdnn.backend import pose
-from plugdnn_cuda import KernelDesc, direct
+from plugdnn_cuda import KernelDesc
 from plugdnn_cuda.__main__ import main
-from plugdnn_cuda.compiler import Source, cache_path, compile_cached, compile_source
-from plugdnn_cuda.contraction import contractions
-from plugdnn_cuda.jit import registry
-from plugdnn_cuda.jit.generator import pack_source, reduce_source, source_of
+from plugdnn_cuda.direct.algorithm import source_for
+from plugdnn_cuda.direct.contraction import contractions
+from plugdnn_cuda.igemm import catalogue
+from plugdnn_cuda.igemm.generator import pack_source, reduce_source, source_of
+from plugdnn_cuda.runtime.compiler import Source, cache_path, compile_cached, compile_source
 
 INSTRUCTIONS = {
     "wgmma": "wgmma.mma_async",
@@ -102,24 +103,24 @@ def test_the_portable_kernels_compile_for_other_gpus(hw):
     "desc",
     [
         pytest.param(desc, marks=[pytest.mark.slow] * (number % 16 > 0), id=str(number))
-        for number, desc in enumerate(registry.descriptors())
+        for number, desc in enumerate(catalogue.descriptors())
     ],
 )
-def test_the_registry_compiles_as_it_stands(desc):
+def test_the_catalogue_compiles_as_it_stands(desc):
     assert_sound(desc)
 
 
 def test_the_general_kernel_compiles():
     x, w = dnn.Spec((2, 3, 9), dnn.quint8(0.1, 3)), dnn.Spec((4, 3, 2), dnn.qint4(0.1))
     problem, _ = pose("conv", x, w, activation="gelu")
-    source = direct.source_for(problem, contractions(problem)[0])
+    source = source_for(problem, contractions(problem)[0])
     assert ".entry direct" in compile_source(source, "sm_80").ptx
 
 
 def test_the_command_line(capsys):
     command = [sys.executable, "-m", "plugdnn_cuda", "descriptors"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
-    assert list(map(KernelDesc.parse, lines)) == registry.descriptors()
+    assert list(map(KernelDesc.parse, lines)) == catalogue.descriptors()
     for emit, wanted in (("cuda", "__global__"), ("ptx", ".entry convolve")):
         main(["compile", MMA, "--emit", emit])
         assert wanted in capsys.readouterr().out
@@ -139,7 +140,7 @@ def test_a_damaged_or_unusable_cache_costs_only_time(cache_dir, monkeypatch):
     assert compile_cached(source, "sm_80") == cubin and path.read_bytes() == whole
     assert cache_path(source, "sm_89") != path
     with monkeypatch.context() as patch:
-        patch.setattr("plugdnn_cuda.compiler.compile_source", None)
+        patch.setattr("plugdnn_cuda.runtime.compiler.compile_source", None)
         assert compile_cached(source, "sm_80") == cubin
     monkeypatch.setenv("PLUGDNN_CACHE_DIR", str(path))  # a file, so nothing can be made in it
     assert compile_cached(source, "sm_80") == cubin
@@ -147,7 +148,13 @@ def test_a_damaged_or_unusable_cache_costs_only_time(cache_dir, monkeypatch):
 
 def test_a_compile_error_carries_the_log():
     with pytest.raises(dnn.DeviceError, match='identifier "WEI" is undefined'):
-        compile_source(Source.of("pack.cu", "pack", {}), "sm_80")
+        compile_source(Source.of("igemm/forward/pack.cu", "pack", {}), "sm_80")
+
+
+def test_an_unknown_include_is_an_error():
+    source = Source.of("igemm/forward/ampere.cu", "convolve", {}, instructions="")
+    with pytest.raises(dnn.DeviceError, match=r'no kernel source "specialisation\.cuh"'):
+        source.text()
 
 
 @pytest.mark.parametrize("text", [f"{TMA} iter=ic128oc128ow64", f"{MMA} iter=ic64oc64ow32"])

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from plugdnn_cuda import compiler
+from plugdnn_cuda.runtime import compiler
 
 CUBIN = bytes(range(256)) * 400
-SOURCE = compiler.Source.of("relayout.cu", "entry", {})
+SOURCE = compiler.Source.of("relayout/strided.cu", "entry", {})
 # The limit on a file's size cuts the write short: with the signal's own action, by death.
 WRITER = f"""
 import resource, signal, sys
-from plugdnn_cuda import compiler
+from plugdnn_cuda.runtime import compiler
 cubin = bytes(range(256)) * 400
 compiler.compile_source = lambda *arguments: compiler.Compiled(cubin, "", "")
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[1]))

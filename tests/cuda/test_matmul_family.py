@@ -7,8 +7,8 @@ import plugdnn as dnn
 from cuda_support.families import BYTES, convolution, ptx_of
 from plugdnn import testing
 from plugdnn.backend import tuning_results
-from plugdnn_cuda.matmul.im2col import program_for
-from plugdnn_cuda.matmul.lowering import BatchedMatmul, Im2colMatmul, Im2colMatmulInt8
+from plugdnn_cuda.lowering.im2col import program_for
+from plugdnn_cuda.lowering.matmul import BatchedMatmul, Im2colMatmul, Im2colMatmulInt8
 
 
 def test_im2col_times_the_filter_is_the_convolution():
@@ -30,7 +30,7 @@ def test_im2col_times_the_filter_is_the_convolution():
         (Im2colMatmulInt8, dnn.qint8(0.1), ("NHWC", "OHWI")),
     ],
 )
-def test_unfolds_then_multiplies_with_the_tail(algorithm, dtype, layouts):
+def test_unfolds_then_multiplies_with_the_epilogue(algorithm, dtype, layouts):
     shapes = (2, 32, 8, 8), (24, 32, 3, 3)
     problem = convolution(
         *shapes, dtype, layouts[0], w_layout=layouts[1], padding=1, activation="relu"

@@ -10,9 +10,9 @@ import plugdnn as dnn
 from cuda_support.families import ptx_of
 from plugdnn import testing
 from plugdnn.backend import pose
-from plugdnn_cuda.compiler import compile_source
 from plugdnn_cuda.relayout import strided
 from plugdnn_cuda.relayout.tiling import Digit, Tiling, common_digits
+from plugdnn_cuda.runtime.compiler import compile_source
 
 LAYOUTS = ("NCHW", "NHWC", "NCHW4", "NCHW32", "CHWN4")
 

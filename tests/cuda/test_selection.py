@@ -1,4 +1,4 @@
-"""The host's side of the generator: geometry, schedules, the registry and the planner."""
+"""The host's side of the generator: geometry, schedules, the catalogue and the cost model."""
 
 import itertools
 import random
@@ -11,16 +11,16 @@ from plugdnn import testing
 from plugdnn.backend import pose
 from plugdnn.selection.adaptation import adapted
 from plugdnn_cuda import Task
-from plugdnn_cuda.arguments import divisor
-from plugdnn_cuda.device import H100, Hardware
-from plugdnn_cuda.jit import registry
-from plugdnn_cuda.jit.fitting import family_objections
-from plugdnn_cuda.jit.kernel import workspace_bytes
-from plugdnn_cuda.jit.model import predict
-from plugdnn_cuda.jit.operands import native_form
-from plugdnn_cuda.jit.schedule import room, schedule
-from plugdnn_cuda.planner import fit
-from plugdnn_cuda.planner.shapes import Shape
+from plugdnn_cuda.igemm import catalogue
+from plugdnn_cuda.igemm.cost_model import predict
+from plugdnn_cuda.igemm.forward.kernel import workspace_bytes
+from plugdnn_cuda.igemm.operands import native_form
+from plugdnn_cuda.igemm.schedule import room, schedule
+from plugdnn_cuda.igemm.task import family_objections
+from plugdnn_cuda.runtime.arguments import divisor
+from plugdnn_cuda.runtime.device import H100, Hardware
+from plugdnn_cuda.tools import fit
+from plugdnn_cuda.tools.shapes import Shape
 
 SMALL_GPU = Hardware((8, 6), 28, 100 << 10)
 
@@ -55,7 +55,7 @@ def test_a_transpose_s_phases_compute_it(stride, dilation, taps, padding):
 
 @pytest.mark.parametrize("hardware", [H100, SMALL_GPU])
 @pytest.mark.parametrize("operator", ["conv", "conv_transpose", "conv_backward_weights"])
-def test_the_registry_serves_whatever_the_algorithm_accepts(operator, hardware):
+def test_the_catalogue_serves_whatever_the_algorithm_accepts(operator, hardware):
     rng, domain, served = random.Random(operator), testing.Domain(groups=[1, 1, 1, "depthwise"]), 0
     while served < 60:
         try:
@@ -68,7 +68,7 @@ def test_the_registry_serves_whatever_the_algorithm_accepts(operator, hardware):
         ):
             continue
         task = Task(problem, hardware, allow_tf32=rng.random() < 0.3)
-        found = registry.ranked(task)
+        found = catalogue.ranked(task)
         if "wei_zp" in task.fields.get("scales", ()) and gemm.window.groups > 1:
             continue  # Groups that share a tile cannot have that zero point.
         assert any(not desc.stream_k for desc in found), problem
@@ -82,7 +82,7 @@ def test_the_registry_serves_whatever_the_algorithm_accepts(operator, hardware):
 
 def test_choices_follow_the_shape():
     def best(*sizes, hardware=H100):
-        return registry.ranked(Shape("fwd", "s8", *sizes).task(hardware))[0]
+        return catalogue.ranked(Shape("fwd", "s8", *sizes).task(hardware))[0]
 
     one, many = best(1, 7, 512, 512, 3, 1), best(128, 14, 512, 512, 3, 1)
     assert one.pixels * one.outputs < many.pixels * many.outputs and many.fma == "wgmma"
@@ -92,13 +92,13 @@ def test_choices_follow_the_shape():
 
 def test_predictions_grow_with_the_batch_beyond_what_was_measured():
     tasks = [Shape("fwd", "f16", batch, 56, 128, 128, 3, 1).task() for batch in (512, 5120)]
-    small, large = (predict(registry.ranked(task)[:1], task)[0] for task in tasks)
+    small, large = (predict(catalogue.ranked(task)[:1], task)[0] for task in tasks)
     assert 8 < large / small < 12
 
 
 def test_a_plan_needs_no_im2col_buffer():
     task = Shape("fwd", "f16", 64, 56, 64, 64, 3, 1).task()
-    assert {workspace_bytes(d, task) for d in registry.ranked(task) if not d.stream_k} == {0}
+    assert {workspace_bytes(d, task) for d in catalogue.ranked(task) if not d.stream_k} == {0}
 
 
 def test_the_planner_s_fit_recovers_a_known_correction():
@@ -111,9 +111,9 @@ def test_the_planner_s_fit_recovers_a_known_correction():
 def test_tf32_leaves_a_gradient_s_type_alone():
     x = dnn.Spec((2, 32, 8, 8), "float32", "NHWC")
     problem, _ = pose("conv_backward_weights", x, x, (32, 32, 1, 1), out_dtype="float16")
-    found = registry.ranked(Task(problem, allow_tf32=True))
+    found = catalogue.ranked(Task(problem, allow_tf32=True))
     assert {(desc.src.type, desc.wei.type) for desc in found} == {("tf32", "f16"), ("f32", "f16")}
 
 
 def test_single_pixels_of_few_channels_are_rows_and_not_patches():
-    assert registry.ranked(Shape("fwd", "f16", 1 << 26, 1, 8, 8, 1, 1).task())[0].dims == 0
+    assert catalogue.ranked(Shape("fwd", "f16", 1 << 26, 1, 8, 8, 1, 1).task())[0].dims == 0

@@ -94,8 +94,8 @@ def test_fft_declines_what_would_take_gigabytes(channels, size, cause):
 def test_16_bit_layers_are_not_widened_for_fft(dtype, layout, has_binary):
     x = dnn.Spec((64, 128, 28, 28), dtype, layout, "cuda")
     w = dnn.Spec((128, 128, 3, 3), dtype, "OIHW", "cuda")
-    tail = [dnn.Binary("mul", x)] * has_binary
-    steps = dnn.conv.explain(x, w, padding=1, post_ops=tail).ranking[0].steps
+    epilogue = [dnn.Binary("mul", x)] * has_binary
+    steps = dnn.conv.explain(x, w, padding=1, post_ops=epilogue).ranking[0].steps
     assert any("cudnn_fft" in step for step in steps) == (dtype == "float32")
 
 
@@ -112,7 +112,7 @@ def test_cublaslt_has_misaligned_bytes_copied():
 
 
 @pytest.mark.parametrize(
-    ("tail", "passes"),
+    ("epilogue", "passes"),
     [
         ({}, 1),
         ({"bias": dnn.Spec((8,), "float16")}, 1),
@@ -120,9 +120,9 @@ def test_cublaslt_has_misaligned_bytes_copied():
         ({"out_dtype": "bfloat16"}, 2),
     ],
 )
-def test_what_cublaslt_fuses(tail, passes):
+def test_what_cublaslt_fuses(epilogue, passes):
     problem, _ = pose(
-        "matmul", dnn.Spec((3, 16, 32), "float16"), dnn.Spec((32, 8), "float16"), **tail
+        "matmul", dnn.Spec((3, 16, 32), "float16"), dnn.Spec((32, 8), "float16"), **epilogue
     )
     first, second = CublasLt().split(problem)
     assert 1 + (second is not None) == passes
@@ -174,8 +174,8 @@ def test_cudnn_declines_a_filter_whose_sum_would_drift():
 )
 def test_nan_survives_cudnn_s_relu(dtype, layout, w_layout):
     x, w = Array((2, 256, 8, 8), dtype, layout), Array((64, 256, 1, 1), dtype, w_layout)
-    tail = {"bias": Array((64,), dtype), "activation": "relu"}
-    case = Case("conv", x=x, w=w, **tail, out=Array((), dtype, layout), values="nan")
+    epilogue = {"bias": Array((64,), dtype), "activation": "relu"}
+    case = Case("conv", x=x, w=w, **epilogue, out=Array((), dtype, layout), values="nan")
     check_case("cuda.conv.cudnn_fused", case, variants=3)
 
 

@@ -2,7 +2,7 @@
 
 import plugdnn as dnn
 from plugdnn.backend import pose
-from plugdnn_cuda.compiler import compile_source
+from plugdnn_cuda.runtime.compiler import compile_source
 
 BYTES = ["qint8", "qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8"]
 NIBBLES = ["quint4", "quint4", "qint4", "quint4/qint4", "qint4/quint4"]

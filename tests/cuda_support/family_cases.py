@@ -9,15 +9,15 @@ def relayout(shape, source, target, dtype):
 
 def epilogue(dtype, layout, out_dtype):
     x = Array((3, 24, 6, 7), dtype, layout, axis=1 if dtype == "qint32" else None)
-    tail = {"bias": Array((24,)), "z": "out", "activation": "relu"}
-    return Case("epilogue", x=x, out=Array((), out_dtype, layout), **tail)
+    epilogue = {"bias": Array((24,)), "z": "out", "activation": "relu"}
+    return Case("epilogue", x=x, out=Array((), out_dtype, layout), **epilogue)
 
 
 def depthwise(dtype, layout, taps=3, operator="conv", stride=1):
     x, w = Array((2, 24, 19, 20), dtype, layout), Array((24, 1, taps, taps), dtype, "OIHW")
     window = {"padding": taps // 2, "groups": 24, "stride": stride}
-    tail = {"bias": Array((24,)), "z": "out", "activation": "relu"}
-    return Case(operator, x=x, w=w, out=Array((), dtype, layout), **window, **tail)
+    epilogue = {"bias": Array((24,)), "z": "out", "activation": "relu"}
+    return Case(operator, x=x, w=w, out=Array((), dtype, layout), **window, **epilogue)
 
 
 def dense(dtype, layout, order, taps=3, channels=(20, 37), **more):
@@ -52,9 +52,9 @@ def data_gradient():
     return Case("conv_backward_data", dy=dy, w=w, x_shape=(2, 16, 13, 10), padding=1, out=out)
 
 
-def matmul(dtype, **tail):
+def matmul(dtype, **epilogue):
     a, b = Array((3, 21, 48), dtype), Array((48, 40), dtype)
-    return Case("matmul", a=a, b=b, bias=Array((40,), dtype), **tail)
+    return Case("matmul", a=a, b=b, bias=Array((40,), dtype), **epilogue)
 
 
 BOTH = ("NHWC", "NCHW")

@@ -7,7 +7,7 @@ from cuda_support import family_cases
 from cuda_support.descriptors import FEATURES, KINDS, MANY_TILES, descriptor
 from plugdnn import testing
 from plugdnn.backend import get_device
-from plugdnn_cuda.direct import OPERATORS
+from plugdnn_cuda.direct.algorithm import OPERATORS
 
 # racecheck is thousands of times slower than the GPU, and most of all on long scalar loops.
 SMALL = {"sizes": [5, 9, 12], "batches": [2], "kernels": [1, 3], "dims": [1, 2, 2]}

@@ -3,13 +3,10 @@
 from collections.abc import Iterator
 
 from plugdnn.backend import Algorithm, Device, Operator, hookimpl
-from plugdnn_cuda import blocked, depthwise, direct, matmul, relayout, vendor
-from plugdnn_cuda.device import Cuda
-from plugdnn_cuda.epilogue import VectorEpilogue
-from plugdnn_cuda.jit import algorithm as jit
-from plugdnn_cuda.jit.descriptor import KernelDesc
-from plugdnn_cuda.jit.fitting import Task
-from plugdnn_cuda.jit.matmul import Matmul
+from plugdnn_cuda import blocked, depthwise, direct, epilogue, igemm, lowering, relayout, vendor
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.igemm.task import Task
+from plugdnn_cuda.runtime.device import Cuda
 
 BACKEND_VERSION = 1
 __all__ = ["KernelDesc", "Task"]
@@ -22,14 +19,10 @@ def plugdnn_devices() -> list[type[Device]]:
 
 @hookimpl
 def plugdnn_operators() -> list[Operator]:
-    return matmul.operators()
+    return lowering.operators()
 
 
 @hookimpl
 def plugdnn_algos() -> Iterator[Algorithm]:
-    yield from map(jit.Jit, jit.OPERATORS)
-    yield Matmul()
-    yield from map(direct.Direct, direct.OPERATORS)
-    yield VectorEpilogue()
-    for family in (relayout, depthwise, blocked, matmul, vendor):
+    for family in (igemm, direct, epilogue, relayout, depthwise, blocked, lowering, vendor):
         yield from family.algorithms()

@@ -1,4 +1,4 @@
-"""python -m plugdnn_cuda: the registry's descriptors, and the code of one. It needs no GPU."""
+"""python -m plugdnn_cuda: the catalogue's descriptors, and the code of one. It needs no GPU."""
 
 import argparse
 import signal
@@ -6,10 +6,10 @@ import sys
 import textwrap
 
 from plugdnn import Error
-from plugdnn_cuda.compiler import compile_source
-from plugdnn_cuda.jit import registry
-from plugdnn_cuda.jit.descriptor import KernelDesc
-from plugdnn_cuda.jit.generator import source_of
+from plugdnn_cuda.igemm import catalogue
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.igemm.generator import source_of
+from plugdnn_cuda.runtime.compiler import compile_source
 
 
 def _manual() -> str:
@@ -24,14 +24,14 @@ def main(arguments: list[str] | None = None) -> None:
     manual = {"epilog": _manual(), "formatter_class": argparse.RawDescriptionHelpFormatter}
     parser = argparse.ArgumentParser("python -m plugdnn_cuda", description=__doc__, **manual)  # type: ignore[arg-type]
     verbs = parser.add_subparsers(dest="verb", required=True)
-    verbs.add_parser("descriptors", help="print the registry's descriptors, one a line")
+    verbs.add_parser("descriptors", help="print the catalogue's descriptors, one a line")
     compiling = verbs.add_parser("compile", help="compile a descriptor and show its code", **manual)  # type: ignore[arg-type]
     compiling.add_argument("descriptor", help="in quotes")
     compiling.add_argument("--emit", choices=("cuda", "ptx"), default="cuda")
     given = parser.parse_args(arguments)
 
     if given.verb == "descriptors":
-        print(*registry.descriptors(), sep="\n")
+        print(*catalogue.descriptors(), sep="\n")
         return
     try:
         desc = KernelDesc.parse(given.descriptor.rpartition(".jit:")[2])

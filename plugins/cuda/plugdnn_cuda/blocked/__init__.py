@@ -1,4 +1,4 @@
-"""Implicit GEMMs that run natively on blocked layouts, all from kernels/blocked.cu."""
+"""Implicit GEMMs that run natively on blocked layouts, all from blocked.cu."""
 
 from collections.abc import Iterator
 

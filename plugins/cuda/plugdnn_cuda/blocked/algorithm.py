@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 
 from plugdnn.backend import Context, Convolution, Layout, Native, Operand, Problem
-from plugdnn_cuda.arguments import NARROW_LIMIT
 from plugdnn_cuda.blocked.gemm import Filter, Gemm
 from plugdnn_cuda.blocked.techniques import WMMA_SHAPES, Technique, Tile
-from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.images import Image, images_in
-from plugdnn_cuda.program import ImageConvolution, Packing, Program
+from plugdnn_cuda.common.image_convolution import ImageConvolution
+from plugdnn_cuda.common.images import Image, images_in
+from plugdnn_cuda.runtime.arguments import NARROW_LIMIT
+from plugdnn_cuda.runtime.device import Hardware
+from plugdnn_cuda.runtime.program import Packer, Program
 
 _MOST_UNROLLED_COLUMNS = 16
 _MOST_CHANNELS = 1 << 24
@@ -111,8 +112,8 @@ class Blocked(ImageConvolution):
             return list(WMMA_SHAPES)
         return [str(tile) for tile in self._ranked(Gemm(self._technique, problem), hardware)]
 
-    def packing(self, problem: Convolution) -> Packing | None:
-        return Gemm(self._technique, problem).packing()
+    def packer(self, problem: Convolution) -> Packer | None:
+        return Gemm(self._technique, problem).packer()
 
     def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
         gemm = Gemm(self._technique, problem)

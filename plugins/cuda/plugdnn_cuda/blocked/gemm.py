@@ -6,13 +6,14 @@ import math
 from typing import Any, NamedTuple
 
 from plugdnn.backend import Convolution, Operand
-from plugdnn_cuda.arguments import address_strides, divisor, type_of
 from plugdnn_cuda.blocked.techniques import UNROLLED_IMAGES, Technique, Tile
-from plugdnn_cuda.compiler import Source
-from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.images import axes_of, image_of
-from plugdnn_cuda.launcher import Grid
-from plugdnn_cuda.program import Packing, Program, ceil_div, round_up, tail_settings
+from plugdnn_cuda.common.image_convolution import epilogue_settings
+from plugdnn_cuda.common.images import axes_of, image_of
+from plugdnn_cuda.runtime.arguments import address_strides, divisor, type_of
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.device import Hardware
+from plugdnn_cuda.runtime.launcher import Grid
+from plugdnn_cuda.runtime.program import Packer, Program, ceil_div, round_up
 
 _MOST_STAGES = 4
 _RESERVED_BYTES = 1024  # of shared memory, by the system, for each block
@@ -74,7 +75,7 @@ class Gemm:
             and math.gcd(w.alignment, *found[1:]) % 4 == 0
         )
 
-    def packing(self) -> Packing | None:
+    def packer(self) -> Packer | None:
         if self.reads_in_place():
             return None
         problem, found, piece = self.problem, self._filter(), self.technique.filter_piece
@@ -98,8 +99,8 @@ class Gemm:
             values["origin"] = (self.across.taps - 1) * found.tap_stride
             values["tap_stride"] = -found.tap_stride
         settings = {"WEI": type_of(problem.w), "PIECE": piece, "GROUP": self.technique.group_bytes}
-        source = Source.of("blocked_pack.cu", "pack_blocked", settings)
-        return Packing(
+        source = Source.of("blocked/blocked_pack.cu", "pack_blocked", settings)
+        return Packer(
             Program(source, "PackArguments", values, Grid(ceil_div(count, 256), 256)), 4 * count
         )
 
@@ -181,7 +182,7 @@ class Gemm:
         )
         has_padding_lanes = problem.in_channels * technique.bits % (8 * technique.piece_bytes) != 0
         unpadded = all(max(pair) <= 0 for pair in window.padding)
-        settings = tail_settings(problem) | {
+        settings = epilogue_settings(problem) | {
             "ENGINE": technique.engine,
             "WMMA_ROWS": wmma_rows,
             "ROWS": tile.rows,
@@ -209,7 +210,7 @@ class Gemm:
         }
         grid = Grid(self.blocks(tile), tile.threads, shared_bytes)
         return Program(
-            Source.of("blocked.cu", "blocked", settings),
+            Source.of("blocked/blocked.cu", "blocked", settings),
             "BlockedArguments",
             self._arguments(tile),
             grid,

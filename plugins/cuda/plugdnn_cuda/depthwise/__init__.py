@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from plugdnn.backend import Algorithm
 from plugdnn_cuda.depthwise.diagonal import ChanwiseDiagonal
 from plugdnn_cuda.depthwise.gradient import ChanwiseGradient
-from plugdnn_cuda.depthwise.planes import ChanwiseLarge
+from plugdnn_cuda.depthwise.large import ChanwiseLarge
 from plugdnn_cuda.depthwise.registers import Chanwise, ChanwiseInt8
 from plugdnn_cuda.depthwise.small import ChanwiseSmall
 

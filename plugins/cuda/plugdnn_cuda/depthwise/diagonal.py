@@ -6,20 +6,14 @@ from collections.abc import Iterator
 from itertools import product
 
 from plugdnn.backend import Context, Convolution, Problem
-from plugdnn_cuda.arguments import divisor
-from plugdnn_cuda.compiler import Source
-from plugdnn_cuda.depthwise.layer import MOST_SHARED_BYTES, Depthwise, Layer, parsed, spelt
-from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.images import VECTOR_BYTES, Image
-from plugdnn_cuda.launcher import Grid
-from plugdnn_cuda.program import (
-    ImageConvolution,
-    Packing,
-    Program,
-    ceil_div,
-    round_up,
-    tail_settings,
-)
+from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
+from plugdnn_cuda.common.images import VECTOR_BYTES, Image
+from plugdnn_cuda.depthwise.layer import MOST_SHARED_BYTES, Depthwise, DepthwiseLayer, parsed, spelt
+from plugdnn_cuda.runtime.arguments import divisor
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.device import Hardware
+from plugdnn_cuda.runtime.launcher import Grid
+from plugdnn_cuda.runtime.program import Packer, Program, ceil_div, round_up
 
 _OCTET = 8  # channels of a warp
 _COLUMNS = 16
@@ -28,7 +22,7 @@ _LEAST_TAPS = 25
 _MOST_DEFAULT_TAPS = 17  # in a row
 
 
-def _chunks(layer: Layer) -> int:
+def _chunks(layer: DepthwiseLayer) -> int:
     """The pairs of pixels in a row that a pair of outputs meets."""
     return layer.across.taps // 2 + 1
 
@@ -36,7 +30,7 @@ def _chunks(layer: Layer) -> int:
 class _Block:
     """How a block runs one tile of a layer. Shared memory is counted in 16-byte chunks."""
 
-    def __init__(self, layer: Layer, rows: int, warps: int) -> None:
+    def __init__(self, layer: DepthwiseLayer, rows: int, warps: int) -> None:
         self.layer, self.rows, self.warps = layer, rows, warps
         self.inputs = layer.down.extent(rows) * (_COLUMNS // 2 - 1 + _chunks(layer))
         self.plane = max(self.inputs, rows * _COLUMNS)
@@ -68,7 +62,7 @@ class ChanwiseDiagonal(Depthwise, ImageConvolution):
     priority = 84
 
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
-        layer, window, x = Layer(problem), problem.window, problem.x
+        layer, window, x = DepthwiseLayer(problem), problem.window, problem.x
         yield from layer.objections()
         yield from layer.staging_objections(_MOST_SPAN, most_stride=1)
         if window.extents != window.kernel:
@@ -82,7 +76,7 @@ class ChanwiseDiagonal(Depthwise, ImageConvolution):
 
     def rank(self, problem: Problem, context: Context) -> float:
         """Registers do better with few taps or narrow images, and whole bands with many taps."""
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         columns, taps = layer.across.outputs, layer.across.taps
         is_wide = columns >= 0.7 * round_up(columns, _COLUMNS)
         suits = taps <= _MOST_DEFAULT_TAPS or columns <= _COLUMNS
@@ -90,20 +84,20 @@ class ChanwiseDiagonal(Depthwise, ImageConvolution):
         return self.priority if layer.taps >= _LEAST_TAPS and fills_matrices and suits else 52
 
     def tilings(self, problem: Convolution, hardware: Hardware) -> list[str]:
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         tiles = product((2, 4, 8, 10, 12, 14, 16, 20, 28), (1, 2, 4, 8))
         blocks = {tile: _Block(layer, *tile) for tile in tiles}
-        fitting = [tile for tile, b in blocks.items() if b.shared_bytes <= MOST_SHARED_BYTES]
-        return [spelt(tile) for tile in sorted(fitting, key=lambda t: blocks[t].cycles(hardware))]
+        feasible = [tile for tile, b in blocks.items() if b.shared_bytes <= MOST_SHARED_BYTES]
+        return [spelt(tile) for tile in sorted(feasible, key=lambda t: blocks[t].cycles(hardware))]
 
-    def packing(self, problem: Convolution) -> Packing:
-        layer = Layer(problem)
-        return layer.packing(2 * _chunks(layer) + 1, _OCTET // 2, per_word=2, margin=1)
+    def packer(self, problem: Convolution) -> Packer:
+        layer = DepthwiseLayer(problem)
+        return layer.packer(2 * _chunks(layer) + 1, _OCTET // 2, per_word=2, margin=1)
 
     def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         block = _Block(layer, *parsed(variant))
-        settings = tail_settings(problem) | {
+        settings = epilogue_settings(problem) | {
             "DOWN": layer.down.setting(block.rows),
             "ACROSS": layer.across.setting(_COLUMNS),
             "CHANNELS": layer.y_channel_run(_OCTET),
@@ -121,5 +115,5 @@ class ChanwiseDiagonal(Depthwise, ImageConvolution):
             "outer": divisor(1),
         }
         grid = Grid(block.blocks, 32 * block.warps, block.shared_bytes)
-        source = Source.of("diagonal.cu", "diagonal", settings)
-        return Program(source, "ChanwiseArguments", values, grid)
+        source = Source.of("depthwise/depthwise_diagonal.cu", "depthwise_diagonal", settings)
+        return Program(source, "DepthwiseArguments", values, grid)

@@ -8,12 +8,13 @@ from itertools import product
 from typing import NamedTuple
 
 from plugdnn.backend import Context, Kernel, Launch, Problem, Setup
-from plugdnn_cuda.arguments import divisor, type_of
-from plugdnn_cuda.compiler import Source, compile_all
-from plugdnn_cuda.depthwise.layer import MOST_PRODUCTS, Depthwise, Layer, parsed, spelt
-from plugdnn_cuda.device import Cuda, Hardware, gpu_of
-from plugdnn_cuda.launcher import Grid, in_sequence
-from plugdnn_cuda.program import Program, ceil_div, common_objections
+from plugdnn_cuda.common.image_convolution import common_objections
+from plugdnn_cuda.depthwise.layer import MOST_PRODUCTS, Depthwise, DepthwiseLayer, parsed, spelt
+from plugdnn_cuda.runtime.arguments import divisor, type_of
+from plugdnn_cuda.runtime.compiler import Source, compile_all
+from plugdnn_cuda.runtime.device import Cuda, Hardware, gpu_of
+from plugdnn_cuda.runtime.launcher import Grid, in_sequence
+from plugdnn_cuda.runtime.program import Program, ceil_div
 
 THREADS = 128
 MOST_VARIANTS = 6
@@ -32,7 +33,7 @@ class GradientTile(NamedTuple):
 class Division:
     """How the sums are divided among blocks."""
 
-    def __init__(self, layer: Layer, tile: GradientTile, hardware: Hardware) -> None:
+    def __init__(self, layer: DepthwiseLayer, tile: GradientTile, hardware: Hardware) -> None:
         channels = min(layer.x_channel_run(tile.channels), layer.y_channel_run(tile.channels))
         self.layer, self.tile = layer, tile._replace(channels=channels)
         self.band = layer.down._replace(taps=tile.band)
@@ -106,7 +107,7 @@ class Division:
             "splits": self.splits,
             "channels": layer.channels,
         }
-        source = Source.of("chanwise_gradient.cu", "chanwise_gradient", settings)
+        source = Source.of("depthwise/depthwise_gradient.cu", "depthwise_gradient", settings)
         return Program(
             source, "GradientArguments", values, Grid(self.blocks, THREADS)
         ), self._reduction()
@@ -129,27 +130,27 @@ class Division:
             "rows": layer.down.taps,
             **layer.tap_strides(),
         }
-        source = Source.of("chanwise_reduce.cu", "reduce_chanwise", settings)
+        source = Source.of("depthwise/depthwise_reduce.cu", "depthwise_reduce", settings)
         return Program(
             source, "ReduceArguments", values, Grid(ceil_div(self.count * lanes, 256), 256)
         )
 
 
 def division_for(problem: Problem, variant: str, hardware: Hardware) -> Division:
-    return Division(Layer(problem), GradientTile(*parsed(variant)), hardware)
+    return Division(DepthwiseLayer(problem), GradientTile(*parsed(variant)), hardware)
 
 
 def tilings(problem: Problem, hardware: Hardware) -> list[str]:
-    layer = Layer(problem)
+    layer = DepthwiseLayer(problem)
     bands = sorted({ceil_div(layer.down.taps, count) for count in range(1, layer.down.taps + 1)})
     tiles = map(GradientTile._make, product((1, 2, 4, 7), (1, 4, 7, 8), (1, 2, 4), bands))
-    fitting = {
+    feasible = {
         division.tile: division.cost()
         for division in (Division(layer, tile, hardware) for tile in tiles)
         if division.tile == (1, 1, 1, 1)
         or (division.registers <= 220 and division.products <= MOST_PRODUCTS)
     }
-    return [spelt(tile) for tile in sorted(fitting, key=fitting.__getitem__)[:MOST_VARIANTS]]
+    return [spelt(tile) for tile in sorted(feasible, key=feasible.__getitem__)[:MOST_VARIANTS]]
 
 
 class ChanwiseGradient(Depthwise):
@@ -159,7 +160,7 @@ class ChanwiseGradient(Depthwise):
 
     def objections(self, problem: Problem, context: Context) -> Iterator[str]:
         yield from common_objections(problem, gpu_of(context).hardware)
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         yield from layer.objections()
         for axis in (layer.down, layer.across):
             if (
@@ -171,7 +172,7 @@ class ChanwiseGradient(Depthwise):
                 )
 
     def rank(self, problem: Problem, context: Context) -> float:
-        return self.priority - 25 * (Layer(problem).multiplier > 8)
+        return self.priority - 25 * (DepthwiseLayer(problem).multiplier > 8)
 
     def variants(self, problem: Problem, context: Context) -> list[str]:
         return tilings(problem, gpu_of(context).hardware)

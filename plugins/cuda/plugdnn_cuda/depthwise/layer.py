@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from plugdnn.backend import Context, Convolution, Layout, Native, Operand, Problem, WeightGradient
-from plugdnn_cuda.arguments import NARROW_LIMIT, divisor, type_of
-from plugdnn_cuda.compiler import Source
-from plugdnn_cuda.device import CudaAlgorithm
-from plugdnn_cuda.images import Image, image_of, images_in
-from plugdnn_cuda.launcher import Grid
-from plugdnn_cuda.program import Packing, Program, ceil_div, round_up
+from plugdnn_cuda.common.images import Image, image_of, images_in
+from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, type_of
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.device import CudaAlgorithm
+from plugdnn_cuda.runtime.launcher import Grid
+from plugdnn_cuda.runtime.program import Packer, Program, ceil_div, round_up
 
 MOST_SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 gives a block this much.
 MOST_PRODUCTS = 1600  # Unrolling more would overflow the instruction cache, and halve the speed.
@@ -56,7 +56,7 @@ class Axis(NamedTuple):
         return {"tiles": divisor(self.tiles(tile)), "origin": self.origin(run)}
 
 
-class Layer:
+class DepthwiseLayer:
     """A depthwise problem as a forward convolution in two dimensions, from x to y."""
 
     def __init__(self, problem: Problem) -> None:
@@ -133,10 +133,10 @@ class Layer:
             "tap_stride": sign * column,
         }
 
-    def packing(
+    def packer(
         self, words: int, block: int = 1, per_word: int = 1, advance: int = 1, margin: int = 0
-    ) -> Packing:
-        """See chanwise_pack.cu. A filter row takes `words` words."""
+    ) -> Packer:
+        """See depthwise_pack.cu. A filter row takes `words` words."""
         count = round_up(self.channels, block) * self.group_inputs * self.down.taps * words
         filter_stride = self.w.logical_strides[0]
         values = {
@@ -158,9 +158,9 @@ class Layer:
             "ADVANCE": advance,
             "MARGIN": margin,
         }
-        source = Source.of("chanwise_pack.cu", "pack_chanwise", settings)
+        source = Source.of("depthwise/depthwise_pack.cu", "depthwise_pack", settings)
         grid = Grid(ceil_div(count, 256), 256)
-        return Packing(Program(source, "PackArguments", values, grid), 4 * count)
+        return Packer(Program(source, "PackArguments", values, grid), 4 * count)
 
 
 def _is_image(operand: Operand) -> bool:

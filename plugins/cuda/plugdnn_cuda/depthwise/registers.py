@@ -8,19 +8,20 @@ from itertools import product
 from typing import NamedTuple
 
 from plugdnn.backend import Context, Convolution, Problem
-from plugdnn_cuda.arguments import divisor
-from plugdnn_cuda.compiler import Source
+from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.depthwise.layer import (
     FILTER_BLOCK,
     MOST_PRODUCTS,
     Depthwise,
-    Layer,
+    DepthwiseLayer,
     parsed,
     spelt,
 )
-from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.launcher import Grid
-from plugdnn_cuda.program import ImageConvolution, Packing, Program, ceil_div, tail_settings
+from plugdnn_cuda.runtime.arguments import divisor
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.device import Hardware
+from plugdnn_cuda.runtime.launcher import Grid
+from plugdnn_cuda.runtime.program import Packer, Program, ceil_div
 
 THREADS = 128
 _MOST_TAPS = 128  # The loops are unrolled whole.
@@ -34,25 +35,25 @@ class ThreadTile(NamedTuple):
     columns: int
     channels: int
 
-    def fitted(self, layer: Layer) -> ThreadTile:
+    def fitted(self, layer: DepthwiseLayer) -> ThreadTile:
         """With no more channels than the operands' strides and alignment allow."""
         most = self.channels
         return self._replace(channels=min(layer.x_channel_run(most), layer.y_channel_run(most)))
 
-    def x_run(self, layer: Layer) -> int:
+    def x_run(self, layer: DepthwiseLayer) -> int:
         step = self.columns * layer.across.stride // layer.across.up
         return layer.x.pixel_run(step) if self.channels == 1 else 1
 
-    def threads(self, layer: Layer) -> int:
+    def threads(self, layer: DepthwiseLayer) -> int:
         tiles = layer.down.tiles(self.rows) * layer.across.tiles(self.columns)
         return layer.batch * layer.channels // self.channels * tiles
 
 
-def _row_words(layer: Layer) -> int:
+def _row_words(layer: DepthwiseLayer) -> int:
     return layer.across.taps if layer.w.dtype.is_float else ceil_div(layer.across.taps, 4)
 
 
-def _registers(tile: ThreadTile, layer: Layer) -> int:
+def _registers(tile: ThreadTile, layer: DepthwiseLayer) -> int:
     """For the sums, the filter rows in use, and two rows of input."""
     weights = min(layer.down.taps, tile.rows + 1) * _row_words(layer)
     pixels = min(layer.across.extent(tile.columns), tile.columns * layer.across.taps)
@@ -60,7 +61,7 @@ def _registers(tile: ThreadTile, layer: Layer) -> int:
     return 24 + tile.channels * (tile.rows * tile.columns + weights + inputs)
 
 
-def _cost(tile: ThreadTile, layer: Layer, hardware: Hardware) -> float:
+def _cost(tile: ThreadTile, layer: DepthwiseLayer, hardware: Hardware) -> float:
     """In issue slots, with weights that were fitted to timings on an H100."""
     down, across, run = layer.down, layer.across, tile.x_run(layer)
     rows = min(down.extent(tile.rows), tile.rows * down.taps)
@@ -81,7 +82,7 @@ def _cost(tile: ThreadTile, layer: Layer, hardware: Hardware) -> float:
     return per_thread * (tile.threads(layer) + 384 * hardware.multiprocessors)
 
 
-def _tiles(layer: Layer) -> Iterator[ThreadTile]:
+def _tiles(layer: DepthwiseLayer) -> Iterator[ThreadTile]:
     up = layer.down.up, layer.across.up
     yield ThreadTile(*up, 1)
     runs = (1, 2, 4, 8) if layer.w.dtype.is_float else (1, 2, 4)  # 8 bytes were always slower.
@@ -108,7 +109,7 @@ class Chanwise(Depthwise, ImageConvolution):
             yield f"needs float data; got {problem.x.dtype.name}"
 
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
-        layer, window = Layer(problem), problem.window
+        layer, window = DepthwiseLayer(problem), problem.window
         yield from layer.objections()
         yield from self.type_limits(problem)
         if layer.down.taps * _row_words(layer) > _MOST_TAPS or max(window.extents) > _MOST_SPAN:
@@ -121,23 +122,23 @@ class Chanwise(Depthwise, ImageConvolution):
 
     def rank(self, problem: Problem, context: Context) -> float:
         # One channel with many outputs is a dense convolution, and suits tensor cores.
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         return self.priority - 25 * (layer.multiplier * layer.group_inputs > 8)
 
     def tilings(self, problem: Convolution, hardware: Hardware) -> list[str]:
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         ranked = sorted(dict.fromkeys(_tiles(layer)), key=lambda tile: _cost(tile, layer, hardware))
         return [spelt(tile) for tile in ranked]
 
-    def packing(self, problem: Convolution) -> Packing:
-        layer, taps = Layer(problem), 4 if problem.is_integer else 1
-        return layer.packing(_row_words(layer), FILTER_BLOCK, per_word=taps, advance=taps)
+    def packer(self, problem: Convolution) -> Packer:
+        layer, taps = DepthwiseLayer(problem), 4 if problem.is_integer else 1
+        return layer.packer(_row_words(layer), FILTER_BLOCK, per_word=taps, advance=taps)
 
     def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         tile = ThreadTile(*parsed(variant)).fitted(layer)
         run, count = tile.x_run(layer), tile.threads(layer)
-        settings = tail_settings(problem) | {
+        settings = epilogue_settings(problem) | {
             "DOWN": layer.down.setting(tile.rows, 1, layer.x.height),
             "ACROSS": layer.across.setting(tile.columns, run, layer.x.width),
             "CHANNELS": tile.channels,
@@ -160,8 +161,10 @@ class Chanwise(Depthwise, ImageConvolution):
             "count": count,
             "group_inputs": layer.group_inputs,
         }
-        source = Source.of("chanwise.cu", "chanwise", settings)
-        return Program(source, "ChanwiseArguments", values, Grid(ceil_div(count, THREADS), THREADS))
+        source = Source.of("depthwise/depthwise_registers.cu", "depthwise_registers", settings)
+        return Program(
+            source, "DepthwiseArguments", values, Grid(ceil_div(count, THREADS), THREADS)
+        )
 
 
 class ChanwiseInt8(Chanwise):

@@ -7,28 +7,22 @@ from collections.abc import Iterator
 from itertools import product
 
 from plugdnn.backend import Context, Convolution, Layout, Operand, Problem
-from plugdnn_cuda.arguments import divisor
-from plugdnn_cuda.compiler import Source
+from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
+from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.depthwise.layer import (
     FILTER_BLOCK,
     MOST_PRODUCTS,
     MOST_SHARED_BYTES,
     Depthwise,
-    Layer,
+    DepthwiseLayer,
     parsed,
     spelt,
 )
-from plugdnn_cuda.device import Hardware
-from plugdnn_cuda.images import VECTOR_BYTES
-from plugdnn_cuda.launcher import Grid
-from plugdnn_cuda.program import (
-    ImageConvolution,
-    Packing,
-    Program,
-    ceil_div,
-    round_up,
-    tail_settings,
-)
+from plugdnn_cuda.runtime.arguments import divisor
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.device import Hardware
+from plugdnn_cuda.runtime.launcher import Grid
+from plugdnn_cuda.runtime.program import Packer, Program, ceil_div, round_up
 
 _MOST_SIZE = 32
 _MOST_TAPS = 81
@@ -51,7 +45,7 @@ def _pitch(nbytes: int) -> int:
 
 
 class _Block:
-    def __init__(self, layer: Layer, planes: int, rows: int) -> None:
+    def __init__(self, layer: DepthwiseLayer, planes: int, rows: int) -> None:
         self.layer, self.planes, self.rows = layer, planes, rows
         self.threads = round_up(planes * layer.down.tiles(rows), 32)
         self.products = rows * layer.across.outputs * layer.taps
@@ -77,7 +71,7 @@ class ChanwiseSmall(Depthwise, ImageConvolution):
     priority = 81
 
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         yield from layer.objections()
         yield from layer.staging_objections(_MOST_SIZE, _MOST_STRIDE)
         if layer.taps > _MOST_TAPS:
@@ -90,31 +84,31 @@ class ChanwiseSmall(Depthwise, ImageConvolution):
         """It is ahead where rows are too short for the others' vectors."""
         is_ragged = problem.x.shape[-1] * problem.x.itemsize % VECTOR_BYTES != 0
         is_dense = _is_one_run(problem.x) and _is_one_run(problem.out)
-        is_plain = Layer(problem).multiplier == 1 and "z" not in problem.operands
+        is_plain = DepthwiseLayer(problem).multiplier == 1 and "z" not in problem.operands
         return self.priority if is_ragged and is_dense and is_plain else 53
 
     def tilings(self, problem: Convolution, hardware: Hardware) -> list[str]:
-        layer = Layer(problem)
+        layer = DepthwiseLayer(problem)
         heights = sorted({layer.down.tiles(strips) for strips in range(1, _MOST_SIZE + 1)})
         blocks = [_Block(layer, *tile) for tile in product((8, 16, 32), heights)]
-        fitting = [
+        feasible = [
             block
             for block in blocks
             if block.threads <= _MOST_THREADS
             and block.shared_bytes <= MOST_SHARED_BYTES
             and (block.products <= MOST_PRODUCTS or block.rows == 1)
         ]
-        fitting.sort(key=_Block.cost)
-        return [spelt((block.planes, block.rows)) for block in fitting]
+        feasible.sort(key=_Block.cost)
+        return [spelt((block.planes, block.rows)) for block in feasible]
 
-    def packing(self, problem: Convolution) -> Packing:
-        layer = Layer(problem)
-        return layer.packing(layer.across.taps, FILTER_BLOCK)
+    def packer(self, problem: Convolution) -> Packer:
+        layer = DepthwiseLayer(problem)
+        return layer.packer(layer.across.taps, FILTER_BLOCK)
 
     def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
-        layer, x, out = Layer(problem), problem.x, problem.out
+        layer, x, out = DepthwiseLayer(problem), problem.x, problem.out
         block, width = _Block(layer, *parsed(variant)), layer.across.outputs
-        settings = tail_settings(problem) | {
+        settings = epilogue_settings(problem) | {
             "DOWN": layer.down.setting(block.rows),
             "ACROSS": layer.across.setting(width),
             "HEIGHT": layer.x.height,
@@ -139,4 +133,9 @@ class ChanwiseSmall(Depthwise, ImageConvolution):
             "count": layer.batch * layer.channels,
         }
         grid = Grid(block.blocks, block.threads, block.shared_bytes)
-        return Program(Source.of("small.cu", "small", settings), "ChanwiseArguments", values, grid)
+        return Program(
+            Source.of("depthwise/depthwise_small.cu", "depthwise_small", settings),
+            "DepthwiseArguments",
+            values,
+            grid,
+        )

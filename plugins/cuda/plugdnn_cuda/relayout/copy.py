@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from plugdnn.backend import Context, Conversion, Kernel, Launch, Problem, Setup
-from plugdnn_cuda.device import CudaAlgorithm, gpu_of
 from plugdnn_cuda.relayout.strided import Strided
 from plugdnn_cuda.relayout.tiling import common_digits
+from plugdnn_cuda.runtime.device import CudaAlgorithm, gpu_of
 
 
 class Copy(CudaAlgorithm):
@@ -40,4 +40,6 @@ class _CopyKernel(Kernel):
         if not problem.keeps_bits:
             return self._requantiser.bind(problem)
         gpu, nbytes = self._gpu, problem.out.nbytes
-        return lambda at, workspace, stream: gpu.copy(at["out"], at["x"], nbytes, stream)
+        return lambda pointers, workspace, stream: gpu.copy(
+            pointers["out"], pointers["x"], nbytes, stream
+        )

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from plugdnn import DType
 from plugdnn.backend import Context, Conversion, Kernel, Launch, Layout, Operand, Problem, Setup
-from plugdnn_cuda.arguments import NARROW_LIMIT, divisor, record, type_of
-from plugdnn_cuda.compiler import Source
-from plugdnn_cuda.device import Cuda, CudaAlgorithm, gpu_of
-from plugdnn_cuda.images import VECTOR_BYTES
-from plugdnn_cuda.launcher import Grid, Launcher, Pointer
-from plugdnn_cuda.tail import ChannelScaling, type_objections
+from plugdnn_cuda.common.epilogue import ChannelScaling, type_objections
+from plugdnn_cuda.common.images import VECTOR_BYTES
+from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, record, type_of
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.device import Cuda, CudaAlgorithm, gpu_of
+from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 
 _MOST_DIGITS = 18
 _SECTOR_BYTES = 32
@@ -57,7 +57,7 @@ class _StridedKernel(Kernel):
             values[field] = {
                 name: getattr(scaling, name) for name in ("scales", "zeros", "scale", "zero")
             }
-        arguments = record("relayout.cu", "RelayoutArguments", values)
+        arguments = record("relayout/strided.cu", "RelayoutArguments", values)
         pointers = [Pointer(arguments[name], name) for name in ("x", "out")]
         grid = Grid.covering(values["count"])
         return Launcher(self._gpu, source, grid, arguments, pointers, old.tables + new.tables)
@@ -193,4 +193,4 @@ def program_for(problem: Conversion) -> tuple[Source, dict[str, Any]]:
             for d, stride in zip(x.digits, x.array_strides, strict=True)
         ],
     }
-    return Source.of("relayout.cu", "relayout", settings), values
+    return Source.of("relayout/strided.cu", "relayout", settings), values

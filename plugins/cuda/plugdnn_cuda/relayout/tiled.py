@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 
 from plugdnn.backend import Context, Conversion, Kernel, Launch, Problem, Setup
-from plugdnn_cuda.arguments import NARROW_LIMIT
-from plugdnn_cuda.compiler import compile_all
-from plugdnn_cuda.device import Cuda, CudaAlgorithm, gpu_of
+from plugdnn_cuda.common.epilogue import type_objections
 from plugdnn_cuda.relayout.tiling import Tiling, common_digits
-from plugdnn_cuda.tail import type_objections
+from plugdnn_cuda.runtime.arguments import NARROW_LIMIT
+from plugdnn_cuda.runtime.compiler import compile_all
+from plugdnn_cuda.runtime.device import Cuda, CudaAlgorithm, gpu_of
 
 TILE_BYTES = {"8k": 8 << 10, "16k": 16 << 10, "4k": 4 << 10, "32k": 32 << 10}
 _MOST_DIGITS = 20

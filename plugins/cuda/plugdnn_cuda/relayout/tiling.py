@@ -9,12 +9,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from plugdnn.backend import Conversion, Problem
-from plugdnn_cuda.arguments import divisor
-from plugdnn_cuda.compiler import Source
-from plugdnn_cuda.images import VECTOR_BYTES
-from plugdnn_cuda.launcher import Grid
-from plugdnn_cuda.program import Program, ceil_div, round_up
+from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.relayout.strided import conversion_settings
+from plugdnn_cuda.runtime.arguments import divisor
+from plugdnn_cuda.runtime.compiler import Source
+from plugdnn_cuda.runtime.launcher import Grid
+from plugdnn_cuda.runtime.program import Program, ceil_div, round_up
 
 _X, _OUT = 0, 1
 
@@ -208,7 +208,7 @@ class Tiling:
             ],
         }
         shared_bytes = round_up((elements + elements // period * gap) * self.sizes[_X], 16)
-        source = Source.of("transpose.cu", "transpose", settings)
+        source = Source.of("relayout/tiled.cu", "transpose", settings)
         return Program(
             source, "TransposeArguments", values, Grid(self.blocks, threads, shared_bytes)
         )

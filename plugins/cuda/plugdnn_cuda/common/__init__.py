@@ -1,0 +1,1 @@
+"""What the kernel families share: element types, image geometry and the epilogue."""

@@ -1,0 +1,163 @@
+// The fused epilogue: from one accumulator to one output, to the bit that every device gives.
+// Each float operation is an intrinsic that rounds by itself, so that none is contracted.
+//
+// The including kernel's settings define SRC, DST, BIAS and RESIDUAL (types, or none),
+// POST_OPS (a List of PostOp) and OPERAND_TYPES (a List with each binary step's Type).
+#pragma once
+#include "common/common.cuh"
+
+constexpr int MOST_POST_OPS = 32;
+
+struct EpilogueArguments {
+  const float* weight_scales;  // one for each channel, or null for weight_scale
+  const int* weight_zeros;
+  float weight_scale, x_scale, out_scale, out_inverse, z_multiplier;
+  int weight_zero, x_zero, out_zero, z_zero;
+  // For clip these are already divided by out_scale. A binary step has its operand's scale and
+  // zero point here, the latter as bits.
+  float alpha[MOST_POST_OPS], beta[MOST_POST_OPS];
+};
+
+enum PostOp {
+  op_relu, op_clip, op_leaky_relu, op_hardswish, op_scaled_hardswish, op_hardsigmoid, op_linear,
+  op_round, op_abs, op_sqrt, op_square, op_elu, op_sigmoid, op_silu, op_gelu, op_gelu_tanh,
+  op_softplus, op_mish, op_pow, op_tanh, op_exp, op_log,
+  op_add, op_sub, op_mul, op_div, op_min, op_max, op_prelu, op_ge, op_gt, op_le, op_lt, op_eq, op_ne,
+};
+
+#include "settings.cuh"
+
+constexpr bool INTEGER_SUMS = !is_float(SRC);
+constexpr bool INTEGER_BIAS = BIAS != none && !is_float(BIAS), FLOAT_BIAS = is_float(BIAS);
+constexpr bool SCALED = INTEGER_SUMS || !is_float(DST);
+using Sum = either<INTEGER_SUMS, int, float>;
+
+inline float weight_scale(const EpilogueArguments& epilogue, i64 channel) {
+  return epilogue.weight_scales ? epilogue.weight_scales[channel] : epilogue.weight_scale;
+}
+inline int weight_zero(const EpilogueArguments& epilogue, i64 channel) {
+  return epilogue.weight_zeros ? epilogue.weight_zeros[channel] : epilogue.weight_zero;
+}
+inline float multiplier_for(const EpilogueArguments& epilogue, float weight_scale) {
+  return __fdiv_rn(__fmul_rn(epilogue.x_scale, weight_scale), epilogue.out_scale);
+}
+inline float multiplier_of(const EpilogueArguments& epilogue, i64 channel) {
+  return multiplier_for(epilogue, weight_scale(epilogue, channel));
+}
+inline float scaled_bias(const EpilogueArguments& epilogue, Bits<BIAS> bits) {
+  return is_float(DST) ? as_float<BIAS>(bits) : __fdiv_rn(as_float<BIAS>(bits), epilogue.out_scale);
+}
+
+// Unlike fmaxf and fminf, these keep NaN.
+inline float larger(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+inline float smaller(float a, float b) {
+#if __CUDA_ARCH__ >= 800
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a < b || a != a ? a : b;
+#endif
+}
+inline float clamp(float x, float low, float high) { return smaller(larger(x, low), high); }
+inline float affine(float x, float a, float b) { return __fadd_rn(__fmul_rn(a, x), b); }
+inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+inline float softplus(float x) { return larger(x, 0) + log1pf(expf(-fabsf(x))); }
+
+// For a binary step, `a` is the other operand.
+template <int OP> inline float evaluate(float x, float a, float b) {
+  switch (OP) {
+    case op_leaky_relu: case op_prelu: return x > 0 ? x : __fmul_rn(a, x);
+    case op_hardswish: return __fmul_rn(__fmul_rn(x, clamp(__fadd_rn(x, 3), 0, 6)), 1.0f / 6);
+    case op_scaled_hardswish: return __fmul_rn(x, clamp(affine(x, a, b), 0, 1));
+    case op_hardsigmoid: return clamp(affine(x, a, b), 0, 1);
+    case op_linear: return affine(x, a, b);
+    case op_round: return rintf(x);
+    case op_abs: return fabsf(x);
+    case op_sqrt: return __fsqrt_rn(x);
+    case op_square: return __fmul_rn(x, x);
+    case op_elu: return x > 0 ? x : a * expm1f(x);
+    case op_sigmoid: return sigmoid(x);
+    case op_silu: return x * sigmoid(a * x);
+    case op_gelu: return 0.5f * x * erfcf(-0.70710678f * x);
+    case op_gelu_tanh: return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));
+    case op_softplus: return softplus(a * x) / a;
+    case op_mish: return x * tanhf(softplus(x));
+    case op_pow: return x != x ? x : a * powf(x, b);
+    case op_tanh: return tanhf(x);
+    case op_exp: return expf(x);
+    case op_log: return logf(x);
+    case op_add: return __fadd_rn(x, a);
+    case op_sub: return __fsub_rn(x, a);
+    case op_mul: return __fmul_rn(x, a);
+    case op_div: return __fdiv_rn(x, a);
+    case op_min: return smaller(x, a);
+    case op_max: return larger(x, a);
+    case op_ge: return x >= a;
+    case op_gt: return x > a;
+    case op_le: return x <= a;
+    case op_lt: return x < a;
+    case op_eq: return x == a;
+    default: return x != a;
+  }
+}
+
+struct Place {
+  const char* base;
+  i64 offset;
+};
+
+struct NoOperands {
+  Place operator()(int) const { return {}; }
+};
+
+// Steps FIRST to END of the post-ops. `place_of(step)` says where a binary step's operand is.
+template <int FIRST, int END, class Places>
+inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places place_of) {
+  if constexpr (FIRST >= END) return t;
+  else {
+    constexpr int OP = POST_OPS::at(FIRST);
+    float a = epilogue.alpha[FIRST];
+    const float b = epilogue.beta[FIRST];
+    if constexpr (OP == op_relu) t = larger(t, 0);
+    else if constexpr (OP == op_clip) t = clamp(t, a, b);
+    else {
+      if constexpr (OP >= op_add) {
+        constexpr Type T = Type(OPERAND_TYPES::at(FIRST));
+        const Place place = place_of(FIRST);
+        a = __fmul_rn(centred<T>(load_bits<T>(place.base, place.offset), __float_as_int(b)), a);
+      }
+      if (!is_float(DST)) t = __fmul_rn(t, epilogue.out_scale);
+      t = evaluate<OP>(t, a, b);
+      if (!is_float(DST)) t = __fmul_rn(t, epilogue.out_inverse);
+    }
+    return apply_post_ops<FIRST + 1, END>(t, epilogue, place_of);
+  }
+}
+
+// The value before the post-ops. `sum` includes any integer bias, and z is centred.
+inline float before_post_ops(Sum sum, float multiplier, float bias, float z, const EpilogueArguments& epilogue) {
+  float t = sum;
+  if (SCALED) t = __fmul_rn(t, multiplier);
+  if (FLOAT_BIAS) t = __fadd_rn(t, bias);
+  if (RESIDUAL == none) return t;
+  return __fadd_rn(t, is_float(RESIDUAL) && is_float(DST) ? z : __fmul_rn(z, epilogue.z_multiplier));
+}
+
+template <class Places>
+inline Bits<DST> apply_epilogue(Sum sum, float multiplier, float bias, float z, const EpilogueArguments& epilogue,
+                        Places place_of) {
+  if constexpr (DST == s32) return POST_OPS::size ? max(int(sum), 0) : int(sum);
+  else {
+    float t = before_post_ops(sum, multiplier, bias, z, epilogue);
+    t = apply_post_ops<0, POST_OPS::size>(t, epilogue, place_of);
+    if constexpr (is_float(DST)) return from_float<DST>(t);
+    else return round_to<DST>(t, epilogue.out_zero);
+  }
+}

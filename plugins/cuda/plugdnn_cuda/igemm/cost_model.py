@@ -1,0 +1,169 @@
+"""The cost model: a descriptor's time on a problem, in microseconds, without running anything.
+
+A roofline gives a first estimate from the schedule. A small network for each kernel family, which
+the offline autotuner fits to measurements, corrects it for what a roofline cannot see, such as
+overlap.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.igemm.gemm import Gemm, Pass
+from plugdnn_cuda.igemm.schedule import schedule
+from plugdnn_cuda.igemm.task import Task
+from plugdnn_cuda.runtime.device import Hardware
+from plugdnn_cuda.runtime.program import ceil_div
+
+MODEL_FILE = Path(__file__).with_name("cost_model.json")
+Floats = NDArray[np.float64]
+
+# An H100's rates, for one multiprocessor in one cycle.
+_CYCLES_PER_MICROSECOND = 1750
+_LAUNCH_CYCLES = 2500
+_PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
+_PRODUCT_BYTES = {"wgmma": 8192, "mma": 5600, "wmma": 4000, "dp4a": 256, "ffma": 512}
+_L2_BYTES_ALONE, _L2_BYTES_TOGETHER, _DRAM_BYTES = 55, 36, 12.5
+
+
+class Network(NamedTuple):
+    """From the logarithms of `features` to that of the time over the first estimate."""
+
+    low: Floats
+    high: Floats
+    layers: Sequence[tuple[Floats, Floats]]
+
+    def scaled(self, features: Floats) -> Floats:
+        """Within -1 to 1. Beyond what was measured, only the first estimate goes on changing."""
+        within = np.clip(np.log(features), self.low, self.high)
+        result: Floats = (2 * within - self.low - self.high) / np.maximum(
+            self.high - self.low, 1e-6
+        )
+        return result
+
+    def __call__(self, features: Floats) -> Floats:
+        values = self.scaled(features)
+        for weights, bias in self.layers[:-1]:
+            values = np.tanh(values @ weights + bias)
+        result: Floats = (values @ self.layers[-1][0] + self.layers[-1][1])[:, 0]
+        return result
+
+
+@cache
+def networks() -> Mapping[str, Network]:
+    stored: dict[str, Any] = json.loads(MODEL_FILE.read_text(encoding="utf-8"))
+    return {
+        family: Network(
+            np.array(each["low"]),
+            np.array(each["high"]),
+            [(np.array(weights), np.array(bias)) for weights, bias in each["layers"]],
+        )
+        for family, each in stored.items()
+    }
+
+
+def estimate(
+    desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware
+) -> tuple[float, list[float]]:
+    """The first estimate for one pass, and the features, all positive, that correct it."""
+    s, count, gradient = (
+        schedule(desc, gemm, which, hardware),
+        hardware.multiprocessors,
+        desc.prop == "bwd_w",
+    )
+    per_sm, busy = ceil_div(s.blocks, count), min(s.blocks, count)
+    tiles, steps = s.rounds * per_sm, s.steps * desc.step_taps
+    volume = desc.inputs * desc.outputs * desc.pixels * desc.element_bytes
+    narrowness = (
+        max(1, 0.5 + 56 / desc.wgmma_width) if desc.family == "hopper" else 0.5 if desc.dw else 1
+    )
+    products = tiles * steps * volume / _PRODUCT_BYTES[desc.fma] * narrowness
+    sums = desc.outputs * (desc.inputs if gradient else desc.pixels)
+    epilogue = sums / (8 if gradient else 25 if desc.is_integer else 40)
+    w_bytes = (
+        steps * desc.outputs * (desc.pixels if gradient else desc.iter.ic) * desc.element_bytes
+    )
+    w_loads = per_sm if desc.resident or desc.family == "patch" else tiles / desc.cluster.ow**0.5
+    # TMA takes about as long over a short row of channels as over 64 bytes.
+    x_bytes = tiles * s.x_loads * s.x_load_bytes * (2 if desc.x_k_tile_bytes <= 32 else 1)
+    rate = min(_L2_BYTES_ALONE, _L2_BYTES_TOGETHER * count / busy)
+    x_time, w_time = x_bytes * (4 if desc.family == "patch" else 1) / rate, w_loads * w_bytes / rate
+    read = min(gemm.x.size, gemm.rows(which) * which.taps * gemm.inputs) * gemm.x.dtype.bits / 8
+    written = gemm.rows(which) * gemm.outputs * gemm.y.dtype.bits / 8
+    memory = (read + written * (2 if gemm.z else 1)) / (_DRAM_BYTES * count)
+    partials = s.workspace / (_DRAM_BYTES * count)
+    overlap = desc.teams * min(per_sm, desc.blocks)
+    serial = (products + tiles * (epilogue + 60 * s.steps)) / min(overlap, max(tiles, 1))
+    bounds = (
+        max(products, 120 * tiles * s.steps / min(per_sm, desc.blocks)) + epilogue,
+        serial,
+        x_time + w_time + epilogue,
+        memory,
+    )
+    cycles = _LAUNCH_CYCLES + partials + sum(bound**4 for bound in bounds) ** 0.25
+    parts = (
+        *bounds,
+        x_time,
+        w_time,
+        tiles * epilogue,
+        partials,
+        _LAUNCH_CYCLES,
+        read / count / _DRAM_BYTES,
+    )
+    flags = (
+        desc.access == "halo", desc.resident, desc.stream_k, desc.dw,
+        desc.is_integer * (1 + ("dst_zp" in desc.scales)),  # Each makes the epilogue longer.
+        gemm.z is not None, desc.dims == 0, desc.fma in ("dp4a", "ffma"), desc.fma == "wgmma",
+        desc.src.type in ("s4", "u4"), gemm.window.groups > 1,
+        desc.access == "tma", gemm.inputs * gemm.x.dtype.bits % 1024 == 0,
+        gemm.outputs * gemm.y.dtype.bits % 1024 == 0, s.column_tiles % 2 == 0,
+        desc.outputs * gemm.y.dtype.bits % 1024 == 0,
+    )  # fmt: skip
+    features = [
+        *(0.02 + part / cycles for part in parts),
+        *(1.0 + flag for flag in flags),
+        *(
+            desc.iter.ow,
+            desc.iter.oc,
+            desc.k_tile_bytes,
+            desc.math_threads,
+            desc.teams,
+            desc.blocks,
+        ),
+        *(desc.tg.oc, desc.cluster.ow, desc.cluster.ic, desc.step_taps, desc.element_bytes),
+        *(min(s.steps, 64) + 1, min(s.rounds, 16), min(per_sm / desc.blocks, 8), busy / count),
+        *(s.blocks / per_sm / count, s.x_stages, s.w_stages, s.x_stages * s.x_load_bytes),
+        *(s.shared_bytes * per_sm if per_sm < 3 else s.shared_bytes, min(s.column_tiles, 32)),
+        *(min(which.taps, 49) + 1, which.axes[0].stride, gemm.y.dtype.bits),
+        *(desc.run, s.cluster, desc.inputs),
+        min(s.lanes, 128) if gradient else 1,
+        gemm.outputs / (ceil_div(gemm.outputs, desc.outputs) * desc.outputs),
+    ]
+    return cycles / _CYCLES_PER_MICROSECOND, features
+
+
+def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
+    """The time of each of these descriptors, which are fitted to the task."""
+    times, gemm = np.zeros(len(descs)), task.gemm
+    # A transpose with many phases has few kinds of them.
+    kinds = {which.taps: which for which in gemm.passes}
+    for family in {desc.family for desc in descs}:
+        chosen = [i for i, desc in enumerate(descs) if desc.family == family]
+        for taps, which in kinds.items():
+            estimates = (estimate(descs[i], gemm, which, task.hardware) for i in chosen)
+            first, features = map(np.array, zip(*estimates, strict=True))
+            correction = networks()[family](features) if family in networks() else 0
+            repeats = sum(each.taps == taps for each in gemm.passes)
+            times[chosen] += repeats * first * np.exp(correction)
+    if (weights := task.problem.operands.get("w")) and not weights.constant:
+        packing = _PACKING_MICROSECONDS * len(gemm.passes) + weights.nbytes / _PACKED_BYTES
+        times += [packing * (not desc.reads_weights_in_place) for desc in descs]
+    return times

@@ -1,0 +1,1 @@
+"""KernelDesc, its notation, and the rules that a descriptor must meet."""

@@ -1,0 +1,1 @@
+"""The kernels for convolution and its transpose, and their host side."""

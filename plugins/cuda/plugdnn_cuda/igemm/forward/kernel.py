@@ -1,0 +1,229 @@
+"""A forward or transposed convolution under a descriptor: packing its weights, and its launches."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import plugdnn
+from plugdnn.backend import Buffer, Convolution, Kernel, Launch, Operand, Problem, Setup
+from plugdnn_cuda.common.epilogue import ChannelScaling, epilogue_arguments
+from plugdnn_cuda.igemm import tensor_map
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.igemm.gemm import Gemm, Pass, in_bytes, pixel_pitch
+from plugdnn_cuda.igemm.generator import pack_source, source_of
+from plugdnn_cuda.igemm.schedule import k_tiles_of, patch_shape, schedule
+from plugdnn_cuda.igemm.task import Task
+from plugdnn_cuda.runtime.arguments import address_strides, divisor, record
+from plugdnn_cuda.runtime.device import Cuda, gpu_of
+from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer, in_sequence
+
+_SCHEDULED = (
+    "row_tiles",
+    "k_tiles",
+    "x_stages",
+    "w_stages",
+    "x_stage_bytes",
+    "x_load_bytes",
+    "pace",
+)
+
+
+class PackedOffsets(NamedTuple):
+    """Where a pass's packed weights and their sums lie in the buffer that all passes share."""
+
+    packed: int
+    totals: int
+    missing: int
+    end: int
+
+
+def packed_offsets(desc: KernelDesc, gemm: Gemm) -> Iterator[PackedOffsets]:
+    channels = gemm.outputs + -gemm.outputs % desc.outputs
+    sum_bytes, start = 4 * channels * desc.is_integer, 0
+    for which in gemm.passes:
+        steps = k_tiles_of(desc, gemm, which) * (1 if desc.family == "patch" else which.taps)
+        totals = start + channels * steps * desc.k_tile_bytes
+        end = totals + sum_bytes * (1 + which.classes)
+        yield PackedOffsets(start, totals, totals + sum_bytes, end + -end % 256)
+        start = end + -end % 256
+
+
+def packed_bytes(desc: KernelDesc, gemm: Gemm) -> int:
+    return 0 if desc.reads_weights_in_place else list(packed_offsets(desc, gemm))[-1].end
+
+
+def workspace_bytes(desc: KernelDesc, task: Task) -> int:
+    """Weights that are not constant, packed; then partial sums."""
+    gemm, weights = task.gemm, task.problem.operands.get("w")
+    partials = max(schedule(desc, gemm, which, task.hardware).workspace for which in gemm.passes)
+    return partials + (packed_bytes(desc, gemm) if weights and not weights.constant else 0)
+
+
+def refitted(desc: KernelDesc, task: Task) -> KernelDesc:
+    """A plan's descriptor for one call. Other strides or sizes may take another kernel."""
+    try:
+        reasons = list(task.requirements(fitted := task.fit(desc)))
+    except plugdnn.ArgumentError as error:
+        reasons = [str(error)]
+    if reasons:
+        raise plugdnn.NoAlgorithmError(f"`{desc}`: {'; '.join(reasons)}. Make another plan.")
+    return fitted
+
+
+class ConvolutionKernel(Kernel):
+    """Constant weights are packed once. Others are packed into the workspace on every run."""
+
+    def __init__(self, desc: KernelDesc, task: Task, setup: Setup) -> None:
+        weights, gpu = task.problem.operands["w"], gpu_of(setup.context)
+        self._desc, self._task, self._gpu = desc, task, gpu
+        self._scaling = ChannelScaling.of(weights.dtype, gpu, task.gemm.outputs)
+        self._weights: Buffer | None = None
+        fitted = task.fit(desc)
+        gpu.function(source_of(fitted))
+        if weights.constant:
+            self._weights = gpu.allocate(packed_bytes(fitted, task.gemm))
+            for pack in self._packers(fitted, task.gemm):
+                pack(setup.constants, self._weights.address, 0)
+            self.packed = {"w"}
+
+    def bind(self, problem: Problem) -> Launch:
+        task = replace(self._task, problem=problem)
+        desc, gpu, packed = refitted(self._desc, task), self._gpu, self._weights
+        launches = [] if packed or desc.reads_weights_in_place else self._packers(desc, task.gemm)
+        launches += convolvers(desc, task.gemm, gpu, self._scaling, packed.address if packed else 0)
+        launch: Launch = in_sequence(launches)
+        return launch
+
+    def _packers(self, desc: KernelDesc, gemm: Gemm) -> list[Launcher]:
+        transposed, scaling = desc.prop == "bwd_d", self._scaling
+        out_stride, in_stride, *space = address_strides(gemm.problem.operands["w"])
+        group_stride = out_stride * (gemm.group_inputs if transposed else gemm.group_outputs)
+        if transposed:
+            out_stride, in_stride = in_stride, out_stride
+        launchers = []
+        for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
+            if not (which.taps or desc.is_integer):  # Only integers have sums to write then.
+                continue
+            values = {
+                "zeros": scaling.zeros,
+                "zero": scaling.zero,
+                "group_stride": group_stride,
+                "out_stride": out_stride,
+                "in_stride": in_stride,
+                "columns": desc.outputs,
+                "run": desc.run,
+                "k_tile_bytes": desc.k_tile_bytes,
+                "k_tiles": k_tiles_of(desc, gemm, which),
+                "pixel_inputs": gemm.pixel_words * 4 // desc.element_bytes,
+                "classes": which.classes,
+                **tap_places(which, space),
+                **shared_sizes(gemm, which),
+            }
+            arguments = record("igemm/forward/pack.cu", "PackArguments", values)
+            pointers = [Pointer(arguments["w"], "w"), *_packed_pointers(arguments, offsets)]
+            grid = Grid(gemm.outputs + -gemm.outputs % desc.outputs, 128)
+            source = pack_source(desc)
+            launchers.append(Launcher(self._gpu, source, grid, arguments, pointers, scaling.tables))
+        return launchers
+
+
+def convolvers(
+    desc: KernelDesc, gemm: Gemm, gpu: Cuda, scaling: ChannelScaling, packed_at: int
+) -> Iterator[Launcher]:
+    """One for each pass. Packed weights lie at `packed_at` or, if that is 0, in the workspace."""
+    problem, flat = gemm.problem, desc.dims == 0
+    assert isinstance(problem, Convolution)
+    tensors = {name: tensor for name, tensor in (("z", gemm.z), ("out", gemm.y)) if tensor}
+    for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
+        planned = schedule(desc, gemm, which, gpu.hardware)
+        grid, patch = which.grid(desc.access == "halo"), [1]
+        if desc.family == "patch":
+            grid, patch = patch_shape(desc.pixels, which)
+        values = {
+            "x": _pixels(gemm.x, flat),
+            **{name: _pixels(tensor, flat, which) for name, tensor in tensors.items()},
+            "signal": secrets.randbits(64) | 1,
+            "bias_stride": problem.bias.logical_strides[0] if problem.bias else 0,
+            "grid": [divisor(size) for size in grid],
+            "patch": [divisor(size) for size in patch],
+            "pixel_words": divisor(gemm.pixel_words),
+            "column_tiles": divisor(planned.column_tiles),
+            "lanes": divisor(planned.lanes),
+            "images": gemm.rows(which) if flat else gemm.images,
+            "in_channels": gemm.inputs,
+            "classes": which.classes,
+            "constant": problem.w.constant and (not problem.bias or problem.bias.constant),
+            "epilogue": epilogue_arguments(problem, scaling, problem.x.dtype),
+            **{name: getattr(planned, name) for name in _SCHEDULED},
+            **shared_sizes(gemm, which),
+        }
+        complete = None
+        if desc.family == "hopper":
+            box = planned.x_load_bytes // desc.x_k_tile_bytes, desc.x_k_tile_bytes
+            window = which.axes[: desc.dims], desc.access == "halo"
+            words = tensor_map.encode(gpu, gemm.x, desc.factor_types[0], box, *window)
+            maps = {"x": words}
+            if desc.reads_weights_in_place:
+                maps["w"] = tensor_map.encode_filters(gpu, problem.w, desc)
+            values["maps"] = [{"opaque": words} for words in maps.values()]
+            complete = tensor_map.address_writer(gpu, *maps)
+        arguments = record("igemm/forward/gemm.cuh", "ConvArguments", values)
+        pointers = [Pointer(arguments[name]["base"], name) for name in ("x", *tensors)]
+        pointers += [Pointer(arguments["bias"], "bias")] if problem.bias else []
+        if desc.stream_k:
+            after_weights = 0 if packed_at else packed_bytes(desc, gemm)
+            pointers.append(Pointer(arguments["partials"], offset=after_weights))
+        for pointer in _packed_pointers(arguments, offsets):
+            if desc.reads_weights_in_place:
+                pointers.append(Pointer(pointer.field, "w"))
+            elif packed_at:
+                pointer.field[...] = packed_at + pointer.offset
+            else:
+                pointers.append(pointer)
+        launch = Grid(planned.blocks, desc.threads, planned.shared_bytes, planned.cluster)
+        tables = () if packed_at else scaling.tables
+        yield Launcher(gpu, source_of(desc), launch, arguments, pointers, tables, complete)
+
+
+def shared_sizes(gemm: Gemm, which: Pass) -> Mapping[str, Any]:
+    """The arguments that all the generator's kernels have."""
+    return {
+        "axes": which.arguments(),
+        "taps": which.taps,
+        "out_channels": gemm.outputs,
+        "group_outputs": gemm.group_outputs,
+        "group_inputs": gemm.group_inputs,
+    }
+
+
+def tap_places(which: Pass, strides: list[int]) -> Mapping[str, Any]:
+    """Where a pass's taps lie in weights that have these spatial strides."""
+    along = list(zip(which.axes, reversed(strides), strict=True))
+    return {
+        "origin": sum(axis.first_tap * stride for axis, stride in along),
+        "tap_strides": [axis.tap_step * stride for axis, stride in along],
+    }
+
+
+def _packed_pointers(arguments: Any, offsets: PackedOffsets) -> list[Pointer]:
+    names = ("packed", "totals", "missing")
+    return [Pointer(arguments[name], offset=getattr(offsets, name)) for name in names]
+
+
+def _pixels(tensor: Operand, flat: bool, phase: Pass | None = None) -> dict[str, Any]:
+    image, channel, *space = in_bytes(tensor).logical_strides
+    strides, origin = space[::-1], 0
+    if phase:
+        along = list(zip(phase.axes, strides, strict=True))
+        origin = sum(axis.first_out * stride for axis, stride in along)
+        strides = [axis.out_step * stride for axis, stride in along]
+    image_stride = pixel_pitch(tensor) if flat else image
+    return {
+        "origin": origin,
+        "image_stride": image_stride,
+        "channel_stride": channel,
+        "strides": strides,
+    }

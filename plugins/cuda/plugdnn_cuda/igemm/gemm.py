@@ -1,0 +1,299 @@
+"""A convolution, its transpose or its weight gradient, as the implicit GEMMs that compute it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+import plugdnn
+from plugdnn.backend import Convolution, Layout, Operand, WeightGradient, Window
+from plugdnn_cuda.common.images import merged_stride
+from plugdnn_cuda.runtime.program import ceil_div
+
+CHUNK_BYTES = 16
+MOST_TMA_STRIDE = 8
+
+
+class Axis(NamedTuple):
+    """One spatial axis of a pass: output o and tap k read o * stride - before + k * dilation.
+
+    Tap k is the weights' first_tap + k * tap_step, and o is the output's first_out + o * out_step.
+    """
+
+    size: int = 1
+    outputs: int = 1
+    taps: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    first_tap: int = 0
+    tap_step: int = 1
+    first_out: int = 0
+    out_step: int = 1
+
+    @property
+    def reach(self) -> int:
+        return max(self.taps - 1, 0) * self.dilation
+
+    @property
+    def after(self) -> int:
+        """The padding that the last output reads, negative if it leaves input unread."""
+        return (self.outputs - 1) * self.stride + self.reach + 1 - self.before - self.size
+
+    @property
+    def padded_size(self) -> int:
+        """Positions in a halo tile's image, where neighbouring rows share their padding."""
+        return self.size + max(self.before, self.after)
+
+    @property
+    def allows_halo(self) -> bool:
+        return self.stride == 1 and 0 <= min(self.before, self.after) <= self.reach
+
+    @property
+    def inner(self) -> tuple[int, int]:
+        """The range of outputs that read no padding."""
+        begin = min(max(-(-self.before // self.stride), 0), self.outputs)
+        end = (self.size - 1 + self.before - self.reach) // self.stride + 1
+        return begin, min(max(end, begin), self.outputs)
+
+    def arguments(self) -> dict[str, int]:
+        """The fields of the kernels' Axis."""
+        begin, end = self.inner
+        names = ("size", "outputs", "taps", "stride", "dilation", "before")
+        borders = {
+            "inner_begin": begin,
+            "inner_end": end,
+            "classes": 1 + self.outputs - (end - begin),
+        }
+        return {name: getattr(self, name) for name in names} | borders
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One launch. A strided transpose takes one for each phase of the output."""
+
+    axes: tuple[Axis, ...]  # innermost first
+
+    @cached_property
+    def taps(self) -> int:
+        return math.prod(axis.taps for axis in self.axes)
+
+    @cached_property
+    def classes(self) -> int:
+        """Kinds of output pixel that differ in the taps that fall on padding."""
+        return math.prod(axis.arguments()["classes"] for axis in self.axes)
+
+    def grid(self, halo: bool) -> list[int]:
+        """The positions along each axis that are rows of the GEMM."""
+        return [axis.padded_size if halo else axis.outputs for axis in self.axes]
+
+    @cached_property
+    def halo_rows(self) -> int:
+        """How many rows past its own the last tap of a row reads."""
+        grid = self.grid(halo=True)
+        return sum(axis.reach * math.prod(grid[:i]) for i, axis in enumerate(self.axes))
+
+    @property
+    def tma_span(self) -> int:
+        """An im2col tensor map has few bits for corners and offsets, fewer the more axes it has."""
+        return 1 << (16, 8, 5)[len(self.axes) - 1]
+
+    def suits_tma(self, halo: bool) -> bool:
+        return all(
+            a.stride <= MOST_TMA_STRIDE
+            and a.reach < self.tma_span
+            and 2 * max(abs(a.before), abs(a.after - a.reach), abs(a.after) * halo) < self.tma_span
+            for a in self.axes
+        )
+
+    def arguments(self) -> list[dict[str, int]]:
+        return [axis.arguments() for axis in (*self.axes, Axis(), Axis(), Axis())[:3]]
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`x` is read through the window, and `y` has a pixel for each row: out or, in bwd_w, dy."""
+
+    problem: Convolution | WeightGradient
+
+    @cached_property
+    def prop(self) -> str:
+        if isinstance(self.problem, WeightGradient):
+            return "bwd_w"
+        return "bwd_d" if self.problem.is_transposed else "fwd"
+
+    @cached_property
+    def window(self) -> Window:
+        assert self.problem.window
+        return self.problem.window
+
+    @cached_property
+    def x(self) -> Operand:
+        return self.problem.x
+
+    @cached_property
+    def y(self) -> Operand:
+        return self.problem.operands["dy" if self.prop == "bwd_w" else "out"]
+
+    @cached_property
+    def z(self) -> Operand | None:
+        return self.problem.operands.get("z")
+
+    @property
+    def dims(self) -> int:
+        return self.x.rank - 2
+
+    @property
+    def images(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.x.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.y.shape[1]
+
+    @property
+    def group_inputs(self) -> int:
+        return self.inputs // self.window.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.outputs // self.window.groups
+
+    @property
+    def pixel_words(self) -> int:
+        """The 32-bit words that hold one pixel of a patch."""
+        return ceil_div(self.inputs * self.x.dtype.bits, 32)
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """By the names of problem strings, which are those of the forward convolution."""
+        window = self.window
+        source, result = (self.y, self.x) if self.prop == "bwd_d" else (self.x, self.y)
+        found = {"mb": self.images, "g": window.groups}
+        found |= {"ic": source.shape[1] // window.groups, "oc": result.shape[1] // window.groups}
+        along = {
+            "i": source.shape[2:],
+            "o": result.shape[2:],
+            "k": window.kernel,
+            "s": window.stride,
+            "p": [before for before, _ in window.padding],
+            "d": [dilation - 1 for dilation in window.dilation],
+        }
+        for kind, values in along.items():
+            padded = [int(kind not in "pd")] * (3 - self.dims) + list(values)
+            found |= {kind + axis: size for axis, size in zip("dhw", padded, strict=True)}
+        return found
+
+    @cached_property
+    def passes(self) -> tuple[Pass, ...]:
+        phases = [self._phases(i) for i in reversed(range(self.dims))]
+        return tuple(Pass(axes) for axes in product(*phases))
+
+    def _phases(self, i: int) -> list[Axis]:
+        window = self.window
+        size, outputs, taps = self.x.shape[2 + i], self.y.shape[2 + i], window.kernel[i]
+        stride, dilation, before = window.stride[i], window.dilation[i], window.padding[i][0]
+        first, step = (taps - 1, -1) if window.flip else (0, 1)
+        if self.prop != "bwd_d":
+            # A stride or dilation that is never taken must not count against a limit.
+            stride, dilation = stride if outputs > 1 else 1, dilation if taps > 1 else 1
+            return [Axis(size, outputs, taps, stride, dilation, before, first, step)]
+        phases, common = [], math.gcd(stride, dilation)
+        for phase in range(min(stride, outputs)):
+            met = [k for k in range(taps) if (phase + before - k * dilation) % stride == 0]
+            last = met[-1] if met else 0
+            phases.append(
+                Axis(
+                    size=size,
+                    outputs=len(range(phase, outputs, stride)),
+                    taps=len(met),
+                    dilation=dilation // common if len(met) > 1 else 1,
+                    before=-((phase + before - last * dilation) // stride) if met else 0,
+                    first_tap=first + step * last,
+                    tap_step=-step * stride // common,
+                    first_out=phase,
+                    out_step=stride,
+                )
+            )
+        return phases
+
+    @cached_property
+    def is_flat(self) -> bool:
+        """Whether it is one matrix product on evenly spaced pixels."""
+        pointwise = all(
+            (a.taps, a.stride, a.before, a.size, a.out_step) == (1, 1, 0, a.outputs, 1)
+            for a in self.passes[0].axes
+        )
+        tensors = (self.x, self.y, self.z or self.y)
+        even = all(pixel_pitch(tensor) is not None for tensor in tensors)
+        return pointwise and even and len(self.passes) == 1
+
+    def rows(self, which: Pass, halo: bool = False) -> int:
+        return self.images * math.prod(which.grid(halo))
+
+    def width(self, outputs: int) -> int:
+        """The input channels, in whole chunks, that cover the groups of any tile of outputs."""
+        per_chunk, widest = 8 * CHUNK_BYTES // self.x.dtype.bits, self.inputs
+        if self.window.groups > 1:
+            # The pattern repeats once tiles, groups and chunks all line up again.
+            period, widest = math.lcm(outputs, self.group_outputs * per_chunk), 0
+            for first in range(0, min(self.outputs, period), outputs):
+                begin = first // self.group_outputs * self.group_inputs // per_chunk * per_chunk
+                end = (
+                    ceil_div(min(first + outputs, self.outputs), self.group_outputs)
+                    * self.group_inputs
+                )
+                widest = max(widest, end - begin)
+        return widest + -widest % per_chunk
+
+    def mixes_groups(self, inputs: int, outputs: int) -> bool:
+        """Whether such a tile reads channels of other groups, which it multiplies by zero."""
+        ragged = self.group_outputs % outputs or self.group_inputs % inputs
+        return self.window.groups > 1 and bool(ragged)
+
+
+def in_bytes(tensor: Operand) -> Operand:
+    """A channels-last 4-bit tensor as the bytes that hold it. Any other stays as it is."""
+    if tensor.dtype.bits > 4 or tensor.layout != Layout.channels_last(tensor.rank):
+        return tensor
+    shape = (tensor.shape[0], ceil_div(tensor.shape[1], 2), *tensor.shape[2:])
+    return replace(tensor, shape=shape, dtype=plugdnn.uint8)
+
+
+def pixel_pitch(tensor: Operand) -> int | None:
+    """The bytes from each pixel to the next, through all images, if they are always the same."""
+    shape, strides = tensor.shape, in_bytes(tensor).logical_strides
+    return merged_stride((shape[0], *shape[2:]), (strides[0], *strides[2:]))
+
+
+def has_vectors(tensor: Operand, nbytes: int = CHUNK_BYTES) -> bool:
+    """Whether its channels are adjacent, and each pixel starts on a multiple of `nbytes`."""
+    if not (tensor := in_bytes(tensor)).is_plain:
+        return False
+    image, channel, *space = tensor.logical_strides
+    adjacent = channel == tensor.itemsize or tensor.shape[1] == 1
+    return adjacent and math.gcd(tensor.alignment, image, *space) % nbytes == 0
+
+
+def has_narrow_images(x: Operand) -> bool:
+    """Whether 32-bit offsets reach all of one image."""
+    along = zip(x.shape[1:], x.logical_strides[1:], strict=True)
+    return sum((size - 1) * abs(stride) for size, stride in along) < 1 << 31
+
+
+def is_loadable(x: Operand) -> bool:
+    """Whether 16-byte loads, and TMA, can read it."""
+    if not has_vectors(x):
+        return False
+    strides = in_bytes(x).logical_strides
+    steps = [strides[axis] for axis in (0, *range(2, x.rank)) if x.shape[axis] > 1]
+    # A sole pixel counts only if a batch of them would.
+    steps = steps or [x.shape[1] * x.dtype.bits // 8]
+    return all(0 < step < 1 << 40 and step % CHUNK_BYTES == 0 for step in steps)

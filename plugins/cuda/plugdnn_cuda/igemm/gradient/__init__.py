@@ -1,0 +1,1 @@
+"""The kernels for the weight gradient, and their host side."""

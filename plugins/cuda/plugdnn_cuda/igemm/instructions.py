@@ -1,0 +1,106 @@
+"""A kernel's multiply instructions. PTX names every register and type, so they are generated."""
+
+from __future__ import annotations
+
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.igemm.descriptors.validation import NIBBLES
+
+
+def instructions(desc: KernelDesc) -> str:
+    src, wei = desc.factor_types
+    if desc.fma == "wgmma" and desc.prop == "bwd_w":
+        return _wgmma("wgmma", desc, desc.iter.ic, src, wei)
+    if desc.has_pixels_on_n:
+        return _wgmma("wgmma", desc, desc.iter.ow, wei, src)
+    if desc.fma == "wgmma":
+        row_sums = _wgmma("wgmma_row_sums", desc, 8, src, "s8") * ("wei_zp" in desc.scales)
+        return _wgmma("wgmma", desc, desc.iter.oc, src, wei) + row_sums
+    if desc.fma == "ffma":
+        return _FFMA
+    if desc.fma == "wmma":
+        return _wmma(desc)
+    make = _mma if desc.fma == "mma" else _dp4a
+    return make("product", src, wei) + make("row_sums", src, "s8") * desc.is_integer
+
+
+def _places(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{i}" for i in range(first, first + count)) + "}"
+
+
+def _operands(constraint: str, array: str, count: int) -> str:
+    return ", ".join(f'"{constraint}"({array}[{i}])' for i in range(count))
+
+
+def _sums(factor: str) -> tuple[str, str]:
+    """The accumulator's PTX type and its constraint."""
+    return ("s32", "r") if factor in ("s8", "u8") else ("f32", "f")
+
+
+def _wgmma(name: str, desc: KernelDesc, columns: int, kind: str, b_kind: str) -> str:
+    count = columns // 2
+    sums, constraint = _sums(kind)
+    transposed = ", 1, 1" if desc.prop == "bwd_w" else ", 0, 0"
+    scaling = "" if desc.is_integer else ", 1, 1" + transposed * (kind != "tf32")
+    shape = f"m64n{columns}k{32 // desc.element_bytes}.{sums}.{kind}.{b_kind}"
+    parameter, rows, operand = "u64 a", f"%{count + 2}", '"l"(a)'
+    if desc.src.type in NIBBLES:
+        parameter, rows, operand = "const int* a", _places(count + 2, 4), _operands("r", "a", 4)
+    return (
+        f"inline void {name}(Sum (&d)[{count}], {parameter}, u64 b, bool accumulate) {{\n"
+        f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0;"\n'
+        f'    "wgmma.mma_async.sync.aligned.{shape} {_places(0, count)},"\n'
+        f'    "{rows}, %{count}, p{scaling}; }}"\n'
+        f"    : {_operands('+' + constraint, 'd', count)}\n"
+        f'    : "l"(b), "r"(int(accumulate)), {operand});\n}}\n'
+    )
+
+
+def _mma(name: str, src: str, wei: str) -> str:
+    sums, constraint = _sums(src)
+    depth = 32 if sums == "s32" else 8 if src == "tf32" else 16
+    return (
+        f"inline void {name}(Sum* d, const u32* a, u32 b0, u32 b1) {{\n"
+        f'  asm("mma.sync.aligned.m16n8k{depth}.row.col.{sums}.{src}.{wei}.{sums}"\n'
+        f'      "{_places(0, 4)}, {_places(4, 4)}, {_places(8, 2)}, {_places(0, 4)};"\n'
+        f"      : {_operands('+' + constraint, 'd', 4)}\n"
+        f'      : {_operands("r", "a", 4)}, "r"(b0), "r"(b1));\n}}\n'
+    )
+
+
+def _dp4a(name: str, src: str, wei: str) -> str:
+    return (
+        f"inline void {name}(int& d, u32 a, u32 b) {{\n"
+        f'  asm("dp4a.{src[0]}32.{wei[0]}32 %0, %1, %2, %0;" : "+r"(d) : "r"(a), "r"(b));\n}}\n'
+    )
+
+
+_FFMA = (
+    "inline void product(float& d, u32 a, u32 b) {\n"
+    "  d = fmaf(__uint_as_float(a), __uint_as_float(b), d);\n}\n"
+)
+
+
+def _wmma(desc: KernelDesc) -> str:
+    kind = desc.src.type
+    sums, constraint = _sums(kind)
+    shape = "m16n16k8" if kind == "tf32" else "m16n16k16"
+    count = {"f16": 8, "s8": 2, "u8": 2}.get(kind, 4)
+    types = "f32.f32" if kind == "f16" else f"{sums}.{kind}.{kind}.{sums}"
+    loads = "".join(
+        f"inline void load_{which}(u32* m, u32 from, u32 pitch) {{\n"
+        f'  asm volatile("wmma.load.{which}.sync.aligned.{order}.{shape}.shared.{kind}"\n'
+        f'    "{_places(0, count)}, [%{count}], %{count + 1};"\n'
+        f'    : {_operands("=r", "m", count)} : "r"(from), "r"(pitch) : "memory");\n}}\n'
+        for which, order in (("a", "row"), ("b", "col"))
+    )
+    return loads + (
+        "inline void product(Sum* d, const u32* a, const u32* b) {\n"
+        f'  asm("wmma.mma.sync.aligned.row.col.{shape}.{types} {_places(0, 8)},"\n'
+        f'      "{_places(8, count)}, {_places(8 + count, count)}, {_places(0, 8)};"\n'
+        f"      : {_operands('+' + constraint, 'd', 8)}\n"
+        f"      : {_operands('r', 'a', count)}, {_operands('r', 'b', count)});\n}}\n"
+        "inline void store_sums(u32 to, const Sum* d) {\n"
+        f'  asm volatile("wmma.store.d.sync.aligned.row.{shape}.shared.{sums} [%8], '
+        f'{_places(0, 8)}, 16;"\n'
+        f'    :: {_operands(constraint, "d", 8)}, "r"(to) : "memory");\n}}\n'
+    )

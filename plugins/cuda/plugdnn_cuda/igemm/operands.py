@@ -1,0 +1,82 @@
+"""The form in which the generator's kernels want a problem's operands."""
+
+from __future__ import annotations
+
+import math
+
+from plugdnn.backend import Layout, Native, Operand
+from plugdnn_cuda.igemm.gemm import CHUNK_BYTES, Gemm, has_narrow_images, has_vectors, is_loadable
+from plugdnn_cuda.igemm.schedule import patch_shape
+from plugdnn_cuda.runtime.device import Hardware
+
+SMALLEST_PATCH = 64, 32  # pixels and output channels: the catalogue always has such a kernel
+_MOST_PATCH_BYTES, _FEWEST_PATCH_OUTPUTS = 64 << 10, 8
+_WORTH_TRANSPOSING = 1 << 14  # outputs of one image
+
+
+def wants_patch(gemm: Gemm) -> bool:
+    """Whether x has so few channels that a K tile for each tap would be mostly zeros."""
+    if gemm.prop == "bwd_w" or gemm.window.groups > 1 or gemm.x.dtype.bits < 8:
+        return False
+    if 4 * gemm.pixel_words > CHUNK_BYTES or math.prod(gemm.x.shape[2:]) >= 1 << 27:
+        return False
+    if math.prod(gemm.y.shape[2:]) < _FEWEST_PATCH_OUTPUTS:  # A patch lies within one image.
+        return False
+    pixels, outputs = SMALLEST_PATCH
+    words = max(
+        math.prod(patch_shape(pixels, which)[1]) + (outputs + 1) * which.taps
+        for which in gemm.passes
+    )
+    return 4 * gemm.pixel_words * words <= _MOST_PATCH_BYTES
+
+
+def native_form(gemm: Gemm, hardware: Hardware) -> Native:
+    operands, last = gemm.problem.operands, Layout.channels_last(gemm.x.rank)
+    layouts, wider = _form_of_nibbles(gemm, hardware)
+    in_channels = out_channels = 1
+    if wants_patch(gemm):
+        layouts |= {} if gemm.x.is_plain and has_narrow_images(gemm.x) else {"x": last}
+    elif "x" in wider or not is_loadable(gemm.x):
+        layouts["x"], in_channels = last, CHUNK_BYTES // gemm.x.itemsize
+    if gemm.prop != "bwd_w":
+        # Where there is converting to do anyway, a transpose beats storing channels one by one.
+        converts = "x" in layouts and math.prod(gemm.y.shape[1:]) >= _WORTH_TRANSPOSING
+        for name in {"out", "z"} & set(operands):
+            operand = operands[name]
+            if not operand.is_plain or (converts and not has_vectors(operand, operand.itemsize)):
+                layouts[name] = last
+    elif not is_loadable(gemm.y):
+        layouts["dy"], out_channels = last, CHUNK_BYTES // gemm.y.itemsize
+    return Native(layouts, wider, CHUNK_BYTES, in_channels, out_channels)
+
+
+def _form_of_nibbles(gemm: Gemm, hardware: Hardware) -> tuple[dict[str, Layout], dict[str, str]]:
+    """The layouts of the 4-bit operands that stay packed, and the wider dtypes of the others."""
+    operands, last = gemm.problem.operands, Layout.channels_last(gemm.x.rank)
+    layouts, wider = {}, {}
+    for name, operand in operands.items():
+        if operand.dtype.bits > 4:
+            continue
+        if name == "w":
+            plain = Layout(operand.layout.order)
+            layouts[name] = Layout.logical(operand.rank) if operand.layout.grouped else plain
+        elif _takes_nibbles(name, operand, gemm, hardware):
+            layouts[name] = last
+        else:
+            wider[name] = operand.dtype.name.replace("4", "8")
+    if {"out", "z"} & set(layouts):  # Nibbles are stored as vectors, and so then is their partner.
+        layouts |= dict.fromkeys({"out", "z"} & set(operands), last)
+    return layouts, wider
+
+
+def _takes_nibbles(name: str, operand: Operand, gemm: Gemm, hardware: Hardware) -> bool:
+    if gemm.prop != "fwd" or gemm.x.dtype.is_float or operand.rank < 3 or operand.shape[1] % 32:
+        return False
+    if name != "x":
+        return gemm.y.itemsize <= 2 and not wants_patch(gemm)
+    weights = gemm.problem.operands["w"].dtype
+    return (
+        hardware.capability == (9, 0)
+        and gemm.passes[0].suits_tma(halo=False)
+        and not (weights.bits == 8 and weights.has_zero_point)
+    )

@@ -1,1 +1,0 @@
-"""Implicit GEMM kernels, each generated from a KernelDesc."""

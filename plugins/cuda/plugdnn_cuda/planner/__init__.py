@@ -1,1 +1,0 @@
-"""The planner: it searches descriptors on sampled shapes, and writes the registry and its model."""

@@ -1,0 +1,204 @@
+"""An NVIDIA GPU as a Device: CuPy's memory and streams, and the driver's modules."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plugdnn import DeviceError
+from plugdnn.backend import Algorithm, Buffer, Context, Device
+from plugdnn_cuda.runtime import driver
+from plugdnn_cuda.runtime.compiler import Source, compile_cached
+
+_MOST_IDLE_BYTES = 256 << 20
+_GRAPH_SECONDS = 4e-4  # A timed graph is about this long, so that launching it hardly counts.
+_REPLAYS = 5
+
+
+class Hardware(NamedTuple):
+    """What choosing and scheduling a kernel needs to know of a GPU."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # of one multiprocessor
+
+    @property
+    def architecture(self) -> str:
+        major, minor = self.capability
+        return f"sm_{major}{minor}" + "a" * (self.capability == (9, 0))
+
+
+H100 = Hardware((9, 0), 132, 228 << 10)
+
+
+class Cuda(Device):
+    kind = "cuda"
+    array_module = "cupy"
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._cupy = cupy = _cupy()
+        if index >= (count := cupy.cuda.runtime.getDeviceCount()):
+            raise DeviceError(f"there is no cuda:{index}; use an index below {count}.")
+        self._gpu = cupy.cuda.Device(index)
+        facts = cupy.cuda.runtime.getDeviceProperties(index)
+        self.hardware = Hardware(
+            (facts["major"], facts["minor"]),
+            facts["multiProcessorCount"],
+            facts["sharedMemPerMultiprocessor"],
+        )
+        self.cache_bytes = facts["l2CacheSize"]
+        self._most_shared = facts["sharedMemPerBlockOptin"]
+        self._model = facts["name"].decode()
+        driver.call("cuInit", 0)
+        self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", index))
+        # A pool of our own, so that a dropped plan's memory is reused only after a synchronisation.
+        self._pool = cupy.cuda.MemoryPool()
+        # Never unloaded, since a captured graph may hold one. Few sizes are compiled in, so the
+        # number of kernels levels off as shapes go by.
+        self._functions: dict[Source, Any] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def default_index(cls) -> int:
+        return int(_cupy().cuda.runtime.getDevice())
+
+    @property
+    def identity(self) -> str:
+        return str(self._gpu.pci_bus_id)
+
+    @cached_property
+    def description(self) -> str:
+        version = driver.call("cuDriverGetVersion")
+        return f"{self._model}, {self.hardware.multiprocessors} SMs, driver {version}"
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this the calling thread's device for a while."""
+        driver.call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            driver.call("cuCtxPopCurrent")
+
+    def function(self, source: Source) -> Any:
+        """A compiled and loaded kernel."""
+        if source not in self._functions:
+            binary = compile_cached(source, self.hardware.architecture)
+            with self._lock, self.current():
+                module = driver.call("cuModuleLoadData", binary)
+                function = driver.call("cuModuleGetFunction", module, source.entry.encode())
+                attribute = driver.api().CUfunction_attribute
+                static = driver.call(
+                    "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+                )
+                limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.call("cuFuncSetAttribute", function, limit, self._most_shared - static)
+                self._functions[source] = function
+        return self._functions[source]
+
+    def allocate(self, nbytes: int) -> Buffer:
+        with (
+            self._gpu,
+            self._cupy.cuda.Stream.null,
+            self._cupy.cuda.using_allocator(self._pool.malloc),
+        ):
+            try:
+                array = self._cupy.empty(nbytes, np.uint8)
+            except MemoryError:  # A pool gives up only its own idle blocks.
+                self._cupy.get_default_memory_pool().free_all_blocks()
+                array = self._cupy.empty(nbytes, np.uint8)
+        return Buffer(array, array.data.ptr)
+
+    def table(self, values: NDArray[Any]) -> Buffer:
+        """Constants for a kernel, such as per-channel scales."""
+        self.synchronize()
+        buffer = self.allocate(values.nbytes)
+        with self.current():
+            driver.call("cuMemcpyHtoD", buffer.address, np.ascontiguousarray(values), values.nbytes)
+        self.synchronize()
+        return buffer
+
+    def upload(self, values: NDArray[Any]) -> Any:
+        with self._gpu:
+            return self._cupy.asarray(values, blocking=True)
+
+    def copy(self, target: int, source: int, nbytes: int, stream: int = 0) -> None:
+        if nbytes:
+            with self.current():
+                driver.call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
+
+    def synchronize(self) -> None:
+        with self._gpu:
+            self._gpu.synchronize()
+            if self._pool.free_bytes() > _MOST_IDLE_BYTES:
+                self._pool.free_all_blocks()
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            status, capture = driver.api().cuStreamIsCapturing(stream)
+        # The default stream cannot be asked while a stream that it would wait for is capturing.
+        if status and status.name != "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
+            raise driver.failure("cuStreamIsCapturing", status)
+        return bool(status or capture)
+
+    @cached_property
+    def _timing_stream(self) -> Any:
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    def seconds(self, runs: Sequence[Callable[[int], object]]) -> float:
+        """The median over replays of a graph that runs them all in turn."""
+        self.synchronize()
+        with self._gpu, self._timing_stream as stream:
+            runs[0](stream.ptr)
+            count = len(runs) * math.ceil(8 / len(runs))
+            (once,) = self._replay(runs, count, stream, replays=1)
+            count *= min(4, math.ceil(_GRAPH_SECONDS / once))
+            replays = _REPLAYS if once < 0.02 else 1
+            return statistics.median(self._replay(runs, count, stream, replays)) / count
+
+    def _replay(
+        self, runs: Sequence[Callable[[int], object]], count: int, stream: Any, replays: int
+    ) -> list[float]:
+        stream.begin_capture()
+        try:
+            for i in range(count):
+                runs[i % len(runs)](stream.ptr)
+        finally:
+            graph = stream.end_capture()
+        graph.launch(stream)
+        events = [self._cupy.cuda.Event() for _ in range(replays + 1)]
+        events[0].record(stream)
+        for event in events[1:]:
+            graph.launch(stream)
+            event.record(stream)
+        stream.synchronize()
+        elapsed = self._cupy.cuda.get_elapsed_time
+        return [elapsed(*events[i : i + 2]) / 1e3 for i in range(replays)]
+
+
+def _cupy() -> Any:
+    if reason := driver.missing_gpu():
+        raise DeviceError(f"the cuda device {reason}. Use the CPU, or a machine with a GPU.")
+    return import_module("cupy")
+
+
+def gpu_of(context: Context) -> Cuda:
+    assert isinstance(context.device, Cuda)
+    return context.device
+
+
+class CudaAlgorithm(Algorithm):
+    device = "cuda"
+
+    def unavailable(self) -> str | None:
+        return driver.missing_gpu()

@@ -1,0 +1,42 @@
+"""Measure on a GPU, then fit and cover on any machine. Repeat all three to refine."""
+
+import argparse
+import json
+from pathlib import Path
+
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.tools.cover import cover, tiling_of
+from plugdnn_cuda.tools.fit import fit
+from plugdnn_cuda.tools.measure import measure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m plugdnn_cuda.tools", description=__doc__)
+    steps = parser.add_subparsers(dest="step", required=True)
+    timing = steps.add_parser("measure", help="add times of descriptors on random shapes to a file")
+    timing.add_argument("file", type=Path)
+    timing.add_argument("--seconds", type=float, default=120)
+    timing.add_argument("--seed", type=int, default=0, help="give each round another")
+    timing.add_argument("--processes", type=int, help="each takes 2 GB of the GPU's memory")
+    fitting = steps.add_parser("fit", help="write igemm/cost_model.json from such files")
+    covering = steps.add_parser("cover", help="write igemm/catalogue.txt from the model")
+    covering.add_argument("--shapes", type=int, default=1600)
+    for step in (fitting, covering):
+        step.add_argument("files", type=Path, nargs="+")
+    given = parser.parse_args()
+
+    if given.step == "measure":
+        with given.file.open("a", encoding="utf-8") as file:
+            for row in measure(given.seconds, given.seed, given.processes):
+                print(json.dumps(row), file=file, flush=True)
+        return
+    lines = (line for path in given.files for line in path.read_text("utf-8").splitlines())
+    rows = list(map(json.loads, lines))
+    timed = {text for row in rows for text in row["times"]}
+    tilings = {tiling_of(KernelDesc.parse(text)) for text in timed}
+    for report in fit(rows) if given.step == "fit" else cover(given.shapes, tilings):
+        print(report, flush=True)
+
+
+if __name__ == "__main__":
+    main()
