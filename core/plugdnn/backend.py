@@ -2,6 +2,7 @@
 
 from plugdnn.builtin.reference import Reference
 from plugdnn.builtin.wrappers import RelayoutWrapper
+from plugdnn.caching import LruCache, cached_property
 from plugdnn.extension.algorithm import (
     Algorithm,
     Context,
@@ -16,7 +17,11 @@ from plugdnn.extension.device import Buffer, Device, get_device
 from plugdnn.extension.hooks import BACKEND_VERSION, hookimpl
 from plugdnn.extension.lookup import get_algorithm, get_dtype, get_operator, objections, pose
 from plugdnn.extension.options import get_options
+from plugdnn.extension.packing import PackingKernel, in_sequence, packing_workspace
+from plugdnn.extension.timing import median_seconds
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.accuracy import mismatch
+from plugdnn.operators.axes import Axis, phases, spatial_axes
 from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.convolution import Convolution, WeightGradient
 from plugdnn.operators.epilogue import Tail
@@ -25,10 +30,11 @@ from plugdnn.operators.post_ops import PostOp
 from plugdnn.operators.products import MatrixProduct
 from plugdnn.operators.relayout import Conversion, conversion
 from plugdnn.operators.window import Window
-from plugdnn.runtime.function import bind
+from plugdnn.runtime.function import bind, last_resort
 from plugdnn.tensors.dtypes import QuantisedFamily
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.libraries import Launch
+from plugdnn.tensors.loops import Loop, merge_axes, merged_stride
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.storage import array_at, pack, unpack, values_at
 from plugdnn.tuning.store import (
@@ -42,6 +48,7 @@ from plugdnn.tuning.store import (
 __all__ = [
     "BACKEND_VERSION",
     "Algorithm",
+    "Axis",
     "Buffer",
     "Context",
     "Conversion",
@@ -51,10 +58,13 @@ __all__ = [
     "Kernel",
     "Launch",
     "Layout",
+    "Loop",
+    "LruCache",
     "MatrixProduct",
     "Native",
     "Operand",
     "Operator",
+    "PackingKernel",
     "PostOp",
     "Problem",
     "QuantisedFamily",
@@ -72,20 +82,30 @@ __all__ = [
     "as_layout",
     "bind",
     "cache_directory",
+    "cached_property",
     "conversion",
+    "delaying_fork",
     "get_algorithm",
     "get_device",
     "get_dtype",
     "get_operator",
     "get_options",
     "hookimpl",
+    "in_sequence",
+    "last_resort",
+    "median_seconds",
+    "merge_axes",
+    "merged_stride",
     "mismatch",
     "objections",
     "pack",
+    "packing_workspace",
+    "phases",
     "pose",
+    "spatial_axes",
     "store_tuning_results",
     "tuning_file",
     "tuning_results",
     "unpack",
     "values_at",
-]  # fmt: skip
+]

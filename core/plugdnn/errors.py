@@ -30,4 +30,4 @@ class NoAlgorithmError(Error, RuntimeError):
 
 
 class PerformanceWarning(UserWarning):
-    """The slow reference ran a large problem, because no tuned algorithm took it."""
+    """A slow last-resort kernel ran a large problem, because no tuned algorithm took it."""

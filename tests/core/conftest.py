@@ -6,7 +6,7 @@ import pytest
 from plugdnn import builtin
 from plugdnn.backend import hookimpl
 from plugdnn.builtin import cpu
-from plugdnn.extension import registry
+from plugdnn.extension import registry, timing
 from plugdnn.runtime import call_cache
 from plugdnn.selection import fallback_warning
 
@@ -55,6 +55,6 @@ def toy_clock(monkeypatch):
         now[0] += seconds
 
     clock = type("Clock", (), {"perf_counter": lambda: now[0], "sleep": sleep})
-    monkeypatch.setattr(cpu, "time", clock)
+    monkeypatch.setattr(timing, "time", clock)
     monkeypatch.setattr("core.toys.time", clock)
     monkeypatch.setattr(cpu, "_TIMING_SECONDS", 0)

@@ -2,13 +2,16 @@
 
 import ctypes
 import platform
-import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from itertools import cycle
 from pathlib import Path
 
+import numpy as np
+
+from plugdnn.caching import cached_property
 from plugdnn.errors import DeviceError
-from plugdnn.extension.device import Device
+from plugdnn.extension.device import Buffer, Device
+from plugdnn.extension.timing import median_seconds
 from plugdnn.tensors.dtypes import Values
 from plugdnn.tensors.libraries import aligned_empty
 
@@ -36,6 +39,10 @@ class Cpu(Device):
         model = " ".join(found[key] for key in _CPU_FIELDS if key in found) or platform.processor()
         return f"{platform.machine()} {model}"
 
+    def allocate(self, nbytes: int) -> Buffer:
+        array = aligned_empty((nbytes,), np.dtype(np.uint8))
+        return Buffer(array, self.library.address(array))
+
     def upload(self, values: Values) -> Values:
         array = aligned_empty(values.shape, values.dtype)
         array[...] = values
@@ -45,11 +52,5 @@ class Cpu(Device):
         ctypes.memmove(target, source, nbytes)
 
     def seconds(self, runs: Sequence[Callable[[int], object]]) -> float:
-        """The best of many, since interference only ever adds time."""
-        times: list[float] = []
-        deadline = time.perf_counter() + _TIMING_SECONDS
-        while len(times) < 2 or (len(times) < 200 and time.perf_counter() < deadline):
-            start = time.perf_counter()
-            runs[len(times) % len(runs)](0)
-            times.append(time.perf_counter() - start)
-        return min(times)
+        turns = cycle(runs)
+        return median_seconds([lambda: next(turns)(0)], seconds=_TIMING_SECONDS, most_rounds=200)[0]

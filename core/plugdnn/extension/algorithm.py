@@ -5,13 +5,21 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from plugdnn.extension.device import Device
 from plugdnn.extension.options import Options
 from plugdnn.operators.base import Problem
 from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.libraries import Launch
+
+# The kind of Problem that an algorithm takes, as in Algorithm[Convolution]. It may be left out.
+if TYPE_CHECKING:
+    import typing_extensions
+
+    P = typing_extensions.TypeVar("P", bound=Problem, default=Any)
+else:
+    P = TypeVar("P", bound=Problem)
 
 
 class Context(NamedTuple):
@@ -34,23 +42,23 @@ class Native:
     out_channels: int = 1
 
 
-class Setup(NamedTuple):
+class Setup(NamedTuple, Generic[P]):
     """What a kernel is built from. Here the problem has its real scales and zero points."""
 
-    problem: Problem
+    problem: P
     variant: str
     context: Context
     constants: Mapping[str, int]  # the addresses of the constant operands, which hold their data
 
 
-class Kernel(ABC):
+class Kernel(ABC, Generic[P]):
     """An algorithm, compiled and packed for one problem. Many threads may use it at once."""
 
-    # Constants of which it keeps a copy. The plan frees those, and leaves them out of `at`.
+    # Constants of which it keeps a copy. The plan frees those, and leaves them out of `pointers`.
     packed: Collection[str] = ()
 
     @abstractmethod
-    def bind(self, problem: Problem) -> Launch:
+    def bind(self, problem: P) -> Launch:
         """The function that runs this problem. The plan keeps it for later calls.
 
         The problem is never empty, and the algorithm has no objection to it. It may differ from
@@ -60,7 +68,7 @@ class Kernel(ABC):
         """
 
 
-class Algorithm(ABC):
+class Algorithm(ABC, Generic[P]):
     """One way to run one operator. Until `build`, it sees only the form of a problem."""
 
     name: str  # <plugin>.<operator>.<technique>
@@ -69,7 +77,9 @@ class Algorithm(ABC):
     priority = 50  # the reference has 0, general fallbacks about 20, and tuned kernels 50 and up
     reproducible = True
     exact = True
-    last_resort = False  # The tuner passes over it, unless it ranks first or all others fail.
+    # The tuner passes over it, unless it ranks first or all others fail. If it is a kernel and not
+    # a wrapper, a large problem also gets a PerformanceWarning.
+    last_resort = False
 
     @property
     def operator(self) -> str:
@@ -79,50 +89,50 @@ class Algorithm(ABC):
         """Why this machine cannot run it. Must not load a GPU or framework library."""
         return None
 
-    def native(self, problem: Problem, context: Context) -> Native | None:
+    def native(self, problem: P, context: Context) -> Native | None:
         """The form that it needs, or None if it reads every layout, stride and alignment."""
         return Native()
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: P, free: Collection[str], context: Context
     ) -> Mapping[str, Layout | str]:
         """Layouts for the operands in `free`, which were given as "any"."""
         native = self.native(problem, context)
         return native.layouts if native else {}
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: P, context: Context) -> Iterator[str]:
         """Every reason, beyond `native`, why it cannot run this problem, with the value seen."""
         yield from ()
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: P, context: Context) -> float:
         """How well it suits this problem, at most `priority`. Untuned, the highest is chosen."""
         return self.priority
 
-    def variants(self, problem: Problem, context: Context) -> Iterable[str]:
+    def variants(self, problem: P, context: Context) -> Iterable[str]:
         """Its tiles or engines for this problem, best guess first."""
         return ("",)
 
-    def variant_objections(self, problem: Problem, variant: str, context: Context) -> Iterator[str]:
+    def variant_objections(self, problem: P, variant: str, context: Context) -> Iterator[str]:
         """Why a variant that was named or stored cannot run this problem; for "", why none can."""
         offered = list(self.variants(problem, context))
         if variant not in offered:
             listed = ", ".join(filter(None, offered)) or "none"
             yield f"has no variant {variant!r} here; it offers {listed}"
 
-    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+    def workspace(self, problem: P, variant: str, context: Context) -> int:
         """Bytes of scratch memory for one run."""
         return 0
 
-    def remark(self, problem: Problem, variant: str, context: Context) -> str:
+    def remark(self, problem: P, variant: str, context: Context) -> str:
         """What `explain` should add about how it would run this problem."""
         return ""
 
-    def precompile(self, problem: Problem, variants: Sequence[str], context: Context) -> None:
+    def precompile(self, problem: P, variants: Sequence[str], context: Context) -> None:
         """The tuner is about to build all these variants: a chance to compile in parallel."""
         return
 
     @abstractmethod
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[P]) -> Kernel[P]:
         """Compile and pack. The core synchronises the device before and after."""
 
 
@@ -154,23 +164,23 @@ class Stage:
         return self.wires.get(name) or Wire(name)
 
 
-class Wrapper(Algorithm):
+class Wrapper(Algorithm[P]):
     """An algorithm made of sub-problems, which are selected and tuned like any other."""
 
     device: str | None = None
     priority = 10
 
-    def penalty(self, problem: Problem) -> float:
+    def penalty(self, problem: P) -> float:
         """How far it ranks below its main stage."""
         return 5
 
-    def distinct_stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+    def distinct_stages(self, problem: P, variant: str, context: Context) -> Sequence[Stage]:
         """One stage for each key: enough for selection, where `stages` would be very many."""
         return self.stages(problem, variant, context)
 
     @abstractmethod
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+    def stages(self, problem: P, variant: str, context: Context) -> Sequence[Stage]:
         """The sub-problems, in order. Called with the problem's form, and with its real scales."""
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[P]) -> Kernel[P]:
         raise TypeError(f"{self.name} is built from its stages")

@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
-from functools import cache, cached_property
+from functools import cache
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from plugdnn.caching import cached_property
 from plugdnn.errors import ArgumentError
 from plugdnn.operators.base import flag
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from plugdnn.caching import cached_property
 from plugdnn.errors import ArgumentError
 from plugdnn.tensors.dtypes import DType, Values
 from plugdnn.tensors.operand import Operand

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
+from plugdnn.caching import cached_property
 from plugdnn.errors import ArgumentError
-from plugdnn.extension.lookup import get_operator
+from plugdnn.extension.lookup import get_operator, pose
 from plugdnn.extension.options import get_options
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Operator
 from plugdnn.runtime.call_cache import by_outline, look_closer, outline, prepare, request_to_plan
 from plugdnn.runtime.open_layouts import plan_operands
@@ -108,3 +110,15 @@ def bind(operator: str, /, *args: Any, **kwargs: Any) -> Callable[[Mapping[str, 
     if kwargs.get("out") is None or kwargs.get("workspace") is not None:
         raise ArgumentError("bind needs out=, and takes no workspace=.")
     return prepare(get_operator(operator), args, kwargs)[0].binding.launch
+
+
+@delaying_fork()
+def last_resort(operator: str, /, *args: Any, **kwargs: Any) -> str | None:
+    """The slow last-resort kernel that would run this plain call, by name, or None if none would.
+
+    It takes Specs too, and builds nothing. A front end can then leave the call to its framework.
+    """
+    problem, context = pose(operator, *args, **kwargs)
+    selector = Selector(context)
+    algorithm = selector.require(selector.query(nonempty(problem))).innermost.algorithm
+    return algorithm.name if algorithm.last_resort else None

@@ -1,4 +1,4 @@
-"""Saying, once, why the reference runs a large problem."""
+"""Saying, once, why a last-resort kernel runs a large problem."""
 
 from __future__ import annotations
 
@@ -15,31 +15,33 @@ _warned: set[tuple[object, ...]] = set()
 
 def warn_if_slow(choice: Choice, query: Query, selector: Selector) -> None:
     problem = query.problem
-    if not _is_reference(choice) or problem.operations < LARGE_OPERATIONS or query.algo:
+    if not _is_slow(choice) or problem.operations < LARGE_OPERATIONS or query.algo:
         return
     dtypes = (operand.dtype.name for operand in problem.operands.values())
-    if (kind := (problem.operator, query.limit is None, *dtypes)) not in _warned:
+    name = choice.innermost.algorithm.name
+    if (kind := (name, query.limit is None, *dtypes)) not in _warned:
         _warned.add(kind)
+        kernel = "NumPy reference" if name.startswith("reference.") else f"last resort {name}"
         warnings.warn(
-            f"the slow NumPy reference is running {problem}. {_why(query, selector)}",
+            f"the slow {kernel} is running {problem}. {_why(query, selector)}",
             PerformanceWarning,
             stacklevel=_frames_in_this_package(),
         )
 
 
-def _is_reference(choice: Choice) -> bool:
-    return choice.innermost.algorithm.name.startswith("reference.")
+def _is_slow(choice: Choice) -> bool:
+    return choice.innermost.algorithm.last_resort
 
 
 def _why(query: Query, selector: Selector) -> str:
     operator, device = query.problem.operator, selector.context.device
-    if (ranked := selector.decide_by_rank(query)) and not _is_reference(ranked):
+    if (ranked := selector.decide_by_rank(query)) and not _is_slow(ranked):
         return (
             f"When it was tuned, {ranked.label} failed or was slower. `plugdnn cache clear` "
             "forgets that, and the logger plugdnn.tuner reports failures."
         )
     unlimited = selector.decide_by_rank(query._replace(limit=None))
-    if unlimited and not _is_reference(unlimited):
+    if unlimited and not _is_slow(unlimited):
         return (
             f"workspace_limit={query.limit} rules out {unlimited.label}, which needs "
             f"{unlimited.workspace} bytes. Raise the limit, or pass channels-last tensors."

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import NamedTuple
 
+from plugdnn.caching import cached_property
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.extension.algorithm import Algorithm, Context, Stage, Wrapper
 from plugdnn.extension.registry import registry

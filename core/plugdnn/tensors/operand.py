@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
+from plugdnn.caching import cached_property
 from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.layouts import Digit, Layout, as_layout
 

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from plugdnn.caching import cached_property
 from plugdnn.extension.registry import registry
 
 if TYPE_CHECKING:
