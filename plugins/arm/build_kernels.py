@@ -8,7 +8,7 @@ KERNELS, COMMON = Path("kernels"), Path("plugdnn_arm/common")
 FLAGS = [
     "-O2",
     "-march=armv8-a",  # One binary serves every CPU; see neon.h.
-    "-ffp-contract=off",  # The tail rounds each operation by itself.
+    "-ffp-contract=off",  # The epilogue rounds each operation by itself.
     "-fno-math-errno",
     "-fno-strict-aliasing",
     # The kernels fill the register file, and scheduling before allocation would make them spill.
@@ -23,8 +23,8 @@ ffi.cdef((COMMON / "jobs.h").read_text() + (KERNELS / "api.h").read_text())
 ffi.set_source(
     "_plugdnn_arm",
     '#include "neon.h"',
-    sources=sorted(map(str, [*KERNELS.glob("*.c"), COMMON / "runtime.c"])),
-    depends=sorted(map(str, [*KERNELS.glob("*.h"), *COMMON.glob("*.h")])),
+    sources=sorted(map(str, [*KERNELS.rglob("*.c"), *COMMON.rglob("*.c")])),
+    depends=sorted(map(str, [*KERNELS.rglob("*.h"), *COMMON.rglob("*.h")])),
     include_dirs=[str(KERNELS), str(COMMON)],
     libraries=["m"],
     extra_compile_args=FLAGS,

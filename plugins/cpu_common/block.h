@@ -179,7 +179,7 @@ OUTLINE void move_transposed(int32_t *tile, ptrdiff_t pitch, const struct block 
         else transpose(tile, 4 * pitch, b->data, b->column_stride, b->columns, b->rows);
         return;
     }
-    int32_t turned[SIDE * SIDE];
+    int32_t transposed[SIDE * SIDE];
     for (ptrdiff_t c = 0; c < b->columns; c += SIDE)
         for (ptrdiff_t r = 0; r < b->rows; r += SIDE) {
             struct block part = {b->data + r * b->row_stride + c * b->column_stride, b->element,
@@ -187,7 +187,7 @@ OUTLINE void move_transposed(int32_t *tile, ptrdiff_t pitch, const struct block 
                                  b->column_stride, b->row_stride};
             int32_t *corner = tile + r * pitch + c;
             if (suits_transpose_8bits(&part)) {
-                const struct block bytes = {(char *)turned, b->element, part.columns, part.rows,
+                const struct block bytes = {(char *)transposed, b->element, part.columns, part.rows,
                                             SIDE, 1};
                 if (storing) {
                     store_rows(corner, pitch, &bytes);
@@ -199,11 +199,11 @@ OUTLINE void move_transposed(int32_t *tile, ptrdiff_t pitch, const struct block 
                     load_rows(corner, pitch, &bytes);
                 }
             } else if (storing) {
-                transpose(turned, 4 * SIDE, corner, 4 * pitch, part.columns, part.rows);
-                store_rows(turned, SIDE, &part);
+                transpose(transposed, 4 * SIDE, corner, 4 * pitch, part.columns, part.rows);
+                store_rows(transposed, SIDE, &part);
             } else {
-                load_rows(turned, SIDE, &part);
-                transpose(corner, 4 * pitch, turned, 4 * SIDE, part.rows, part.columns);
+                load_rows(transposed, SIDE, &part);
+                transpose(corner, 4 * pitch, transposed, 4 * SIDE, part.rows, part.columns);
             }
         }
 }

@@ -1,39 +1,129 @@
-"""The algorithm that applies a tail by itself, for wrappers that leave it unfused."""
+"""Describing a fused epilogue to epilogue.h."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from plugdnn.backend import Context, Fused, Kernel, Launch, Native, Problem, Setup
+import numpy as np
 
-from .library import BoundOnDemand, Job, LibraryAlgorithm, threads_for, unknown_dtypes, whole_bytes
-from .tail import TailViews
+from plugdnn import DType
+from plugdnn.backend import Fused, PostOp
 
-_GRAIN = 1 << 15  # outputs that are worth a thread
+from .job import Job, stored_as
+
+CHANNEL_PADDING = 64  # Kernels read whole vectors of per-channel values.
+_SAFE_SCALE = 2.0**90  # Any int32 times this, twice over, is still finite in float32.
+_ABSENT = {"slot": -1, "scale": 1.0}
 
 
-class Epilogue(LibraryAlgorithm):
-    summary = "Applies a bias and a tail to sums, in one vectorised pass"
+class EpilogueViews:
+    """The plain operands of an epilogue, as matrices of positions by channels.
 
-    def native(self, problem: Problem, context: Context) -> Native:
-        return Native(dtypes=whole_bytes(problem))
+    Positions count through all of out's other axes in logical order: N, then space. With
+    `one_channel`, every axis is a position axis. `extra` names further output-shaped operands.
+    """
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        yield from unknown_dtypes(problem)
+    def __init__(
+        self, problem: Fused, job: Job, one_channel: bool = False, extra: Sequence[str] = ()
+    ) -> None:
+        self._problem, self._job = problem, job
+        out, axis = problem.out, problem.channel_axis
+        binaries = [step.operand for step in problem.post_ops if step.operand]
+        names = [n for n in ("bias", "z", "out", *binaries, *extra) if n in problem.operands]
+        strides = {name: problem.operands[name].logical_strides for name in names}
+        if problem.bias and problem.bias.rank == 1:
+            strides["bias"] = tuple(strides["bias"][0] * (a == axis) for a in range(out.rank))
+        channel_axis = None if one_channel or not out.rank else axis
+        self.channels = 1 if channel_axis is None else out.shape[channel_axis]
+        self._channel_strides = {
+            name: 0 if channel_axis is None else each[channel_axis]
+            for name, each in strides.items()
+        }
+        self.sizes, self._strides = _merged_positions(out.shape, strides, channel_axis)
 
-    def build(self, setup: Setup) -> Kernel:
-        def bind(problem: Problem) -> Launch:
-            assert isinstance(problem, Fused)
-            job = Job(self.load())
-            views = TailViews(problem, job, extra=["x"])
-            fields = {
-                "threads": threads_for(problem.out.size, _GRAIN, setup.context),
-                "positions": math.prod(views.sizes),
-                "channels": views.channels,
-                "sums": views.view("x"),
-                "tail": views.tail(),
-            }
-            return job.launch(job.library.epilogue, "epilogue_job", fields)
+    def view(self, name: str | None) -> Mapping[str, object]:
+        """The fields of a `struct view`."""
+        if name is None or name not in self._strides:
+            return _ABSENT
+        operand = self._problem.operands[name]
+        return {
+            "slot": self._job.slot(name),
+            "element": self._job.module.element(operand),
+            "zero_point": int(np.ravel(operand.dtype.zero_point)[0]),
+            "scale": float(np.ravel(operand.dtype.scale)[0]),
+            "channel_stride": self._channel_strides[name],
+            "strides": self._strides[name],
+        }
 
-        return BoundOnDemand(bind)
+    def epilogue(self) -> dict[str, object]:
+        """The fields of a `struct epilogue`."""
+        problem, job = self._problem, self._job
+        scales = np.ones(problem.out_channels + CHANNEL_PADDING, np.float32)
+        steps = [
+            (getattr(job.module.lib, f"OP_{name.upper()}"), alpha, beta, self.view(operand))
+            for name, alpha, beta, operand in problem.post_ops
+        ]
+        if not problem.is_raw:
+            with np.errstate(all="ignore"):
+                scales[: problem.out_channels] = problem.sum_scales / problem.out.dtype.scale
+        return {
+            "integer": problem.is_integer,
+            "rank": len(self.sizes),
+            "sizes": self.sizes,
+            "scales": job.pointer("float", scales),
+            **{name: self.view(name) for name in ("bias", "z", "out")},
+            "post_op_count": len(steps),
+            "post_ops": job.new("struct post_op[]", steps),
+            **self._simple_fields(),
+        }
+
+    def _simple_fields(self) -> dict[str, Any]:
+        problem, usual = self._problem, ("float32", "int8", "uint8")
+        for name, kinds in (("bias", ("float32", "int32")), ("z", usual), ("out", usual)):
+            if operand := problem.operands.get(name):
+                contiguous = self._channel_strides[name] == operand.itemsize
+                if not contiguous or stored_as(operand) not in kinds:
+                    return {}
+        only_clips = all(step.name == "clip" for step in problem.post_ops)
+        if len(self.sizes) > 1 or any(self._strides.get("bias", ())) or not only_clips:
+            return {}
+        if not stays_finite(problem):  # A simple epilogue does not look for an infinity or NaN.
+            return {}
+        lowest, highest = clip_bounds(problem.post_ops, problem.out.dtype)
+        return {"simple": True, "lowest": lowest, "highest": highest}
+
+
+def stays_finite(problem: Fused) -> bool:
+    """Whether the scales are too small for an integer sum to become an infinity or NaN."""
+    scales = np.append(problem.sum_scales, problem.z.dtype.scale if problem.z else 1)
+    with np.errstate(all="ignore"):
+        return bool(np.all(scales / problem.out.dtype.scale < _SAFE_SCALE))
+
+
+def clip_bounds(clips: Sequence[PostOp], out: DType) -> tuple[float, float]:
+    """Clamps in a row, and out's saturation, are one clamp: to where they send the infinities."""
+    bounds = np.array([-math.inf, math.inf], np.float32)
+    with np.errstate(all="ignore"):
+        for step in clips:
+            bounds = bounds.clip(*(np.array([step.alpha, step.beta], np.float32) / out.scale))
+    if not out.is_float:
+        bounds = bounds.clip(out.lowest - out.zero_point, out.highest - out.zero_point)
+    return float(bounds[0]), float(bounds[1])
+
+
+def _merged_positions(
+    shape: Sequence[int], strides: Mapping[str, Sequence[int]], channel_axis: int | None
+) -> tuple[list[int], dict[str, list[int]]]:
+    """The position axes' sizes and strides, with neighbours joined where every operand allows."""
+    sizes: list[int] = []
+    merged: dict[str, list[int]] = {name: [] for name in strides}
+    for axis, size in enumerate(shape):
+        if axis == channel_axis or size == 1:
+            continue
+        joins = bool(sizes) and all(merged[n][-1] == s[axis] * size for n, s in strides.items())
+        sizes[len(sizes) - joins :] = [size * sizes[-1] if joins else size]
+        for name, each in merged.items():
+            each[len(each) - joins :] = [strides[name][axis]]
+    return sizes or [1], {name: each or [0] for name, each in merged.items()}

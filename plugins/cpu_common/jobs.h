@@ -1,15 +1,15 @@
 // What Python tells the shared CPU kernels. cffi reads this file, so it has no #include or #if.
 //
 // A job is built once and then only read. It holds no operand's address: each run brings an array
-// of addresses, `at`, and the job says which slot of it is whose. Strides are in bytes.
+// of addresses, `pointers`, and the job says which slot of it is whose. Strides are in bytes.
 
 #define MAX_AXES 8
 #define MAX_LOOPS 32
 
-typedef void (*job_runner)(const void *job, const uintptr_t *at, char *workspace);
+typedef void (*job_runner)(const void *job, const uintptr_t *pointers, char *workspace);
 
 // Runs a job in the default floating-point mode, and restores the caller's.
-void run_job(job_runner runner, const void *job, const uintptr_t *at, uintptr_t workspace);
+void run_job(job_runner runner, const void *job, const uintptr_t *pointers, uintptr_t workspace);
 
 // Floats come first. U16 is for moving 16-bit floats untouched.
 enum element { F32, F16, BF16, F64, I32, I8, U8, U16, I4, U4 };
@@ -29,7 +29,7 @@ struct view {
     int zero_point;
     float scale;
     ptrdiff_t channel_stride;
-    ptrdiff_t strides[MAX_AXES];  // along the tail's position axes
+    ptrdiff_t strides[MAX_AXES];  // along the epilogue's position axes
 };
 
 struct post_op {
@@ -38,7 +38,7 @@ struct post_op {
     struct view operand;
 };
 
-struct tail {
+struct epilogue {
     int integer;  // The sums are int32, not float.
     int rank;     // Positions count through `sizes`, the last axis fastest.
     ptrdiff_t sizes[MAX_AXES];
@@ -47,7 +47,7 @@ struct tail {
     int post_op_count;
     const struct post_op *post_ops;
 
-    // A simple tail can be applied in registers. Its rank is 1 and its channels are contiguous;
+    // A simple epilogue can be applied in registers. Its rank is 1 and its channels are contiguous;
     // out is F32, I8 or U8, and so is z; the bias is F32 or I32, and per channel; and all that
     // follows is a clamp of t to these bounds, which for I8 and U8 lie within out's range.
     int simple;
@@ -58,7 +58,7 @@ struct epilogue_job {
     int threads;
     ptrdiff_t positions, channels;
     struct view sums;
-    struct tail tail;
+    struct epilogue epilogue;
 };
 
 // One loop of a strided copy. Strides count nibbles for I4 and U4.

@@ -11,7 +11,7 @@ enum { RELAYOUT_TILE = 2048, RELAYOUT_TASK_TILES = 8, SHORT_ROW = 256 };
 struct relayout_run {
     const struct relayout_job *job;
     const struct box *box;
-    const uintptr_t *at;
+    const uintptr_t *pointers;
     ptrdiff_t rows, columns, tiles;  // a tile's greatest size, and how many there are
 };
 
@@ -94,9 +94,9 @@ OUTLINE void relayout_tile(const struct relayout_run *run, const struct relayout
     const struct relayout_job *job = run->job;
     const int kind = run->box->kind;
     const ptrdiff_t rows = t->rows.count, columns = t->columns.count;
-    struct block from = {(char *)run->at[0], job->from.element, rows, columns, t->rows.from,
+    struct block from = {(char *)run->pointers[0], job->from.element, rows, columns, t->rows.from,
                          t->columns.from};
-    struct block to = {(char *)run->at[1], job->to.element, rows, columns, t->rows.to,
+    struct block to = {(char *)run->pointers[1], job->to.element, rows, columns, t->rows.to,
                        t->columns.to};
     if (from.element < I4) from.data += t->start.from;
     if (to.element < I4) to.data += t->start.to;
@@ -153,11 +153,11 @@ OUTLINE void relayout_task(const void *context, ptrdiff_t task, int thread) {
 }
 
 // The job_runner of a relayout_job.
-OUTLINE void run_relayout(const void *relayout, const uintptr_t *at, char *workspace) {
+OUTLINE void run_relayout(const void *relayout, const uintptr_t *pointers, char *workspace) {
     const struct relayout_job *job = relayout;
     for (const struct box *box = job->boxes; box < job->boxes + job->box_count; box++) {
         const struct loop *rows = &box->loops[box->loop_count - 2], *columns = rows + 1;
-        struct relayout_run run = {job, box, at, .tiles = 1};
+        struct relayout_run run = {job, box, pointers, .tiles = 1};
         // A transposition wants whole cache lines both ways; anything else, long rows.
         const int turns =
             labs(rows->from) < labs(columns->from) || labs(rows->to) < labs(columns->to);

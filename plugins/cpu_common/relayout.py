@@ -11,7 +11,7 @@ import numpy as np
 
 from plugdnn.backend import Context, Conversion, Kernel, Launch, Operand, Problem, Setup
 
-from .library import BoundOnDemand, Job, LibraryAlgorithm, threads_for, unknown_dtypes
+from .job import BoundOnDemand, Job, SharedAlgorithm, threads_for, unknown_dtypes
 
 _GRAIN = 1 << 16  # elements that are worth a thread
 _MOST_DIGITS = 16  # of each side, so that a box has at most MAX_LOOPS
@@ -32,7 +32,7 @@ class Loop(NamedTuple):
 Box = tuple[Loop, list[Loop]]  # the first element's offsets, and the loops
 
 
-class Relayout(LibraryAlgorithm):
+class Relayout(SharedAlgorithm):
     summary = "Reorders, converts and quantises in one vectorised pass over cache-sized tiles"
 
     def native(self, problem: Problem, context: Context) -> None:
@@ -58,7 +58,7 @@ class Relayout(LibraryAlgorithm):
     def _bind(self, problem: Problem, context: Context) -> Launch:
         assert isinstance(problem, Conversion)
         job, out = Job(self.load()), problem.out
-        lib = job.library.lib
+        lib = job.module.lib
         boxes = [
             (getattr(lib, kind), len(tiled := _tiled(loops)), start, tiled)
             for kind, (start, loops) in _boxes(problem)
@@ -72,13 +72,13 @@ class Relayout(LibraryAlgorithm):
             "from": _side(problem, "x", job),
             "to": _side(problem, "out", job),
         }
-        return job.launch(job.library.relayout, "relayout_job", fields)
+        return job.launch(job.module.relayout, "relayout_job", fields)
 
 
 def _side(problem: Conversion, name: str, job: Job) -> tuple[object, ...]:
-    operand, lib = problem.operands[name], job.library.lib
+    operand, lib = problem.operands[name], job.module.lib
     job.slot(name)
-    element = job.library.element(operand)
+    element = job.module.element(operand)
     if problem.keeps_bits and operand.dtype.bits == 16:
         element = lib.U16
     scales = np.array(operand.dtype.scale, np.float32, ndmin=1)

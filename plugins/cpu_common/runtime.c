@@ -36,9 +36,9 @@ static void restore_mode(uint64_t mode) {
     if (read_mode() != mode) write_mode(mode);
 }
 
-void run_job(job_runner runner, const void *job, const uintptr_t *at, uintptr_t workspace) {
+void run_job(job_runner runner, const void *job, const uintptr_t *pointers, uintptr_t workspace) {
     uint64_t mode = enter_default_mode();
-    runner(job, at, (char *)workspace);
+    runner(job, pointers, (char *)workspace);
     restore_mode(mode);
 }
 

@@ -2,7 +2,7 @@
 //
 // LANES is 4 unless the includer defines it. An includer may also bring its own version of any
 // function under an #ifndef below, and define the macro of that name. Compile with
-// -ffp-contract=off: the tail's results are defined with each operation rounded by itself.
+// -ffp-contract=off: the epilogue's results are defined with each operation rounded by itself.
 #pragma once
 
 #include <math.h>

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from plugdnn_onednn_like import machine
+from plugdnn_onednn_like.x86 import machine
 
-PLUGIN = Path(machine.__file__).parents[1]
+PLUGIN = Path(machine.__file__).parents[2]
 EMULATION = ["-include", str(Path(__file__).with_name("emulation.h")), "-Wno-psabi", "-O1"]
 
 
@@ -39,5 +39,5 @@ def compile_template(isa, folder, flags=()):
 
 def load(isa, library):
     table = ctypes.c_char.in_dll(ctypes.CDLL(str(library)), f"{isa}_kernels")
-    ffi = machine.current().library.ffi
+    ffi = machine.current().module.ffi
     return machine.Machine(isa, ffi.cast("struct kernels *", ctypes.addressof(table)))

@@ -7,7 +7,7 @@ import sys
 from unittest.mock import patch
 
 from plugdnn import testing
-from plugdnn_onednn_like import base, matmul
+from plugdnn_onednn_like.x86 import algorithm, matmul
 
 _NHWC = {name: ["NHWC"] for name in ("x", "dy", "z", "out")}
 # Layers as networks have them, whose tails are applied in registers.
@@ -142,7 +142,7 @@ def check(name, seed, threads=1):
     # The suite draws only what a plan takes, and a plan would have its weights turned.
     lies_by_rows = _is_by_rows if "by rows" in name else matmul._lies_by_rows
     # With a grain of 1, even small cases use all their threads.
-    with patch.object(matmul, "_lies_by_rows", lies_by_rows), patch.object(base, "_GRAIN", 1):
+    with patch.object(matmul, "_lies_by_rows", lies_by_rows), patch.object(algorithm, "_GRAIN", 1):
         report = testing.check(
             algo, cases=cases, seed=seed, guard_pages=True, options=options, **fields
         )

@@ -8,7 +8,7 @@ import pytest
 
 import plugdnn as dnn
 from onednn_like import builds, domains
-from plugdnn_onednn_like import depthwise, machine
+from plugdnn_onednn_like.x86 import depthwise, machine
 
 
 @pytest.fixture(scope="module", params=machine.INSTRUCTION_SETS)

@@ -30,21 +30,21 @@ struct batch {
     const ptrdiff_t *image_matrices, *image_offsets;
 };
 
-// The tails that finish.c keeps in registers. All others go to the shared tail.h.
-enum finish {
-    FINISH_GENERAL,
-    FINISH_SATURATE,  // scale and round to 8 bits
-    FINISH_CLAMP,     // the same within narrower bounds, with or without an 8-bit z
-    FINISH_FLEXIBLE,  // also a float bias, hardswish, and float32 or int32 outputs
-    FINISH_FLOAT,     // float32 sums, bias, z and out, within bounds
+// The epilogues that neon_epilogue.c keeps in registers. All others go to the shared epilogue.h.
+enum epilogue_kind {
+    EPILOGUE_GENERAL,
+    EPILOGUE_SATURATE,  // scale and round to 8 bits
+    EPILOGUE_CLAMP,     // the same within narrower bounds, with or without an 8-bit z
+    EPILOGUE_FLEXIBLE,  // also a float bias, hardswish, and float32 or int32 outputs
+    EPILOGUE_FLOAT,     // float32 sums, bias, z and out, within bounds
 };
 
 struct job {
-    const struct method *method;
+    const struct family *family;
     enum arithmetic arithmetic;
     enum layout layout;
     int threads;
-    int variant;  // Its meaning is the method's.
+    int variant;  // Its meaning is the family's.
     ptrdiff_t images, groups;
     ptrdiff_t in_channels, out_channels;  // of one group
     struct axis depth, height, width;
@@ -54,22 +54,22 @@ struct job {
     struct batch batch;
     const char *packed;  // NULL if the weights come with each run
 
-    struct view bias;  // an int32 for each channel, from which sums start; the tail leaves it out
-    struct tail tail;
-    enum finish finish;
+    struct view bias;  // an int32 for each channel, from which sums start; the epilogue leaves it out
+    struct epilogue epilogue;
+    enum epilogue_kind epilogue_kind;
     bool hardswish;
-    float lowest, highest;  // bounds of t, for all but FINISH_GENERAL
+    float lowest, highest;  // bounds of t, for all but EPILOGUE_GENERAL
 
-    // The tail sees an NCHW44 operand as 4 channels. Each further block lies this much further on.
+    // The epilogue sees an NCHW44 operand as 4 channels. Each further block lies this much further on.
     int slots;
     const ptrdiff_t *block_skips;
 };
 
-extern const struct method *const IGEMM;
-extern const struct method *const DEPTHWISE;
-extern const struct method *const CHANWISE;
-extern const struct method *const DIRECT;    // variant: 1 for a task per group, else 0
-extern const struct method *const WINOGRAD;  // variant: tiles in a task, a multiple of 4 up to 32
+extern const struct family *const IGEMM;
+extern const struct family *const DEPTHWISE;
+extern const struct family *const CHANWISE;
+extern const struct family *const DIRECT;    // variant: 1 for a task per group, else 0
+extern const struct family *const WINOGRAD;  // variant: tiles in a task, a multiple of 4 up to 32
 
 // These two need only the fields before `x_slot`, and `x_element` and `batch.matrices`.
 ptrdiff_t packed_bytes(const struct job *job);

@@ -42,7 +42,7 @@ INLINE uint8x16_t take_strided(const uint8_t **from, ptrdiff_t step) {
     return bytes;
 }
 
-// Sums travel from the kernels to the tail in rows of this many, four vectors.
+// Sums travel from the kernels to the epilogue in rows of this many, four vectors.
 enum { BLOCK = 16, CACHE_LINE = 64 };
 
 // The first `count` bytes, 1 to 8, and zeros after them. It touches no other byte.

@@ -46,14 +46,14 @@ static void transpose_task(const void *context, ptrdiff_t task, int thread) {
 }
 
 static bool transposed_bytes(const struct relayout_job *job, const struct box *box,
-                             const uintptr_t *at) {
+                             const uintptr_t *pointers) {
     const struct loop *inner = box->loops + box->loop_count - 2;
     const struct loop *read = inner + (inner->from != 1), *written = inner + (inner->from == 1);
     if (box->kind != COPY_BITS || (job->to.element != I8 && job->to.element != U8) ||
         read->from != 1 || written->to != 1 || MIN(read->count, written->count) < SIDE)
         return false;
     const struct transposition t = {
-        box, read, written, (const uint8_t *)at[0] + box->start.from, (uint8_t *)at[1] + box->start.to,
+        box, read, written, (const uint8_t *)pointers[0] + box->start.from, (uint8_t *)pointers[1] + box->start.to,
         {MAX(written->count / STRIP, 1), MAX(read->count / STRIP, 1)}};
     ptrdiff_t tasks = t.strips[0] * t.strips[1];
     for (const struct loop *loop = box->loops; loop != inner; loop++) tasks *= loop->count;
@@ -61,11 +61,11 @@ static bool transposed_bytes(const struct relayout_job *job, const struct box *b
     return true;
 }
 
-static void run_boxes(const void *relayout, const uintptr_t *at, char *workspace) {
+static void run_boxes(const void *relayout, const uintptr_t *pointers, char *workspace) {
     struct relayout_job one = *(const struct relayout_job *)relayout;
     const struct box *end = one.boxes + one.box_count;
     for (one.box_count = 1; one.boxes != end; one.boxes++)
-        if (!transposed_bytes(&one, one.boxes, at)) run_relayout(&one, at, workspace);
+        if (!transposed_bytes(&one, one.boxes, pointers)) run_relayout(&one, pointers, workspace);
 }
 
 const job_runner RUN_RELAYOUT = run_boxes;

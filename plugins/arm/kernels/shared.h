@@ -1,4 +1,4 @@
-// The tail and relayout that both CPU plugins share, with NEON for the steps that GCC scalarises.
+// The epilogue and relayout that both CPU plugins share, with NEON for the steps that GCC scalarises.
 #pragma once
 
 #include "neon.h"
@@ -39,5 +39,5 @@ INLINE void store_quantised(char *to, float32x4_t first, float32x4_t second, int
     vst1_s8((int8_t *)to, vadd_s8(vmovn_s16(levels), vdup_n_s8(zero_point)));
 }
 
-#include "epilogue.h"
+#include "epilogue_operator.h"
 #include "relayout.h"

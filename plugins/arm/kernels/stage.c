@@ -1,14 +1,14 @@
 // Copying rows of a plane of x, with their padding, to where a kernel can read past their ends.
-#include "method.h"
+#include "family.h"
 
-INLINE void put_one(void *to, ptrdiff_t at, int8_t value, bool wide) {
-    if (wide) ((int16_t *)to)[at] = value;
-    else ((int8_t *)to)[at] = value;
+INLINE void put_one(void *to, ptrdiff_t offset, int8_t value, bool wide) {
+    if (wide) ((int16_t *)to)[offset] = value;
+    else ((int8_t *)to)[offset] = value;
 }
 
-INLINE void put_eight(void *to, ptrdiff_t at, int8x8_t values, bool wide) {
-    if (wide) vst1q_s16((int16_t *)to + at, vmovl_s8(values));
-    else vst1_s8((int8_t *)to + at, values);
+INLINE void put_eight(void *to, ptrdiff_t offset, int8x8_t values, bool wide) {
+    if (wide) vst1q_s16((int16_t *)to + offset, vmovl_s8(values));
+    else vst1_s8((int8_t *)to + offset, values);
 }
 
 // In both of these, the last vector overlaps the one before it.
@@ -18,25 +18,25 @@ INLINE void fill(void *to, ptrdiff_t begin, ptrdiff_t end, int8_t value, bool wi
         put_eight(to, MIN(i, end - 8), vdup_n_s8(value), wide);
 }
 
-INLINE void copy(void *to, ptrdiff_t at, const uint8_t *from, ptrdiff_t count, uint8_t flip,
+INLINE void copy(void *to, ptrdiff_t offset, const uint8_t *from, ptrdiff_t count, uint8_t flip,
                  bool wide) {
     if (count < 8) {
-        for (ptrdiff_t i = 0; i < count; i++) put_one(to, at + i, from[i] ^ flip, wide);
+        for (ptrdiff_t i = 0; i < count; i++) put_one(to, offset + i, from[i] ^ flip, wide);
         return;
     }
     ptrdiff_t i = 0;
     for (; i + 16 <= count; i += 16) {
         const int8x16_t bytes = (int8x16_t)(vld1q_u8(from + i) ^ flip);
         if (wide) {
-            vst1q_s16((int16_t *)to + at + i, vmovl_s8(vget_low_s8(bytes)));
-            vst1q_s16((int16_t *)to + at + i + 8, vmovl_high_s8(bytes));
+            vst1q_s16((int16_t *)to + offset + i, vmovl_s8(vget_low_s8(bytes)));
+            vst1q_s16((int16_t *)to + offset + i + 8, vmovl_high_s8(bytes));
         } else {
-            vst1q_s8((int8_t *)to + at + i, bytes);
+            vst1q_s8((int8_t *)to + offset + i, bytes);
         }
     }
     for (; i < count; i += 8) {
         const ptrdiff_t next = MIN(i, count - 8);
-        put_eight(to, at + next, (int8x8_t)(vld1_u8(from + next) ^ flip), wide);
+        put_eight(to, offset + next, (int8x8_t)(vld1_u8(from + next) ^ flip), wide);
     }
 }
 

@@ -2,8 +2,8 @@
 
 from plugdnn.backend import Algorithm, hookimpl
 
-from . import library
-from .common.epilogue import Epilogue
+from . import machine
+from .common.epilogue_operator import StandaloneEpilogue
 from .common.relayout import Relayout
 from .depthwise import Chanwise, Depthwise
 from .direct import Direct, DotDirect
@@ -23,6 +23,6 @@ def plugdnn_algos() -> list[Algorithm]:
         WinogradNCHW44(),
         FloatWinograd(),
         Matmul(),
-        Relayout("arm.relayout.tiles", library.load, library.unavailable),
-        Epilogue("arm.epilogue.tiles", library.load, library.unavailable),
+        Relayout("arm.relayout.tiles", machine.load, machine.unavailable),
+        StandaloneEpilogue("arm.epilogue.tiles", machine.load, machine.unavailable),
     ]

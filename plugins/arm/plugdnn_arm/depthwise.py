@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
 
-from . import library
+from . import machine
+from .algorithm import NCHW44, ConvolutionAlgorithm, square_window_objections
 from .geometry import convolution_sizes, has_plain_weights
-from .method import NCHW44, ConvolutionMethod, square_window_objections
 
 _MOST_STAGED_PIXELS = 1 << 22  # 256 MiB for each thread
 # Staging copies the pixels that a window steps over. igemm, with one channel in each group, spends
@@ -17,10 +17,10 @@ _PIXELS_FOR_A_PRODUCT = 64
 _LANES = 16
 
 
-class Depthwise(ConvolutionMethod):
+class Depthwise(ConvolutionAlgorithm):
     name = "arm.conv.depthwise"
     summary = "Channels-last depthwise with any filter and multiplier, in int8 or float32"
-    method = "DEPTHWISE"
+    family = "DEPTHWISE"
     priority = 70
     takes_floats = True
 
@@ -55,7 +55,7 @@ class Depthwise(ConvolutionMethod):
         assert isinstance(problem, Convolution)
         if not problem.is_integer:
             return ["fmla"]
-        if not library.has_dotprod() or not has_plain_weights(problem):
+        if not machine.has_dotprod() or not has_plain_weights(problem):
             return ["smlal"]
         # One SDOT covers 4 rows of x, and one SMLAL covers a row of the filter.
         window = problem.window
@@ -64,7 +64,7 @@ class Depthwise(ConvolutionMethod):
 
 
 def _patch(problem: Convolution) -> tuple[int, int]:
-    """The outputs of the smallest patch that method.h cuts, and about how many pixels it stages."""
+    """The outputs of the smallest patch that family.h cuts, and about how many pixels it stages."""
     sizes = convolution_sizes(problem)
     height, width = sizes["height"], sizes["width"]
     rows = min(height.outputs, max((height.reach(1) - 1) // height.stride, 4))
@@ -72,8 +72,8 @@ def _patch(problem: Convolution) -> tuple[int, int]:
     return rows * columns, height.reach(rows) * width.reach(-(-columns // 8) * 8)
 
 
-class Chanwise(ConvolutionMethod):
-    method = "CHANWISE"
+class Chanwise(ConvolutionAlgorithm):
+    family = "CHANWISE"
     priority = 66  # For other layouts, depthwise or direct comes first.
 
     def __init__(self, stride: int) -> None:

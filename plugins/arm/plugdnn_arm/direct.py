@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
 
-from . import library
-from .method import NCHW, ConvolutionMethod, square_window_objections
+from . import machine
+from .algorithm import NCHW, ConvolutionAlgorithm, square_window_objections
 
 
-class Direct(ConvolutionMethod):
-    method = "DIRECT"
+class Direct(ConvolutionAlgorithm):
+    family = "DIRECT"
     priority = 62  # For channels-last data, igemm is quicker than a relayout and this.
     _technique, _arithmetic = "direct", "smlal"
 
@@ -51,6 +51,6 @@ class DotDirect(Direct):
     _technique, _arithmetic = "dot_direct", "sdot"
 
     def unavailable(self) -> str | None:
-        if (reason := super().unavailable()) or library.has_dotprod():
+        if (reason := super().unavailable()) or machine.has_dotprod():
             return reason
         return "needs a CPU with the dotprod extension (SDOT); this one has none"

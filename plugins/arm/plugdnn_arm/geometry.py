@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from plugdnn.backend import Convolution, Fused, Operand
 
-from .common.library import Job
+from .common.job import Job
 
 Offsets = NDArray[np.intp]
 Fields = dict[str, Any]
@@ -80,7 +80,7 @@ def filter_fields(problem: Fused, job: Job, outs: Offsets, ins: Offsets, taps: O
     w = problem.w
     zero_points = np.resize(w.dtype.zero_point, len(outs)).astype(np.int32)
     return {
-        "element": job.library.element(w),
+        "element": job.module.element(w),
         "outs": job.pointer("ptrdiff_t", outs),
         "ins": job.pointer("ptrdiff_t", ins),
         "taps": job.pointer("ptrdiff_t", np.ascontiguousarray(taps)),

@@ -9,15 +9,15 @@ import numpy as np
 
 from plugdnn.backend import Context, Convolution, Fused, Layout, Native, Problem
 
-from . import library
-from .common.library import Job, whole_bytes
-from .finish import tail_fields
+from . import machine
+from .algorithm import ArmAlgorithm, ConvolutionAlgorithm
+from .common.job import Job, whole_bytes
+from .epilogue import epilogue_fields
 from .geometry import Axis, Fields, Offsets, axis_offsets, filter_fields, flattened
-from .method import ConvolutionMethod, Method
 
 
-class _Gemm(Method):
-    method = "IGEMM"
+class _Gemm(ArmAlgorithm):
+    family = "IGEMM"
     priority = 60
     takes_floats = True
 
@@ -25,14 +25,14 @@ class _Gemm(Method):
         if problem.x.dtype.is_float:
             yield "fmla"
             return
-        if library.has_i8mm():
+        if machine.has_i8mm():
             yield "smmla"
-        if library.has_dotprod():
+        if machine.has_dotprod():
             yield "sdot"
         yield "smlal"
 
 
-class ImplicitGemm(_Gemm, ConvolutionMethod):
+class ImplicitGemm(_Gemm, ConvolutionAlgorithm):
     name = "arm.conv.igemm"
     summary = "Channels-last implicit GEMM of any geometry, on SMMLA, SDOT, plain NEON or float32"
 
@@ -103,5 +103,5 @@ class Matmul(_Gemm):
         }
         return fields
 
-    def tail(self, problem: Fused, job: Job) -> Fields:
-        return tail_fields(problem, job, self.layout(problem), one_channel=problem.w.rank == 1)
+    def epilogue(self, problem: Fused, job: Job) -> Fields:
+        return epilogue_fields(problem, job, self.layout(problem), one_channel=problem.w.rank == 1)

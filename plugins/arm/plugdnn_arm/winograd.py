@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
 
-from . import library
+from . import machine
+from .algorithm import NCHW, NCHW44, ConvolutionAlgorithm, square_window_objections
 from .geometry import weight_reach
-from .method import NCHW, NCHW44, ConvolutionMethod, square_window_objections
 
 _TILES = {f"tiles{count}": count for count in (16, 8, 24, 32)}
 _L2_BYTES = 256 << 10  # the least that a core has to itself
 
 
-class Winograd(ConvolutionMethod):
+class Winograd(ConvolutionAlgorithm):
     name = "arm.conv.winograd_f23"
     summary = "Exact Winograd F(2,3) in int16 over an MK8 matmul, on NCHW or NHWC"
-    method = "WINOGRAD"
+    family = "WINOGRAD"
     priority = 64
     _arithmetic = "smlal"
 
@@ -45,7 +45,7 @@ class Winograd(ConvolutionMethod):
         # Transforming the filter costs about as much as multiplying it by 40 pixels.
         least_pixels = 16 if problem.w.constant else 256
         pays = min(ins, outs) >= 32 and problem.out.size >= least_pixels * problem.out_channels
-        return self.priority if pays and not library.has_dotprod() else self.priority - 25
+        return self.priority if pays and not machine.has_dotprod() else self.priority - 25
 
     def variants(self, problem: Problem, context: Context) -> list[str]:
         """More tiles use each weight more often, so long as their transforms stay in L2."""

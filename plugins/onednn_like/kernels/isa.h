@@ -117,7 +117,7 @@ INLINE void store_quantised(char *to, vreals first, vreals second, int zero_poin
 }
 #endif
 
-#include "tail.h"
+#include "epilogue.h"
 
 #define PANEL (2 * LANES)  // output channels in a panel of packed weights
 #define PANEL_BYTES (4 * PANEL)
@@ -151,18 +151,18 @@ INLINE void store_word_bytes(char *to, vwords v) {
 #endif
 }
 
-// How a simple tail's results become 8-bit levels.
-struct level_range {
+// How a simple epilogue's results become 8-bit levels.
+struct quantisation {
     vfloat lowest, highest;
     vwords zero_word, lowest_word;
     vbits signs;
     int zero_point, is_signed;
 };
 
-INLINE struct level_range level_range(const struct tail *tail) {
-    const int16_t zero_point = tail->out.zero_point, lowest = nearest_int(splat(tail->lowest))[0];
-    const int is_signed = tail->out.element == I8;
-    return (struct level_range){splat(tail->lowest), splat(tail->highest),
+INLINE struct quantisation quantisation(const struct epilogue *epilogue) {
+    const int16_t zero_point = epilogue->out.zero_point, lowest = nearest_int(splat(epilogue->lowest))[0];
+    const int is_signed = epilogue->out.element == I8;
+    return (struct quantisation){splat(epilogue->lowest), splat(epilogue->highest),
                                 (int16_t)(zero_point + 128 * is_signed) + (vwords){0},
                                 lowest + (vwords){0}, SIGNS * is_signed + (vbits){0},
                                 zero_point, is_signed};
@@ -170,7 +170,7 @@ INLINE struct level_range level_range(const struct tail *tail) {
 
 // Clamps, rounds and stores two rows of a panel, given as floats. They may be the same row.
 INLINE void store_level_rows(char *first, char *second, const vint upper[2], const vint lower[2],
-                             const struct level_range *r) {
+                             const struct quantisation *r) {
 #if LANES > 4
     // All that is too low converts to INT32_MIN, and the lower bound is cheaper on words.
     vbits words[2];
@@ -192,23 +192,23 @@ INLINE void store_level_rows(char *first, char *second, const vint upper[2], con
 #endif
 }
 
-// Adds the products of two vectors of cells. BYTES are unsigned in x and signed in w.
+// Adds the products of two vectors of K lanes. BYTES are unsigned in x and signed in w.
 // VPMADDUBSW is no use here: it saturates at 16 bits.
 //
 // With intrinsics, GCC copies and reorders the sums until they spill. Assembly keeps them in place.
-INLINE vint accumulate(int cell, vint sum, vint x, vint w) {
+INLINE vint accumulate(int lane_type, vint sum, vint x, vint w) {
 #if LANES == 4
-    if (cell == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
+    if (lane_type == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
     return wrapping_add(sum, (vint)_mm_madd_epi16((vbits)x, (vbits)w));
 #elif defined(EMULATED)
-    if (cell == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
-    return (vint)(cell == BYTES ? SIMD(dpbusd_epi32)((vbits)sum, (vbits)x, (vbits)w)
+    if (lane_type == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
+    return (vint)(lane_type == BYTES ? SIMD(dpbusd_epi32)((vbits)sum, (vbits)x, (vbits)w)
                                 : SIMD(dpwssd_epi32)((vbits)sum, (vbits)x, (vbits)w));
 #else
 #define IN_PLACE(name) __asm__ volatile(name " %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w))
     vint product;
-    if (cell == FLOATS) IN_PLACE("vfmadd231ps");
-    else if (VNNI && cell == BYTES) IN_PLACE(VNNI_PREFIX "vpdpbusd");
+    if (lane_type == FLOATS) IN_PLACE("vfmadd231ps");
+    else if (VNNI && lane_type == BYTES) IN_PLACE(VNNI_PREFIX "vpdpbusd");
     else if (VNNI) IN_PLACE(VNNI_PREFIX "vpdpwssd");
     else __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
                           : "+v"(sum), "=&v"(product)
@@ -230,17 +230,17 @@ INLINE char *hidden(const char *address) {
     return (char *)address;
 }
 
-INLINE vint add_sums(int cell, vint a, vint b) {
-    return cell == FLOATS ? (vint)((vfloat)a + (vfloat)b) : wrapping_add(a, b);
+INLINE vint add_sums(int lane_type, vint a, vint b) {
+    return lane_type == FLOATS ? (vint)((vfloat)a + (vfloat)b) : wrapping_add(a, b);
 }
 
-INLINE int32_t sum_of_lanes(int cell, vint v) {
+INLINE int32_t sum_of_lanes(int lane_type, vint v) {
     typedef uint32_t quad __attribute__((vector_size(16)));
     typedef float float_quad __attribute__((vector_size(16)));
     union { vint whole; quad parts[LANES / 4]; } split = {v};
     quad sum = split.parts[0];
 #define ADD(other) \
-    sum = cell == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
+    sum = lane_type == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
     UNROLLED for (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
     ADD(((quad){sum[2], sum[3], sum[0], sum[1]}));
     ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));
@@ -248,10 +248,10 @@ INLINE int32_t sum_of_lanes(int cell, vint v) {
     return sum[0];
 }
 
-INLINE vint broadcast_cell(const char *from) {
-    float cell;
-    memcpy(&cell, from, sizeof cell);
-    return (vint)SIMD(set1_ps)(cell);
+INLINE vint broadcast_k_lane(const char *from) {
+    float bits;
+    memcpy(&bits, from, sizeof bits);
+    return (vint)SIMD(set1_ps)(bits);
 }
 
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }

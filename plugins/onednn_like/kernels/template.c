@@ -2,14 +2,14 @@
 // KERNELS naming the table, LANES the vector's width, and VNNI 0 or 1.
 #include "isa.h"
 
-#include "depthwise.h"
-#include "depthwise_gradient.h"
-#include "dots.h"
-#include "epilogue.h"
-#include "gemm.h"
-#include "gradient.h"
+#include "depthwise/depthwise.h"
+#include "depthwise/gradient.h"
+#include "gemm/dots.h"
+#include "epilogue_operator.h"
+#include "gemm/gemm.h"
+#include "gemm/gradient.h"
 #include "relayout.h"
-#include "winograd.h"
+#include "winograd/winograd.h"
 
 const struct kernels KERNELS = {
     .lanes = LANES,

@@ -1,15 +1,15 @@
 // What Python tells the x86 kernels. It follows jobs.h, and cffi reads it too.
 
-#define MAX_DEPTH 2048     // cells in one block of the sum
+#define MAX_DEPTH 2048     // K lanes in one block of the sum
 #define MAX_REPEATS 6      // matmul's batch axes
 #define COLUMN_STEP 1088   // 256 floats, in an odd number of cache lines
 #define STACK_SCRATCH 65536
 #define STRIP_TILES 4      // Winograd stages this many tiles at once,
-#define STRIP_CELLS 64     // this deep.
-#define FRESH_CELLS 32     // It transforms so much of a panel, if it packs as it goes.
+#define STRIP_K_LANES 64     // this deep.
+#define FRESH_K_LANES 32     // It transforms so much of a panel, if it packs as it goes.
 
-// Products work on 32-bit cells: one float, two int16 less their zero points, or four bytes.
-enum cell { FLOATS, WORDS, BYTES };
+// Products work on 32-bit K lanes: one float, two int16 less their zero points, or four bytes.
+enum lane_type { FLOATS, WORDS, BYTES };
 
 // Python lays out the scratch memory. After any weights that are packed on each run, every thread
 // has `bytes` of the workspace, or of its own stack if that is at most STACK_SCRATCH.
@@ -32,13 +32,13 @@ struct convolution {
     struct axis axes[3];
     ptrdiff_t x_batch_stride, x_channel_stride;
     ptrdiff_t w_offset, w_in_stride, w_out_stride;
-    ptrdiff_t first_position, position_batch_stride;  // as the tail counts positions
+    ptrdiff_t first_position, position_batch_stride;  // as the epilogue counts positions
 };
 
 // x is in slot 0. The weights are `packed` if constant, and otherwise in their slot.
 struct factors {
-    int cell, x_element, x_zero_point, w_element, w_slot;
-    const int32_t *w_zero_points;  // by the tail's channel
+    int lane_type, x_element, x_zero_point, w_element, w_slot;
+    const int32_t *w_zero_points;  // by the epilogue's channel
     const char *packed;
 };
 
@@ -50,7 +50,7 @@ struct repeat {
 enum feed {
     FEED_DIRECT,  // Rows point into x itself.
     FEED_STAGED,  // Rows are gathered and converted into scratch.
-    FEED_LINES    // Lines of x are staged, and a line of taps is one run of cells in them.
+    FEED_LINES    // Lines of x are staged, and a line of taps is one run of K lanes in them.
 };
 
 // A convolution as a GEMM. Its sum is a sequence of segments, one for each tap or line of taps.
@@ -58,11 +58,11 @@ enum feed {
 struct product {
     struct convolution conv;
     int feed;
-    ptrdiff_t segments, cells;  // in all, and in each segment
-    ptrdiff_t block_segments, block_cells;
-    int narrow;  // It runs narrow.h.
+    ptrdiff_t segments, k_lanes;  // in all, and in each segment
+    ptrdiff_t block_segments, block_k_lanes;
+    int narrow;  // It runs gemm/narrow.h.
     ptrdiff_t block_rows, block_panels;
-    ptrdiff_t step_bytes;  // of a panel, for one cell of the sum
+    ptrdiff_t step_bytes;  // of a panel, for one K lane of the sum
     ptrdiff_t packed_offset, matrix_bytes;
     ptrdiff_t packed_together;  // panels
     int fetches_x;  // x is one dense matrix, and any weights stay in cache: fetch x ahead.
@@ -72,7 +72,7 @@ struct product {
 struct gemm_job {
     struct scratch scratch;
     struct factors factors;
-    struct tail tail;
+    struct epilogue epilogue;
     int halves, repeat_count, product_count;
     struct repeat repeats[MAX_REPEATS];
     const struct product *products;
@@ -95,10 +95,10 @@ enum form { F2 = 4, F2_STRIDED = 5, F4 = 6 };
 struct winograd_job {
     struct scratch scratch;
     struct factors factors;
-    struct tail tail;
+    struct epilogue epilogue;
     struct convolution conv;
     int form;
-    ptrdiff_t cells, block_tiles, block_panels;
+    ptrdiff_t k_lanes, block_tiles, block_panels;
     ptrdiff_t row_bytes, plane_bytes;  // of transformed inputs
 };
 
@@ -106,20 +106,20 @@ struct winograd_job {
 struct depthwise_job {
     struct scratch scratch;
     struct factors factors;
-    struct tail tail;
+    struct epilogue epilogue;
     int phase_count, staged;
     const struct convolution *phases;
     ptrdiff_t channels, w_channel_stride;
     ptrdiff_t block_rows, block_columns, block_channels, line_bytes;
     ptrdiff_t sliding_rows;  // in a task of the sliding kernels, or 0 if the filter does not suit
-    struct tail turned_tail;  // as if out were channels last; empty unless turning.h may run
+    struct epilogue nhwc_epilogue;  // as if out were channels last; empty unless depthwise/nchw_transpose.h may run
 };
 
 // A few rows of a, times weights whose columns or rows are contiguous, and `w_stride` apart.
 struct dots_job {
     struct scratch scratch;
     struct factors factors;
-    struct tail tail;
+    struct epilogue epilogue;
     int by_rows;
     ptrdiff_t rows, depth, columns, block_columns;
     ptrdiff_t x_row_stride, x_stride, w_stride, row_bytes;

@@ -5,7 +5,7 @@ import pytest
 
 import plugdnn as dnn
 from plugdnn import testing
-from plugdnn_arm import method
+from plugdnn_arm import algorithm
 
 # Emulation is slow, so the usual run is short. A soak multiplies the cases and changes the seeds.
 SOAK = int(os.environ.get("PLUGDNN_ARM_SOAK", "1"))
@@ -18,7 +18,7 @@ def skip_if_unavailable(algo):
 
 @pytest.fixture(autouse=True)
 def threads_for_small_problems(monkeypatch):
-    monkeypatch.setattr(method, "_GRAIN", 0)
+    monkeypatch.setattr(algorithm, "_GRAIN", 0)
 
 
 @pytest.fixture

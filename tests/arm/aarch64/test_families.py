@@ -5,9 +5,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import plugdnn as dnn
-from plugdnn_arm import library
+from plugdnn_arm import machine
 
-NEEDS_DOTPROD = pytest.mark.skipif(not library.has_dotprod(), reason="needs SDOT")
+NEEDS_DOTPROD = pytest.mark.skipif(not machine.has_dotprod(), reason="needs SDOT")
 STRIDES = pytest.mark.parametrize("stride", [1, 2])
 
 

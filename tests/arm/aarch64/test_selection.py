@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from plugdnn_arm import library
+from plugdnn_arm import machine
 
 KNOWN_CPUS = {"cortex-a53": (False, False), "neoverse-n1": (True, False), "max": (True, True)}
 
 
 def best_arithmetic():
-    return "smmla" if library.has_i8mm() else "sdot" if library.has_dotprod() else "smlal"
+    return "smmla" if machine.has_i8mm() else "sdot" if machine.has_dotprod() else "smlal"
 
 
 def plan(ins, outs, size, layout, **arguments):
@@ -26,29 +26,29 @@ def plan(ins, outs, size, layout, **arguments):
 
 @pytest.mark.skipif(os.environ.get("QEMU_CPU") not in KNOWN_CPUS, reason="needs a known QEMU_CPU")
 def test_the_cpu_is_recognised():
-    assert (library.has_dotprod(), library.has_i8mm()) == KNOWN_CPUS[os.environ["QEMU_CPU"]]
+    assert (machine.has_dotprod(), machine.has_i8mm()) == KNOWN_CPUS[os.environ["QEMU_CPU"]]
 
 
 def test_only_what_needs_dotprod_can_be_unavailable():
     reasons = {a.name: a.unavailable for a in dnn.algos() if a.plugin == "arm" and a.unavailable}
-    needing = [] if library.has_dotprod() else [f"arm.conv.dot_direct_s{s}" for s in (1, 2)]
+    needing = [] if machine.has_dotprod() else [f"arm.conv.dot_direct_s{s}" for s in (1, 2)]
     assert sorted(reasons) == needing
     assert all("dotprod" in reason for reason in reasons.values())
 
 
 def test_a_wheel_without_kernels_says_so(monkeypatch):
     monkeypatch.setitem(sys.modules, "_plugdnn_arm", None)
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
-    assert "linux_aarch64 wheel" in library.unavailable.__wrapped__()
+    monkeypatch.setattr(machine, "load", machine.load.__wrapped__)
+    assert "linux_aarch64 wheel" in machine.unavailable.__wrapped__()
 
 
 @pytest.mark.parametrize(
     ("algo", "layout", "is_there"),
     [
-        ("arm.conv.igemm:smmla", "NHWC", library.has_i8mm),
-        ("arm.conv.igemm:sdot", "NHWC", library.has_dotprod),
-        ("arm.conv.depthwise:sdot", "NHWC", library.has_dotprod),
-        ("arm.conv.dot_direct_s1:small_group", "NCHW", library.has_dotprod),
+        ("arm.conv.igemm:smmla", "NHWC", machine.has_i8mm),
+        ("arm.conv.igemm:sdot", "NHWC", machine.has_dotprod),
+        ("arm.conv.depthwise:sdot", "NHWC", machine.has_dotprod),
+        ("arm.conv.dot_direct_s1:small_group", "NCHW", machine.has_dotprod),
     ],
 )
 def test_naming_a_missing_instruction_is_an_error(algo, layout, is_there):
@@ -65,18 +65,18 @@ def test_channels_last_layers_need_no_wrapper():
     assert plan(64, 32, 1, "NHWC").steps == [igemm]
     assert plan(32, 32, 3, "NHWC", groups=32).algo.startswith("arm.conv.depthwise:")
     dense = plan(32, 32, 3, "NHWC").algo
-    assert dense.startswith(igemm if library.has_dotprod() else "arm.conv.winograd_f23:")
+    assert dense.startswith(igemm if machine.has_dotprod() else "arm.conv.winograd_f23:")
 
 
 def test_other_layouts_get_their_own_kernels():
-    direct = "dot_direct" if library.has_dotprod() else "direct"
+    direct = "dot_direct" if machine.has_dotprod() else "direct"
     assert plan(3, 16, 5, "NCHW").algo.startswith(f"arm.conv.{direct}_s1:")
     assert plan(8, 8, 3, "NCHW44", groups=8, stride=2).algo == "arm.conv.chanwise_s2_nchw44"
 
 
 @pytest.mark.parametrize(("ins", "outs"), [(1, 8), (3, 3), (4, 4), (16, 32)])
 def test_few_channels_favour_direct_even_with_one_in_each_group(ins, outs):
-    direct = "dot_direct" if library.has_dotprod() else "direct"
+    direct = "dot_direct" if machine.has_dotprod() else "direct"
     assert plan(ins, outs, 3, "NCHW", groups=ins).algo.startswith(f"arm.conv.{direct}_s1:")
     assert plan(ins, outs, 3, "NHWC", groups=ins).algo.startswith("arm.conv.depthwise:")
 

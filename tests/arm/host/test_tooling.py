@@ -47,7 +47,7 @@ def test_the_sdist_made_here_holds_all_that_aarch64_compiles(tmp_path):
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
         held = {member.name.partition("/")[2] for member in sdist if member.isfile()}
     needed = {str(path.relative_to(source)) for path in source.rglob("*.[ch]")}
-    assert {"kernels/gemm.c", "plugdnn_arm/common/runtime.c"} <= needed
+    assert {"kernels/igemm/gemm.c", "plugdnn_arm/common/runtime.c"} <= needed
     assert needed | {"build_kernels.py", "setup.py"} <= held
 
 
@@ -58,4 +58,8 @@ def test_the_wheel_is_whole(tmp_path):
     subprocess.run([PLUGIN / "cross/build-wheel", tmp_path], env=environment, check=True)
     (wheel,) = tmp_path.glob("plugdnn_arm-*-cp311-abi3-linux_aarch64.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert {"_plugdnn_arm.abi3.so", "plugdnn_arm/igemm.py", "plugdnn_arm/common/tail.py"} <= names
+    assert {
+        "_plugdnn_arm.abi3.so",
+        "plugdnn_arm/igemm.py",
+        "plugdnn_arm/common/epilogue.py",
+    } <= names

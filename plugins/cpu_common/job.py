@@ -1,0 +1,121 @@
+"""A plugin's compiled library, and the jobs that it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plugdnn.backend import Algorithm, Context, Kernel, Launch, Operand, Problem
+
+_ELEMENTS = {
+    "float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64",
+    "int32": "I32", "int8": "I8", "uint8": "U8", "int4": "I4", "uint4": "U4",
+}  # fmt: skip
+
+
+class KernelModule(NamedTuple):
+    """A cffi module that declares jobs.h, and its job_runners for the shared jobs."""
+
+    ffi: Any
+    lib: Any
+    relayout: Any
+    epilogue: Any
+
+    def element(self, operand: Operand) -> int:
+        return int(getattr(self.lib, _ELEMENTS[stored_as(operand)]))
+
+
+class Job:
+    """Builds one launch. It numbers the operands, and owns all that its C struct points to."""
+
+    def __init__(self, module: KernelModule) -> None:
+        self.module = module
+        self._names: list[str] = []
+        self._owned: list[object] = []
+
+    def slot(self, name: str) -> int:
+        """Where a run's `pointers` holds this operand's address."""
+        if name not in self._names:
+            self._names.append(name)
+        return self._names.index(name)
+
+    def new(self, ctype: str, fields: object) -> Any:
+        self._owned.append(made := self.module.ffi.new(ctype, fields))
+        return made
+
+    def pointer(self, ctype: str, values: NDArray[Any]) -> Any:
+        """A pointer to a contiguous array, which then lives as long as the launch."""
+        self._owned.append(values)
+        return self.module.ffi.cast(f"{ctype} *", values.ctypes.data)
+
+    def launch(self, runner: Any, struct: str, fields: Mapping[str, object]) -> Launch:
+        """One cffi call of `runner`, on a struct with these fields and at least two slots."""
+        job, run = self.new(f"struct {struct} *", fields), self.module.lib.run_job
+        addresses = itemgetter(*self._names)
+
+        def launch(pointers: Mapping[str, int], workspace: int, stream: int, _: Job = self) -> None:
+            run(runner, job, addresses(pointers), workspace)
+
+        return launch
+
+
+class BoundOnDemand(Kernel):
+    """A kernel that packs nothing, so that binding is all there is to do."""
+
+    def __init__(self, bind: Callable[[Problem], Launch]) -> None:
+        self._bind = bind
+
+    def bind(self, problem: Problem) -> Launch:
+        return self._bind(problem)
+
+
+class SharedAlgorithm(Algorithm):
+    """An algorithm that both plugins offer. `load` is not called until a kernel is built."""
+
+    def __init__(
+        self, name: str, load: Callable[[], KernelModule], unavailable: Callable[[], str | None]
+    ) -> None:
+        self.name, self.load, self._unavailable = name, load, unavailable
+
+    def unavailable(self) -> str | None:
+        return self._unavailable()
+
+
+def stored_as(operand: Operand) -> str:
+    """The name of its dtype, quantised or not."""
+    return operand.dtype.name.removeprefix("q")
+
+
+def whole_bytes(problem: Problem) -> dict[str, str]:
+    """For `Native.dtypes`: 4-bit operands are widened to 8 bits."""
+    return {
+        name: operand.dtype.name.replace("int4", "int8")
+        for name, operand in problem.operands.items()
+        if operand.dtype.bits == 4
+    }
+
+
+def unknown_dtypes(problem: Problem) -> list[str]:
+    """Objections to dtypes that the kernels cannot read, or cannot write."""
+    written = dict(problem.outputs)
+    return [
+        f"cannot {'write' if name in written else 'read'} {name} in {operand.dtype.name}"
+        for name, operand in problem.operands.items()
+        if stored_as(operand) not in _ELEMENTS or (name in written and operand.dtype.bits == 64)
+    ]
+
+
+def threads_for(work: int, grain: int, context: Context) -> int:
+    """All the threads or one, since libgomp restarts its workers whenever a team's size changes."""
+    return context.options.threads if work >= 2 * grain else 1
+
+
+def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
+    """A vector that starts on a cache line, as for packed weights."""
+    size = count * np.dtype(dtype).itemsize
+    room = np.zeros(size + 64, np.uint8)
+    return np.frombuffer(room.data, dtype, count, -room.ctypes.data % 64)

@@ -1,0 +1,226 @@
+"""Cutting a GEMM into blocks that fit the caches, and into tasks that keep every thread busy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from plugdnn.backend import Context, Fused, Operand
+
+from . import machine
+from .algorithm import KernelConfig, LaneType, X86Algorithm, lane_type_for, threads
+from .geometry import Geometry, Repeat
+from .sizes import ceil_div, even_share, odd_lines, round_up
+
+# Sized for 512 KiB of L2 cache, the least that a core with AVX2 is likely to have.
+_SUMS_BYTES, _LEAN_SUMS_BYTES = 192 << 10, 8 << 10
+_FRESH_BYTES = 136 << 10  # of panels that a task packs for itself
+_RESIDENT_BYTES = 128 << 10  # of weights that stay in cache while x streams past
+_XEON_RESIDENT_BYTES = 256 << 10  # Its L2 has at least 1 MiB.
+_MOST_SEGMENTS = 64
+
+
+class Feed(IntEnum):
+    """`enum feed`."""
+
+    DIRECT = 0
+    STAGED = 1
+    LINES = 2
+
+
+class Blocks(NamedTuple):
+    """At most how many rows, and how many K lanes of the sum, a task holds at once."""
+
+    rows: int
+    depth: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.depth}"
+
+
+USUAL, DEEP, TALL = Blocks(96, 512), Blocks(48, 1024), Blocks(192, 256)
+LARGE = Blocks(192, 1024)
+LEAN = Blocks(24, 128)  # Its scratch fits on the stack, so it needs no workspace.
+BLOCKS = {str(blocks): blocks for blocks in (LARGE, USUAL, DEEP, TALL, LEAN)}
+
+
+class Product(NamedTuple):
+    """A `struct product`."""
+
+    conv: Geometry
+    feed: Feed
+    segments: int
+    k_lanes: int
+    block_segments: int
+    block_k_lanes: int
+    narrow: bool = False
+    block_rows: int = 1
+    block_panels: int = 1
+    step_bytes: int = 0
+    packed_offset: int = 0
+    matrix_bytes: int = 0
+    packed_together: int = 1
+    fetches_x: bool = False
+    fetches_out: bool = False
+
+    @property
+    def depth(self) -> int:
+        """The K lanes in one block of the sum."""
+        return self.block_segments * self.block_k_lanes
+
+    @property
+    def panel_bytes(self) -> int:
+        """The most that one block of one panel takes."""
+        return (self.depth + 1) * self.step_bytes
+
+    @property
+    def depth_blocks(self) -> int:
+        segments = ceil_div(self.segments, self.block_segments)
+        return max(1, segments * ceil_div(self.k_lanes, self.block_k_lanes))
+
+
+def cut_sum(conv: Geometry, feed: Feed, lane_type: LaneType, depth: int) -> Product:
+    line = conv.axes[2].taps if feed is Feed.LINES else 1
+    segments, k_lanes = conv.taps // line, lane_type.needed(line * conv.in_channels)
+    if k_lanes > depth:
+        return Product(conv, feed, segments, k_lanes, 1, even_share(k_lanes, depth, 16))
+    # A segment's pointers take room too, however few its K lanes.
+    together = even_share(max(segments, 1), min(depth // max(k_lanes, 4), _MOST_SEGMENTS))
+    return Product(conv, feed, segments, k_lanes, together, k_lanes)
+
+
+def share_out(
+    rows: int, most_rows: int, panels: int, most_panels: int, repeats: int, team: int, bias: float
+) -> tuple[int, int]:
+    """A task's rows and panels. Rows are split first while they outnumber `bias` per panel."""
+    together = machine.current().tile_panels
+    spans = ceil_div(panels, together)
+    most_spans = spans if most_panels >= panels else max(1, most_panels // together)
+    down, across = ceil_div(rows, most_rows), ceil_div(spans, most_spans)
+    while (tasks := repeats * down * across) % team and tasks < 8 * team:
+        if across < spans and rows / down < bias * panels / across:
+            across += 1
+        elif down < rows:
+            down += 1
+        else:
+            break
+    return ceil_div(rows, down), min(panels, ceil_div(spans, across) * together)
+
+
+def _is_narrow(conv: Geometry, feed: Feed, is_integer: bool) -> bool:
+    """Whether narrow.h can take it, and would be faster."""
+    lanes = machine.current().lanes
+    whole_vectors = conv.in_channels % (lanes << is_integer) == 0 and feed is not Feed.LINES
+    return whole_vectors and conv.out_channels <= min(lanes, 6)
+
+
+def is_matrix(conv: Geometry, x: Operand) -> bool:
+    """Whether the rows of the GEMM are all of x, in the order in which it lies."""
+    line = conv.axes[2]
+    dense = line.x_stride == conv.in_channels * x.itemsize
+    return dense and conv.taps == 1 and line.is_pointwise and line.outputs == conv.pixels
+
+
+def _cut_outputs(p: Product, blocks: Blocks, turns: int, team: int) -> Product:
+    """With a task's rows and panels. If the sum has several blocks, their sums wait in cache."""
+    cpu, pixels = machine.current(), p.conv.pixels
+    most_panels = panels = ceil_div(p.conv.out_channels, cpu.panel)
+    if p.depth_blocks > 1:
+        room = (_LEAN_SUMS_BYTES if blocks is LEAN else _SUMS_BYTES) // cpu.panel_bytes
+        most_panels = max(1, room // min(blocks.rows, pixels))
+    rows, across = share_out(pixels, blocks.rows, panels, most_panels, turns, team, cpu.panel)
+    rows = min(blocks.rows, round_up(rows, cpu.tile_rows), pixels)
+    return p._replace(block_rows=rows, block_panels=across)
+
+
+def _with_weights(p: Product, problem: Fused, lane_type: LaneType, blocks: Blocks) -> Product:
+    """With the size of its packed weights, and how they are packed and fetched."""
+    steps = p.segments * p.k_lanes + p.depth_blocks * (lane_type is LaneType.BYTES)
+    size = steps * ceil_div(p.conv.out_channels, machine.current().panel) * p.step_bytes
+    lies_across = p.conv.w_out_stride == problem.w.itemsize and not problem.w.constant
+    together = _FRESH_BYTES // p.panel_bytes if lies_across and blocks is not LEAN else 1
+    cpu, matrix = machine.current(), is_matrix(p.conv, problem.x)
+    span, one_pass = cpu.tile_panels, p.depth_blocks == 1 and p.depth > 0
+    widens = p.feed is Feed.LINES or (matrix and p.conv.out_channels >= p.conv.in_channels)
+    return p._replace(
+        matrix_bytes=size,
+        packed_together=min(p.block_panels, max(1, together // span) * span),
+        fetches_x=one_pass and matrix and size <= _RESIDENT_BYTES,
+        fetches_out=one_pass and widens and cpu.is_xeon and size <= _XEON_RESIDENT_BYTES,
+    )
+
+
+def _scratch(p: Product, makes_panels: bool) -> dict[str, int]:
+    """The bytes of each part of a thread's scratch. `makes_panels` if it packs or widens them."""
+    rows, waiting = p.block_rows, p.block_panels
+    if p.depth_blocks == 1:
+        waiting = min(waiting, machine.current().tile_panels)
+    return {
+        "table": 8 * rows * p.block_segments,
+        "positions": 16 * rows,
+        "staged": (1 if p.feed is Feed.DIRECT else rows) * odd_lines(4 * p.depth),
+        "sums": rows * waiting * machine.current().panel_bytes,
+        "panel": p.packed_together * p.panel_bytes * makes_panels,
+    }
+
+
+class GemmAlgorithm(X86Algorithm):
+    """Runs gemm.h. Its variants are Blocks."""
+
+    keeps_halves = False  # A plan's 16-bit weights are widened on each run, not when packed.
+
+    def blocks_for(self, problem: Fused, conv: Geometry) -> list[str]:
+        """With AVX-512, a task's fixed costs count double, and L2 has room for more rows of x."""
+        large = machine.current().lanes == 16 and self.feed(problem, conv) is not Feed.STAGED
+        return [name for name, blocks in BLOCKS.items() if large or blocks is not LARGE]
+
+    def feed(self, problem: Fused, conv: Geometry) -> Feed:
+        """x is read in place if it holds whole K lanes already."""
+        x = problem.x
+        if lane_type_for(problem) is LaneType.BYTES:
+            as_k_lanes = not x.dtype.is_signed and conv.in_channels % 4 == 0
+            as_k_lanes &= not _is_narrow(conv, Feed.DIRECT, is_integer=True)
+        else:
+            as_k_lanes = x.dtype.name == "float32"
+        contiguous = conv.x_channel_stride == x.itemsize or conv.in_channels == 1
+        return Feed.DIRECT if as_k_lanes and contiguous else Feed.STAGED
+
+    def gemm(
+        self,
+        problem: Fused,
+        convs: Sequence[Geometry],
+        repeats: Sequence[Repeat],
+        variant: str,
+        context: Context,
+    ) -> KernelConfig:
+        cpu, lane_type, blocks = machine.current(), lane_type_for(problem), BLOCKS[variant]
+        narrow = _is_narrow(convs[0], self.feed(problem, convs[0]), problem.is_integer)
+        lane_type = min(lane_type, LaneType.WORDS) if narrow else lane_type
+        halves = self.keeps_halves and problem.w.constant and problem.w.dtype.bits == 16
+        team, turns = threads(problem, context), math.prod(r.turns for r in repeats)
+        matrices = math.prod(r.turns for r in repeats if r.matrix)
+        products, packed_bytes = [], 0
+        for conv in convs:
+            p = cut_sum(conv.in_long_lines(), self.feed(problem, conv), lane_type, blocks.depth)
+            p = _cut_outputs(p, blocks, turns, team)
+            p = p._replace(
+                narrow=narrow,
+                step_bytes=4 * conv.out_channels if narrow else cpu.panel_bytes,
+                packed_offset=packed_bytes,
+            )
+            products.append(p := _with_weights(p, problem, lane_type, blocks))
+            packed_bytes += matrices * p.matrix_bytes
+        needs = [_scratch(p, makes_panels=halves or not problem.w.constant) for p in products]
+        scratch = {name: max(each[name] for each in needs) for name in needs[0]}
+        # Weights that arrive with the call are packed first if more than one task reads them.
+        reread = turns > matrices or any(p.conv.pixels > p.block_rows for p in products)
+        counts = {"halves": halves, "repeat_count": len(repeats), "product_count": len(products)}
+        return KernelConfig(
+            "gemm", "gemm_job", {**counts, "repeats": list(repeats)}, team, scratch, lane_type,
+            arrays={"products": ("product", products)},
+            packs_halves=halves,
+            packed_bytes=max(packed_bytes, 64),
+            packs_each_run=reread and not problem.w.constant and blocks is not LEAN,
+        )  # fmt: skip
