@@ -21,6 +21,15 @@ from plugdnn.extension.packing import PackingKernel, in_sequence, packing_worksp
 from plugdnn.extension.timing import median_seconds
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.accuracy import mismatch
+from plugdnn.operators.auxiliary.attention import AttentionProblem, SoftmaxProblem
+from plugdnn.operators.auxiliary.elementwise import ElementwiseProblem
+from plugdnn.operators.auxiliary.expression import Expression, ExpressionBuilder, as_expression
+from plugdnn.operators.auxiliary.gather import GatherProblem
+from plugdnn.operators.auxiliary.normalize import NormalizeProblem
+from plugdnn.operators.auxiliary.pool import PoolProblem, pooled_size
+from plugdnn.operators.auxiliary.program import Primitive
+from plugdnn.operators.auxiliary.reduce import ReduceProblem
+from plugdnn.operators.auxiliary.resize import ResizeProblem
 from plugdnn.operators.axes import Axis, phases, spatial_axes
 from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.convolution import Convolution, WeightGradient
@@ -48,13 +57,18 @@ from plugdnn.tuning.store import (
 __all__ = [
     "BACKEND_VERSION",
     "Algorithm",
+    "AttentionProblem",
     "Axis",
     "Buffer",
     "Context",
     "Conversion",
     "Convolution",
     "Device",
+    "ElementwiseProblem",
+    "Expression",
+    "ExpressionBuilder",
     "Fused",
+    "GatherProblem",
     "Kernel",
     "Launch",
     "Layout",
@@ -62,15 +76,21 @@ __all__ = [
     "LruCache",
     "MatrixProduct",
     "Native",
+    "NormalizeProblem",
     "Operand",
     "Operator",
     "PackingKernel",
+    "PoolProblem",
     "PostOp",
+    "Primitive",
     "Problem",
     "QuantisedFamily",
+    "ReduceProblem",
     "Reference",
     "RelayoutWrapper",
+    "ResizeProblem",
     "Setup",
+    "SoftmaxProblem",
     "Stage",
     "Tail",
     "TuningResult",
@@ -79,6 +99,7 @@ __all__ = [
     "Wire",
     "Wrapper",
     "array_at",
+    "as_expression",
     "as_layout",
     "bind",
     "cache_directory",
@@ -101,6 +122,7 @@ __all__ = [
     "pack",
     "packing_workspace",
     "phases",
+    "pooled_size",
     "pose",
     "spatial_axes",
     "store_tuning_results",

@@ -119,7 +119,7 @@ BAD_CALLS = [
     (lambda: dnn.relayout(X, "float16"), Layout, "by keyword, as dtype="),
     (lambda: dnn.Tensor(XQ.array, dnn.qint8(1)), Layout, "by keyword, as dtype="),
     (lambda: dnn.Spec((None, 4), "float32"), Shape, "a typical batch takes any other"),
-    (lambda: dnn.operator("pool"), Argument, "Installed: conv"),
+    (lambda: dnn.operator("lstm"), Argument, "Installed: .*conv"),
     (lambda: dnn.options(thread=1).__enter__(), Argument, "The options are: .*threads"),
 ]
 

@@ -9,6 +9,15 @@ from plugdnn.extension.algorithm import Algorithm
 from plugdnn.extension.device import Device
 from plugdnn.extension.hooks import hookimpl
 from plugdnn.operators import convolution, epilogue, products, relayout
+from plugdnn.operators.auxiliary import (
+    attention,
+    elementwise,
+    gather,
+    normalize,
+    pool,
+    reduce,
+    resize,
+)
 from plugdnn.operators.base import Operator
 from plugdnn.operators.fused import FusedOperator
 from plugdnn.tensors import dtypes
@@ -24,6 +33,14 @@ OPERATORS: list[Operator] = [
     products.Matmul(),
     relayout.Relayout(),
     epilogue.Epilogue(),
+    elementwise.Elementwise(),
+    pool.Pool(),
+    reduce.Reduce(),
+    resize.Resize(),
+    normalize.Normalize(),
+    attention.Softmax(),
+    attention.Attention(),
+    gather.Gather(),
 ]
 
 
@@ -56,7 +73,7 @@ def plugdnn_algos() -> Iterator[Algorithm]:
         yield Reference(operator.name)
         if operator.name != "relayout":
             yield wrappers.RelayoutWrapper(operator.name)
-        if operator.name not in ("relayout", "epilogue"):
+        if operator.name not in ("relayout", "epilogue") and not operator.any_shape:
             yield wrappers.Widen(operator.name, "bfloat16")
             yield wrappers.Widen(operator.name, "float16")
         if isinstance(operator, FusedOperator) and "z" in operator.inputs:

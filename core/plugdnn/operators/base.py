@@ -106,9 +106,12 @@ class Operator(ABC):
     weights: tuple[str, ...] = ()  # the operands whose axes are O and I, not N and C
     templates: tuple[str, ...] = ()  # parameters that take a shape, or a tensor of that shape
     aliases: Mapping[str, str] = {}  # other names for out_dtype and out_layout
+    takes_indices = False  # whether its operands may be int64 or bool
+    any_shape = False  # whether its kernels pack nothing by size, and so can be bound to any sizes
 
     # describe(x, ..., **parameters) -> Problem. Its signature is the one that users call, with an
     # Operand for each tensor. It checks shapes and gives outputs their default dtype and layout.
+    # With describe(*x, ...), it takes any number of tensors, which get the names in `inputs`.
     describe: Callable[..., Problem]
 
     def validate(self, problem: Any) -> None:

@@ -113,7 +113,7 @@ _SYNONYMS = {
     "hard_sigmoid": "hardsigmoid",
     "leakyrelu": "leaky_relu",
 }
-_ACTIVATIONS = sorted({*ELTWISE, "relu", "relu6", "identity"} - {"scaled_hardswish"})
+ACTIVATIONS = sorted({*ELTWISE, "relu", "relu6", "identity"} - {"scaled_hardswish"})
 
 
 def _known(name: object, kind: str, names: list[str]) -> str:
@@ -123,7 +123,7 @@ def _known(name: object, kind: str, names: list[str]) -> str:
         return spelt
     given = repr(name) if isinstance(name, str) else f"of type {type(name).__name__}"
     cure = f"Use one of: {', '.join(names)}."
-    if names is _ACTIVATIONS and (spelt in BINARY or not isinstance(name, str)):
+    if names is ACTIVATIONS and (spelt in BINARY or not isinstance(name, str)):
         cure += " To combine the result with a tensor, use post_ops=[dnn.Binary(name, tensor)]."
     raise ArgumentError(f"there is no {kind} {given}. {cure}")
 
@@ -137,7 +137,7 @@ class Eltwise:
     beta: float
 
     def __init__(self, name: str, alpha: float | None = None, beta: float | None = None) -> None:
-        name = _known(name, "activation", _ACTIVATIONS)
+        name = _known(name, "activation", ACTIVATIONS)
         object.__setattr__(self, "name", name)
         defaults = _DEFAULTS.get(name, ())
         for place, (field, given) in enumerate({"alpha": alpha, "beta": beta}.items()):
@@ -155,6 +155,11 @@ class Eltwise:
             raise ArgumentError(f"clip's bounds are reversed: {alpha} is above {beta}. Swap them.")
         if name == "softplus" and self.alpha == 0:
             raise ArgumentError("softplus divides by its alpha, which is 0. Leave it out for 1.")
+
+    @property
+    def parameters(self) -> tuple[float, ...]:
+        """Alpha and beta, as far as it has them."""
+        return (self.alpha, self.beta)[: len(_DEFAULTS.get(self.name, ()))]
 
     def steps(self) -> tuple[PostOp, ...]:
         """What kernels see: ReLU and its kin are all `clip`."""

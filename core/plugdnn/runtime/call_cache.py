@@ -17,7 +17,7 @@ from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.post_ops import Binary, Eltwise
 from plugdnn.runtime import planner
 from plugdnn.runtime.binding import Binding
-from plugdnn.runtime.request import Request, parse_call, signature_of
+from plugdnn.runtime.request import Request, parse_call, positional_names
 from plugdnn.runtime.steps import Step
 from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.operand import Operand
@@ -104,7 +104,7 @@ def prepare(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
     finders, is_repeatable = [], True
     binaries = (name for name in request.tensors if name not in (*operator.inputs, "out"))
-    positional = zip(signature_of(operator).parameters, args, strict=False)
+    positional = zip(positional_names(operator), args, strict=False)
     for name, value in (*positional, *kwargs.items()):
         found: list[Any] = []
         outline((value,), found)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
@@ -28,6 +28,26 @@ OUTPUT_KEYWORDS = ("out", "out_dtype", "out_layout", "workspace")
 @cache
 def signature_of(operator: Operator) -> inspect.Signature:
     return inspect.signature(operator.describe)
+
+
+@cache
+def variadic_name(operator: Operator) -> str | None:
+    """The parameter that collects the tensors of an operator that takes any number."""
+    parameters = signature_of(operator).parameters.values()
+    return next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+
+
+def positional_names(operator: Operator) -> Iterable[str]:
+    return operator.inputs if variadic_name(operator) else signature_of(operator).parameters
+
+
+def described(
+    operator: Operator, inputs: Mapping[str, Operand], parameters: Mapping[str, Any]
+) -> Problem:
+    if variadic_name(operator):
+        others = {name: value for name, value in parameters.items() if name not in inputs}
+        return operator.describe(*inputs.values(), **others)
+    return operator.describe(**{**parameters, **inputs})
 
 
 @dataclass(frozen=True)
@@ -72,14 +92,15 @@ class Request:
     def problem(self, operands: Mapping[str, Operand]) -> Problem:
         """The valid problem that these operands pose."""
         operator, parameters = self.operator, dict(self.parameters)
-        parameters |= {name: operands[name] for name in operator.inputs if name in operands}
+        inputs = {name: operands[name] for name in operator.inputs if name in operands}
         if parameters.get("post_ops") is not None:
             names = map(binary_name, range(len(operands)))
             parameters["post_ops"] = [
                 Binary(item.name, operands[next(names)]) if isinstance(item, Binary) else item
                 for item in parameters["post_ops"]
             ]
-        problem = replace(operator.describe(**parameters), device=self.context.device.name)
+        _check_no_indices(operator, operands, self.out_dtype)
+        problem = replace(described(operator, inputs, parameters), device=self.context.device.name)
         problem = problem.with_operands(**self._outputs(problem, operands.get("out")))
         lettered = {
             name: replace(operand, layout=operand.layout.lettered(name in operator.weights))
@@ -150,6 +171,20 @@ def describe(value: Any, name: str, device: Device, first: str) -> Operand:
     return operand
 
 
+def _check_no_indices(
+    operator: Operator, operands: Mapping[str, Operand], out_dtype: DType | None
+) -> None:
+    if operator.takes_indices:
+        return
+    dtypes = {name: operand.dtype for name, operand in operands.items()} | {"out_dtype": out_dtype}
+    for name, dtype in dtypes.items():
+        if dtype is not None and dtype.name in ("int64", "bool"):
+            raise DTypeError(
+                f"{name}: {dtype} is not a supported dtype. Convert it to a float type, or for "
+                f"an integer {operator.name} to int8, uint8 or int32."
+            )
+
+
 def _check_writable_once(out: Operand) -> None:
     reach = out.itemsize
     for stride, size in sorted(zip(map(abs, out.array_strides), out.array_shape, strict=True)):
@@ -185,7 +220,16 @@ def parse_call(operator: Operator, args: tuple[Any, ...], keywords: Mapping[str,
                 raise ArgumentError(f"{alias} and {name} are the same argument. Give only one.")
             output[name] = value
 
-    required = (n for n in operator.inputs if signature.parameters[n].default is not None)
+    if variadic := variadic_name(operator):
+        given = parameters.pop(variadic, ())
+        if not 1 <= len(given) <= len(operator.inputs):
+            raise ArgumentError(
+                f"{operator.name} takes from 1 to {len(operator.inputs)} tensors; got {len(given)}."
+            )
+        required = list(operator.inputs[: len(given)])
+        parameters |= zip(required, given, strict=True)
+    else:
+        required = [n for n in operator.inputs if signature.parameters[n].default is not None]
     tensors = dict.fromkeys(required)
     tensors |= {n: parameters[n] for n in operator.inputs if parameters.get(n) is not None}
     if parameters.get("post_ops") is not None:

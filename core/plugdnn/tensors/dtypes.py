@@ -64,7 +64,7 @@ class DType:
 
     @property
     def is_signed(self) -> bool:
-        return self.unpacked.kind != "u"
+        return self.unpacked.kind not in "ub"
 
     @property
     def per_channel(self) -> bool:
@@ -195,6 +195,8 @@ bfloat16 = DType("bfloat16", "float", "ml_dtypes:bfloat16", 16)  # It is slow to
 int8 = DType("int8", "integer", np.int8, 8)
 uint8 = DType("uint8", "integer", np.uint8, 8)
 int32 = DType("int32", "integer", np.int32, 32)
+int64 = DType("int64", "integer", np.int64, 64)
+bool_ = DType("bool", "integer", np.bool_, 8)
 qint8 = QuantisedFamily("qint8", np.int8, 8)
 quint8 = QuantisedFamily("quint8", np.uint8, 8)
 qint4 = QuantisedFamily("qint4", np.int8, 4)

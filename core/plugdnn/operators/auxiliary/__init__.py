@@ -1,0 +1,1 @@
+"""The operators between a network's layers. None has weights to pack."""
