@@ -34,7 +34,9 @@ run: $(VENV)/.example $(FOR_THIS_MACHINE:%=$(VENV)/.plugin-%)
 	$(BIN)/plugdnn plugins
 	$(BIN)/plugdnn bench resnet50 --dtype int8 --device $(DEVICE)
 	$(BIN)/python examples/resnet.py --device $(DEVICE)
-run: DEVICE ?= $(if $(filter cuda,$(FOR_THIS_MACHINE)),cuda,cpu)
+# `plugdnn plugins` has then said why a GPU cannot be used, if one cannot.
+run: DEVICE ?= $(shell $(BIN)/plugdnn explain ic1oc1 --device cuda >/dev/null 2>&1 \
+	&& echo cuda || echo cpu)
 
 # Files keep their order, so the long ARM tests start first. Idle OpenMP threads must not spin on
 # a core that another worker needs.

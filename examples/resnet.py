@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 import plugdnn as dnn
+from plugdnn.backend import replacing
 
 # Arrays by name: "<layer>.weight" and "<layer>.bias"; in int8 also "<layer>.weight_scale", and
 # "<tensor>.scale" and "<tensor>.zero_point" for the input, each layer's output and the pool's.
@@ -257,10 +258,11 @@ def main() -> None:
             int8 = Calibration(model, args.device).quantised(images)
         report(ResNet(int8, args.device), images, names)
         if args.save:
-            with open(args.save, "wb") as file:
+            with replacing(args.save) as file:
                 np.savez(file, **int8)
         if args.save_photos:
-            np.save(args.save_photos, photos)
+            with replacing(args.save_photos.removesuffix(".npy") + ".npy") as file:
+                np.save(file, photos)
     except KeyError as error:
         parser.exit(1, f"error: the model has no {error}. Use a ResNet with timm's names.\n")
     except (OSError, ValueError, dnn.Error) as error:

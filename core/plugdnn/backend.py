@@ -19,6 +19,7 @@ from plugdnn.extension.lookup import get_algorithm, get_dtype, get_operator, obj
 from plugdnn.extension.options import get_options
 from plugdnn.extension.packing import PackingKernel, in_sequence, packing_workspace
 from plugdnn.extension.timing import median_seconds
+from plugdnn.files import replacing
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.accuracy import mismatch
 from plugdnn.operators.auxiliary.attention import AttentionProblem, SoftmaxProblem
@@ -46,6 +47,7 @@ from plugdnn.tensors.libraries import Launch
 from plugdnn.tensors.loops import Loop, merge_axes, merged_stride
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.storage import array_at, pack, unpack, values_at
+from plugdnn.text import printable
 from plugdnn.tuning.store import (
     TuningResult,
     cache_directory,
@@ -124,6 +126,8 @@ __all__ = [
     "phases",
     "pooled_size",
     "pose",
+    "printable",
+    "replacing",
     "spatial_axes",
     "store_tuning_results",
     "tuning_file",

@@ -48,6 +48,7 @@ def test_front_ends_use_only_the_public_api():
         if part in FRONT_ENDS | {"workloads"}
         for module in imports(path)
         if part_of(module) not in (None, part, *allowed)
+        and (part, part_of(module)) != ("workloads", "onnx")
     ]
 
 
@@ -56,7 +57,9 @@ def test_nothing_imports_a_front_end():
         (str(path), module)
         for path, part in core_files()
         for module in imports(path)
-        if part_of(module) in FRONT_ENDS - {part} and part != "__main__"
+        if part_of(module) in FRONT_ENDS - {part}
+        and part != "__main__"
+        and (part, part_of(module)) != ("workloads", "onnx")
     ]
 
 

@@ -162,3 +162,53 @@ def test_a_zero_point_for_each_row(model_of):
     )
     (y,) = evaluator(model).run(None, {"a": a})
     np.testing.assert_array_equal(y, (a.astype(np.int32) - zeros[:, None]) @ b, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "expected"),
+    [
+        ({"auto_pad": "SAME_UPPER"}, [0, 1, 0, 0, 2, 0, 0, 3, 0]),
+        ({"auto_pad": "SAME_LOWER"}, [0, 1, 0, 0, 2, 0, 0, 3, 0]),
+        ({"auto_pad": "SAME_UPPER", "output_shape": [8]}, [0, 1, 0, 0, 2, 0, 0, 3]),
+        ({"auto_pad": "SAME_UPPER", "output_padding": [2]}, [1, 0, 0, 2, 0, 0, 3, 0, 0]),
+        ({"output_shape": [8]}, [1, 0, 0, 2, 0, 0, 3, 0]),
+        ({"output_shape": [1, 1, 10]}, [0, 1, 0, 0, 2, 0, 0, 3, 0, 0]),
+        ({"output_shape": [6], "pads": [2, 2]}, [0, 0, 2, 0, 0, 3]),
+    ],
+)
+def test_conv_transpose_splits_its_padding_as_specified(model_of, attributes, expected):
+    node = make_node("ConvTranspose", "xwb", "y", strides=[3], **attributes)
+    constants = {"w": np.float32([[[1]]]), "b": np.float32([10])}
+    model = model_of([node], fed := {"x": np.float32([[[1, 2, 3]]])}, constants)
+    assert (evaluator(model).run(None, fed)[0] - 10).tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize("strides", [(2, 3), (4, 5), (6, 1)])
+def test_conv_transpose_with_strides_past_its_filter(model_of, mode, strides):
+    node = make_node("ConvTranspose", "xw", "y", strides=strides, auto_pad=mode)
+    model = model_of([node], fed := {"x": floats(2, 3, 4, 5)}, {"w": floats(3, 2, 1, 2)})
+    expected = ReferenceEvaluator(model).run(None, fed)[0]
+    np.testing.assert_allclose(evaluator(model).run(None, fed)[0], expected, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("operator", ["QLinearConv", "QLinearMatMul"])
+@pytest.mark.parametrize(("dtype", "zero"), [("int8", 0), ("int8", -128), ("uint8", 131)])
+@pytest.mark.parametrize(
+    ("sx", "sw", "sy"),
+    [(1, [1, 0, -1, -2], 1), (1, -1, 1), (1, 0, 1), (-1, 1, 1), (0, 1, 1), (1, -1, -1)],
+)
+def test_scales_of_any_sign(model_of, operator, dtype, zero, sx, sw, sy):
+    x, w, bias = levels(9, 6), levels(4, 6).view(dtype), np.int32([900, -5000, 7000, 0])
+    w[2, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    is_conv = operator == "QLinearConv"
+    constants = {
+        "sx": np.float32(sx / 64), "zx": np.uint8(114),
+        "w": w[..., None] if is_conv else w.T, "sw": np.float32(sw) / np.float32(8),
+        "zw": np.full(np.shape(sw), zero, dtype), "sy": np.float32(sy), "zy": np.uint8(128),
+    } | ({"b": bias} if is_conv else {})  # fmt: skip
+    fed = {"x": x[..., None] if is_conv else x}
+    model = model_of([make_node(operator, ["x", *constants], "y")], fed, constants)
+    sums = (x.astype(int) - 114) @ (w.astype(int) - zero).T + bias * is_conv
+    expected = np.clip(np.rint(sums * (sx * np.array(sw) / sy / 512)) + 128, 0, 255)
+    np.testing.assert_array_equal(evaluator(model).run(None, fed)[0].squeeze(), expected)

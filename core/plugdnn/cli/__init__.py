@@ -1,5 +1,6 @@
 """The `plugdnn` command."""
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -9,6 +10,7 @@ import typer
 import plugdnn as dnn
 from plugdnn.cli import cache, installed, layers
 from plugdnn.cli.arguments import on_workloads
+from plugdnn.cli.output import print_message
 
 BAD_INPUT = 2
 
@@ -42,12 +44,14 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)  # type: ignore[assignment, unused-ignore]
+        warnings.showwarning = lambda message, *_: print_message("warning", message)  # type: ignore[assignment, unused-ignore]
         # Every verb names the algorithm that ran, which says as much.
         warnings.simplefilter("ignore", dnn.PerformanceWarning)
         try:
             app(arguments, prog_name="plugdnn")
         except (dnn.Error, OSError, ModuleNotFoundError, MemoryError) as error:
-            print(f"error: {error}", file=sys.stderr)
+            print_message("error", error)
             raise SystemExit(BAD_INPUT) from None

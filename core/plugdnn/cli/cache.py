@@ -3,7 +3,9 @@
 import json
 import re
 import shutil
+import warnings
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -13,14 +15,19 @@ import plugdnn as dnn
 from plugdnn.backend import (
     TuningResult,
     cache_directory,
+    get_options,
+    printable,
+    replacing,
     store_tuning_results,
     tuning_file,
     tuning_results,
 )
+from plugdnn.cli.installed import devices_here
 from plugdnn.cli.output import AsJson, print_json, print_table
 
 FORMAT, FORMAT_VERSION = "plugdnn-tuning", 1
 _LONGEST_SECONDS = 1e6
+_MOST_BYTES = 1 << 28  # about half a million results
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -69,7 +76,8 @@ def export(
             f"{file} would lose {len(lost)} results that this cache lacks. Import it first, or "
             "choose another name."
         )
-    file.write_text(text + "\n", encoding="utf-8")
+    with replacing(file) as written:
+        written.write(f"{text}\n".encode())
     _report(
         as_json or context.obj, f"Wrote {len(results)} results to {file}", exported=len(results)
     )
@@ -90,6 +98,8 @@ def merge(context: typer.Context, files: list[Path], as_json: AsJson = False) ->
     replaced, kept = len(changed) - added, len(offered) - len(changed)
     text = f"Added {added} results, replaced {replaced}, and passed over {kept} that were no faster"
     _report(as_json or context.obj, text, added=added, replaced=replaced, passed_over=kept)
+    for reason, count in Counter(_reasons_unused(offered)).items():
+        warnings.warn(f"{count} of {len(offered)} results {reason}", stacklevel=1)
 
 
 @app.command()
@@ -111,6 +121,27 @@ def store(results: list[TuningResult]) -> None:
         raise dnn.ArgumentError(
             f"{tuning_file()} cannot be written. Set PLUGDNN_CACHE_DIR to a folder that can."
         )
+
+
+def _reasons_unused(results: list[TuningResult]) -> Iterator[str]:
+    """One for each result that plans on this machine, with the default threads, will not find."""
+    hardware = list(dict.fromkeys(d["hardware"] for d in devices_here() if d["hardware"]))
+    versions = " ".join(sorted(f"{p.name}={p.version}" for p in dnn.plugins() if not p.error))
+    threads = get_options().resolved().threads
+    for result in results:
+        tuned_with = re.search(r"\bthreads=(\d+)", result.options)
+        if result.device not in hardware:
+            yield (
+                f"will not apply here: they are for {result.device}, and this machine has "
+                f"{' and '.join(hardware)}. Run `plugdnn tune` here."
+            )
+        elif result.versions != versions:
+            yield (
+                f"will not apply here: they are for {result.versions}, and this installation has "
+                f"{versions}. Install the same plugins, or run `plugdnn tune` here."
+            )
+        elif tuned_with and tuned_with[1] != str(threads):
+            yield f"apply only with {tuned_with[0]}; the default here is {threads}."
 
 
 def _key(result: TuningResult) -> tuple[object, ...]:
@@ -139,8 +170,12 @@ def _earlier_export(file: Path) -> list[TuningResult]:
 
 
 def _read(file: Path) -> list[TuningResult]:
+    with file.open("rb") as opened:
+        content = opened.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise dnn.ArgumentError(f"{file} is over {_MOST_BYTES >> 20} MiB. Is it an export?")
     try:
-        document = json.loads(file.read_bytes())
+        document = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise dnn.ArgumentError(
             f"{file} is not JSON ({error}). Import what `plugdnn cache export` writes."
@@ -168,4 +203,4 @@ def _read(file: Path) -> list[TuningResult]:
 
 
 def _report(as_json: bool, text: str, **counts: int) -> None:
-    print(json.dumps(counts) if as_json else text)
+    print(json.dumps(counts) if as_json else printable(text))

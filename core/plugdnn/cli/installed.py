@@ -39,7 +39,7 @@ def algos(
 
 def plugins(as_json: AsJson = False) -> None:
     """List the plugins and devices. Says what else to install for this machine."""
-    found, devices = dnn.plugins(), _devices()
+    found, devices = dnn.plugins(), devices_here()
     install = [
         {"plugin": name, "reason": reason, "command": f"pip install ./plugins/{name}"}
         for name, reason in _suited_plugins().items()
@@ -57,14 +57,14 @@ def plugins(as_json: AsJson = False) -> None:
         print(f"\nFor {advice['reason']}, run this in a clone of plugdnn: {advice['command']}")
 
 
-def _devices() -> list[dict[str, str | None]]:
+def devices_here() -> list[dict[str, str | None]]:
     found: list[dict[str, str | None]] = []
     for kind in sorted({get_algorithm(a.name).device or "cpu" for a in dnn.algos()}):
         for index in range(_MOST_DEVICES):
             try:
                 device = get_device(f"{kind}:{index}")
                 found.append({"name": device.name, "hardware": device.description, "error": None})
-            except dnn.DeviceError as error:
+            except Exception as error:  # This verb is how one finds out what is broken.
                 found += [{"name": kind, "hardware": None, "error": str(error)}] * (index == 0)
                 break
     return found

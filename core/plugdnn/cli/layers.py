@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import plugdnn as dnn
-from plugdnn.backend import tuning_file
+from plugdnn.backend import printable, tuning_file
 from plugdnn.cli.arguments import Selection
 from plugdnn.cli.cache import store
 from plugdnn.cli.output import print_json, print_table, with_progress
@@ -35,7 +35,7 @@ def explain(selection: Selection) -> None:
     if selection.as_json:
         _print_document(selection, records)
     else:
-        print("\n\n".join(f"{r['layer']}: {r['text']}" for r in records))
+        print("\n\n".join(f"{printable(r['layer'])}: {r['text']}" for r in records))
 
 
 def check(
@@ -178,7 +178,7 @@ def _for_each_case(
         try:
             records += [facts | record for record in run(case)]
         except dnn.Error as error:
-            raise type(error)(f"{_name(case)}: {error}") from None
+            raise type(error)(f"{printable(_name(case))}: {error}") from None
     return records
 
 

@@ -10,6 +10,8 @@ from typing import Annotated, TypeVar
 
 import typer
 
+from plugdnn.backend import printable
+
 T = TypeVar("T")
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _QUIET_SECONDS = 2
@@ -19,11 +21,17 @@ def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
+def print_message(kind: str, message: object) -> None:
+    """A warning or an error. Its own lines stay, and whatever it quotes stays text."""
+    lines = map(printable, f"{kind}: {message}".split("\n"))
+    print(*lines, sep="\n", file=sys.stderr)
+
+
 def print_table(
     header: Sequence[str], rows: Sequence[Sequence[object]], numeric: Collection[str] = ()
 ) -> None:
     """Never wraps or cuts a cell, so that names can be copied and searched for."""
-    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    lines = [header, *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         cells = zip(line, widths, header, strict=True)
@@ -36,7 +44,7 @@ def with_progress(items: Sequence[T], verb: str, name: Callable[[T], str]) -> It
         start = time.monotonic()
         for number, item in enumerate(items, 1):
             if time.monotonic() - start > _QUIET_SECONDS:
-                print(f"{verb} {number}/{len(items)}: {name(item)}", file=sys.stderr)
+                print(f"{verb} {number}/{len(items)}: {printable(name(item))}", file=sys.stderr)
             yield item
         return
 
@@ -50,5 +58,6 @@ def with_progress(items: Sequence[T], verb: str, name: Callable[[T], str]) -> It
     ) as progress:
         task = progress.add_task(verb, total=len(items))
         for done, item in enumerate(items):
-            progress.update(task, completed=done, description=f"{verb} {name(item)}", refresh=True)
+            description = f"{verb} {printable(name(item))}"
+            progress.update(task, completed=done, description=description, refresh=True)
             yield item

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import plugdnn as dnn
+from plugdnn.onnx.geometry import conv_geometry
 from plugdnn.onnx.planned import Array, PlannedNode, is_supported
-from plugdnn.workloads.onnx_models import window
+from plugdnn.onnx.scales import QuantisedWeights
 
 
 def _dtype(like: Array, scale: Array, zero_point: Array, axis: int = 0) -> dnn.DType:
@@ -18,8 +19,12 @@ def _dtype(like: Array, scale: Array, zero_point: Array, axis: int = 0) -> dnn.D
     return family(1 if scale is None else scale, 0 if zero_point is None else zero_point, axis)
 
 
-def _levels(values: Array, scale: Array, zero_point: Array, axis: int = 0) -> dnn.Tensor:
+def _quantised(values: Array, scale: Array, zero_point: Array, axis: int = 0) -> dnn.Tensor:
     return dnn.Tensor(values, dtype=_dtype(values, scale, zero_point, axis))
+
+
+def _are_positive(*scales: Array) -> bool:
+    return all(np.all(scale > 0) for scale in scales)
 
 
 class _Convolution(PlannedNode):
@@ -34,7 +39,7 @@ class _Convolution(PlannedNode):
         is_transposed = isinstance(self, ConvTranspose)
 
         def arguments() -> dict[str, Any]:
-            geometry = window(attributes, x.shape, weights[0].shape, is_transposed)
+            geometry = conv_geometry(attributes, x.shape, weights[0].shape, is_transposed)
             return operands() | geometry | {"out_layout": f"N{'DHW'[5 - len(x.shape) :]}C"}
 
         function = dnn.conv_transpose if is_transposed else dnn.conv
@@ -62,23 +67,25 @@ class ConvInteger(_Convolution):
             return self.leave_to_onnx(x, w, x_zero, w_zero, **attributes)
 
         def operands() -> dict[str, Any]:
-            return {"w": _levels(w, None, w_zero), "out_dtype": dnn.int32}
+            return {"w": _quantised(w, None, w_zero), "out_dtype": dnn.int32}
 
-        return self.convolve(_levels(x, None, x_zero), (w, w_zero), attributes, operands)
+        return self.convolve(_quantised(x, None, x_zero), (w, w_zero), attributes, operands)
 
 
 class QLinearConv(_Convolution):
     def _run(self, *inputs: Array, **attributes: Any) -> Any:
-        x, x_scale, x_zero, *weights = (*inputs, None)[:9]
+        with_bias: Sequence[Array] = (*inputs, None)[:9]
+        x, x_scale, x_zero, *weights = with_bias
         w, w_scale, w_zero, y_scale, y_zero, bias = weights
-        if not is_supported(x, w):
+        if not is_supported(x, w) or not _are_positive(x_scale, y_scale):
             return self.leave_to_onnx(*inputs, **attributes)
 
         def operands() -> dict[str, Any]:
             out_dtype = _dtype(y_zero, y_scale, y_zero)
-            return {"w": _levels(w, w_scale, w_zero), "bias": bias, "out_dtype": out_dtype}
+            found = QuantisedWeights(w, w_scale, w_zero, bias).with_positive_scales(0)
+            return {"w": _quantised(*found[:3]), "bias": found.bias, "out_dtype": out_dtype}
 
-        return self.convolve(_levels(x, x_scale, x_zero), weights, attributes, operands)
+        return self.convolve(_quantised(x, x_scale, x_zero), weights, attributes, operands)
 
 
 class _Product(PlannedNode):
@@ -93,13 +100,16 @@ class _Product(PlannedNode):
         """a, b and out are each (values, scale, zero point), or a float array alone."""
 
         def tensor(values: Array, form: Sequence[Array], axis: int) -> dnn.Tensor:
-            return _levels(values, form[0], form[1], axis) if form else dnn.Tensor(values)
+            return _quantised(values, form[0], form[1], axis) if form else dnn.Tensor(values)
 
         def arguments() -> dict[str, Any]:
+            values, *form = b
+            if form and form[0] is not None:
+                values, *form, _ = QuantisedWeights(*b).with_positive_scales(-1)
             if w.ndim == 2:  # A plan takes the order that `plugdnn tune` times, to share results.
-                factor = {"w": tensor(w.T if self.weights_vary else w.T.copy(), b[1:], 0)}
+                factor = {"w": tensor(values.T if self.weights_vary else values.T.copy(), form, 0)}
             else:
-                factor = {"b": tensor(w, b[1:], -1)}
+                factor = {"b": tensor(values, form, -1)}
             return factor | {"bias": bias, "out_dtype": _dtype(*out) if out else out_dtype}
 
         x, w, weights = a[0], b[0], (*b, *out, bias)
@@ -140,7 +150,8 @@ class MatMulInteger(_Product):
 class QLinearMatMul(_Product):
     def _run(self, *inputs: Array) -> Any:
         a, b, (y_scale, y_zero) = inputs[:3], inputs[3:6], inputs[6:]
-        if not _takes(a, b) or y_scale.size > 1 or y_zero.dtype.kind not in "iu":
+        takes_output = y_scale.size == 1 and y_zero.dtype.kind in "iu"
+        if not (_takes(a, b) and takes_output and _are_positive(a[1], y_scale)):
             return self.leave_to_onnx(a[0], *map(_as_column, a[1:]), *inputs[3:])
         return (self.multiply(a, b, (y_zero, y_scale, y_zero)),)
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import shlex
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import plugdnn as dnn
+from plugdnn.backend import printable
 from plugdnn.extras import require
 from plugdnn.workloads.layers import DTypes, Layer, Sizes
 
 require("onnx", "reading an .onnx file")
 import onnx
-import onnx.inliner
-from google.protobuf.message import DecodeError
 
+from plugdnn.onnx.geometry import conv_geometry
+from plugdnn.onnx.reading import read_inlined
 from plugdnn.workloads.onnx_shapes import Shapes
 
 # For each node type: its operator, and the positions of its weights and its bias.
@@ -40,45 +40,29 @@ _DTYPES = {
     "float64": dnn.float64, "int32": dnn.int32, "int8": dnn.qint8(1), "uint8": dnn.quint8(1),
     "int4": dnn.qint4(1), "uint4": dnn.quint4(1),
 }  # fmt: skip
-
-
-def window(
-    attributes: Mapping[str, Any], x_shape: Sizes, w_shape: Sizes, transposed: bool
-) -> dict[str, Any]:
-    """A Conv or ConvTranspose node's geometry, with all padding written out."""
-    rank = len(x_shape) - 2
-    given = {name: value for name, value in attributes.items() if value is not None}
-    stride, dilation = (tuple(given.get(name, (1,) * rank)) for name in ("strides", "dilations"))
-    pads, mode = given.get("pads", (0,) * 2 * rank), given.get("auto_pad", "NOTSET")
-    mode = mode.decode() if isinstance(mode, bytes) else mode
-    extra, wanted = given.get("output_padding", (0,) * rank), given.get("output_shape")
-    padding = []
-    for axis, (size, kernel) in enumerate(zip(x_shape[2:], w_shape[2:], strict=True)):
-        step, extent = stride[axis], (kernel - 1) * dilation[axis] + 1
-        before, after = (0, 0) if mode == "VALID" else (pads[axis], pads[axis + rank])
-        if mode.startswith("SAME") or wanted is not None:
-            if transposed:
-                out = size * step if wanted is None else wanted[axis - rank]
-                total = (size - 1) * step + extra[axis] + extent - out
-            else:
-                total = max((size - 1) // step * step + extent - size, 0)
-            # An output that is larger than the filter reaches grows at its end.
-            before = max(total // 2 if mode == "SAME_UPPER" else total - total // 2, 0)
-            after = total - before
-        padding.append((before, after - extra[axis]))
-    groups = given.get("group", 1)
-    return {"stride": stride, "padding": tuple(padding), "dilation": dilation, "groups": groups}
+# ONNX's checker refuses models that we can read, such as those without their external data. So a
+# missing input or a tensor of the wrong size shows only when it is used, as one of these.
+_MALFORMED = (LookupError, TypeError, ValueError, RuntimeError, onnx.checker.ValidationError)
 
 
 def read_model(path: Path, sizes: str = "") -> list[Layer]:
     """`sizes` fixes open axes, as in "height=224,width=224". An open batch size is taken as 1."""
+    model = read_inlined(path)
     try:
-        model = onnx.inliner.inline_local_functions(onnx.load(path, load_external_data=False))
-    except (OSError, DecodeError) as error:
-        raise dnn.ArgumentError(f"{path} cannot be read as an ONNX model: {error}") from None
+        return _layers(model, path, _parse_sizes(sizes))
+    except dnn.Error:
+        raise
+    except _MALFORMED as error:
+        raise dnn.ArgumentError(
+            f"{path} is not a valid ONNX model ({type(error).__name__}: {printable(error)}). "
+            "onnx.checker.check_model may say more."
+        ) from error
+
+
+def _layers(model: onnx.ModelProto, path: Path, sizes: dict[str, int]) -> list[Layer]:
     constants = {tensor.name for tensor in model.graph.initializer}
     fed = [value for value in model.graph.input if value.name not in constants]
-    shapes = Shapes(model, _fix_inputs(fed, _parse_sizes(sizes), path))
+    shapes = Shapes(model, _fix_inputs(fed, sizes, path))
     graph = _Graph(shapes, max((shapes.of(fed[0].name) or (1,))[0], 1) if fed else 1)
     nodes = [
         node
@@ -87,7 +71,7 @@ def read_model(path: Path, sizes: str = "") -> list[Layer]:
     ]
     if not nodes:
         raise dnn.ArgumentError(f"{path} has none of these nodes: {', '.join(_NODES)}.")
-    if unknown := [node.name or node.output[0] for node in nodes if not graph.knows(node)]:
+    if unknown := [_name(node) for node in nodes if not graph.knows(node)]:
         cause = (
             f"{path}: {len(unknown)} of {len(nodes)} layers, from {unknown[0]!r} on, have shapes "
             "that depend on data or on operators that ONNX does not know"
@@ -95,10 +79,13 @@ def read_model(path: Path, sizes: str = "") -> list[Layer]:
         if len(unknown) == len(nodes):
             raise dnn.ShapeError(f"{cause}. Export it with standard operators and sized inputs.")
         warnings.warn(f"{cause}. They are left out.", stacklevel=2)
-    try:
-        return [graph.layer(node) for node in nodes if graph.knows(node)]
-    except dnn.Error as error:
-        raise type(error)(f"{path}: {error}") from None
+    layers = []
+    for node in filter(graph.knows, nodes):
+        try:
+            layers.append(graph.layer(node))
+        except dnn.Error as error:
+            raise type(error)(f"{path}, {node.op_type} node {_name(node)!r}: {error}") from None
+    return layers
 
 
 def _parse_sizes(text: str) -> dict[str, int]:
@@ -123,14 +110,15 @@ def _fix_inputs(
     names = list(dict.fromkeys(name for name, _, _ in axes))
     if strange := [name for name in given if name not in names]:
         raise dnn.ArgumentError(
-            f"{path} has no open size {strange[0]!r}. It has: {', '.join(names) or 'none'}."
+            f"{path} has no open size {strange[0]!r}. It has: "
+            f"{printable(', '.join(names)) or 'none'}."
         )
     sizes = {name: 1 for name, axis, _ in axes if axis == 0} | given
     if missing := [name for name in names if name not in sizes]:
         example = ",".join(f"{name}={given.get(name, 128)}" for name in (*given, *missing))
         raise dnn.ShapeError(
-            f"{path} leaves {', '.join(missing)} open. Give sizes after its name, as in "
-            f"{shlex.quote(f'{path}:{example}')}"
+            f"{path} leaves {printable(', '.join(missing))} open. Give sizes after its name, as in "
+            f"{printable(shlex.quote(f'{path}:{example}'))}"
         )
     for name, _, dim in axes:
         dim.dim_value = sizes[name]
@@ -156,7 +144,7 @@ class _Graph:
         x, w = self._factors(node)
         geometry = {}
         if operator.startswith("conv"):
-            geometry = window(attributes, x, w, operator == "conv_transpose")
+            geometry = conv_geometry(attributes, x, w, operator == "conv_transpose")
         elif len(w) <= 2:  # All of x's leading axes are rows for the one matrix.
             x = (*x[:-2], *x[-2:][::-1]) if attributes.get("transA") else x
             operator, x = "inner_product", (math.prod(x[:-1]), x[-1])
@@ -164,7 +152,7 @@ class _Graph:
         else:
             x = (1,) * (len(w) - len(x)) + x
         return Layer(
-            node.name or node.output[0], operator, x, w, **geometry,
+            _name(node), operator, x, w, **geometry,
             bias=bool(bias and _input(node, bias)),
             rows=max(x[0] // self._batch, 1),
             dtypes=self._dtypes(node),
@@ -213,6 +201,10 @@ class _Graph:
             has_zero_point = bool(onnx.numpy_helper.to_array(zeros).any())
         axis = 0 if scales and math.prod(scales.dims) > 1 else None
         return replace(dtype, zero_point=int(has_zero_point), axis=axis)
+
+
+def _name(node: onnx.NodeProto) -> str:
+    return str(node.name or node.output[0])  # Protobuf gives bytes for a name that is not UTF-8.
 
 
 def _input(node: onnx.NodeProto, position: int) -> str:

@@ -78,11 +78,11 @@ class Shapes:
             self._infer(stand_in)
         else:
             self._infer(node)
-            self._evaluate(node)
+            if not _has_body(node):  # A Loop may never end.
+                self._evaluate(node)
 
     def _infer(self, node: onnx.NodeProto) -> None:
-        has_body = any(attribute.HasField("g") for attribute in node.attribute)
-        names = self.types if has_body else self.types.keys() & set(node.input)
+        names = self.types if _has_body(node) else self.types.keys() & set(node.input)
         graph = helper.make_graph(
             [node], "", [helper.make_value_info(name, self.types[name]) for name in names], [],
             self._values(names),
@@ -128,6 +128,10 @@ class Shapes:
             if dim.dim_param in self._sizes:
                 dim.dim_value = self._sizes[dim.dim_param]
         return kind
+
+
+def _has_body(node: onnx.NodeProto) -> bool:
+    return any(attribute.HasField("g") for attribute in node.attribute)
 
 
 def _fixed(kind: onnx.TypeProto) -> Sizes | None:
