@@ -2,11 +2,15 @@
 
 import ctypes
 import os
+import re
 import shutil
 import tempfile
 from functools import cache
 
 import pytest
+
+# A missing extra, a second GPU or JAX's CUDA build is still a reason to skip.
+NO_USABLE_GPU = "needs a GPU|could not import 'cupy'|PyTorch is built without CUDA"
 
 
 def pytest_configure(config):
@@ -43,3 +47,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With PLUGDNN_REQUIRE_GPU=1, a GPU test fails where it would skip for want of a usable GPU."""
+    report = yield
+    is_required = os.environ.get("PLUGDNN_REQUIRE_GPU", "") not in ("", "0")
+    if is_required and item.get_closest_marker("gpu") and call.excinfo and report.skipped:
+        reason = str(call.excinfo.value)
+        if re.search(NO_USABLE_GPU, reason):
+            report.outcome, report.longrepr = "failed", f"PLUGDNN_REQUIRE_GPU is set: {reason}"
+    return report

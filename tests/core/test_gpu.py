@@ -53,7 +53,7 @@ class PyTorch:
     def __init__(self):
         self.module = torch = pytest.importorskip("torch")
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA build of PyTorch")
+            pytest.skip("this PyTorch is built without CUDA")
         self.kind, self.wait, self.stall = torch.Tensor, torch.cuda.synchronize, torch.cuda._sleep
 
     def upload(self, host):

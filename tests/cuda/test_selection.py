@@ -101,7 +101,7 @@ def test_a_plan_needs_no_im2col_buffer():
     assert {workspace_bytes(d, task) for d in catalogue.ranked(task) if not d.stream_k} == {0}
 
 
-def test_the_planner_s_fit_recovers_a_known_correction():
+def test_the_autotuner_s_fit_recovers_a_known_correction():
     features = np.exp(np.random.default_rng(0).uniform(-1, 1, (900, 4)))
     wanted = 0.3 * np.abs(np.log(features[:, 0])) - 0.2 * np.log(features[:, 1])
     network = fit.trained(np.arange(800) // 8, features[:800], wanted[:800])

@@ -81,7 +81,8 @@ def test_where_fft_outranks_the_generator(batch, channels, size, more, is_first)
 @pytest.mark.parametrize(("channels", "size", "cause"), [(64, 56, "a side"), (512, 28, "spectra")])
 def test_fft_declines_what_would_take_gigabytes(channels, size, cause):
     x, w = (64, channels, size, size), (channels, channels, 3, 3)
-    posed = pose("conv", dnn.Spec(x, "float32"), dnn.Spec(w, "float32"), padding=1)
+    specs = dnn.Spec(x, "float32"), dnn.Spec(w, "float32")
+    posed = pose("conv", *specs, padding=1, accumulation="relaxed")
     (objection,) = get_algorithm("cuda.conv.cudnn_fft").objections(*posed)
     assert cause in objection
 
@@ -95,7 +96,11 @@ def test_16_bit_layers_are_not_widened_for_fft(dtype, layout, has_binary):
     x = dnn.Spec((64, 128, 28, 28), dtype, layout, "cuda")
     w = dnn.Spec((128, 128, 3, 3), dtype, "OIHW", "cuda")
     epilogue = [dnn.Binary("mul", x)] * has_binary
-    steps = dnn.conv.explain(x, w, padding=1, post_ops=epilogue).ranking[0].steps
+    steps = (
+        dnn.conv.explain(x, w, padding=1, post_ops=epilogue, accumulation="relaxed")
+        .ranking[0]
+        .steps
+    )
     assert any("cudnn_fft" in step for step in steps) == (dtype == "float32")
 
 

@@ -89,11 +89,23 @@ template <Type T> inline float centred(Bits<T> bits, int zero_point) {
   else return as_integer<T>(bits) - zero_point;
 }
 
+// Rounds to nearest even. The instruction came with compute capability 8.0.
+inline u16 to_bfloat16(float value) {
+#if __CUDA_ARCH__ >= 800
+  u16 half;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  return half;
+#else
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
 template <Type T> inline Bits<T> from_float(float value) {
   u16 half;
   u32 word;
   if constexpr (T == f16) asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  else if constexpr (T == bf16) asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
+  else if constexpr (T == bf16) half = to_bfloat16(value);
   else if constexpr (T == tf32) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(value));
   else if constexpr (T == f64) return __double_as_longlong(value);
   else word = __float_as_uint(value);

@@ -125,7 +125,8 @@ inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places p
     constexpr int OP = POST_OPS::at(FIRST);
     float a = epilogue.alpha[FIRST];
     const float b = epilogue.beta[FIRST];
-    if constexpr (OP == op_relu) t = larger(t, 0);
+    // ReLU's alpha is 0 too, but ptxas cannot see that: see round_to_bytes.
+    if constexpr (OP == op_relu) t = larger(t, is_float(DST) ? 0 : a);
     else if constexpr (OP == op_clip) t = clamp(t, a, b);
     else {
       if constexpr (OP >= op_add) {

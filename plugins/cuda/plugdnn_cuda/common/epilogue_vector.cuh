@@ -16,15 +16,22 @@ constexpr bool CONVERSION_RELU =
 
 // Two 16-bit floats in a word.
 inline u32 pack_halves(float low, float high) {
+#if __CUDA_ARCH__ < 800
+  if (CONVERSION_RELU) low = larger(low, 0), high = larger(high, 0);
+  return from_float<DST>(low) | from_float<DST>(high) << 16;
+#else
   u32 word;
   if (DST == f16 && CONVERSION_RELU) asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   else if (DST == f16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   else if (CONVERSION_RELU) asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
+#endif
 }
 
 // ptxas turns each pair's rounding and saturation into one F2IP, which turns NaN into 0.
+// If UNSIGNED, no value may come straight from a maximum with a literal 0. ptxas (13.0 to 13.5 at
+// least) folds that into F2IP.U8.RELU, an illegal instruction: only F2IP.S8 has a RELU form.
 template <bool UNSIGNED> inline u32 round_to_bytes(const float* t) {
   const int whole[] = {__float2int_rn(t[0]), __float2int_rn(t[1]), __float2int_rn(t[2]), __float2int_rn(t[3])};
   u32 high, word;

@@ -45,8 +45,7 @@ def common_objections(problem: Problem, hardware: Hardware) -> Iterator[str]:
     assert isinstance(problem, Convolution | WeightGradient) and problem.window
     yield from type_objections(problem)
     yield from size_objections(problem)
-    if hardware.capability < (8, 0):
-        yield "needs compute capability 8.0; got {}.{}".format(*hardware.capability)
+    yield from hardware.objections((8, 0))
     yield from window_objections(problem.window)
     if isinstance(problem, Fused):
         if problem.bias and problem.bias.rank > 1:

@@ -11,7 +11,6 @@ from plugdnn_cuda.common.epilogue import type_objections
 from plugdnn_cuda.igemm import catalogue
 from plugdnn_cuda.igemm.cost_model import predict
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-from plugdnn_cuda.igemm.descriptors.validation import ARCHITECTURES
 from plugdnn_cuda.igemm.forward.kernel import ConvolutionKernel, workspace_bytes
 from plugdnn_cuda.igemm.generator import source_of
 from plugdnn_cuda.igemm.gradient.kernel import GradientKernel
@@ -61,8 +60,7 @@ class Jit(CudaAlgorithm):
 
     def objections(self, problem: Problem, context: Context) -> Iterator[str]:
         task = _task(problem, context)
-        if task.hardware.architecture not in ARCHITECTURES:
-            yield f"needs one of {', '.join(ARCHITECTURES)}; got {task.hardware.architecture}"
+        yield from task.hardware.objections((8, 0))
         yield from type_objections(problem)
         yield from family_objections(task.gemm)
 

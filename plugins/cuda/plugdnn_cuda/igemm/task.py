@@ -14,6 +14,7 @@ from plugdnn.backend import Convolution, Layout, Problem, WeightGradient
 from plugdnn_cuda.common.epilogue import post_op_name
 from plugdnn_cuda.igemm.descriptors.descriptor import OUTPUT_ALIGNMENTS, SIZES, KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Tagged
+from plugdnn_cuda.igemm.descriptors.validation import ARCHITECTURES
 from plugdnn_cuda.igemm.gemm import (
     CHUNK_BYTES,
     MOST_TMA_STRIDE,
@@ -54,7 +55,7 @@ class Task:
         if src == "f32" and self.allow_tf32:
             src, wei = "tf32", wei if gemm.prop == "bwd_w" else wei.replace("f32", "tf32")
         return {
-            "hw": self.hardware.architecture,
+            "hw": _nearest_architecture(self.hardware),
             "prop": gemm.prop,
             "dims": 0 if gemm.is_flat else gemm.dims,
             "src": Tagged("axb" if is_loadable(gemm.x) else "any", src),
@@ -173,6 +174,14 @@ class Task:
             if reason := next(chain(limits, schedule_objections(desc, planned, self.hardware)), ""):
                 yield reason
                 return
+
+
+def _nearest_architecture(hardware: Hardware) -> str:
+    """A GPU that descriptors do not list runs the mma.sync kernels of the newest one before it."""
+    major, minor = hardware.capability
+    older = [hw for hw in ARCHITECTURES if hw[3:].isdigit() and int(hw[3:]) < 10 * major + minor]
+    is_listed = hardware.architecture in ARCHITECTURES
+    return older[-1] if older and not is_listed else hardware.architecture
 
 
 def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:

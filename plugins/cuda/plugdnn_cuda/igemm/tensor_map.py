@@ -80,7 +80,7 @@ def _options(row_bytes: int) -> tuple[Any, ...]:
 
 def _words(made: Any, x: Operand) -> NDArray[np.uint64]:
     words = np.array([int(word) for word in made.opaque], np.uint64)
-    if x.nbytes < _SMALL_TENSOR_BYTES and driver.call("cuDriverGetVersion") <= _LAST_FAULTY_DRIVER:
+    if x.nbytes < _SMALL_TENSOR_BYTES and driver.driver_version() <= _LAST_FAULTY_DRIVER:
         words[1] &= ~np.uint64(1 << 21)  # These drivers set a bit that makes small tensors fault.
     return words
 

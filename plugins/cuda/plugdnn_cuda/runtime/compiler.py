@@ -87,8 +87,20 @@ def _nvrtc() -> Any:
     return import_module("cuda.bindings.nvrtc")
 
 
+@cache
+def _known_architectures() -> list[int]:
+    return list(_nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def _target(architecture: str) -> str:
+    """For a GPU that is newer than NVRTC, the newest PTX, which the driver then compiles."""
+    number, known = int(architecture[3:].rstrip("a")), _known_architectures()
+    older = [each for each in known if each < number]
+    return f"compute_{max(older)}" if older and number not in known else architecture
+
+
 class Compiled(NamedTuple):
-    cubin: bytes
+    cubin: bytes  # what the driver loads: PTX, if NVRTC does not know the GPU
     ptx: str
     log: str
 
@@ -107,14 +119,15 @@ def compile_source(source: Source, architecture: str, *options: str) -> Compiled
         return bytes(result)
 
     try:
-        flags = [flag.encode() for flag in (f"-arch={architecture}", *_OPTIONS, *options)]
+        flags = [flag.encode() for flag in (f"-arch={_target(architecture)}", *_OPTIONS, *options)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = fetch("ProgramLog").decode().rstrip("\0")
         if status:
             raise DeviceError(
                 f"NVRTC could not compile {source.template} for {architecture}:\n{log}"
             )
-        return Compiled(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log)
+        ptx = fetch("PTX")
+        return Compiled(fetch("CUBIN") or ptx, ptx.decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

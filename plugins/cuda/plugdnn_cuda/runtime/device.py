@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import statistics
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,8 @@ from plugdnn_cuda.runtime.compiler import Source, compile_cached
 _MOST_IDLE_BYTES = 256 << 20
 _GRAPH_SECONDS = 4e-4  # A timed graph is about this long, so that launching it hardly counts.
 _REPLAYS = 5
+_OLDEST_GPU = 7, 5  # that CUDA 13 compiles for
+T = TypeVar("T")
 
 
 class Hardware(NamedTuple):
@@ -35,6 +38,10 @@ class Hardware(NamedTuple):
     def architecture(self) -> str:
         major, minor = self.capability
         return f"sm_{major}{minor}" + "a" * (self.capability == (9, 0))
+
+    def objections(self, least: tuple[int, int]) -> Iterator[str]:
+        if self.capability < least:
+            yield "needs compute capability {}.{}; got {}.{}".format(*least, *self.capability)
 
 
 H100 = Hardware((9, 0), 132, 228 << 10)
@@ -59,6 +66,11 @@ class Cuda(Device):
         self.cache_bytes = facts["l2CacheSize"]
         self._most_shared = facts["sharedMemPerBlockOptin"]
         self._model = facts["name"].decode()
+        if self.hardware.capability < _OLDEST_GPU:
+            raise DeviceError(
+                f"{self.name} ({self._model}) has compute capability {facts['major']}."
+                f"{facts['minor']}, and CUDA 13 needs 7.5. Use the CPU, or a newer GPU."
+            )
         driver.call("cuInit", 0)
         self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", index))
         # A pool of our own, so that a dropped plan's memory is reused only after a synchronisation.
@@ -78,7 +90,7 @@ class Cuda(Device):
 
     @cached_property
     def description(self) -> str:
-        version = driver.call("cuDriverGetVersion")
+        version = driver.driver_version()
         return f"{self._model}, {self.hardware.multiprocessors} SMs, driver {version}"
 
     @contextmanager
@@ -95,16 +107,31 @@ class Cuda(Device):
         if source not in self._functions:
             binary = compile_cached(source, self.hardware.architecture)
             with self._lock, self.current():
-                module = driver.call("cuModuleLoadData", binary)
-                function = driver.call("cuModuleGetFunction", module, source.entry.encode())
-                attribute = driver.api().CUfunction_attribute
-                static = driver.call(
-                    "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
-                )
-                limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.call("cuFuncSetAttribute", function, limit, self._most_shared - static)
-                self._functions[source] = function
+                self._functions[source] = self.reclaiming(lambda: self._load(binary, source.entry))
         return self._functions[source]
+
+    def _load(self, binary: bytes, entry: str) -> Any:
+        module = driver.call("cuModuleLoadData", binary)
+        function = driver.call("cuModuleGetFunction", module, entry.encode())
+        attribute = driver.api().CUfunction_attribute
+        static = driver.call(
+            "cuFuncGetAttribute", attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
+        )
+        limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.call("cuFuncSetAttribute", function, limit, self._most_shared - static)
+        return function
+
+    def reclaiming(self, action: Callable[[], T]) -> T:
+        """Run what needs GPU memory. If there is none, free every pool's idle blocks and retry."""
+        try:
+            return action()
+        except MemoryError:
+            with self._gpu:
+                self._pool.free_all_blocks()
+                self._cupy.get_default_memory_pool().free_all_blocks()
+            if torch := sys.modules.get("torch"):
+                torch.cuda.empty_cache()
+        return action()
 
     def allocate(self, nbytes: int) -> Buffer:
         with (
@@ -112,11 +139,7 @@ class Cuda(Device):
             self._cupy.cuda.Stream.null,
             self._cupy.cuda.using_allocator(self._pool.malloc),
         ):
-            try:
-                array = self._cupy.empty(nbytes, np.uint8)
-            except MemoryError:  # A pool gives up only its own idle blocks.
-                self._cupy.get_default_memory_pool().free_all_blocks()
-                array = self._cupy.empty(nbytes, np.uint8)
+            array = self.reclaiming(lambda: self._cupy.empty(nbytes, np.uint8))
         return Buffer(array, array.data.ptr)
 
     def table(self, values: NDArray[Any]) -> Buffer:
@@ -130,7 +153,7 @@ class Cuda(Device):
 
     def upload(self, values: NDArray[Any]) -> Any:
         with self._gpu:
-            return self._cupy.asarray(values, blocking=True)
+            return self.reclaiming(lambda: self._cupy.asarray(values, blocking=True))
 
     def copy(self, target: int, source: int, nbytes: int, stream: int = 0) -> None:
         if nbytes:
@@ -187,9 +210,16 @@ class Cuda(Device):
 
 
 def _cupy() -> Any:
-    if reason := driver.missing_gpu():
-        raise DeviceError(f"the cuda device {reason}. Use the CPU, or a machine with a GPU.")
-    return import_module("cupy")
+    driver.require_driver()
+    cupy = import_module("cupy")
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise DeviceError(
+            f"CUDA did not start ({error}). Check that `nvidia-smi` lists a GPU and driver 580 or "
+            "later, or use the CPU."
+        ) from None
+    return cupy
 
 
 def gpu_of(context: Context) -> Cuda:

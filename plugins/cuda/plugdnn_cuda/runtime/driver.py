@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 from functools import cache
 from importlib import import_module
@@ -10,6 +11,8 @@ from typing import Any
 from plugdnn import DeviceError
 
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second under WSL
+_OLDEST_DRIVER = 13000
+_CURE = "Install NVIDIA driver 580 or later, or use the CPU."
 
 
 def missing_gpu() -> str | None:
@@ -19,6 +22,28 @@ def missing_gpu() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "needs an NVIDIA GPU; CUDA_VISIBLE_DEVICES hides them all"
     return None
+
+
+@cache
+def driver_version() -> int:
+    """The newest CUDA that the driver serves, as 13000 for 13.0. Any driver can answer this."""
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise DeviceError(f"the NVIDIA driver's library did not load ({error}). {_CURE}") from None
+    version = ctypes.c_int()
+    library.cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def require_driver() -> None:
+    if reason := missing_gpu():
+        raise DeviceError(f"the cuda device {reason}. Use the CPU, or a machine with a GPU.")
+    if (version := driver_version()) < _OLDEST_DRIVER:
+        raise DeviceError(
+            f"the NVIDIA driver is too old: it serves CUDA {version // 1000}."
+            f"{version % 1000 // 10}, and plugdnn-cuda needs CUDA 13.0. {_CURE}"
+        )
 
 
 @cache
