@@ -1,5 +1,8 @@
 """Fast, fused convolution and inner product, in float, int8 and 4 bits, on your own arrays."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from plugdnn.errors import (
     ArgumentError,
     DeviceError,
@@ -11,6 +14,7 @@ from plugdnn.errors import (
     ShapeError,
 )
 from plugdnn.extension.options import options
+from plugdnn.forking import delaying_fork as _delaying_fork
 from plugdnn.operators.post_ops import Binary, Eltwise
 from plugdnn.runtime.function import Function, operator
 from plugdnn.runtime.function import function_named as _function
@@ -32,9 +36,13 @@ from plugdnn.tensors.dtypes import (
     uint8,
 )
 from plugdnn.tensors.tensor import Spec, Tensor
-from plugdnn.tuning.distributed import tune
+from plugdnn.version import __version__ as __version__
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from plugdnn.workloads.tuning import tune
+
+# These are built on the engine, so each is imported when it is first used.
+_LAZY = {"tune": "plugdnn.workloads.tuning"}
 
 conv = _function("conv")
 conv_transpose = _function("conv_transpose")
@@ -54,3 +62,15 @@ __all__ = [
     "inner_product_backward_weights", "int8", "int32", "matmul", "operator", "options", "plugins",
     "qint4", "qint8", "qint32", "quint4", "quint8", "relayout", "tune", "uint8",
 ]  # fmt: skip
+
+
+if not TYPE_CHECKING:  # A type checker would take every misspelt name for a lazy one.
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'plugdnn' has no attribute {name!r}")
+        with _delaying_fork():
+            return globals().setdefault(name, getattr(import_module(_LAZY[name]), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

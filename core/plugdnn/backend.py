@@ -13,9 +13,10 @@ from plugdnn.extension.algorithm import (
     Wire,
     Wrapper,
 )
-from plugdnn.extension.device import Buffer, Device, get_device
+from plugdnn.extension.cpus import usable_cpus
+from plugdnn.extension.device import Buffer, Device
 from plugdnn.extension.hooks import BACKEND_VERSION, hookimpl
-from plugdnn.extension.lookup import get_algorithm, get_dtype, get_operator, objections, pose
+from plugdnn.extension.lookup import get_algorithm, get_device, get_dtype, get_operator
 from plugdnn.extension.options import get_options
 from plugdnn.extension.packing import PackingKernel, in_sequence, packing_workspace
 from plugdnn.extension.timing import median_seconds
@@ -41,19 +42,24 @@ from plugdnn.operators.products import MatrixProduct
 from plugdnn.operators.relayout import Conversion, conversion
 from plugdnn.operators.window import Window
 from plugdnn.runtime.function import bind, last_resort
+from plugdnn.runtime.request import pose
+from plugdnn.selection.objections import objections
+from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.dtypes import QuantisedFamily
 from plugdnn.tensors.layouts import Layout, as_layout
-from plugdnn.tensors.libraries import Launch
 from plugdnn.tensors.loops import Loop, merge_axes, merged_stride
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.storage import array_at, pack, unpack, values_at
+from plugdnn.tensors.tensor import guard
 from plugdnn.text import printable
+from plugdnn.tuning.distributed import tuning_turn
 from plugdnn.tuning.store import (
     TuningResult,
     cache_directory,
     store_tuning_results,
     tuning_file,
     tuning_results,
+    tuning_versions,
 )
 
 __all__ = [
@@ -113,6 +119,7 @@ __all__ = [
     "get_dtype",
     "get_operator",
     "get_options",
+    "guard",
     "hookimpl",
     "in_sequence",
     "last_resort",
@@ -132,6 +139,9 @@ __all__ = [
     "store_tuning_results",
     "tuning_file",
     "tuning_results",
+    "tuning_turn",
+    "tuning_versions",
     "unpack",
+    "usable_cpus",
     "values_at",
 ]

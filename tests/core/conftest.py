@@ -3,11 +3,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from core.toys import PLAIN_CALL_TABLES
 from plugdnn import builtin
 from plugdnn.backend import hookimpl
 from plugdnn.builtin import cpu
 from plugdnn.extension import registry, timing
-from plugdnn.runtime import call_cache
 from plugdnn.selection import fallback_warning
 
 
@@ -22,7 +22,7 @@ def normal(rng):
 
 
 def forget_plain_calls():
-    for table in (call_cache.by_outline, call_cache._by_glances, call_cache._steps):
+    for table in PLAIN_CALL_TABLES:
         table.clear()
 
 

@@ -14,7 +14,7 @@ import typer
 import plugdnn as dnn
 from plugdnn import backend, cli, testing
 from plugdnn.selection import explanation
-from plugdnn.tuning import distributed
+from plugdnn.workloads import tuning
 
 WINDOW = "stride=1, padding=0, dilation=1, groups=1, flip=False"
 TAIL = "z=None, activation=None, post_ops=None, **options"
@@ -63,7 +63,7 @@ def test_names():
     assert backend.BACKEND_VERSION == 1
     assert dnn.operator("conv") is dnn.conv is pickle.loads(pickle.dumps(dnn.conv))
     for module in (dnn, backend, testing):
-        assert set(module.__all__) <= set(vars(module))
+        assert set(module.__all__) <= set(dir(module))
 
 
 def test_signatures():
@@ -132,7 +132,7 @@ def the_api():
         explanation.AlgorithmInfo,
         explanation.Explanation,
         explanation.Candidate,
-        distributed.TunedLayer,
+        tuning.TunedLayer,
     )
     for kind in (*returned, type(backend.get_options())):
         yield from described(f"returned: {kind.__name__}", kind)

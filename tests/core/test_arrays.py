@@ -155,7 +155,7 @@ def test_calls_return_to_the_quick_path_when_a_parameter_gives_way_to_a_tensor(x
     with torch.no_grad():
         expected = dnn.conv(x, torch.nn.Parameter(w))
         dnn.conv(x, w)
-        monkeypatch.delattr("plugdnn.runtime.function.look_closer")
+        monkeypatch.delattr("plugdnn.runtime.function.handle_miss")
         assert torch.equal(dnn.conv(x, w), expected)
 
 

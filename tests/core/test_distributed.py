@@ -14,7 +14,7 @@ from core.toys import Toy
 from plugdnn import workloads
 from plugdnn.backend import tuning_results
 from plugdnn.builtin import cpu
-from plugdnn.tuning import distributed as tuning
+from plugdnn.workloads import tuning
 
 LAYERS = ["mb1ic4oc4ih6kh3ph1", "mb1ic4oc8ih6kh1", "mb2ic8oc4ih5kh3", "mb1ic3oc5ih4kh2"]
 

@@ -14,6 +14,7 @@ import torch
 import plugdnn as dnn
 from core.toys import (
     CHANNELS_LAST,
+    PLAIN_CALL_TABLES,
     Toy,
     assert_close,
     assert_same,
@@ -23,7 +24,6 @@ from core.toys import (
     quantised,
 )
 from plugdnn.backend import Native, bind
-from plugdnn.runtime import call_cache
 from plugdnn.runtime import plan as plan_module
 
 
@@ -305,14 +305,16 @@ def test_a_sum_over_a_batch_too_large_for_the_kernel_goes_to_another(install, x,
 
 
 def test_memory_levels_off_over_many_shapes(install, monkeypatch, normal):
-    monkeypatch.setattr(call_cache, "MOST_CALLS", 8)
+    for table in PLAIN_CALL_TABLES:
+        table.clear()
+        monkeypatch.setattr(table, "capacity", 8)
     monkeypatch.setattr(plan_module, "MOST_BINDINGS", 8)
     w = normal(2, 3)
     plan = dnn.inner_product.plan(normal(1, 3), w)
     for batch in range(1, 40):
         x = normal(batch, 3)
         assert_same(plan(x), dnn.inner_product(x, w))
-        tables = call_cache.by_outline, call_cache._by_glances, call_cache._steps, plan._bindings
+        tables = *PLAIN_CALL_TABLES, plan._bindings
         assert max(map(len, tables)) <= 8
 
 

@@ -12,7 +12,7 @@ import pytest
 import plugdnn as dnn
 from core.toys import CHANNELS_LAST, Toy, assert_same, channels_last, quantised
 from plugdnn.backend import Native
-from plugdnn.extension.options import _cpu_quota
+from plugdnn.extension.cpus import cpu_quota
 from plugdnn.extension.registry import registry
 
 X, W = np.ones((2, 4, 5, 5), np.float32), np.ones((6, 4, 3, 3), np.float32)
@@ -211,8 +211,8 @@ def test_threads_come_from_the_keyword_the_environment_or_the_cpus(install, monk
     monkeypatch.delenv("PLUGDNN_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr("os.sched_getaffinity", lambda process: {0, 2, 4})
-    monkeypatch.setattr("plugdnn.extension.options._QUOTA_FILE", quota := tmp_path / "cpu.max")
-    monkeypatch.setattr("plugdnn.extension.options._cpu_quota", _cpu_quota.__wrapped__)
+    monkeypatch.setattr("plugdnn.extension.cpus._QUOTA_FILE", quota := tmp_path / "cpu.max")
+    monkeypatch.setattr("plugdnn.extension.options.cpu_quota", cpu_quota.__wrapped__)
     assert threads() == 3
     for microseconds, expected in [("max", 3), (800000, 3), (150000, 2), (1000, 1)]:
         quota.write_text(f"{microseconds} 100000\n")

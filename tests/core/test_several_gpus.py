@@ -16,7 +16,7 @@ from core.toys import Toy, ToyKernel, assert_same
 from plugdnn.backend import Device, Native, hookimpl, tuning_results
 from plugdnn.builtin.cpu import Cpu
 from plugdnn.extension.registry import registry
-from plugdnn.tensors import libraries
+from plugdnn.tensors import arrays as libraries
 
 STREAMS = (0x100, 0x200)
 
@@ -134,7 +134,7 @@ def machine(install, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=Array, cuda=cuda))
     monkeypatch.setattr(libraries, "_ARRAY_TYPES", {"cupy": "ndarray"})
     monkeypatch.setattr(libraries, "_BY_TYPE", {np.ndarray: libraries.NUMPY})
-    monkeypatch.delitem(dnn.tensors.tensor.GLANCES, Array, raising=False)
+    monkeypatch.delitem(dnn.tensors.tensor.KEY_FUNCTIONS, Array, raising=False)
     libraries.library_named.cache_clear()
     devices = SimpleNamespace(plugdnn_devices=hookimpl(lambda: [Gpu]))
     registry().load("gpus", "1", lambda: devices)

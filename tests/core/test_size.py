@@ -13,9 +13,8 @@ import pytest
 
 import plugdnn as dnn
 from core.catalogue import ALGORITHMS, WEIGHTS, job_for
-from core.toys import assert_close, assert_same, channels_last
+from core.toys import PLAIN_CALL_TABLES, assert_close, assert_same, channels_last
 from plugdnn.backend import cache_directory, get_device
-from plugdnn.runtime import call_cache
 from plugdnn.runtime import plan as plan_module
 from plugdnn.tuning.store import exclusively
 
@@ -134,7 +133,8 @@ def host_objects_and_device_bytes(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_memory_levels_off_over_thousands_of_shapes_and_scales(device, monkeypatch):
     most = 256  # The longest table that this leaves as it is has four times as many entries.
-    monkeypatch.setattr(call_cache, "MOST_CALLS", most)
+    for table in PLAIN_CALL_TABLES:
+        monkeypatch.setattr(table, "capacity", most)
     monkeypatch.setattr(plan_module, "MOST_BINDINGS", most)
     levels = dnn.Tensor(np.ones((4096, 16), np.int8)).to(device).array
     w = dnn.Tensor(levels[:16], dtype=dnn.qint8(np.linspace(1, 2, 16)))

@@ -10,7 +10,9 @@ import numpy as np
 
 import plugdnn as dnn
 from plugdnn.backend import Algorithm, Kernel, Native, array_at, get_operator, pack, pose, values_at
+from plugdnn.runtime import call_cache
 
+PLAIN_CALL_TABLES = call_cache.by_call_key, call_cache._by_metadata, call_cache._steps
 CHANNELS_LAST = Native({"x": "NHWC", "w": "OHWI", "out": "NHWC"}, alignment=16)
 
 

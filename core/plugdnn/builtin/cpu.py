@@ -12,8 +12,8 @@ from plugdnn.caching import cached_property
 from plugdnn.errors import DeviceError
 from plugdnn.extension.device import Buffer, Device
 from plugdnn.extension.timing import median_seconds
+from plugdnn.tensors.arrays.numpy import aligned_empty
 from plugdnn.tensors.dtypes import Values
-from plugdnn.tensors.libraries import aligned_empty
 
 _TIMING_SECONDS = 0.05
 _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")

@@ -6,9 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from plugdnn.builtin.wrappers import Generic
+from plugdnn.builtin.wrappers import AnyForm
 from plugdnn.extension.algorithm import Context, Stage, Wire
-from plugdnn.operators.base import Problem
 from plugdnn.operators.convolution import Convolution
 from plugdnn.operators.relayout import Conversion, conversion
 from plugdnn.selection import adaptation
@@ -18,16 +17,15 @@ from plugdnn.tensors.operand import Operand, alignment_of
 _MOST_GROUPS = 1 << 14  # Each has a kernel of its own, which takes milliseconds to build.
 
 
-class Group(Generic):
+class Group(AnyForm[Convolution]):
     name = "generic.conv.group"
     summary = "Runs a grouped convolution as one dense convolution for each group"
     last_resort = True
 
-    def penalty(self, problem: Problem) -> float:
+    def penalty(self, problem: Convolution) -> float:
         return min(10 + 5 * math.log2(problem.weight_groups or 1), 35)
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         if not 1 < problem.window.groups <= _MOST_GROUPS:
             yield f"needs from 2 to {_MOST_GROUPS} groups; got {problem.window.groups}"
 
@@ -43,18 +41,19 @@ class Group(Generic):
                 )
         return problem.with_operands(**changed)
 
-    def _stages(self, problem: Problem, count: int) -> list[Stage]:
-        assert isinstance(problem, Convolution)
+    def _stages(self, problem: Convolution, count: int) -> list[Stage]:
         whole = self._cuttable(problem)
         around = adaptation.staged(problem, whole)
         position = next(i for i, stage in enumerate(around) if stage.main)
         groups = [_one_group(whole, around[position], group) for group in range(count)]
         return [*around[:position], *groups, *around[position + 1 :]]
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+    def stages(self, problem: Convolution, variant: str, context: Context) -> Sequence[Stage]:
         return self._stages(problem, problem.weight_groups or 1)
 
-    def distinct_stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+    def distinct_stages(
+        self, problem: Convolution, variant: str, context: Context
+    ) -> Sequence[Stage]:
         return self._stages(problem, 1)
 
 
@@ -78,16 +77,15 @@ def _one_group(problem: Convolution, whole: Stage, group: int) -> Stage:
     return Stage("group", dense, wires, main=True)
 
 
-class Ungroup(Generic):
+class Ungroup(AnyForm[Conversion]):
     name = "generic.relayout.group"
     summary = "Treats the G of a grouped weight layout as one more axis"
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Conversion, context: Context) -> Iterator[str]:
         if not (problem.x.layout.grouped or problem.out.layout.grouped):
             yield "needs a layout with G"
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Conversion)
+    def stages(self, problem: Conversion, variant: str, context: Context) -> Sequence[Stage]:
         x, out, device = problem.x, problem.out, problem.device
         source, target, before, after = x, out, [], []
         wires = {}

@@ -36,11 +36,11 @@ class DataGradientAsTranspose(Wrapper):
         return [Stage("main", transposed, {"x": Wire("dy")}, main=True)]
 
 
-class InnerProductAsConv(Wrapper):
+class InnerProductAsConv(Wrapper[Fused]):
     name = "generic.inner_product.conv"
     summary = "Runs an inner product as a 1x1 convolution over all of x's features"
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Fused, context: Context) -> Native:
         operands = problem.operands
         wide = {n: o.dtype.name.replace("int4", "int8") for n, o in operands.items()}
         wide["w"] = wide["x"] if problem.x.dtype.is_float else wide["w"]
@@ -50,8 +50,7 @@ class InnerProductAsConv(Wrapper):
         order = Layout((0, *(axis for axis in problem.x.layout.order if 0 < axis < problem.x.rank)))
         return Native({"x": order, "w": order}, wide)
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Fused)
+    def stages(self, problem: Fused, variant: str, context: Context) -> Sequence[Stage]:
         conv = Convolution(
             operator="conv",
             inputs=problem.inputs,

@@ -8,7 +8,7 @@ from plugdnn.extension.algorithm import Algorithm, Context, Kernel, Setup
 from plugdnn.extension.registry import registry
 from plugdnn.operators.base import Problem
 from plugdnn.tensors import storage
-from plugdnn.tensors.libraries import Launch
+from plugdnn.tensors.arrays import Launch
 
 
 class Reference(Algorithm):
@@ -32,13 +32,15 @@ class _ReferenceKernel(Kernel):
     def bind(self, problem: Problem) -> Launch:
         reference = registry().operators[problem.operator].reference
 
-        def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
+        def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
             values = {
-                name: storage.values_at(at[name], operand) for name, operand in problem.inputs
+                name: storage.values_at(pointers[name], operand) for name, operand in problem.inputs
             }
             with np.errstate(all="ignore"):
                 results = reference(problem, values)
             for name, operand in problem.outputs:
-                storage.array_at(at[name], operand)[...] = storage.pack(results[name], operand)
+                storage.array_at(pointers[name], operand)[...] = storage.pack(
+                    results[name], operand
+                )
 
         return launch

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from plugdnn.extension.algorithm import Algorithm, Context, Stage, Wire, Wrapper
+from plugdnn.extension.algorithm import Algorithm, Context, P, Stage, Wire, Wrapper
 from plugdnn.extension.registry import registry
 from plugdnn.operators.base import Problem, named
 from plugdnn.operators.epilogue import Tail
 from plugdnn.operators.fused import Fused
 from plugdnn.selection import adaptation
-from plugdnn.selection.selector import general_objections
+from plugdnn.selection.objections import general_objections
 from plugdnn.tensors import dtypes
 from plugdnn.tensors.operand import Operand
 
 
-class Generic(Wrapper):
+class AnyForm(Wrapper[P]):
     """A wrapper that takes operands in any form."""
 
-    def native(self, problem: Problem, context: Context) -> None:
+    def native(self, problem: P, context: Context) -> None:
         return None
 
 
-class RelayoutWrapper(Generic):
+class RelayoutWrapper(AnyForm[Problem]):
     """Register one beside a new operator, and its algorithms serve every layout.
 
     Its variants are the algorithms for which it converts.
@@ -58,7 +58,7 @@ class RelayoutWrapper(Generic):
         return adaptation.staged(problem, inner, variant)
 
 
-class Widen(Generic):
+class Widen(AnyForm[Problem]):
     last_resort = True
 
     def __init__(self, operator: str, narrow: str) -> None:
@@ -81,18 +81,17 @@ class Widen(Generic):
         return adaptation.staged(problem, problem.map(widened))
 
 
-class PostOps(Generic):
+class PostOps(AnyForm[Fused]):
     summary = "Has another algorithm write raw sums, then applies the tail in a second pass"
     last_resort = True
 
     def __init__(self, operator: str) -> None:
         self.name = f"generic.{operator}.post_ops"
 
-    def penalty(self, problem: Problem) -> float:
+    def penalty(self, problem: Fused) -> float:
         return 15
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Fused)
+    def objections(self, problem: Fused, context: Context) -> Iterator[str]:
         only_sums = problem.is_raw or problem.out.dtype == problem.sum_dtype()
         float_bias = problem.bias and problem.bias.dtype.is_float
         if only_sums and not (problem.post_ops or problem.z or float_bias):
@@ -100,8 +99,7 @@ class PostOps(Generic):
         if problem.x.dtype.name == "float64":
             yield "needs float32 or int32 sums; got float64"
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Fused)
+    def stages(self, problem: Fused, variant: str, context: Context) -> Sequence[Stage]:
         sums = replace(problem.out.dense(), dtype=problem.sum_dtype())
         # An integer bias is part of the sum; a float one is part of the tail.
         early = 3 if problem.bias and not problem.bias.dtype.is_float else 2

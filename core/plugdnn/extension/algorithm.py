@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 from plugdnn.extension.device import Device
 from plugdnn.extension.options import Options
 from plugdnn.operators.base import Problem
+from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.layouts import Layout
-from plugdnn.tensors.libraries import Launch
 
 # The kind of Problem that an algorithm takes, as in Algorithm[Convolution]. It may be left out.
 if TYPE_CHECKING:

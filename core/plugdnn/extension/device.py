@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from plugdnn.errors import DeviceError
-from plugdnn.extension.registry import registry
+from plugdnn.tensors.arrays import ArrayLibrary, library_named
 from plugdnn.tensors.dtypes import Values
-from plugdnn.tensors.libraries import Library, library_named
 
 
 class Buffer(NamedTuple):
@@ -41,7 +37,7 @@ class Device(ABC):
         return 0
 
     @property
-    def library(self) -> Library:
+    def library(self) -> ArrayLibrary:
         return library_named(self.array_module)
 
     @property
@@ -81,27 +77,3 @@ class Device(ABC):
 
     def __str__(self) -> str:
         return self.name
-
-
-def device_name(device: object) -> str:
-    """The usual spelling of a device's name, which may be a torch.device."""
-    name = str(device).strip().lower()
-    if not re.fullmatch(r"[a-z_][a-z0-9_]*(:[0-9]{1,4})?", name):
-        raise DeviceError(f'{device!r} is not a device. Write "cpu", "cuda" or "cuda:1".')
-    return "cpu" if name == "cpu:0" else name
-
-
-def get_device(device: object) -> Device:
-    kind, _, index = device_name(device).partition(":")
-    known = registry().devices
-    if kind not in known:
-        raise DeviceError(
-            f"no installed plugin serves the device {kind!r}; there is only {', '.join(known)}. "
-            f"`plugdnn plugins` says what else fits this machine.{registry().failures()}"
-        )
-    return _open(known[kind], int(index) if index else known[kind].default_index())
-
-
-@cache
-def _open(kind: type[Device], index: int) -> Device:
-    return kind(index)

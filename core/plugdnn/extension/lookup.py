@@ -1,14 +1,13 @@
-"""What tests and tools ask of the core: things by name, and problems that are not yet solved."""
+"""What is registered, by name."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from plugdnn.errors import ArgumentError
-from plugdnn.extension.algorithm import Algorithm, Context
+from plugdnn.extension.algorithm import Algorithm
+from plugdnn.extension.device import Device
 from plugdnn.extension.registry import registry
-from plugdnn.operators.base import Operator, Problem
-from plugdnn.runtime.request import parse_call
-from plugdnn.selection.selector import general_objections, problem_objections
+from plugdnn.operators.base import Operator
 from plugdnn.tensors.dtypes import DType, QuantisedFamily
 
 T = TypeVar("T")
@@ -31,16 +30,9 @@ def get_algorithm(name: str) -> Algorithm:
 
 
 def get_dtype(name: str) -> DType | QuantisedFamily:
-    return _named("dtype", registry().dtypes, name)
+    dtype: DType | QuantisedFamily = _named("dtype", registry().dtypes, name)
+    return dtype
 
 
-def pose(operator: str, /, *args: Any, **kwargs: Any) -> tuple[Problem, Context]:
-    """The problem that a plain call poses. It takes Specs too, in which "any" is logical order."""
-    request = parse_call(get_operator(operator), args, kwargs)
-    return request.problem(request.operands(request.tensors)), request.context
-
-
-def objections(algorithm: Algorithm, problem: Problem, context: Context) -> list[str]:
-    """The algorithm's own objections to a problem, and those that the core makes for it."""
-    general = list(general_objections(algorithm, problem, context))
-    return general or problem_objections(algorithm, problem.form(), context)
+def get_device(device: object) -> Device:
+    return registry().device(device)

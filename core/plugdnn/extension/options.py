@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from plugdnn.caching import cached_property
 from plugdnn.errors import ArgumentError
+from plugdnn.extension.cpus import cpu_quota, usable_cpus
 from plugdnn.operators.base import flag
 
 MAX_THREADS = 1024
-_QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 _CHOICES = {"strategy": ("heuristic", "profile"), "accumulation": ("strict", "relaxed")}
 _FLAGS = ("reproducible", "exact", "allow_tf32")
 _RANGES = {"workspace_limit": (0, 1 << 62), "threads": (1, MAX_THREADS)}
@@ -97,15 +94,4 @@ def _default_threads() -> int:
             return min(int(text), MAX_THREADS)
         if text and variable.startswith("PLUGDNN"):
             raise ArgumentError(f"{variable} must be a positive whole number; got {text!r}.")
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cpus or 1, _cpu_quota(), MAX_THREADS)
-
-
-@cache
-def _cpu_quota() -> int:
-    """A container's share of CPU time, in CPUs. More threads spend it waiting for one another."""
-    try:
-        microseconds, period = map(int, _QUOTA_FILE.read_text().split())
-    except (OSError, ValueError):  # It is not in a container, or the quota is "max".
-        return MAX_THREADS
-    return math.ceil(microseconds / period)
+    return min(len(usable_cpus()), cpu_quota() or MAX_THREADS, MAX_THREADS)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from plugdnn.extension.algorithm import Kernel, P, Setup
 from plugdnn.extension.device import Buffer
 from plugdnn.operators.base import Problem
-from plugdnn.tensors.libraries import Launch
+from plugdnn.tensors.arrays import Launch
 
 
 class PackingKernel(Kernel[P]):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:
-    from plugdnn.extension.algorithm import Algorithm
-    from plugdnn.extension.device import Device
-    from plugdnn.operators.base import Operator
-    from plugdnn.tensors.dtypes import DType, QuantisedFamily
+from plugdnn.errors import DeviceError
+from plugdnn.extension.algorithm import Algorithm
+from plugdnn.extension.device import Device
+from plugdnn.forking import delaying_fork
+from plugdnn.operators.base import Operator
+from plugdnn.tensors import names
+from plugdnn.version import __version__
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,11 @@ class PluginInfo:
     error: str | None = None
 
 
-class Registry:
+class Registry(names.NameTables):
     def __init__(self) -> None:
+        super().__init__()
         self.plugins: list[PluginInfo] = []
         self.operators: dict[str, Operator] = {}
-        self.layouts: dict[str, str] = {}
-        self.dtypes: dict[str, DType | QuantisedFamily] = {}
         self.algorithms: dict[str, Algorithm] = {}
         self.devices: dict[str, type[Device]] = {}
         self.owners: dict[tuple[str, str], str] = {}  # (table, name) -> plugin
@@ -92,10 +93,26 @@ class Registry:
         """A sentence for each plugin that failed, to follow an error about a missing name."""
         return "".join(f" Plugin {p.name} failed: {p.error}" for p in self.plugins if p.error)
 
+    def device(self, name: object) -> Device:
+        kind, _, index = names.device_name(name).partition(":")
+        if (known := self.devices.get(kind)) is None:
+            raise DeviceError(
+                f"no installed plugin serves the device {kind!r}; there is only "
+                f"{', '.join(self.devices)}. `plugdnn plugins` says what else fits this machine."
+                f"{self.failures()}"
+            )
+        return _open(known, int(index) if index else known.default_index())
+
     def algorithms_for(self, operator: str) -> list[Algorithm]:
         """By falling priority, then by name, so that import order never matters."""
         found = (a for a in self.algorithms.values() if a.operator == operator)
         return sorted(found, key=lambda algorithm: (-algorithm.priority, algorithm.name))
+
+
+@cache
+@delaying_fork()
+def _open(kind: type[Device], index: int) -> Device:
+    return kind(index)
 
 
 def _flat(results: Iterable[Iterable[Any]]) -> list[Any]:
@@ -126,10 +143,6 @@ class _Source(NamedTuple):
 
 
 _lock = threading.RLock()
-# A child must not inherit it from another thread that is halfway through loading.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
 _registry = Registry()
 _waiting: list[_Source] | None = None
 _is_loading = _is_complete = False
@@ -140,7 +153,7 @@ def registry() -> Registry:
     global _waiting, _is_loading, _is_complete
     if _is_complete:
         return _registry
-    with _lock:
+    with delaying_fork(), _lock:
         if not _is_loading:
             _is_loading = True
             try:
@@ -154,10 +167,12 @@ def registry() -> Registry:
     return _registry
 
 
+names.load_with(registry)
+
+
 def _sources() -> list[_Source]:
     from importlib.metadata import entry_points
 
-    from plugdnn import __version__
     from plugdnn.extension.hooks import PROJECT
 
     builtin = "plugdnn.builtin"

@@ -8,16 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from plugdnn.caching import LruCache
 from plugdnn.errors import ArgumentError, LayoutError, NoAlgorithmError
 from plugdnn.operators.base import Problem
-from plugdnn.runtime.request import describe
+from plugdnn.runtime.request import workspace_operand
 from plugdnn.runtime.steps import Bound, Step, bind_in_chunks
-from plugdnn.selection.selector import Selector
 from plugdnn.tensors import storage
+from plugdnn.tensors.arrays import ArrayLibrary, library_of
 from plugdnn.tensors.layouts import Layout
-from plugdnn.tensors.libraries import Library, library_of
-from plugdnn.tensors.operand import ALIGNMENT, Operand
-from plugdnn.tensors.tensor import Tensor, key_of, operand_of, recogniser
+from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.tensor import Tensor, guard, key_of, operand_of
+from plugdnn.tuning.stored_choices import TunedSelector
 
 _OVERLAP_EFFORT = 100_000
 _MOST_DISTANCES = 256
@@ -41,7 +42,9 @@ class Binding:
         self._operands = dict(problem.operands)
         room = step.context.options.workspace_limit
         if "workspace" in tensors:
-            self._operands["workspace"] = _workspace_operand(tensors["workspace"], step, problem)
+            self._operands["workspace"] = workspace_operand(
+                tensors["workspace"], step.context.device, self._first
+            )
             room = self._operands["workspace"].nbytes
         # The step owns memory that the launch reads.
         self.step, (self._launch, needed) = _bind_within(step, problem, room)
@@ -72,45 +75,45 @@ class Binding:
         z, out = problem.operands.get("z"), problem.out
         same = z and z.dtype.bits == out.dtype.bits and z.relabelled(out.layout)
         # Distances that are within bounds but harmless, as between two slices of one array.
-        self._harmless: set[tuple[str, str, int]] = set()
+        self._harmless: LruCache[tuple[str, str, int], bool] = LruCache(_MOST_DISTANCES)
         self._z_may_be_out = bool(same and same.strides == out.strides)
 
-    def run(self, at: dict[str, int], out: Any, workspace: Any) -> Any:
-        """`at` has the addresses of the given tensors, and gains those of the rest."""
+    def run(self, pointers: dict[str, int], out: Any, workspace: Any) -> Any:
+        """`pointers` has the addresses of the given tensors, and gains those of the rest."""
         if self._only_allocates:
             _, allocate, present = self._results[0]
-            at["out"] = self._address(array := allocate())
-            self._launch(at, 0, self._stream())
+            pointers["out"] = self._address(array := allocate())
+            self._launch(pointers, 0, self._stream())
             return array if present is None else present(array)
         for target, other, lowest, highest in self._bounds:
-            distance = at[other] - at[target]
-            if lowest < distance < highest and (target, other, distance) not in self._harmless:
-                self._check_overlap(target, other, at)
+            distance = pointers[other] - pointers[target]
+            if lowest < distance < highest and not self._harmless.get((target, other, distance)):
+                self._check_overlap(target, other, pointers)
         if self._claim_out is not None:
             self._claim_out(out._array if self._out_is_tensor else out)
         if self._claim_workspace is not None:
             self._claim_workspace(_array(workspace))
-        scratch = at.pop("workspace", 0)
+        scratch = pointers.pop("workspace", 0)
         if not self._results:
-            self._launch(at, scratch, self._stream())
+            self._launch(pointers, scratch, self._stream())
             return out
         arrays = {name: allocate() for name, allocate, _ in self._results}
-        at |= {name: self._address(array) for name, array in arrays.items()}
-        self._launch(at, scratch, self._stream())
+        pointers |= {name: self._address(array) for name, array in arrays.items()}
+        self._launch(pointers, scratch, self._stream())
         results = [] if out is None else [out]
         results += (present(arrays[n]) if present else arrays[n] for n, _, present in self._results)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def launch(self, at: Mapping[str, int]) -> None:
+    def launch(self, pointers: Mapping[str, int]) -> None:
         """`run` for a caller who has allocated the results, and knows that nothing overlaps."""
-        self._launch(at, 0, self._stream())
+        self._launch(pointers, 0, self._stream())
 
     def shortcut(self, tensors: Mapping[str, Any], constants: Mapping[str, int]) -> Shortcut:
         """A quicker way in for calls like this one, if it passes no more than x, z and out."""
         if not set(tensors) <= {self._first, "z", "out"}:
             return no_shortcut
-        first, find_x = self._first, recogniser(tensors[self._first])
-        find_z, find_out = (recogniser(tensors[n]) if n in tensors else None for n in ("z", "out"))
+        first, x_guard = self._first, guard(tensors[self._first])
+        z_guard, out_guard = (guard(tensors[n]) if n in tensors else None for n in ("z", "out"))
         z_is_out = tensors.get("z") is tensors.get("out")
         bounds = {other: (lowest, highest) for _, other, lowest, highest in self._bounds}
         (x_lowest, x_highest), (z_lowest, z_highest) = (bounds.get(n, (0, 0)) for n in (first, "z"))
@@ -119,61 +122,49 @@ class Binding:
         allocates = bool(self._results)
 
         def shortcut(x: Any, z: Any, out: Any) -> Any:
-            if (z is out) is not z_is_out or not (at_x := find_x(x)):
+            if (z is out) is not z_is_out or not (x_pointer := x_guard(x)):
                 return None
-            at = {**constants, first: at_x}
-            if find_out is None:
+            pointers = {**constants, first: x_pointer}
+            if out_guard is None:
                 if out is not None:
                     return None
-            elif at_out := find_out(out):
-                at["out"] = at_out
+            elif out_pointer := out_guard(out):
+                pointers["out"] = out_pointer
             else:
                 return None
-            if find_z is None:
+            if z_guard is None:
                 if z is not None:
                     return None
-            elif at_z := at_out if z_is_out else find_z(z):
-                at["z"] = at_z
-                if not (allocates or z_is_out) and z_lowest < at_z - at_out < z_highest:
-                    return run(at, out, None)
+            elif z_pointer := out_pointer if z_is_out else z_guard(z):
+                pointers["z"] = z_pointer
+                if not (allocates or z_is_out) and z_lowest < z_pointer - out_pointer < z_highest:
+                    return run(pointers, out, None)
             else:
                 return None
-            if allocates or x_lowest < at_x - at_out < x_highest:
-                return run(at, out, None)
+            if allocates or x_lowest < x_pointer - out_pointer < x_highest:
+                return run(pointers, out, None)
             if claim is not None:
                 claim(out._array if out_is_tensor else out)
-            launch(at, 0, stream())
+            launch(pointers, 0, stream())
             return out
 
         return shortcut
 
-    def _check_overlap(self, target: str, other: str, at: Mapping[str, int]) -> None:
-        distance = at[other] - at[target]
+    def _check_overlap(self, target: str, other: str, pointers: Mapping[str, int]) -> None:
+        distance = pointers[other] - pointers[target]
         in_place = (target, other, distance) == ("out", "z", 0) and self._z_may_be_out
         # The views are never read, so they may as well describe a GPU's memory.
-        first, second = (storage.array_at(at[n], self._operands[n]) for n in (target, other))
+        first, second = (storage.array_at(pointers[n], self._operands[n]) for n in (target, other))
         if not in_place and np.may_share_memory(first, second, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
             raise LayoutError(
                 f"{target} overlaps {other} in memory. Only z may be the very same array as out; "
                 f"give {target} memory of its own."
             )
-        if len(self._harmless) >= _MOST_DISTANCES:
-            self._harmless.clear()
-        self._harmless.add((target, other, distance))
+        self._harmless.put((target, other, distance), True)
 
 
 def _array(value: Any) -> Any:
     return value.array if isinstance(value, Tensor) else value
-
-
-def _workspace_operand(workspace: Any, step: Step, problem: Problem) -> Operand:
-    operand = describe(workspace, "workspace", step.context.device, problem.inputs[0][0])
-    if operand.strides is not None or (operand.size and operand.alignment < ALIGNMENT):
-        raise LayoutError(
-            f"the workspace must be contiguous and aligned to {ALIGNMENT} bytes; got {operand}. "
-            "Pass a freshly allocated array."
-        )
-    return operand
 
 
 def _bind_within(step: Step, problem: Problem, room: int | None) -> tuple[Step, Bound]:
@@ -205,12 +196,12 @@ def _bind_within(step: Step, problem: Problem, room: int | None) -> tuple[Step, 
 
 
 def _chosen_again(step: Step, problem: Problem) -> Step:
-    selector = Selector(step.context)
+    selector = TunedSelector(step.context)
     return Step(selector.require(selector.query(problem)), problem, {}, step.context)
 
 
 def _result_maker(
-    out: Operand, first: Any, library: Library, device: str, layout_given: bool
+    out: Operand, first: Any, library: ArrayLibrary, device: str, layout_given: bool
 ) -> tuple[Callable[[], Any], Callable[[Any], Any] | None]:
     """How to allocate a result, and how to present it once it is written."""
     as_tensor = (
@@ -225,11 +216,11 @@ def _result_maker(
     if shown != out.layout:
         axes = tuple(out.layout.order.index(axis) for axis in shown.order)
     allocate = library.allocator(out.array_shape, axes, out.dtype.storage, device)
-    finish = library.finish
+    hand_over = library.hand_over
     if not as_tensor:
-        return allocate, finish
+        return allocate, hand_over
     described = replace(out.dense(shown), batched=False)
     key = key_of(described)
     return allocate, lambda array: Tensor._known(
-        finish(array) if finish else array, library, described, key
+        hand_over(array) if hand_over else array, library, described, key
     )

@@ -9,16 +9,17 @@ from typing import Any
 
 from plugdnn.caching import cached_property
 from plugdnn.errors import ArgumentError
-from plugdnn.extension.lookup import get_operator, pose
+from plugdnn.extension.lookup import get_operator
 from plugdnn.extension.options import get_options
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Operator
-from plugdnn.runtime.call_cache import by_outline, look_closer, outline, prepare, request_to_plan
+from plugdnn.runtime.call_cache import by_call_key, call_key, handle_miss, prepare, request_to_plan
 from plugdnn.runtime.open_layouts import plan_operands
 from plugdnn.runtime.plan import Plan
-from plugdnn.runtime.request import parse_call, signature_of
+from plugdnn.runtime.request import parse_call, pose, signature_of
 from plugdnn.selection import explanation
-from plugdnn.selection.selector import Selector, nonempty
+from plugdnn.selection.selector import nonempty
+from plugdnn.tuning.stored_choices import TunedSelector
 
 _COMMON_HELP = (
     "It also takes out=, out_dtype=, out_layout=, workspace= and the options of dnn.options.\n"
@@ -47,38 +48,41 @@ class Function:
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Most calls are like the latest one of their outline. That path is written out for speed.
+        # Most calls are like the latest one of their call key. That path is written out for speed.
         arrays: list[Any] = []
         out, key, call = None, None, None
         try:
             if kwargs:
                 out = kwargs.get("out")
-                seen = outline((*args, *kwargs.values()), arrays), out is kwargs.get("z"), *kwargs
+                seen = call_key((*args, *kwargs.values()), arrays), out is kwargs.get("z"), *kwargs
             else:
-                seen = (outline(args, arrays),)
-            call = by_outline.get(key := (self.name, get_options().key, seen))
+                seen = (call_key(args, arrays),)
+            call = by_call_key.get(key := (self.name, get_options().key, seen))
         except (TypeError, RuntimeError):  # No hash or no shape: most likely an error to report.
             key = None
         if call is not None:
-            at = {}
-            for (name, find), array in zip(call.finders, arrays):  # noqa: B905 (strict is slow)
-                at[name] = address = find(array)
+            pointers = {}
+            for (name, guard), array in zip(call.guards, arrays):  # noqa: B905 (strict is slow)
+                pointers[name] = address = guard(array)
                 if not address:
                     call = None
                     break
         if call is None:
-            call, at = look_closer(self._operator, key, arrays, args, kwargs)
-        at.pop("", None)
-        return call.binding.run(at, out, kwargs.get("workspace"))
+            call, pointers = handle_miss(self._operator, key, arrays, args, kwargs)
+        pointers.pop("", None)
+        return call.binding.run(pointers, out, kwargs.get("workspace"))
 
+    @delaying_fork()
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """Choose, compile and pack once. Weights and bias given as data are copied."""
-        return Plan(request_to_plan(self._operator, args, kwargs))
+        return Plan(request_to_plan(self._operator, args, kwargs).within(kwargs.get("workspace")))
 
+    @delaying_fork()
     def explain(self, *args: Any, **kwargs: Any) -> explanation.Explanation:
         """How `plan` would rank the algorithms for these arguments, and every objection."""
-        request, operands = plan_operands(parse_call(self._operator, args, kwargs))
-        selector = Selector(request.context)
+        request = parse_call(self._operator, args, kwargs).within(kwargs.get("workspace"))
+        request, operands = plan_operands(request)
+        selector = TunedSelector(request.context)
         return explanation.explain(selector, selector.query(nonempty(request.problem(operands))))
 
     def algos(self, *args: Any, **kwargs: Any) -> list[explanation.AlgorithmInfo]:
@@ -119,6 +123,6 @@ def last_resort(operator: str, /, *args: Any, **kwargs: Any) -> str | None:
     It takes Specs too, and builds nothing. A front end can then leave the call to its framework.
     """
     problem, context = pose(operator, *args, **kwargs)
-    selector = Selector(context)
+    selector = TunedSelector(context)
     algorithm = selector.require(selector.query(nonempty(problem))).innermost.algorithm
     return algorithm.name if algorithm.last_resort else None

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 from plugdnn.extension.algorithm import Algorithm
 from plugdnn.runtime.request import Request
+from plugdnn.selection.objections import general_objections
 from plugdnn.selection.search import Search, best_of, outcome
-from plugdnn.selection.selector import Query, Selector, general_objections, nonempty
+from plugdnn.selection.selector import Query, Selector, nonempty
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.tensor import Spec
+from plugdnn.tuning.stored_choices import TunedSelector
 
 
 def plan_operands(request: Request) -> tuple[Request, dict[str, Operand]]:
@@ -39,7 +41,7 @@ def _best_layouts(
     request: Request, operands: dict[str, Operand], free: list[str], groups: int
 ) -> tuple[Request, dict[str, Operand]]:
     """Let each algorithm propose layouts, and keep the proposal whose solution ranks highest."""
-    selector, context = Selector(request.context), request.context
+    selector, context = TunedSelector(request.context), request.context
     start = selector.query(nonempty(request.problem(operands)))
     out_is_free = request.first in free and "out" not in operands and request.out_layout is None
 

@@ -7,14 +7,16 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NoReturn
 
+from plugdnn.caching import LruCache
 from plugdnn.errors import ArgumentError, DTypeError, ShapeError
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.runtime import planner
 from plugdnn.runtime.binding import Binding, Shortcut, no_shortcut
 from plugdnn.runtime.open_layouts import plan_operands
 from plugdnn.runtime.request import Request
 from plugdnn.selection.selector import nonempty
-from plugdnn.tensors.tensor import GLANCES, Spec, glance
+from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, metadata_key
 
 MOST_BINDINGS = 256
 
@@ -41,7 +43,7 @@ class Plan:
         self._constants = {name: buffer.address for name, buffer in self._buffers.items()}
         self._fixed = {name: operand for name, operand in operands.items() if operand.constant}
         self._first = request.first
-        self._bindings: dict[Hashable, tuple[Binding, Shortcut]] = {}
+        self._bindings: LruCache[Hashable, tuple[Binding, Shortcut]] = LruCache(MOST_BINDINGS)
         self._shortcut: Shortcut = no_shortcut
         # The plan keeps none of the caller's arrays alive.
         self._request = replace(
@@ -76,30 +78,28 @@ class Plan:
             tensors |= {name: value for name, value in named.items() if value is not None}
         if out is not None:
             tensors["out"] = out
-        at = self._constants.copy()
+        pointers = self._constants.copy()
         key: Hashable = None
         for name, value in tensors.items():
-            look = GLANCES.get(type(value))
-            seen, at[name] = look(value) if look else self._glance(value, name)
+            look = KEY_FUNCTIONS.get(type(value))
+            seen, pointers[name] = look(value) if look else self._metadata_key(value, name)
             key = key, name, seen, value is out
         known = self._bindings.get(key)
         if known is None:
             binding = self._bind(tensors)
-            known = binding, binding.shortcut(tensors, self._constants)
-            if len(self._bindings) >= MOST_BINDINGS:
-                self._bindings.clear()
-            self._bindings[key] = known
+            known = self._bindings.put(key, (binding, binding.shortcut(tensors, self._constants)))
         binding, self._shortcut = known
-        return binding.run(at, out, workspace)
+        return binding.run(pointers, out, workspace)
 
-    def _glance(self, value: Any, name: str) -> tuple[Hashable, int]:
+    def _metadata_key(self, value: Any, name: str) -> tuple[Hashable, int]:
         if name not in (*self.inputs, "z", "out", "workspace"):
             raise ArgumentError(
                 f"a plan's call takes {', '.join(self.inputs)}, out and workspace; got {name}. "
                 "Give all else to .plan(...)."
             )
-        return glance(value, name)
+        return metadata_key(value, name)
 
+    @delaying_fork()
     def _bind(self, tensors: dict[str, Any]) -> Binding:
         passed = {name: value for name, value in tensors.items() if name != "workspace"}
         if (names := set(passed) - {"out"}) != set(self.inputs):

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 from plugdnn.errors import DeviceError
+from plugdnn.extension.algorithm import Context
 from plugdnn.extension.device import Buffer
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.operators.relayout import conversion
 from plugdnn.runtime.request import Request
 from plugdnn.runtime.steps import Step, run_once
 from plugdnn.selection.fallback_warning import warn_if_slow
 from plugdnn.selection.selector import Selector, nonempty
-from plugdnn.tensors.libraries import active_libraries
-from plugdnn.tensors.tensor import glance
+from plugdnn.tensors.arrays import active_libraries
+from plugdnn.tensors.tensor import metadata_key
+from plugdnn.tuning.stored_choices import TunedSelector
 
 
+def selector_for(context: Context) -> Selector:
+    """Chooses by a stored tuning result, or else by rank; with strategy="profile", by measuring."""
+    if context.options.strategy != "profile":
+        return TunedSelector(context)
+    with delaying_fork():
+        from plugdnn.tuning.tuner import Tuner
+
+    return Tuner(context, Step)
+
+
+@delaying_fork()
 def build(request: Request, problem: Problem) -> tuple[Step, dict[str, Buffer]]:
     """The step that runs a problem, and the copies of its constants that the step still reads."""
     context, device = request.context, request.context.device
-    selector = Selector(context)
-    if context.options.strategy == "profile":
-        from plugdnn.tuning.tuner import Tuner
-
-        selector = Tuner(context)
+    selector = selector_for(context)
     problem = nonempty(problem)
     choice = selector.require(query := selector.query(problem))
     warn_if_slow(choice, query, selector)
@@ -51,7 +61,7 @@ def refuse_during_capture(request: Request) -> None:
 
 def _private_copy(request: Request, name: str, nbytes: int) -> Buffer:
     device, value = request.context.device, request.tensors[name]
-    source, address = request.operands({name: value})[name], glance(value, name)[1]
+    source, address = request.operands({name: value})[name], metadata_key(value, name)[1]
     buffer = device.allocate(nbytes)
     if source.strides is None:
         device.copy(buffer.address, address, source.nbytes)

@@ -11,15 +11,16 @@ from typing import Any
 
 from plugdnn.errors import ArgumentError, DeviceError, DTypeError, LayoutError, ShapeError
 from plugdnn.extension.algorithm import Context
-from plugdnn.extension.device import Device, get_device
+from plugdnn.extension.device import Device
+from plugdnn.extension.lookup import get_device, get_operator
 from plugdnn.extension.options import OPTION_NAMES, current_options
 from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.fused import as_list, binary_name
 from plugdnn.operators.post_ops import Binary
+from plugdnn.tensors.arrays import find_library, library_of
 from plugdnn.tensors.dtypes import DType, as_dtype
 from plugdnn.tensors.layouts import Layout, as_layout
-from plugdnn.tensors.libraries import find_library, library_of
-from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.operand import ALIGNMENT, Operand
 from plugdnn.tensors.tensor import Spec, Tensor, as_tensor, fit_dtype, operand_of
 
 OUTPUT_KEYWORDS = ("out", "out_dtype", "out_layout", "workspace")
@@ -73,13 +74,22 @@ class Request:
             ]
         return replace(self, parameters=deepcopy(parameters), tensors={})
 
+    def within(self, workspace: Any) -> Request:
+        """With a workspace limit that this array, if there is one, is large enough for."""
+        if workspace is None:
+            return self
+        device, options = self.context
+        room = workspace_operand(workspace, device, self.first).nbytes
+        limit = room if options.workspace_limit is None else min(room, options.workspace_limit)
+        return replace(self, context=Context(device, replace(options, workspace_limit=limit)))
+
     def operands(self, tensors: Mapping[str, Any]) -> dict[str, Operand]:
         """Checked descriptions of tensors for this call."""
         found = {}
         for name, value in tensors.items():
             # A bare `out` holds whatever dtype was asked for, and so does z when it is that array.
             is_out = value is tensors.get("out") and not isinstance(value, Tensor | Spec)
-            found[name] = describe(value, name, self.context.device, self.first)
+            found[name] = checked_operand(value, name, self.context.device, self.first)
             if (
                 is_out
                 and self.out_dtype
@@ -151,7 +161,7 @@ class Request:
         return {"out": out, **others}
 
 
-def describe(value: Any, name: str, device: Device, first: str) -> Operand:
+def checked_operand(value: Any, name: str, device: Device, first: str) -> Operand:
     """The Operand of an array, Tensor or Spec, which must be on this device."""
     if isinstance(value, Spec):
         layout = (
@@ -183,6 +193,16 @@ def _check_no_indices(
                 f"{name}: {dtype} is not a supported dtype. Convert it to a float type, or for "
                 f"an integer {operator.name} to int8, uint8 or int32."
             )
+
+
+def workspace_operand(workspace: Any, device: Device, first: str) -> Operand:
+    operand = checked_operand(workspace, "workspace", device, first)
+    if operand.strides is not None or (operand.size and operand.alignment < ALIGNMENT):
+        raise LayoutError(
+            f"the workspace must be contiguous and aligned to {ALIGNMENT} bytes; got {operand}. "
+            "Pass a freshly allocated array."
+        )
+    return operand
 
 
 def _check_writable_once(out: Operand) -> None:
@@ -245,10 +265,16 @@ def parse_call(operator: Operator, args: tuple[Any, ...], keywords: Mapping[str,
         value = parameters[name]
         if isinstance(value, Tensor | Spec) or (find_library(value) and value.ndim > 1):
             value = value.detach() if hasattr(value, "detach") else value
-            parameters[name] = describe(value, name, device, first_name)
+            parameters[name] = checked_operand(value, name, device, first_name)
 
     out_dtype = None if output["out_dtype"] is None else as_dtype(output["out_dtype"])
     out_layout = output["out_layout"]
     if isinstance(out_layout, str) and out_layout.strip().lower() == "any":
         out_layout = None
     return Request(operator, parameters, tensors, out_dtype, out_layout, Context(device, options))
+
+
+def pose(operator: str, /, *args: Any, **kwargs: Any) -> tuple[Problem, Context]:
+    """The problem that a plain call poses. It takes Specs too, in which "any" is logical order."""
+    request = parse_call(get_operator(operator), args, kwargs)
+    return request.problem(request.operands(request.tensors)), request.context

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.extension.algorithm import Context, Kernel, Setup, Stage, Wire, Wrapper
 from plugdnn.extension.device import Buffer
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.operators.relayout import conversion
 from plugdnn.selection import adaptation
-from plugdnn.selection.selector import Choice, at_run_time, choose_helper, problem_objections
-from plugdnn.tensors.libraries import Launch
+from plugdnn.selection.objections import problem_objections
+from plugdnn.selection.selector import Choice, at_run_time, choose_helper
+from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.operand import Operand
 
 StageId = tuple[str, int]
@@ -37,6 +39,7 @@ class _Fitted(NamedTuple):
 class Step:
     """A built Choice: a kernel, or the steps of a wrapper's stages."""
 
+    @delaying_fork()
     def __init__(
         self, choice: Choice, problem: Problem, constants: Mapping[str, int], context: Context
     ) -> None:
@@ -63,8 +66,8 @@ class Step:
                 for name, operand in stage.problem.outputs:
                     made[stage.wire(name).source] = buffer = device.allocate(operand.nbytes)
                     known[stage.wire(name).source] = buffer.address
-                at = _addresses(stage, stage.problem.operands, known)
-                run_once(at_run_time(stage.problem), at, self.context, choice)
+                pointers = _addresses(stage, stage.problem.operands, known)
+                run_once(at_run_time(stage.problem), pointers, self.context, choice)
                 continue
             fixed = [name for name, operand in stage.problem.inputs if operand.constant]
             child = Step(choice, stage.problem, _addresses(stage, fixed, known), self.context)
@@ -80,6 +83,7 @@ class Step:
         below = (label for child in self._children.values() for label in child.labels)
         return [self.choice.label, *below]
 
+    @delaying_fork()
     def bind(self, problem: Problem) -> Bound:
         """Bind to a problem like the planned one, converting operands that lie differently."""
         # Binding may upload tables. A plan binds once as it is made, so that its first call need
@@ -135,8 +139,7 @@ class Step:
             if form != self.choice.problem:
                 workspace = algorithm.workspace(form, variant, context)
             return Bound(self._kernel.bind(problem), workspace)
-        assert isinstance(algorithm, Wrapper)
-        stages = algorithm.stages(problem, variant, context)
+        stages = cast(Wrapper, algorithm).stages(problem, variant, context)
         return _bind_stages(problem, stages, self._children, self._constants, context)
 
 
@@ -145,13 +148,13 @@ def helper_step(problem: Problem, context: Context) -> Step:
 
 
 def run_once(
-    problem: Problem, at: Mapping[str, int], context: Context, choice: Choice | None = None
+    problem: Problem, pointers: Mapping[str, int], context: Context, choice: Choice | None = None
 ) -> None:
     """Run a problem that has no constants, and wait for it. For use while a plan is built."""
     step = Step(choice or choose_helper(problem, context), problem, {}, context)
     launch, workspace_bytes = step.bind(problem)
     workspace = context.device.allocate(workspace_bytes)
-    launch(at, workspace.address, 0)
+    launch(pointers, workspace.address, 0)
     context.device.synchronize()
 
 
@@ -192,8 +195,8 @@ def _bind_stages(
         parts.append((bound.launch, wires, step))  # A step owns memory that its launch reads.
         deepest = max(deepest, bound.workspace)
 
-    def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
-        places = dict(at)
+    def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+        places = dict(pointers)
         for source, buffer in constants.items():
             places[source] = buffer.address
         for source, offset in scratch.items():
@@ -234,8 +237,12 @@ def bind_in_chunks(step: Step, problem: Problem, chunk: int) -> Bound | None:
             bound[part] = step.bind(part)
         parts.append((bound[part].launch, offsets))
 
-    def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
+    def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
         for part, offsets in parts:
-            part({name: address + offsets[name] for name, address in at.items()}, workspace, stream)
+            part(
+                {name: address + offsets[name] for name, address in pointers.items()},
+                workspace,
+                stream,
+            )
 
     return Bound(launch, max(each.workspace for each in bound.values()))

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 from plugdnn.extension.algorithm import Algorithm
 from plugdnn.extension.registry import PluginInfo, registry
-from plugdnn.selection.selector import Choice, Query, Selector, why_unavailable
+from plugdnn.forking import delaying_fork
+from plugdnn.selection.objections import why_unavailable
+from plugdnn.selection.selector import Choice, Query, Selector
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ def _info(algorithm: Algorithm) -> AlgorithmInfo:
     )
 
 
+@delaying_fork()
 def algos() -> list[AlgorithmInfo]:
     """Every registered algorithm, by name."""
     return [_info(algorithm) for _, algorithm in sorted(registry().algorithms.items())]

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import islice
 from typing import NamedTuple
 
 from plugdnn.caching import cached_property
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.extension.algorithm import Algorithm, Context, Stage, Wrapper
 from plugdnn.extension.registry import registry
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.selection import adaptation
+from plugdnn.selection.objections import form_objections
 from plugdnn.selection.search import Search, best_of, lowered, outcome
-from plugdnn.tuning.store import TuningCache
 
 
 class Query(NamedTuple):
@@ -61,60 +63,30 @@ class Verdict(NamedTuple):
     objections: list[str]
 
 
-def problem_objections(algorithm: Algorithm, problem: Problem, context: Context) -> list[str]:
-    own: Iterable[str] | None = algorithm.objections(problem, context)
-    if own is None or isinstance(own, str):
-        raise TypeError(f"{algorithm.name}'s objections() must yield each reason; got {own!r}.")
-    return [*own, *adaptation.native_objections(problem, algorithm.native(problem, context))]
-
-
-def why_unavailable(algorithm: Algorithm) -> str | None:
-    """Plugins load their libraries here, and one that fails must not stop the others."""
-    try:
-        return algorithm.unavailable()
-    except Exception as error:
-        return f"failed to load: {type(error).__name__}: {error}"
-
-
-def general_objections(algorithm: Algorithm, problem: Problem, context: Context) -> Iterator[str]:
-    """Those that no change of layout would answer."""
-    options = context.options
-    if algorithm.device not in (None, context.device.kind):
-        yield f"runs on {algorithm.device}; the data is on {context.device}"
-    elif reason := why_unavailable(algorithm):
-        yield reason
-    if options.reproducible and not algorithm.reproducible:
-        yield "may give other bits on each run; allow that with reproducible=False"
-    named = algorithm.name.lower() in map(str.strip, (options.algo or "").lower().split(":"))
-    if options.exact and not (
-        algorithm.exact or named or (problem.out.dtype.is_float and problem.x.dtype.is_float)
-    ):
-        yield "may be one level off; allow that with exact=False, or by naming it"
-
-
 class Selector:
-    """Chooses by stored tuning results, or else by rank. It runs nothing."""
+    """Chooses by rank, and runs nothing. Calls use the subclass that `selector_for` gives."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.cache = TuningCache(context)
         self._chosen: dict[Query, Choice | None] = {}
 
     def query(self, problem: Problem) -> Query:
         options = self.context.options
         return Query(problem.form(), options.algo, options.workspace_limit)
 
+    @delaying_fork()
     def require(self, query: Query) -> Choice:
         if choice := self.choose(query):
             return choice
         raise NoAlgorithmError(self._refusal(query))
 
+    @delaying_fork()
     def choose(self, query: Query) -> Choice | None:
         return outcome(self._choosing(query))
 
     def stored(self, query: Query) -> Choice | None:
-        label = self.cache.lookup(query)
-        return self.decide_by_rank(query._replace(algo=label)) if label else None
+        """What tuning found earlier. Only a subclass knows of any."""
+        return None
 
     def decide_by_rank(self, query: Query) -> Choice | None:
         return outcome(self.ranking(query))
@@ -129,31 +101,43 @@ class Selector:
         return self._chosen[query]
 
     def ranking(self, query: Query) -> Search[Choice | None]:
-        return best_of(self._trying(algorithm, query) for algorithm in self.candidates(query))
+        return best_of(self._best_by(algorithm, query) for algorithm in self.candidates(query))
 
-    def _trying(self, algorithm: Algorithm, query: Query) -> Search[Choice | None]:
-        """The first of the choices that `assess` would give."""
+    def _best_by(self, algorithm: Algorithm, query: Query) -> Search[Choice | None]:
+        verdict = yield from self._assessing(algorithm, query, every_variant=False)
+        return verdict.choices[0] if verdict.choices else None
+
+    def _assessing(
+        self, algorithm: Algorithm, query: Query, every_variant: bool
+    ) -> Search[Verdict]:
+        """The one search. Choosing drops it once it cannot win; explaining runs it to its end."""
         is_wrapper = isinstance(algorithm, Wrapper)
         yield self._most(algorithm, query.problem)
-        if self._objections(algorithm, query):
-            return None
+        if objections := form_objections(algorithm, query.problem, self.context):
+            return Verdict(algorithm, [], objections)
         query = self._as_named_by(algorithm, query)
         if not is_wrapper:
             yield algorithm.rank(query.problem, self.context)
-        variants, _ = self._variants(algorithm, query)
-        searches = (self._trying_variant(algorithm, variant, query) for variant in variants)
-        if is_wrapper:
-            return (yield from best_of(searches))
-        return next(filter(None, map(outcome, searches)), None)
+        variants, objections = self._variants(algorithm, query)
+        searches = (self._trying(algorithm, variant, query, objections) for variant in variants)
+        if is_wrapper and not every_variant:
+            choices = [best] if (best := (yield from best_of(searches))) else []
+        else:  # A kernel lists its best guess first.
+            found = islice(filter(None, map(outcome, searches)), None if every_variant else 1)
+            choices = sorted(found, key=lambda choice: -choice.rank)
+        return Verdict(algorithm, choices, [] if choices else list(dict.fromkeys(objections))[:3])
 
-    def _trying_variant(
-        self, algorithm: Algorithm, variant: str, query: Query
+    def _trying(
+        self, algorithm: Algorithm, variant: str, query: Query, objections: list[str]
     ) -> Search[Choice | None]:
         wrapped = registry().algorithms.get(variant)
         if wrapped and isinstance(algorithm, Wrapper) and not isinstance(wrapped, Wrapper):
             yield wrapped.priority - algorithm.penalty(query.problem)
         resolved = yield from self._resolving(algorithm, variant, query)
-        return None if isinstance(resolved, str) else resolved
+        if isinstance(resolved, str):
+            objections.append(resolved)
+            return None
+        return resolved
 
     def _most(self, algorithm: Algorithm, problem: Problem) -> float:
         if isinstance(algorithm, Wrapper):
@@ -179,23 +163,11 @@ class Selector:
         return sorted(found, key=lambda v: -v.choices[0].rank if v.choices else float("inf"))
 
     def assess(self, algorithm: Algorithm, query: Query, every_variant: bool = False) -> Verdict:
-        if objections := self._objections(algorithm, query):
-            return Verdict(algorithm, [], objections)
-        query = self._as_named_by(algorithm, query)
-        variants, objections = self._variants(algorithm, query)
-        choices = []
-        for variant in variants:
-            resolved = self.resolve(algorithm, variant, query)
-            if isinstance(resolved, str):
-                objections.append(resolved)
-                continue
-            choices.append(resolved)
-            if not every_variant and not isinstance(algorithm, Wrapper):
-                break
-        if choices:
-            return Verdict(algorithm, sorted(choices, key=lambda choice: -choice.rank), [])
-        objections = objections or self._why_no_variant(algorithm, query)
-        return Verdict(algorithm, [], list(dict.fromkeys(objections))[:3])
+        verdict = outcome(self._assessing(algorithm, query, every_variant))
+        if verdict.choices or verdict.objections:
+            return verdict
+        reasons = self._why_no_variant(algorithm, self._as_named_by(algorithm, query))
+        return verdict._replace(objections=list(dict.fromkeys(reasons))[:3])
 
     def _why_no_variant(self, algorithm: Algorithm, query: Query) -> list[str]:
         if isinstance(algorithm, Wrapper):
@@ -205,10 +177,6 @@ class Selector:
             algorithm.variant_objections(query.problem, "", self.context) if explains_itself else ()
         )
         return list(own) or ["has nothing to offer here"]
-
-    def _objections(self, algorithm: Algorithm, query: Query) -> list[str]:
-        general = list(general_objections(algorithm, query.problem, self.context))
-        return general or problem_objections(algorithm, query.problem, self.context)
 
     def _as_named_by(self, algorithm: Algorithm, query: Query) -> Query:
         native = algorithm.native(query.problem, self.context)

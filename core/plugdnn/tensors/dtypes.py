@@ -13,7 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from plugdnn.caching import cached_property
 from plugdnn.errors import DTypeError
-from plugdnn.extension.registry import registry
+from plugdnn.forking import delaying_fork
+from plugdnn.tensors.names import tables
 
 Values: TypeAlias = NDArray[Any]
 _ONE = np.float32(1)
@@ -46,7 +47,8 @@ class DType:
         scalar: Any = self.scalar
         if isinstance(scalar, str) and ":" in scalar:
             module, name = scalar.split(":")
-            scalar = getattr(import_module(module), name)
+            with delaying_fork():
+                scalar = getattr(import_module(module), name)
         return np.dtype(scalar)  # type: ignore[no-any-return]
 
     @property
@@ -96,7 +98,7 @@ class DType:
 
     def stored_as(self, name: str) -> DType:
         """The same scale and zero point in another element type, such as qint4's in qint8."""
-        other = registry().dtypes[name]
+        other: DType | QuantisedFamily = tables().dtypes[name]
         if isinstance(other, DType):
             return other
         return replace(other.unscaled, scale=self.scale, zero_point=self.zero_point, axis=self.axis)
@@ -222,8 +224,8 @@ def as_dtype(dtype: object) -> DType:
     """A DType from itself, or from the NumPy, PyTorch or string name of one."""
     if isinstance(dtype, DType):
         return dtype
-    name, known = _name_of(dtype), registry().dtypes
-    found = known.get(name)
+    name, known = _name_of(dtype), tables().dtypes
+    found: DType | QuantisedFamily | None = known.get(name)
     if isinstance(found, QuantisedFamily):
         raise DTypeError(f"{name} needs a scale. Write {name}(scale) or {name}(scale, zero_point).")
     if found is None:

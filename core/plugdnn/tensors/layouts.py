@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from plugdnn.errors import LayoutError, ShapeError
-from plugdnn.extension.registry import registry
+from plugdnn.tensors.names import tables
 
 MAX_RANK = 8
 MAX_BLOCK = 1 << 16
@@ -155,14 +155,14 @@ def as_layout(layout: object, rank: int | None = None) -> Layout:
 
 def _if_dtype(given: object) -> str:
     """The layout comes before the dtype in Tensor and relayout, so one is given for the other."""
-    is_dtype = any(name in str(given) for name in registry().dtypes)
+    is_dtype = any(name in str(given) for name in tables().dtypes)
     return " Give a dtype by keyword, as dtype=." * is_dtype
 
 
 @lru_cache(maxsize=512)
 def _parse(text: str, rank: int | None) -> Layout:
     spelling = text.strip().upper()
-    match = _SPELLING.fullmatch(registry().layouts.get(spelling, spelling).upper())
+    match = _SPELLING.fullmatch(tables().layouts.get(spelling, spelling).upper())
     if not match or not (match[1] or rank == 0):
         raise LayoutError(
             f"{text!r} is not a layout. Write the axes outermost first, then any inner blocks, "

@@ -13,11 +13,12 @@ from typing import Any
 import numpy as np
 
 from plugdnn.errors import DTypeError, LayoutError, ShapeError
-from plugdnn.extension.device import device_name, get_device
 from plugdnn.tensors import storage
+from plugdnn.tensors.arrays import ArrayLibrary, find_library, library_of
+from plugdnn.tensors.arrays.base import KeyFunction
 from plugdnn.tensors.dtypes import DType, Values, as_dtype
 from plugdnn.tensors.layouts import MAX_RANK, Layout, as_layout
-from plugdnn.tensors.libraries import Glance, Library, find_library, library_of
+from plugdnn.tensors.names import device_name, tables
 from plugdnn.tensors.operand import Operand, alignment_of
 
 MAX_ELEMENTS = 1 << 40
@@ -90,7 +91,7 @@ class Tensor:
         self._described, self._key = _describe(facts.shape, layout, element, logical)
 
     @staticmethod
-    def _known(array: Any, library: Library, described: Operand, key: Hashable) -> Tensor:
+    def _known(array: Any, library: ArrayLibrary, described: Operand, key: Hashable) -> Tensor:
         """A Tensor of an array that is known to fit, for results."""
         self = object.__new__(Tensor)
         self._array, self._library, self._described, self._key = array, library, described, key
@@ -119,7 +120,7 @@ class Tensor:
 
     def to(self, device: object) -> Tensor:
         """The tensor on "cpu", "cuda" or "cuda:1". NumPy arrays go to CuPy and back."""
-        target = get_device(device)
+        target = tables().device(device)
         if target.name == self.device:
             return self
         array = self._library.moved(self._array, target.name)
@@ -170,35 +171,35 @@ def key_of(described: Operand) -> Hashable:
     return repr((described.shape, str(described.layout), described.groups, described.dtype._key))
 
 
-def _glance_at_tensor(tensor: Tensor) -> tuple[Hashable, int]:
-    key, address = tensor._library.glance(tensor._array)
+def _tensor_key(tensor: Tensor) -> tuple[Hashable, int]:
+    key, address = tensor._library.metadata_key(tensor._array)
     return (key, tensor._key), address
 
 
 # By type: gives a quick key, equal for values that a plan treats alike, and the address.
-GLANCES: dict[type, Glance] = {Tensor: _glance_at_tensor}
+KEY_FUNCTIONS: dict[type, KeyFunction] = {Tensor: _tensor_key}
 
 
-def find_glance(value: object) -> Glance | None:
-    """The way to glance at an array or Tensor, which GLANCES holds from then on."""
+def find_key_function(value: object) -> KeyFunction | None:
+    """The `metadata_key` of an array or Tensor, which KEY_FUNCTIONS holds from then on."""
     kind = type(value)
-    if kind not in GLANCES:
+    if kind not in KEY_FUNCTIONS:
         if isinstance(value, Tensor):
-            GLANCES[kind] = _glance_at_tensor
+            KEY_FUNCTIONS[kind] = _tensor_key
         elif library := find_library(value):
-            GLANCES[kind] = library.glance
-    return GLANCES.get(kind)
+            KEY_FUNCTIONS[kind] = library.metadata_key
+    return KEY_FUNCTIONS.get(kind)
 
 
-def glance(value: Any, name: str) -> tuple[Hashable, int]:
-    return (find_glance(value) or library_of(value, name).glance)(value)
+def metadata_key(value: Any, name: str) -> tuple[Hashable, int]:
+    return (find_key_function(value) or library_of(value, name).metadata_key)(value)
 
 
-def recogniser(value: Any) -> Callable[[Any], int]:
+def guard(value: Any) -> Callable[[Any], int]:
     """Gives the address of an array or Tensor with this one's key, and 0 for any other value."""
     if not isinstance(value, Tensor):
-        return library_of(value).recogniser(value)
-    key, inner = value._key, value._library.recogniser(value._array)
+        return library_of(value).guard(value)
+    key, inner = value._key, value._library.guard(value._array)
     return lambda other: inner(other._array) if type(other) is Tensor and other._key == key else 0
 
 
@@ -222,7 +223,7 @@ def operand_of(tensor: Tensor) -> Operand:
             f"the array of {tensor} has been changed in place, to {facts.shape} {stored}. "
             "Make a new Tensor of it."
         )
-    placed = replace(described, alignment=alignment_of(library.glance(array)[1]))
+    placed = replace(described, alignment=alignment_of(library.metadata_key(array)[1]))
     return placed.with_strides(facts.strides).in_memory_order()
 
 

@@ -1,111 +1,34 @@
-"""`dnn.tune`: tuning a workload's layers here, or on the workers of any executor."""
+"""What a worker needs in order to tune beside others, and to send its results home."""
 
 from __future__ import annotations
 
 import os
 import re
-import warnings
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from plugdnn.errors import ArgumentError, Error, PerformanceWarning
-from plugdnn.extension.device import Device, device_name, get_device
-from plugdnn.extension.options import get_options
-from plugdnn.runtime.call_cache import forget_untuned
-from plugdnn.tuning import store
+from plugdnn.extension.device import Device
+from plugdnn.tuning.store import TuningResult, exclusively
+from plugdnn.tuning.stored_choices import recording
 
-if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
-    from plugdnn.workloads import Case, Workload
+# Not TMPDIR, which may differ between workers, nor the cache, which several machines may share.
+_LOCK_FOLDERS = ("/tmp", "/dev/shm")
 
 
-@dataclass(frozen=True)
-class TunedLayer:
-    """The fastest way to run a layer on `hardware`. It occurs `count` times in the workload."""
-
-    layer: str
-    count: int
-    algo: str
-    steps: tuple[str, ...]
-    seconds: float
-    hardware: str
+@contextmanager
+def tuning_turn(device: Device) -> Iterator[list[TuningResult]]:
+    """Waits until no other worker tunes on this device, and collects the results that plans use."""
+    with exclusively(_lock_file(device)), recording() as results:
+        yield results
 
 
-def tune(
-    workload: Workload | Iterable[Workload],
-    *,
-    executor: Executor | None = None,
-    dtype: object = None,
-    layout: str = "any",
-    batch: int | None = None,
-    direction: str = "forward",
-    device: object = "cpu",
-    **options: Any,
-) -> list[TunedLayer]:
-    """Find each layer's fastest algorithm, and store it in this machine's cache.
-
-    With an executor, its workers do the measuring, each on its own `device`, and workers that
-    share a device take turns. If a layer fails, what has been measured is still stored.
-    """
-    from concurrent.futures import Executor, as_completed
-
-    from plugdnn import workloads
-
-    if executor is not None and not isinstance(executor, Executor):
-        raise ArgumentError(
-            f"executor must be a concurrent.futures.Executor; got {type(executor).__name__}. "
-            "For a Dask client, pass client.get_executor()."
-        )
-    # Results are kept by these, so the workers' own defaults must not come into it.
-    terms = asdict(get_options().updated(options).resolved()) | {"strategy": "profile"}
-    layers = workloads.load(workload, batch)
-    cases = workloads.cases(layers, dtype, layout, direction, device_name(device))
-    if executor is None:
-        return [_keep(*_tune_one(case, terms)) for case in cases]
-    futures = [executor.submit(_tune_one, case, terms) for case in cases]
-    try:
-        for future in as_completed(futures):
-            if future.exception() is None:
-                _keep(*future.result())
-    finally:
-        for future in futures:
-            future.cancel()
-    return [future.result()[0] for future in futures]
-
-
-def _keep(layer: TunedLayer, results: list[store.TuningResult]) -> TunedLayer:
-    forget_untuned()
-    if not store.store_tuning_results(results):
-        warnings.warn(
-            f"{store.tuning_file()} cannot be written, so later plans will not use this tuning. "
-            "Set PLUGDNN_CACHE_DIR to a folder that can be.",
-            PerformanceWarning,
-            stacklevel=3,
-        )
-    return layer
-
-
-def _tune_one(case: Case, terms: dict[str, Any]) -> tuple[TunedLayer, list[store.TuningResult]]:
-    """With the results for the layer and its sub-problems, since a worker has its own cache."""
-    name, device = case.layer.name or str(case.layer), get_device(case.device)
-    try:
-        with store.exclusively(_turnstile(device)), store.recording() as results:
-            plan = case.plan(**terms)
-    except Error as error:
-        raise type(error)(f"{name}: {error}") from None
-    own = [result for result in results if "inside=" not in result.options]
-    if not own:
-        raise MemoryError(f"{name}: {device} has too little free memory to tune it. Free some.")
-    steps, count = tuple(plan.steps), case.layer.count
-    return TunedLayer(name, count, plan.algo, steps, own[-1].seconds, own[-1].device), results
-
-
-def _turnstile(device: Device) -> Path:
-    """The file that stands for a device on this machine. The cache may be shared by several."""
+def _lock_file(device: Device) -> Path:
+    """The file that stands for a device on this machine."""
     identity = re.sub(r"\W", "-", device.identity)
-    path = Path("/tmp", f"plugdnn-{os.getuid()}-{identity}.lock")  # Workers' TMPDIRs may differ.
-    os.close(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
-    return path
+    for folder in _LOCK_FOLDERS:
+        path = Path(folder, f"plugdnn-{os.getuid()}-{identity}.lock")
+        with suppress(OSError):
+            os.close(os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+            return path
+    return Path(__file__)  # A lock needs only reading. All devices then take turns with this one.

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from plugdnn.caching import cached_property
 from plugdnn.extension.registry import registry
-
-if TYPE_CHECKING:
-    from plugdnn.extension.algorithm import Context
-    from plugdnn.selection.selector import Query
+from plugdnn.forking import delaying_fork
 
 FORMAT_VERSION = 1
 _SCHEMA = """
@@ -28,6 +23,8 @@ _SELECT = "SELECT device, versions, options, problem, algo, seconds FROM results
 _TYPES = (str, str, str, str, str, float)
 _DAMAGE = ("SQLITE_NOTADB", "SQLITE_CORRUPT", "SQLITE_CORRUPT_INDEX", "SQLITE_ERROR")
 _LOCK_WAIT_SECONDS = 20
+# Each is called when results are stored, since those may outdate a choice that it remembers.
+listeners: list[Callable[[], None]] = []
 
 
 class TuningResult(NamedTuple):
@@ -55,6 +52,17 @@ def tuning_file() -> Path:
     return cache_directory() / f"tuning-v{FORMAT_VERSION}.sqlite"
 
 
+def tuning_versions() -> str:
+    """The core's and the plugins' versions, as the results that apply here state them."""
+    return " ".join(sorted(f"{p.name}={p.version}" for p in registry().plugins if not p.error))
+
+
+def results_for(key: tuple[str, str, str, str]) -> list[TuningResult] | None:
+    """The result with this device, versions, options and problem, if the file can be read."""
+    return _read(f"WHERE {_KEY}", key)
+
+
+@delaying_fork()
 def _read(clause: str, parameters: tuple[str, ...] = ()) -> list[TuningResult] | None:
     """None if there is no file, or it is damaged or stays locked."""
     path = tuning_file()
@@ -76,6 +84,7 @@ def tuning_results() -> list[TuningResult]:
     return _read("ORDER BY 1, 2, 4, 3") or []
 
 
+@delaying_fork()
 def store_tuning_results(results: list[TuningResult]) -> bool:
     """Add results, all or none, replacing any with the same key. Returns whether that worked."""
     import sqlite3
@@ -90,6 +99,9 @@ def store_tuning_results(results: list[TuningResult]) -> bool:
                     return _write(path, results)
     except (OSError, sqlite3.Error):  # read-only, full or locked
         return False
+    finally:
+        for listener in listeners:
+            listener()
     return True
 
 
@@ -124,59 +136,3 @@ def exclusively(path: Path) -> Iterator[None]:
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked child may share the descriptor.
         os.close(descriptor)
-
-
-_recorded: ContextVar[list[TuningResult] | None] = ContextVar("plugdnn_recorded", default=None)
-
-
-@contextmanager
-def recording() -> Iterator[list[TuningResult]]:
-    """Collects the results that planning measures or looks up in this block, stored or not."""
-    results: list[TuningResult] = []
-    token = _recorded.set(results)
-    try:
-        yield results
-    finally:
-        _recorded.reset(token)
-
-
-def _record(result: TuningResult) -> TuningResult:
-    if (results := _recorded.get()) is not None:
-        results.append(result)
-    return result
-
-
-class TuningCache:
-    """The results for one device and set of options."""
-
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        # One plan makes many lookups, and must not wait out a stuck writer for each.
-        self._is_readable = os.path.exists(tuning_file())
-
-    @cached_property
-    def _versions(self) -> str:
-        return " ".join(sorted(f"{p.name}={p.version}" for p in registry().plugins if not p.error))
-
-    def _key(self, query: Query) -> tuple[str, str, str, str]:
-        device, options = self._context
-        terms = {
-            "algo": query.algo,
-            "workspace_limit": query.limit,
-            "reproducible": options.reproducible,
-            "exact": options.exact,
-            "allow_tf32": options.allow_tf32,
-            "accumulation": options.accumulation,
-            "threads": options.threads if device.kind == "cpu" else None,
-            "inside": ",".join(sorted(query.inside)) or None,
-        }
-        written = " ".join(f"{name}={value}" for name, value in terms.items() if value is not None)
-        return device.description, self._versions, written, str(query.problem)
-
-    def lookup(self, query: Query) -> str | None:
-        found = _read(f"WHERE {_KEY}", self._key(query)) if self._is_readable else None
-        self._is_readable = found is not None
-        return _record(found[0]).algo if found else None
-
-    def store(self, query: Query, label: str, seconds: float) -> bool:
-        return store_tuning_results([_record(TuningResult(*self._key(query), label, seconds))])

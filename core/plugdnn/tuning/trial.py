@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Protocol
 
 import numpy as np
 
@@ -13,11 +14,10 @@ from plugdnn.extension.registry import registry
 from plugdnn.operators.accuracy import mismatch
 from plugdnn.operators.base import Problem
 from plugdnn.operators.fused import Fused
-from plugdnn.runtime.steps import Step
 from plugdnn.selection.selector import Choice
 from plugdnn.tensors import storage
+from plugdnn.tensors.arrays import NUMPY, Launch
 from plugdnn.tensors.dtypes import DType, Values
-from plugdnn.tensors.libraries import NUMPY
 from plugdnn.tensors.operand import ALIGNMENT, Operand
 
 _POOL = 1_000_003  # Random values are repeated with this period, a prime, to fill large buffers.
@@ -25,6 +25,15 @@ _CHECKED_WHOLE = 1e7  # operations; beyond this only the first and last of the b
 _MOST_COPIES = 16
 _POISON = 0x7B
 _ABRUPT = ("round", "sqrt", "log", "pow", "div", "ge", "gt", "le", "lt", "eq", "ne")
+
+
+class Built(Protocol):
+    def bind(self, problem: Problem) -> tuple[Launch, int]:
+        """The launch, and its workspace in bytes."""
+
+
+# build(choice, problem, the constants' addresses, context). The runtime passes its Step.
+Builder = Callable[[Choice, Problem, Mapping[str, int], Context], Built]
 
 
 def _random_values(dtype: DType, count: int, size: float, rng: np.random.Generator) -> Values:
@@ -42,7 +51,8 @@ def _random_values(dtype: DType, count: int, size: float, rng: np.random.Generat
 class Trial:
     """Owns every buffer that it uses, so that tuning never touches a caller's arrays."""
 
-    def __init__(self, form: Problem, context: Context) -> None:
+    def __init__(self, form: Problem, context: Context, build: Builder) -> None:
+        self._build = build
         rng = np.random.default_rng(0)
         self.operator, self.context = registry().operators[form.operator], context
         self.problem = problem = self.operator.with_sample_scales(form, rng)
@@ -72,13 +82,15 @@ class Trial:
 
     def _seconds(self, choice: Choice) -> float:
         device, problem = self.context.device, self.problem
-        at = [self._addresses(buffers) for buffers in self._sets]
-        constants = {name: at[0][name] for name, operand in problem.inputs if operand.constant}
+        pointers = [self._addresses(buffers) for buffers in self._sets]
+        constants = {
+            name: pointers[0][name] for name, operand in problem.inputs if operand.constant
+        }
         device.synchronize()
-        step = Step(choice, problem, constants, self.context)
+        step = self._build(choice, problem, constants, self.context)
         launch, workspace_bytes = step.bind(problem)
         workspace = device.allocate(workspace_bytes)
-        runs = [partial(launch, each, workspace.address) for each in at]
+        runs = [partial(launch, each, workspace.address) for each in pointers]
         for written in (workspace, *(self._first[name] for name, _ in problem.outputs)):
             written.array.fill(_POISON)
         device.synchronize()

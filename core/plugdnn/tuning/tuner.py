@@ -8,18 +8,22 @@ from itertools import groupby
 
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.extension.algorithm import Context, Wrapper
+from plugdnn.forking import allow_fork
 from plugdnn.selection.search import Search
-from plugdnn.selection.selector import Choice, Query, Selector
+from plugdnn.selection.selector import Choice, Query
 from plugdnn.tuning.store import tuning_file
-from plugdnn.tuning.trial import Trial
+from plugdnn.tuning.stored_choices import TunedSelector
+from plugdnn.tuning.trial import Builder, Trial
 
 log = logging.getLogger("plugdnn.tuner")
 
 
-class Tuner(Selector):
-    def __init__(self, context: Context) -> None:
+class Tuner(TunedSelector):
+    """Chooses by a stored result, or else measures. `build` turns a candidate into kernels."""
+
+    def __init__(self, context: Context, build: Builder) -> None:
         super().__init__(context)
-        self._by_rank = Selector(context)
+        self._build, self._by_rank = build, TunedSelector(context)
         self._failures: list[str] = []
         self._shortages = 0
 
@@ -42,7 +46,7 @@ class Tuner(Selector):
         if not (ranked := self._ranked(query)):
             return None
         try:
-            trial = Trial(query.problem, self.context)
+            trial = Trial(query.problem, self.context, self._build)
         except MemoryError as error:
             log.warning("no memory to tune %s in: %s", query.problem, error)
             self._shortages += 1
@@ -54,7 +58,7 @@ class Tuner(Selector):
             return None
         seconds, best = min(timed, key=lambda pair: pair[0])
         # A candidate that found no memory today might be the fastest tomorrow.
-        if self._shortages == shortages and not self.cache.store(query, best.label, seconds):
+        if self._shortages == shortages and not self.keep(query, best, seconds):
             log.warning("%s cannot be written, so this tuning will be repeated", tuning_file())
         return best
 
@@ -87,6 +91,7 @@ class Tuner(Selector):
             except Exception as error:  # The variant at fault fails again below, by itself.
                 log.debug("%s failed to precompile: %s", algorithm.name, error)
             for guess in siblings:
+                allow_fork()
                 try:
                     choice = self._with_tuned_children(guess, query)
                     timed.append((trial.seconds(choice), choice))

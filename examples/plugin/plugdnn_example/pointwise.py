@@ -12,24 +12,22 @@ from plugdnn.backend import (
     Launch,
     Layout,
     Native,
-    Problem,
     Setup,
     array_at,
     values_at,
 )
 
 
-class Pointwise(Algorithm):
+class Pointwise(Algorithm[Convolution]):
     name = "example.conv.pointwise"
     summary = "A 1x1 float32 convolution as one matrix product"
     priority = 40  # above the reference even when it is wrapped, and below tuned kernels
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Convolution, context: Context) -> Native:
         last = Layout.channels_last(problem.x.rank)
         return Native(layouts={"x": last, "out": last})
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         window = problem.window
         if {*window.kernel, *window.stride, window.groups} != {1} or np.any(window.padding):
             yield f"needs a plain 1x1 filter; got {window.kernel} {window}"
@@ -41,22 +39,22 @@ class Pointwise(Algorithm):
         if not problem.w.constant:
             yield "needs a plan that is given the weights, which it packs"
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Convolution]) -> Kernel[Convolution]:
         return PackedWeights(setup)
 
 
-class PackedWeights(Kernel):
+class PackedWeights(Kernel[Convolution]):
     packed = ("w",)  # The plan may free its own copy.
 
     def __init__(self, setup: Setup) -> None:
         w = values_at(setup.constants["w"], setup.problem.operands["w"])
         self.matrix = w.reshape(w.shape[:2]).T.copy()  # (C, OC)
 
-    def bind(self, problem: Problem) -> Launch:
+    def bind(self, problem: Convolution) -> Launch:
         channels, filters = problem.x.shape[1], problem.out.shape[1]
 
-        def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
-            x, out = array_at(at["x"], problem.x), array_at(at["out"], problem.out)
+        def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+            x, out = array_at(pointers["x"], problem.x), array_at(pointers["out"], problem.out)
             np.matmul(x.reshape(-1, channels), self.matrix, out=out.reshape(-1, filters))
 
         return launch

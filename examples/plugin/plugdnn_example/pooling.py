@@ -78,8 +78,8 @@ class RunningMaximum(Algorithm, Kernel):
         assert isinstance(problem, Pooling)
         size, (height, width) = problem.size, problem.out.shape[2:]
 
-        def launch(at: Mapping[str, int], workspace: int, stream: int) -> None:
-            x, out = array_at(at["x"], problem.x), array_at(at["out"], problem.out)
+        def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+            x, out = array_at(pointers["x"], problem.x), array_at(pointers["out"], problem.out)
             for row, column in np.ndindex(size, size):
                 met = x[:, row : height * size : size, column : width * size : size]
                 np.maximum(out if row or column else met, met, out=out)
