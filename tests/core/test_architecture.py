@@ -64,7 +64,14 @@ def test_nothing_imports_a_front_end():
 
 
 def test_the_core_is_thin_and_names_no_plugin():
-    allowed = {*sys.stdlib_module_names, "plugdnn", "numpy", "pluggy", "platformdirs"}
+    allowed = {
+        *sys.stdlib_module_names,
+        "plugdnn",
+        "numpy",
+        "pluggy",
+        "platformdirs",
+        "typing_extensions",
+    }
     names = [package.name for folder in PLUGINS for package in folder.glob("plugdnn_*")]
     for path, part in core_files():
         if part not in FRONT_ENDS | {"workloads"}:

@@ -10,6 +10,7 @@ from plugdnn.extension.registry import registry
 from plugdnn.selection.selector import Choice, Query, Selector
 
 LARGE_OPERATIONS = 2e7
+_OUR_FRAMES = ("plugdnn", "contextlib")
 _warned: set[tuple[object, ...]] = set()
 
 
@@ -25,7 +26,7 @@ def warn_if_slow(choice: Choice, query: Query, selector: Selector) -> None:
         warnings.warn(
             f"the slow {kernel} is running {problem}. {_why(query, selector)}",
             PerformanceWarning,
-            stacklevel=_frames_in_this_package(),
+            stacklevel=_frames_in_plugdnn(),
         )
 
 
@@ -55,8 +56,9 @@ def _why(query: Query, selector: Selector) -> str:
     return f"{why}. See `plugdnn plugins` and {operator}.explain(...).{registry().failures()}"
 
 
-def _frames_in_this_package() -> int:
+def _frames_in_plugdnn() -> int:
+    """The stack level that points at the user's line. Our decorators add contextlib's frames."""
     frame, count = sys._getframe(), 0
-    while frame.f_back and frame.f_globals.get("__package__") in (__package__, "plugdnn.runtime"):
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _OUR_FRAMES:
         frame, count = frame.f_back, count + 1
     return count
