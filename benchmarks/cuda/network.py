@@ -5,7 +5,6 @@ python benchmarks/cuda/network.py MODEL.npz      (from examples/resnet.py --save
 
 import argparse
 import runpy
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,8 @@ import numpy as np
 import timm
 import torch
 from timing import TORCH
+
+from plugdnn.backend import median_seconds
 
 ROUNDS, REPLAYS = 7, 10
 
@@ -58,15 +59,10 @@ def main() -> None:
     for batch in given.batches:
         ours = our_graph(given.model, batch, cupy.cuda.Stream(non_blocking=True))
         runs = {"plugdnn int8": ours, "PyTorch float16": their_graph(given.rival, batch)}
-        best = dict.fromkeys(runs, float("inf"))
-        for name, run in list(runs.items()) * ROUNDS:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(REPLAYS):
-                run()
-            torch.cuda.synchronize()
-            best[name] = min(best[name], (time.perf_counter() - start) / REPLAYS)
-        for name, seconds in best.items():
+        calls, wait = list(runs.values()), torch.cuda.synchronize
+        wait()
+        medians = median_seconds(calls, rounds=ROUNDS, repeats=REPLAYS, wait=wait)
+        for name, seconds in zip(runs, medians, strict=True):
             print(f"batch {batch}, {name}: {1e3 * seconds:.3f} ms, {batch / seconds:,.0f} images/s")
 
 

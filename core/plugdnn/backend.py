@@ -37,7 +37,7 @@ from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.convolution import Convolution, WeightGradient
 from plugdnn.operators.epilogue import Tail
 from plugdnn.operators.fused import Fused
-from plugdnn.operators.post_ops import PostOp
+from plugdnn.operators.post_ops import BINARY, ELTWISE, PostOp
 from plugdnn.operators.products import MatrixProduct
 from plugdnn.operators.relayout import Conversion, conversion
 from plugdnn.operators.window import Window
@@ -64,6 +64,8 @@ from plugdnn.tuning.store import (
 
 __all__ = [
     "BACKEND_VERSION",
+    "BINARY",
+    "ELTWISE",
     "Algorithm",
     "AttentionProblem",
     "Axis",

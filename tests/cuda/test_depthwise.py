@@ -12,7 +12,7 @@ from plugdnn.backend import pose
 from plugdnn_cuda.depthwise import gradient
 from plugdnn_cuda.depthwise.diagonal import ChanwiseDiagonal
 from plugdnn_cuda.depthwise.large import ChanwiseLarge
-from plugdnn_cuda.depthwise.layer import Axis
+from plugdnn_cuda.depthwise.layer import TiledAxis
 from plugdnn_cuda.depthwise.registers import Chanwise, ChanwiseInt8
 from plugdnn_cuda.depthwise.small import ChanwiseSmall
 from plugdnn_cuda.runtime.device import H100
@@ -96,7 +96,7 @@ def test_gradient_compiles_without_atomics():
 @pytest.mark.parametrize("before", [-2, 0, 1, 3, 15])
 @pytest.mark.parametrize("run", [1, 4])
 def test_a_tile_starts_on_a_whole_vector(stride, up, before, run):
-    axis = Axis(outputs=50, taps=5, stride=stride, up=up, before=before)
+    axis = TiledAxis(outputs=50, taps=5, stride=stride, up=up, before=before)
     origin = axis.tiling(4 * up, run)["origin"]
     assert origin % run == 0
     assert origin * up + axis.shift(run) == -before

@@ -9,9 +9,9 @@ import pytest
 import plugdnn as dnn
 from cuda_support.families import ptx_of
 from plugdnn import testing
-from plugdnn.backend import pose
+from plugdnn.backend import Loop, pose
 from plugdnn_cuda.relayout import strided
-from plugdnn_cuda.relayout.tiling import Digit, Tiling, common_digits
+from plugdnn_cuda.relayout.tiling import Tiling, common_digits
 from plugdnn_cuda.runtime.compiler import compile_source
 
 LAYOUTS = ("NCHW", "NHWC", "NCHW4", "NCHW32", "CHWN4")
@@ -23,8 +23,8 @@ def conversion(shape, dtype, source, target, out_dtype=None):
 
 def test_layouts_collapse():
     digits = common_digits(conversion((8, 64, 7, 7), "float16", "NCHW", "NHWC"))
-    assert digits == [Digit(64, (98, 2)), Digit(49, (2, 128)), Digit(8, (6272, 6272))]
-    assert common_digits(conversion((8, 64, 1, 1), "int8", "NCHW4", "NHWC")) == [Digit(512, (1, 1))]
+    assert digits == [Loop(64, (98, 2)), Loop(49, (2, 128)), Loop(8, (6272, 6272))]
+    assert common_digits(conversion((8, 64, 1, 1), "int8", "NCHW4", "NHWC")) == [Loop(512, (1, 1))]
     assert common_digits(conversion((8, 3, 7, 7), "int8", "NCHW", "NCHW4")) is None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from plugdnn.backend import Context, Convolution, Layout, Native, Operand, Problem
+from plugdnn.backend import Context, Convolution, Layout, Native, Operand
 from plugdnn_cuda.blocked.gemm import Filter, Gemm
 from plugdnn_cuda.blocked.techniques import WMMA_SHAPES, Technique, Tile
 from plugdnn_cuda.common.image_convolution import ImageConvolution
@@ -38,8 +38,7 @@ class Blocked(ImageConvolution):
         piece = 8 * technique.piece_bytes // technique.bits
         return image.channel_run(piece) == piece
 
-    def native(self, problem: Problem, context: Context) -> Native | None:
-        assert isinstance(problem, Convolution)
+    def native(self, problem: Convolution, context: Context) -> Native | None:
         own, rank = self._technique.layout(problem.x.rank), problem.x.rank
         written = {name: o for name, o in images_in(problem).items() if name != "x"}
         nibbles = any(operand.dtype.bits == 4 for operand in written.values())
@@ -69,7 +68,7 @@ class Blocked(ImageConvolution):
         return Native({"x": own, **layouts}, alignment=16)
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: Convolution, free: Collection[str], context: Context
     ) -> dict[str, Layout]:
         own = self._technique.layout(problem.x.rank)
         return dict.fromkeys(images_in(problem), own) | {"w": own}
@@ -95,8 +94,7 @@ class Blocked(ImageConvolution):
                 f"stride {across.stride} and dilation {across.dilation}"
             )
 
-    def rank(self, problem: Problem, context: Context) -> float:
-        assert isinstance(problem, Convolution)
+    def rank(self, problem: Convolution, context: Context) -> float:
         is_outrun = context.options.allow_tf32 and self._technique.bits == 32
         return self.priority - 12 * (is_outrun or problem.terms > self._technique.most_terms)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from plugdnn.backend import Convolution, Operand
 from plugdnn_cuda.blocked.techniques import UNROLLED_IMAGES, Technique, Tile
 from plugdnn_cuda.common.image_convolution import epilogue_settings
-from plugdnn_cuda.common.images import axes_of, image_of
+from plugdnn_cuda.common.images import axis_arguments, image_axes, image_of
 from plugdnn_cuda.runtime.arguments import address_strides, divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.runtime.device import Hardware
@@ -50,7 +50,9 @@ class Filter(NamedTuple):
 class Gemm:
     def __init__(self, technique: Technique, problem: Convolution) -> None:
         self.technique, self.problem = technique, problem
-        self.down, self.across = axes_of(problem.window, problem.out.shape[2:])
+        self.down, self.across = image_axes(
+            problem.window, problem.x.shape[2:], problem.out.shape[2:]
+        )
         self.taps, self.batch = self.down.taps * self.across.taps, problem.x.shape[0]
         self.pixels = self.batch * self.down.outputs * self.across.outputs
         self.padded_channels = round_up(problem.out_channels, problem.out.layout.block(1))
@@ -112,12 +114,7 @@ class Gemm:
 
     def input_columns(self, tile: Tile) -> int:
         """Those that an unrolled tile loads."""
-        across = self.across
-        return (
-            (tile.rows // UNROLLED_IMAGES - 1) * across.stride
-            + (across.taps - 1) * across.dilation
-            + 1
-        )
+        return self.across.span(tile.rows // UNROLLED_IMAGES)
 
     def pixel_digits(self, tile: Tile) -> tuple[int, int, int]:
         """The extents of a pixel's index or, unrolled, of a tile's, fastest first."""
@@ -220,8 +217,6 @@ class Gemm:
         problem, down, across = self.problem, self.down, self.across
         if self.technique.unrolled:  # Its loader sees one tap in a row, and its packing flips.
             across = across._replace(taps=1)
-        if problem.window.flip:
-            down, across = down.flipped(), across.flipped()
         x, plane = problem.x, 4 * problem.out_channels
         words = (
             self._filter()
@@ -229,8 +224,8 @@ class Gemm:
             else Filter(4, 4, self.taps * plane, across.taps * plane, plane)
         )
         return {
-            "down": down.arguments(),
-            "across": across.arguments(),
+            "down": axis_arguments(down),
+            "across": axis_arguments(across),
             "column_tiles": divisor(ceil_div(self.padded_channels, tile.columns)),
             "pixel_digits": [divisor(extent) for extent in self.pixel_digits(tile)[:2]],
             "taps": divisor(down.taps * across.taps),

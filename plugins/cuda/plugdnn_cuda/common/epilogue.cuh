@@ -18,13 +18,7 @@ struct EpilogueArguments {
   float alpha[MOST_POST_OPS], beta[MOST_POST_OPS];
 };
 
-enum PostOp {
-  op_relu, op_clip, op_leaky_relu, op_hardswish, op_scaled_hardswish, op_hardsigmoid, op_linear,
-  op_round, op_abs, op_sqrt, op_square, op_elu, op_sigmoid, op_silu, op_gelu, op_gelu_tanh,
-  op_softplus, op_mish, op_pow, op_tanh, op_exp, op_log,
-  op_add, op_sub, op_mul, op_div, op_min, op_max, op_prelu, op_ge, op_gt, op_le, op_lt, op_eq, op_ne,
-};
-
+#include "post_ops.cuh"  // enum PostOp and is_binary, generated from the core's lists
 #include "settings.cuh"
 
 constexpr bool INTEGER_SUMS = !is_float(SRC);
@@ -104,7 +98,8 @@ template <int OP> inline float evaluate(float x, float a, float b) {
     case op_le: return x <= a;
     case op_lt: return x < a;
     case op_eq: return x == a;
-    default: return x != a;
+    case op_ne: return x != a;
+    default: __trap(); return x;
   }
 }
 
@@ -129,7 +124,7 @@ inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places p
     if constexpr (OP == op_relu) t = larger(t, is_float(DST) ? 0 : a);
     else if constexpr (OP == op_clip) t = clamp(t, a, b);
     else {
-      if constexpr (OP >= op_add) {
+      if constexpr (is_binary(OP)) {
         constexpr Type T = Type(OPERAND_TYPES::at(FIRST));
         const Place place = place_of(FIRST);
         a = __fmul_rn(centred<T>(load_bits<T>(place.base, place.offset), __float_as_int(b)), a);

@@ -5,8 +5,9 @@
 #include "common/epilogue.cuh"
 
 constexpr bool ENDS_IN_RELU = POST_OPS::size && POST_OPS::at(POST_OPS::size ? POST_OPS::size - 1 : 0) == op_relu;
+constexpr bool is_clamp(int op) { return op == op_relu || op == op_clip; }
 constexpr bool only_clamps(int i = 0) {
-  return i == POST_OPS::size || (POST_OPS::at(i) <= op_clip && only_clamps(i + 1));
+  return i == POST_OPS::size || (is_clamp(POST_OPS::at(i)) && only_clamps(i + 1));
 }
 constexpr bool MAY_BE_NAN = !INTEGER_SUMS || FLOAT_BIAS || is_float(RESIDUAL) || !only_clamps();
 constexpr bool UNSIGNED_DST = DST == u8 || DST == u4;

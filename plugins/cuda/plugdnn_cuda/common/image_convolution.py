@@ -12,10 +12,9 @@ from plugdnn.backend import (
     Convolution,
     Fused,
     Kernel,
-    Launch,
-    Problem,
+    PackingKernel,
     Setup,
-    WeightGradient,
+    packing_workspace,
 )
 from plugdnn_cuda.common.epilogue import (
     ChannelScaling,
@@ -23,11 +22,11 @@ from plugdnn_cuda.common.epilogue import (
     type_objections,
     types_and_steps,
 )
-from plugdnn_cuda.common.images import image_of, size_objections, window_objections
+from plugdnn_cuda.common.images import AnyConvolution, image_of, size_objections, window_objections
 from plugdnn_cuda.runtime.arguments import type_of
 from plugdnn_cuda.runtime.compiler import compile_all
 from plugdnn_cuda.runtime.device import CudaAlgorithm, Hardware, gpu_of
-from plugdnn_cuda.runtime.launcher import Launcher, Pointer, in_sequence
+from plugdnn_cuda.runtime.launcher import Launcher, Pointer
 from plugdnn_cuda.runtime.program import Packer, Program
 
 MOST_VARIANTS = 12
@@ -41,8 +40,8 @@ def epilogue_settings(problem: Fused) -> dict[str, object]:
     }
 
 
-def common_objections(problem: Problem, hardware: Hardware) -> Iterator[str]:
-    assert isinstance(problem, Convolution | WeightGradient) and problem.window
+def common_objections(problem: AnyConvolution, hardware: Hardware) -> Iterator[str]:
+    assert problem.window
     yield from type_objections(problem)
     yield from size_objections(problem)
     yield from hardware.objections((8, 0))
@@ -56,7 +55,7 @@ def common_objections(problem: Problem, hardware: Hardware) -> Iterator[str]:
             yield "does not take a float64 bias or residual"
 
 
-class ImageConvolution(CudaAlgorithm):
+class ImageConvolution(CudaAlgorithm[Convolution]):
     @abstractmethod
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
         """Its own objections, to a problem that meets the common ones."""
@@ -72,58 +71,52 @@ class ImageConvolution(CudaAlgorithm):
     @abstractmethod
     def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program: ...
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         hardware = gpu_of(context).hardware
         yield from list(common_objections(problem, hardware)) or self.limits(problem, hardware)
 
-    def variants(self, problem: Problem, context: Context) -> Iterable[str]:
+    def variants(self, problem: Convolution, context: Context) -> Iterable[str]:
         return _tilings(self, problem, gpu_of(context).hardware)[:MOST_VARIANTS]
 
-    def variant_objections(self, problem: Problem, variant: str, context: Context) -> Iterator[str]:
+    def variant_objections(
+        self, problem: Convolution, variant: str, context: Context
+    ) -> Iterator[str]:
         if variant not in _tilings(self, problem, gpu_of(context).hardware):
             yield from super().variant_objections(problem, variant, context)
 
-    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
-        assert isinstance(problem, Convolution)
-        packer = None if problem.w.constant else self.packer(problem)
+    def workspace(self, problem: Convolution, variant: str, context: Context) -> int:
+        return packing_workspace(problem, self.packed_bytes(problem))
+
+    def packed_bytes(self, problem: Convolution) -> int:
+        packer = self.packer(problem)
         return packer.nbytes if packer else 0
 
-    def precompile(self, problem: Problem, variants: Sequence[str], context: Context) -> None:
-        assert isinstance(problem, Convolution)
+    def precompile(self, problem: Convolution, variants: Sequence[str], context: Context) -> None:
         hardware = gpu_of(context).hardware
         sources = (self.program(problem, variant, hardware).source for variant in variants)
         compile_all(sources, hardware.architecture)
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Convolution]) -> Kernel[Convolution]:
         return _ImageKernel(self, setup)
 
 
 @lru_cache(maxsize=256)
-def _tilings(algorithm: ImageConvolution, problem: Problem, hardware: Hardware) -> list[str]:
-    assert isinstance(problem, Convolution)
+def _tilings(algorithm: ImageConvolution, problem: Convolution, hardware: Hardware) -> list[str]:
     return list(algorithm.tilings(problem, hardware))
 
 
-class _ImageKernel(Kernel):
-    """Constant weights are packed once. Others are packed into the workspace on every run."""
-
-    def __init__(self, algorithm: ImageConvolution, setup: Setup) -> None:
+class _ImageKernel(PackingKernel[Convolution]):
+    def __init__(self, algorithm: ImageConvolution, setup: Setup[Convolution]) -> None:
         problem = setup.problem
-        assert isinstance(problem, Convolution)
         self._algorithm, self._variant, self._gpu = algorithm, setup.variant, gpu_of(setup.context)
         self._scaling = ChannelScaling.of(problem.w.dtype, self._gpu, problem.out_channels)
-        self._weights = None
-        if problem.w.constant and (packer := algorithm.packer(problem)):
-            self._weights = self._gpu.allocate(packer.nbytes)
-            self._pack_launcher(packer)(setup.constants, self._weights.address, 0)
-            self.packed = {"w"}
+        super().__init__(setup, algorithm.packed_bytes(problem))
 
-    def _pack_launcher(self, packer: Packer) -> Launcher:
-        return packer.program.launcher(self._gpu, w="w", packed="workspace")
+    def packers(self, problem: Convolution) -> list[Launcher]:
+        packer = self._algorithm.packer(problem)
+        return [packer.program.launcher(self._gpu, w="w", packed="workspace")] if packer else []
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Convolution)
+    def launches(self, problem: Convolution, weights: int) -> list[Launcher]:
         program = self._algorithm.program(problem, self._variant, self._gpu.hardware)
         names = {"x": problem.inputs[0][0], "out": "out"} | ({"z": "z"} if problem.z else {})
         io: dict[str, Any] = {
@@ -132,14 +125,12 @@ class _ImageKernel(Kernel):
         io["epilogue"] = epilogue_arguments(problem, self._scaling, problem.x.dtype)
         io["out_channels"] = problem.out_channels
         io["bias_stride"] = problem.bias.logical_strides[0] if problem.bias else 0
-        io["w"] = self._weights.address if self._weights else 0
+        io["w"] = weights
         arguments = program.record(io=io)
         pointers = [Pointer(arguments["io"][field]["base"], name) for field, name in names.items()]
         pointers += [Pointer(arguments["io"]["bias"], "bias")] if problem.bias else []
-        packer = None if self._weights else self._algorithm.packer(problem)
-        if not self._weights:
-            pointers.append(Pointer(arguments["io"]["w"], "workspace" if packer else "w"))
+        if not weights:
+            source = "workspace" if self._algorithm.packer(problem) else "w"
+            pointers.append(Pointer(arguments["io"]["w"], source))
         tables = self._scaling.tables
-        main = Launcher(self._gpu, program.source, program.grid, arguments, pointers, tables)
-        launch: Launch = in_sequence([self._pack_launcher(packer), main] if packer else [main])
-        return launch
+        return [Launcher(self._gpu, program.source, program.grid, arguments, pointers, tables)]

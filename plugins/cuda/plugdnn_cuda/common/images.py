@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 
-from plugdnn.backend import Operand, Problem, Window
+from plugdnn.backend import (
+    Axis,
+    Convolution,
+    Operand,
+    Problem,
+    WeightGradient,
+    Window,
+    spatial_axes,
+)
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor
 
 VECTOR_BYTES = 16
 _MOST_PIXELS = 1 << 30  # along one axis. With the next, positions fit 32 bits.
 _MOST_REACH = 1 << 20
 IMAGE_NAMES = ("x", "dy", "z", "out")
+AnyConvolution = Convolution | WeightGradient
 
 
 class Image(NamedTuple):
@@ -71,38 +79,15 @@ class Image(NamedTuple):
         return {"block": divisor(self.block), **fields}
 
 
-class Axis(NamedTuple):
-    """Output o and tap k meet input o * stride - before + k * dilation."""
-
-    outputs: int
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-
-    def flipped(self) -> Axis:
-        return self._replace(
-            dilation=-self.dilation, before=self.before - (self.taps - 1) * self.dilation
-        )
-
-    def arguments(self) -> dict[str, int]:
-        return {"stride": self.stride, "dilation": self.dilation, "before": self.before}
-
-
-def axes_of(window: Window, outputs: Sequence[int]) -> tuple[Axis, ...]:
+def image_axes(window: Window, inputs: Sequence[int], outputs: Sequence[int]) -> tuple[Axis, ...]:
     """Down and across."""
-    befores = (before for before, _ in window.padding)
-    axes = map(Axis, outputs, window.kernel, window.stride, window.dilation, befores)
-    return (Axis(1), *axes)[-2:]
+    return (Axis(), *spatial_axes(window, inputs, outputs))[-2:]
 
 
-def merged_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
-    """The stride of these axes as one, if they can be."""
-    moving = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
-    for (_, outer), (size, inner) in pairwise(moving):
-        if outer != size * inner:
-            return None
-    return moving[-1][1] if moving else 0
+def axis_arguments(axis: Axis) -> dict[str, int]:
+    """For a kernel that walks the weights in order: a flipped filter has a negative dilation."""
+    axis = axis.in_weight_order()
+    return {"stride": axis.stride, "dilation": axis.dilation, "before": axis.before}
 
 
 def image_of(operand: Operand) -> Image:

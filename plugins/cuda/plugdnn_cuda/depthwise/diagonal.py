@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import product
 
-from plugdnn.backend import Context, Convolution, Problem
+from plugdnn.backend import Context, Convolution
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.common.images import VECTOR_BYTES, Image
 from plugdnn_cuda.depthwise.layer import MOST_SHARED_BYTES, Depthwise, DepthwiseLayer, parsed, spelt
@@ -56,7 +56,7 @@ class _Block:
         return block * waiting * (self.blocks / hardware.multiprocessors + 1)
 
 
-class ChanwiseDiagonal(Depthwise, ImageConvolution):
+class ChanwiseDiagonal(Depthwise[Convolution], ImageConvolution):
     summary = "Depthwise on channels-last 16-bit floats: taps are diagonal blocks of a matrix"
     technique = "chanwise_diagonal"
     priority = 84
@@ -74,7 +74,7 @@ class ChanwiseDiagonal(Depthwise, ImageConvolution):
         elif Image.of(x) and layer.x_channel_run(_OCTET) < _OCTET:
             yield f"needs x's channels adjacent, in aligned runs of {_OCTET}; got {x}"
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Convolution, context: Context) -> float:
         """Registers do better with few taps or narrow images, and whole bands with many taps."""
         layer = DepthwiseLayer(problem)
         columns, taps = layer.across.outputs, layer.across.taps

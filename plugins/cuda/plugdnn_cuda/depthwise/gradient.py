@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from plugdnn.backend import Context, Kernel, Launch, Problem, Setup
+from plugdnn.backend import Context, Kernel, Launch, Setup, WeightGradient, in_sequence
 from plugdnn_cuda.common.image_convolution import common_objections
 from plugdnn_cuda.depthwise.layer import MOST_PRODUCTS, Depthwise, DepthwiseLayer, parsed, spelt
 from plugdnn_cuda.runtime.arguments import divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source, compile_all
 from plugdnn_cuda.runtime.device import Cuda, Hardware, gpu_of
-from plugdnn_cuda.runtime.launcher import Grid, in_sequence
+from plugdnn_cuda.runtime.launcher import Grid
 from plugdnn_cuda.runtime.program import Program, ceil_div
 
 THREADS = 128
@@ -136,11 +136,11 @@ class Division:
         )
 
 
-def division_for(problem: Problem, variant: str, hardware: Hardware) -> Division:
+def division_for(problem: WeightGradient, variant: str, hardware: Hardware) -> Division:
     return Division(DepthwiseLayer(problem), GradientTile(*parsed(variant)), hardware)
 
 
-def tilings(problem: Problem, hardware: Hardware) -> list[str]:
+def tilings(problem: WeightGradient, hardware: Hardware) -> list[str]:
     layer = DepthwiseLayer(problem)
     bands = sorted({ceil_div(layer.down.taps, count) for count in range(1, layer.down.taps + 1)})
     tiles = map(GradientTile._make, product((1, 2, 4, 7), (1, 4, 7, 8), (1, 2, 4), bands))
@@ -153,12 +153,12 @@ def tilings(problem: Problem, hardware: Hardware) -> list[str]:
     return [spelt(tile) for tile in sorted(feasible, key=feasible.__getitem__)[:MOST_VARIANTS]]
 
 
-class ChanwiseGradient(Depthwise):
+class ChanwiseGradient(Depthwise[WeightGradient]):
     technique = "chanwise"
     summary = "Depthwise weight and bias gradients: sums in registers, added up in a fixed order"
     priority = 80
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: WeightGradient, context: Context) -> Iterator[str]:
         yield from common_objections(problem, gpu_of(context).hardware)
         layer = DepthwiseLayer(problem)
         yield from layer.objections()
@@ -171,36 +171,35 @@ class ChanwiseGradient(Depthwise):
                     f"got {span} and {axis.stride}"
                 )
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: WeightGradient, context: Context) -> float:
         return self.priority - 25 * (DepthwiseLayer(problem).multiplier > 8)
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
+    def variants(self, problem: WeightGradient, context: Context) -> list[str]:
         return tilings(problem, gpu_of(context).hardware)
 
-    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+    def workspace(self, problem: WeightGradient, variant: str, context: Context) -> int:
         division = division_for(problem, variant, gpu_of(context).hardware)
         return 4 * division.splits * division.count
 
-    def precompile(self, problem: Problem, variants: Sequence[str], context: Context) -> None:
+    def precompile(
+        self, problem: WeightGradient, variants: Sequence[str], context: Context
+    ) -> None:
         hardware = gpu_of(context).hardware
         sources = (
             p.source for v in variants for p in division_for(problem, v, hardware).programs()
         )
         compile_all(sources, hardware.architecture)
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[WeightGradient]) -> Kernel[WeightGradient]:
         return _GradientKernel(gpu_of(setup.context), setup.variant)
 
 
-class _GradientKernel(Kernel):
+class _GradientKernel(Kernel[WeightGradient]):
     def __init__(self, gpu: Cuda, variant: str) -> None:
         self._gpu, self._variant = gpu, variant
 
-    def bind(self, problem: Problem) -> Launch:
+    def bind(self, problem: WeightGradient) -> Launch:
         sums, reduction = division_for(problem, self._variant, self._gpu.hardware).programs()
         outputs = {name: name for name, _ in problem.outputs}
         first = sums.launcher(self._gpu, x="x", dy="dy", partials="workspace")
-        launch: Launch = in_sequence(
-            [first, reduction.launcher(self._gpu, partials="workspace", **outputs)]
-        )
-        return launch
+        return in_sequence([first, reduction.launcher(self._gpu, partials="workspace", **outputs)])

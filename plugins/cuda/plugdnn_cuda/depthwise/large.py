@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from plugdnn.backend import Context, Convolution, Layout, Problem
+from plugdnn.backend import Context, Convolution, Layout
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.common.images import VECTOR_BYTES, images_in
 from plugdnn_cuda.depthwise.layer import MOST_SHARED_BYTES, Depthwise, DepthwiseLayer, parsed, spelt
@@ -102,7 +102,7 @@ class _Block:
         return block * waiting * (self.blocks / hardware.multiprocessors + 1)
 
 
-class ChanwiseLarge(Depthwise, ImageConvolution):
+class ChanwiseLarge(Depthwise[Convolution], ImageConvolution):
     summary = "Depthwise with large filters: banded matrices on tensor cores, or FFMA for float32"
     technique = "chanwise_large"
     priority = 82
@@ -111,7 +111,7 @@ class ChanwiseLarge(Depthwise, ImageConvolution):
         unit_steps = layer.down.stride == layer.across.stride == layer.across.dilation == 1
         return layer.w.dtype.bits == 16 and unit_steps and layer.down.outputs >= 4
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Convolution, context: Context) -> float:
         layer = DepthwiseLayer(problem)
         is_planar, uses_tensor_cores = layer.x.block == 1, self._uses_tensor_cores(layer)
         # Below this, registers do better. Planes cost more to gather from NHWC.
@@ -133,7 +133,7 @@ class ChanwiseLarge(Depthwise, ImageConvolution):
                 yield BlockTile(planes, rows, columns, channels, part)
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: Convolution, free: Collection[str], context: Context
     ) -> dict[str, Layout]:
         return dict.fromkeys(images_in(problem), Layout.logical(problem.x.rank))
 

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple
 
-from plugdnn.backend import Context, Convolution, Layout, Native, Operand, Problem, WeightGradient
-from plugdnn_cuda.common.images import Image, image_of, images_in
+from plugdnn.backend import (
+    Axis,
+    Context,
+    Convolution,
+    Layout,
+    Native,
+    Operand,
+    WeightGradient,
+    cached_property,
+)
+from plugdnn_cuda.common.images import AnyConvolution, Image, image_axes, image_of, images_in
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source
-from plugdnn_cuda.runtime.device import CudaAlgorithm
+from plugdnn_cuda.runtime.device import CudaAlgorithm, P
 from plugdnn_cuda.runtime.launcher import Grid
 from plugdnn_cuda.runtime.program import Packer, Program, ceil_div, round_up
 
@@ -20,9 +28,12 @@ MOST_PRODUCTS = 1600  # Unrolling more would overflow the instruction cache, and
 FILTER_BLOCK = 32  # channels, in the packed filters of the kernels that give each thread its own
 
 
-class Axis(NamedTuple):
-    """Output o and tap k meet position o * stride - before + k * dilation of the input, in which
-    `up` - 1 zeros follow each value."""
+class TiledAxis(NamedTuple):
+    """The host's side of window.cuh. Unlike an Axis, it covers all phases of a transpose at once.
+
+    Output o and tap k meet position o * stride - before + k * dilation of the input, in which
+    `up` - 1 zeros follow each value.
+    """
 
     outputs: int
     taps: int = 1
@@ -59,8 +70,8 @@ class Axis(NamedTuple):
 class DepthwiseLayer:
     """A depthwise problem as a forward convolution in two dimensions, from x to y."""
 
-    def __init__(self, problem: Problem) -> None:
-        assert isinstance(problem, Convolution | WeightGradient) and problem.window
+    def __init__(self, problem: AnyConvolution) -> None:
+        assert problem.window
         self.problem = problem
         self._window = window = problem.window
         self.is_transposed = isinstance(problem, Convolution) and problem.is_transposed
@@ -72,15 +83,17 @@ class DepthwiseLayer:
         self.multiplier = self.channels // window.groups
         self.group_inputs = problem.x.shape[1] // window.groups
         self.is_flipped = window.flip != self.is_transposed
-        axes = [Axis(1)]
-        for i, outputs in enumerate(y.shape[2:]):
-            taps, stride, before = window.kernel[i], window.stride[i], window.padding[i][0]
-            axis = Axis(outputs, taps, stride, 1, window.dilation[i] if taps > 1 else 1, before)
-            if self.is_transposed:
-                axis = axis._replace(stride=1, up=stride, before=window.extents[i] - 1 - before)
-            axes.append(axis)
-        self.down, self.across = axes[-2:]
+        self.down, self.across = map(
+            self._tiled, image_axes(window, problem.x.shape[2:], y.shape[2:])
+        )
         self.taps = self.down.taps * self.across.taps
+
+    def _tiled(self, axis: Axis) -> TiledAxis:
+        dilation = axis.dilation if axis.taps > 1 else 1
+        if self.is_transposed:
+            before = axis.reach - axis.before
+            return TiledAxis(axis.outputs, axis.taps, 1, axis.stride, dilation, before)
+        return TiledAxis(axis.outputs, axis.taps, axis.stride, 1, dilation, axis.before)
 
     @cached_property
     def x(self) -> Image:
@@ -168,7 +181,7 @@ def _is_image(operand: Operand) -> bool:
     return operand.dtype.bits >= 8 and Image.of(operand) is not None and whole_blocks
 
 
-class Depthwise(CudaAlgorithm):
+class Depthwise(CudaAlgorithm[P]):
     """Takes NCHW, NHWC and whole blocks of channels, with any strides."""
 
     technique: str
@@ -176,7 +189,7 @@ class Depthwise(CudaAlgorithm):
     def __init__(self, operator: str) -> None:
         self.name = f"cuda.{operator}.{self.technique}"
 
-    def native(self, problem: Problem, context: Context) -> Native | None:
+    def native(self, problem: P, context: Context) -> Native | None:
         images, operands = images_in(problem), problem.operands
         others = [operand for name, operand in operands.items() if name not in images]
         misfits = [name for name, operand in images.items() if not _is_image(operand)]
@@ -187,7 +200,7 @@ class Depthwise(CudaAlgorithm):
         return Native(dict.fromkeys(misfits + blocked, Layout.channels_last(problem.x.rank)), wider)
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: P, free: Collection[str], context: Context
     ) -> dict[str, Layout]:
         return dict.fromkeys(images_in(problem), Layout.channels_last(problem.x.rank))
 

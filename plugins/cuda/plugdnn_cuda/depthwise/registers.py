@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
-from plugdnn.backend import Context, Convolution, Problem
+from plugdnn.backend import Context, Convolution
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.depthwise.layer import (
     FILTER_BLOCK,
@@ -97,7 +97,7 @@ def _tiles(layer: DepthwiseLayer) -> Iterator[ThreadTile]:
             yield tile
 
 
-class Chanwise(Depthwise, ImageConvolution):
+class Chanwise(Depthwise[Convolution], ImageConvolution):
     summary = (
         "Depthwise, with any multiplier, stride and dilation: a tile in each thread's registers"
     )
@@ -120,7 +120,7 @@ class Chanwise(Depthwise, ImageConvolution):
         if max(window.stride) > _MOST_UP:
             yield f"takes strides up to {_MOST_UP}; got {window.stride}"
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Convolution, context: Context) -> float:
         # One channel with many outputs is a dense convolution, and suits tensor cores.
         layer = DepthwiseLayer(problem)
         return self.priority - 25 * (layer.multiplier * layer.group_inputs > 8)

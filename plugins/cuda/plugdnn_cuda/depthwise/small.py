@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from itertools import product
 
-from plugdnn.backend import Context, Convolution, Layout, Operand, Problem
+from plugdnn.backend import Context, Convolution, Layout, Operand
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.depthwise.layer import (
@@ -65,7 +65,7 @@ class _Block:
         return misfit - 2 * math.log(busy)
 
 
-class ChanwiseSmall(Depthwise, ImageConvolution):
+class ChanwiseSmall(Depthwise[Convolution], ImageConvolution):
     summary = "Depthwise on planes of up to 32x32, several of them whole in shared memory"
     technique = "chanwise_small"
     priority = 81
@@ -80,7 +80,7 @@ class ChanwiseSmall(Depthwise, ImageConvolution):
             sizes = f"{spelt(problem.x.shape[2:])} to {spelt(problem.out.shape[2:])}"
             yield f"takes planes of up to {_MOST_SIZE}x{_MOST_SIZE}; got {sizes}"
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Convolution, context: Context) -> float:
         """It is ahead where rows are too short for the others' vectors."""
         is_ragged = problem.x.shape[-1] * problem.x.itemsize % VECTOR_BYTES != 0
         is_dense = _is_one_run(problem.x) and _is_one_run(problem.out)

@@ -7,7 +7,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import plugdnn
-from plugdnn.backend import Context, Fused, Kernel, Launch, Layout, Native, Problem, Setup, Tail
+from plugdnn.backend import (
+    Context,
+    Fused,
+    Kernel,
+    Launch,
+    Layout,
+    Native,
+    Problem,
+    Setup,
+    Tail,
+    in_sequence,
+)
 from plugdnn_cuda.common.epilogue import (
     ChannelScaling,
     epilogue_arguments,
@@ -18,7 +29,7 @@ from plugdnn_cuda.direct.contraction import Contraction, contractions
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, address_strides, divisor, record, type_of
 from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.runtime.device import Cuda, CudaAlgorithm, gpu_of
-from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer, in_sequence
+from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 
 OPERATORS = (
     "conv", "conv_transpose", "conv_backward_data", "conv_backward_weights", "inner_product",
@@ -27,7 +38,7 @@ OPERATORS = (
 _ENOUGH_THREADS = 1 << 17  # With fewer outputs than this, a warp shares each long sum.
 
 
-class Direct(CudaAlgorithm):
+class Direct(CudaAlgorithm[Problem]):
     summary = "A thread or warp for each output: any strides, types and epilogue, with no workspace"
     priority = 20
     last_resort = True
@@ -61,10 +72,7 @@ class _DirectKernel(Kernel):
         scaling = self._scaling
         if isinstance(problem, Tail) and problem.x.dtype != self._scaled:
             scaling = ChannelScaling.of(problem.x.dtype, self._gpu, problem.out_channels)
-        launch: Launch = in_sequence(
-            [self._launcher(problem, c, scaling) for c in contractions(problem)]
-        )
-        return launch
+        return in_sequence([self._launcher(problem, c, scaling) for c in contractions(problem)])
 
     def _launcher(self, problem: Problem, sums: Contraction, scaling: ChannelScaling) -> Launcher:
         out = problem.operands[sums.out]

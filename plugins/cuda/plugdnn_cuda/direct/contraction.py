@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from plugdnn.backend import Convolution, Fused, Operand, Problem, Tail, WeightGradient
+from plugdnn.backend import (
+    Axis,
+    Convolution,
+    Fused,
+    Operand,
+    Problem,
+    Tail,
+    WeightGradient,
+    Window,
+    spatial_axes,
+)
 from plugdnn_cuda.runtime.arguments import address_strides
 
 Strides = tuple[int, ...]
 
 
-class SpatialAxis(NamedTuple):
+class TapLoop(NamedTuple):
     """position = (out[driver] * out_step + tap * tap_step - before) / divide, within `size`."""
 
     driver: int
@@ -35,7 +45,7 @@ class Contraction:
     w_strides: Strides = ()
     channels: int = 1
     channel_strides: tuple[int, int] = (0, 0)  # of x and w, along the sum
-    space: list[SpatialAxis] = field(default_factory=list)
+    space: list[TapLoop] = field(default_factory=list)
     channel_axis: int = 1
     group_size: int = 1  # outputs along channel_axis
     group_strides: tuple[int, int] = (0, 0)
@@ -50,33 +60,38 @@ def contractions(problem: Problem) -> list[Contraction]:
         ]
     if isinstance(problem, WeightGradient):
         return [_weight_gradient(problem), *([_bias_gradient(problem.dy)] if problem.dbias else [])]
-    assert isinstance(problem, Fused)
     if isinstance(problem, Convolution):
         return [_convolution(problem)]
+    return [_product(cast(Fused, problem))]
+
+
+def _product(problem: Fused) -> Contraction:
     xs, ws, w = address_strides(problem.x), address_strides(problem.w), problem.w
     if problem.operator == "inner_product":
-        space = [SpatialAxis(-1, n, n, *pair) for n, *pair in zip(w.shape, xs, ws, strict=True)][2:]
-        return [Contraction("x", "w", (xs[0], 0), (0, ws[0]), w.shape[1], (xs[1], ws[1]), space)]
+        space = [TapLoop(-1, n, n, *pair) for n, *pair in zip(w.shape, xs, ws, strict=True)][2:]
+        return Contraction("x", "w", (xs[0], 0), (0, ws[0]), w.shape[1], (xs[1], ws[1]), space)
     if problem.operator == "inner_product_backward_data":
-        return [Contraction("dy", "w", xs[:1], (0, *ws[1:]), w.shape[0], (xs[1], ws[0]))]
-    return [_matmul(problem, xs, ws)]
+        return Contraction("dy", "w", xs[:1], (0, *ws[1:]), w.shape[0], (xs[1], ws[0]))
+    return _matmul(problem, xs, ws)
+
+
+def _axes(window: Window, x: Operand, y: Operand) -> list[Axis]:
+    return [axis.in_weight_order() for axis in spatial_axes(window, x.shape[2:], y.shape[2:])]
 
 
 def _convolution(problem: Convolution) -> Contraction:
     window, x, w = problem.window, problem.x, problem.w
     xs, ws = address_strides(x), address_strides(w)
     space = []
-    for i, taps in enumerate(window.kernel):
-        stride, dilation, before = window.stride[i], window.dilation[i], window.padding[i][0]
-        if window.flip:
-            before, dilation = before - (taps - 1) * dilation, -dilation
-        axis = SpatialAxis(2 + i, x.shape[2 + i], taps, xs[2 + i], ws[2 + i])
+    for i, axis in enumerate(_axes(window, x, problem.out), start=2):
+        loop = TapLoop(
+            i, axis.size, axis.taps, xs[i], ws[i], axis.stride, axis.dilation, axis.before
+        )
         if problem.is_transposed:
-            space.append(
-                axis._replace(out_step=1, tap_step=-dilation, before=-before, divide=stride)
+            loop = loop._replace(
+                out_step=1, tap_step=-axis.dilation, before=-axis.before, divide=axis.stride
             )
-        else:
-            space.append(axis._replace(out_step=stride, tap_step=dilation, before=before))
+        space.append(loop)
     inputs, outputs = problem.in_channels // window.groups, problem.out_channels // window.groups
     along_out, along_sum = ws[:2][::-1] if problem.is_transposed else ws[:2]
     w_group = inputs * ws[0] - outputs * ws[1] if problem.is_transposed else 0
@@ -93,15 +108,10 @@ def _weight_gradient(problem: WeightGradient) -> Contraction:
     over_batch = x.shape[0], (xs[0], dys[0])
     if window is None:
         return Contraction("x", "dy", (0, *xs[1:]), (dys[1],), *over_batch, channel_axis=0)
-    space = []
-    for i, taps in enumerate(window.kernel):
-        dilation, before = window.dilation[i], window.padding[i][0]
-        if window.flip:
-            before, dilation = before - (taps - 1) * dilation, -dilation
-        sizes = x.shape[2 + i], dy.shape[2 + i]
-        space.append(
-            SpatialAxis(2 + i, *sizes, xs[2 + i], dys[2 + i], dilation, window.stride[i], before)
-        )
+    space = [
+        TapLoop(i, axis.size, axis.outputs, xs[i], dys[i], axis.dilation, axis.stride, axis.before)
+        for i, axis in enumerate(_axes(window, x, dy), start=2)
+    ]
     outputs, inputs = problem.out.shape[0] // window.groups, problem.out.shape[1]
     return Contraction(
         "x", "dy", (0, xs[1]), (dys[1],), *over_batch, space,
@@ -111,7 +121,7 @@ def _weight_gradient(problem: WeightGradient) -> Contraction:
 
 def _bias_gradient(dy: Operand) -> Contraction:
     strides = address_strides(dy)
-    space = [SpatialAxis(-1, n, n, stride, 0) for n, stride in zip(dy.shape, strides, strict=True)]
+    space = [TapLoop(-1, n, n, stride, 0) for n, stride in zip(dy.shape, strides, strict=True)]
     return Contraction(
         "dy",
         None,

@@ -16,7 +16,7 @@ struct Strided {
   i64 strides[MOST_AXES];  // along the output's axes
 };
 
-struct SpatialAxis {
+struct TapLoop {
   i64 size, taps, out_step, tap_step, before, divide, x_stride, w_stride;
 };
 
@@ -24,7 +24,7 @@ struct DirectArguments {
   Strided x, w, bias, z, out, operands[MOST_POST_OPS];
   EpilogueArguments epilogue;
   Divisor extents[MOST_AXES], group_size;  // extents count stored elements, innermost first
-  SpatialAxis space[3];
+  TapLoop space[3];
   i64 count, innermost_size, channels, x_channel_stride, w_channel_stride, x_group_stride, w_group_stride;
 };
 
@@ -60,7 +60,7 @@ inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 
       sum += part;
     }
   } else {
-    const SpatialAxis& s = a.space[AXIS];
+    const TapLoop& s = a.space[AXIS];
     const i64 origin = (SPACE::at(AXIS) < 0 ? 0 : at.of[max(SPACE::at(AXIS), 0)] * s.out_step) - s.before;
     for (i64 k = 0; k < s.taps; ++k) {
       i64 position = origin + k * s.tap_step;

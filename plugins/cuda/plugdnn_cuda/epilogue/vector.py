@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import plugdnn
-from plugdnn.backend import Context, Kernel, Launch, Operand, Problem, Setup, Tail
+from plugdnn.backend import Context, Kernel, Launch, Operand, Setup, Tail, merge_axes
 from plugdnn_cuda.common.epilogue import (
     ChannelScaling,
     epilogue_arguments,
@@ -25,12 +25,12 @@ _LONGEST_RUN = 8
 _MOST_AXES = 8
 
 
-class _Axis(NamedTuple):
+class _NamedLoop(NamedTuple):
     size: int
     strides: dict[str, int]  # of each operand in bytes, and of "channel" in channels
 
 
-def _merged_axes(problem: Tail) -> list[_Axis]:
+def _merged_axes(problem: Tail) -> list[_NamedLoop]:
     """The output's axes, innermost first, with those that are adjacent in all operands as one."""
     out = problem.out
     along_channels = [axis == problem.channel_axis for axis in range(out.rank)]
@@ -38,19 +38,13 @@ def _merged_axes(problem: Tail) -> list[_Axis]:
     if problem.bias and problem.bias.rank == 1:
         strides["bias"] = [strides["bias"][0] * moves for moves in along_channels]
     strides["channel"] = [problem.x.dtype.per_channel * moves for moves in along_channels]
-    merged: list[_Axis] = []
-    for axis in sorted(range(out.rank), key=lambda axis: abs(strides["out"][axis])):
-        own = _Axis(out.shape[axis], {name: each[axis] for name, each in strides.items()})
-        if merged and own.strides == {
-            n: s * merged[-1].size for n, s in merged[-1].strides.items()
-        }:
-            merged[-1] = merged[-1]._replace(size=merged[-1].size * own.size)
-        elif own.size > 1:
-            merged.append(own)
-    return merged or [_Axis(1, dict.fromkeys(strides, 0))]
+    order = sorted(range(out.rank), key=lambda axis: abs(strides["out"][axis]))[::-1]
+    loops = merge_axes(*([each[axis] for axis in order] for each in (out.shape, *strides.values())))
+    merged = [_NamedLoop(size, dict(zip(strides, steps, strict=True))) for size, steps in loops]
+    return merged[::-1] or [_NamedLoop(1, dict.fromkeys(strides, 0))]
 
 
-def _longest_vector(name: str, operand: Operand, axes: list[_Axis]) -> int:
+def _longest_vector(name: str, operand: Operand, axes: list[_NamedLoop]) -> int:
     first, *others = (axis.strides[name] for axis in axes)
     if first != operand.itemsize:
         return 1
@@ -86,27 +80,25 @@ def program_for(problem: Tail) -> Program:
     return Program(source, "VectorEpilogueArguments", values, Grid(ceil_div(count, 256), 256))
 
 
-class VectorEpilogue(CudaAlgorithm):
+class VectorEpilogue(CudaAlgorithm[Tail]):
     name = "cuda.epilogue.vector"
     summary = "A thread for each vector of the output, with any epilogue and any strides"
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Tail, context: Context) -> Iterator[str]:
         yield from type_objections(problem)
         if problem.out.size >= NARROW_LIMIT or problem.out.rank > _MOST_AXES:
             yield f"takes under 2^31 elements on up to {_MOST_AXES} axes; got {problem.out.shape}"
 
-    def build(self, setup: Setup) -> Kernel:
-        assert isinstance(setup.problem, Tail)
+    def build(self, setup: Setup[Tail]) -> Kernel[Tail]:
         return _EpilogueKernel(setup.problem, gpu_of(setup.context))
 
 
-class _EpilogueKernel(Kernel):
+class _EpilogueKernel(Kernel[Tail]):
     def __init__(self, problem: Tail, gpu: Cuda) -> None:
         self._gpu, self._sums = gpu, problem.x.dtype
         self._scaling = ChannelScaling.of(self._sums, gpu, problem.out_channels)
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Tail)
+    def bind(self, problem: Tail) -> Launch:
         sums, program = problem.x.dtype, program_for(problem)
         scaling = self._scaling
         if sums != self._sums:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from plugdnn import ArgumentError
 from plugdnn_cuda.igemm.cost_model import predict
-from plugdnn_cuda.igemm.descriptors.descriptor import SIZES, KernelDesc
+from plugdnn_cuda.igemm.descriptors.config import SIZES
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Specialisation
 from plugdnn_cuda.igemm.gemm import Gemm
 from plugdnn_cuda.igemm.operands import wants_patch

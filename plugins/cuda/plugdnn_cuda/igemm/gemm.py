@@ -4,71 +4,51 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import product
-from typing import NamedTuple
 
 import plugdnn
-from plugdnn.backend import Convolution, Layout, Operand, WeightGradient, Window
-from plugdnn_cuda.common.images import merged_stride
+from plugdnn.backend import (
+    Axis,
+    Convolution,
+    Layout,
+    Operand,
+    WeightGradient,
+    Window,
+    cached_property,
+    merged_stride,
+    phases,
+    spatial_axes,
+)
+from plugdnn_cuda.common.images import AnyConvolution
 from plugdnn_cuda.runtime.program import ceil_div
 
 CHUNK_BYTES = 16
 MOST_TMA_STRIDE = 8
 
 
-class Axis(NamedTuple):
-    """One spatial axis of a pass: output o and tap k read o * stride - before + k * dilation.
+def padded_size(axis: Axis) -> int:
+    """Positions in a halo tile's image, where neighbouring rows share their padding."""
+    return axis.size + max(axis.before, axis.after)
 
-    Tap k is the weights' first_tap + k * tap_step, and o is the output's first_out + o * out_step.
-    """
 
-    size: int = 1
-    outputs: int = 1
-    taps: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    first_tap: int = 0
-    tap_step: int = 1
-    first_out: int = 0
-    out_step: int = 1
+def allows_halo(axis: Axis) -> bool:
+    return axis.stride == 1 and 0 <= min(axis.before, axis.after) <= axis.reach
 
-    @property
-    def reach(self) -> int:
-        return max(self.taps - 1, 0) * self.dilation
 
-    @property
-    def after(self) -> int:
-        """The padding that the last output reads, negative if it leaves input unread."""
-        return (self.outputs - 1) * self.stride + self.reach + 1 - self.before - self.size
+def _axis_arguments(axis: Axis) -> dict[str, int]:
+    """The fields of the kernels' Axis."""
+    begin, end = axis.inner
+    names = ("size", "outputs", "taps", "stride", "dilation", "before")
+    borders = {"inner_begin": begin, "inner_end": end, "classes": 1 + axis.outputs - (end - begin)}
+    return {name: getattr(axis, name) for name in names} | borders
 
-    @property
-    def padded_size(self) -> int:
-        """Positions in a halo tile's image, where neighbouring rows share their padding."""
-        return self.size + max(self.before, self.after)
 
-    @property
-    def allows_halo(self) -> bool:
-        return self.stride == 1 and 0 <= min(self.before, self.after) <= self.reach
-
-    @property
-    def inner(self) -> tuple[int, int]:
-        """The range of outputs that read no padding."""
-        begin = min(max(-(-self.before // self.stride), 0), self.outputs)
-        end = (self.size - 1 + self.before - self.reach) // self.stride + 1
-        return begin, min(max(end, begin), self.outputs)
-
-    def arguments(self) -> dict[str, int]:
-        """The fields of the kernels' Axis."""
-        begin, end = self.inner
-        names = ("size", "outputs", "taps", "stride", "dilation", "before")
-        borders = {
-            "inner_begin": begin,
-            "inner_end": end,
-            "classes": 1 + self.outputs - (end - begin),
-        }
-        return {name: getattr(self, name) for name in names} | borders
+def _without_unused_steps(axis: Axis) -> Axis:
+    """A stride, dilation or padding that is never taken must not count against a limit."""
+    return axis._replace(
+        stride=axis.stride if axis.outputs > 1 else 1,
+        dilation=axis.dilation if axis.taps > 1 else 1,
+        before=axis.before if axis.taps else 0,
+    )
 
 
 @dataclass(frozen=True)
@@ -84,11 +64,11 @@ class Pass:
     @cached_property
     def classes(self) -> int:
         """Kinds of output pixel that differ in the taps that fall on padding."""
-        return math.prod(axis.arguments()["classes"] for axis in self.axes)
+        return math.prod(_axis_arguments(axis)["classes"] for axis in self.axes)
 
     def grid(self, halo: bool) -> list[int]:
         """The positions along each axis that are rows of the GEMM."""
-        return [axis.padded_size if halo else axis.outputs for axis in self.axes]
+        return [padded_size(axis) if halo else axis.outputs for axis in self.axes]
 
     @cached_property
     def halo_rows(self) -> int:
@@ -110,14 +90,14 @@ class Pass:
         )
 
     def arguments(self) -> list[dict[str, int]]:
-        return [axis.arguments() for axis in (*self.axes, Axis(), Axis(), Axis())[:3]]
+        return [_axis_arguments(axis) for axis in (*self.axes, Axis(), Axis(), Axis())[:3]]
 
 
 @dataclass(frozen=True)
 class Gemm:
     """`x` is read through the window, and `y` has a pixel for each row: out or, in bwd_w, dy."""
 
-    problem: Convolution | WeightGradient
+    problem: AnyConvolution
 
     @cached_property
     def prop(self) -> str:
@@ -193,44 +173,17 @@ class Gemm:
 
     @cached_property
     def passes(self) -> tuple[Pass, ...]:
-        phases = [self._phases(i) for i in reversed(range(self.dims))]
-        return tuple(Pass(axes) for axes in product(*phases))
-
-    def _phases(self, i: int) -> list[Axis]:
-        window = self.window
-        size, outputs, taps = self.x.shape[2 + i], self.y.shape[2 + i], window.kernel[i]
-        stride, dilation, before = window.stride[i], window.dilation[i], window.padding[i][0]
-        first, step = (taps - 1, -1) if window.flip else (0, 1)
-        if self.prop != "bwd_d":
-            # A stride or dilation that is never taken must not count against a limit.
-            stride, dilation = stride if outputs > 1 else 1, dilation if taps > 1 else 1
-            return [Axis(size, outputs, taps, stride, dilation, before, first, step)]
-        phases, common = [], math.gcd(stride, dilation)
-        for phase in range(min(stride, outputs)):
-            met = [k for k in range(taps) if (phase + before - k * dilation) % stride == 0]
-            last = met[-1] if met else 0
-            phases.append(
-                Axis(
-                    size=size,
-                    outputs=len(range(phase, outputs, stride)),
-                    taps=len(met),
-                    dilation=dilation // common if len(met) > 1 else 1,
-                    before=-((phase + before - last * dilation) // stride) if met else 0,
-                    first_tap=first + step * last,
-                    tap_step=-step * stride // common,
-                    first_out=phase,
-                    out_step=stride,
-                )
-            )
-        return phases
+        if isinstance(self.problem, Convolution):
+            found = phases(self.problem)
+        else:
+            found = [spatial_axes(self.window, self.x.shape[2:], self.y.shape[2:])]
+        inner_first = (tuple(map(_without_unused_steps, reversed(axes))) for axes in found)
+        return tuple(map(Pass, sorted(inner_first, key=lambda axes: [a.first_out for a in axes])))
 
     @cached_property
     def is_flat(self) -> bool:
         """Whether it is one matrix product on evenly spaced pixels."""
-        pointwise = all(
-            (a.taps, a.stride, a.before, a.size, a.out_step) == (1, 1, 0, a.outputs, 1)
-            for a in self.passes[0].axes
-        )
+        pointwise = all(axis.is_pointwise and axis.out_step == 1 for axis in self.passes[0].axes)
         tensors = (self.x, self.y, self.z or self.y)
         even = all(pixel_pitch(tensor) is not None for tensor in tensors)
         return pointwise and even and len(self.passes) == 1

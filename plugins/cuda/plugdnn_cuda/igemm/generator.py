@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from plugdnn_cuda.igemm.descriptors.descriptor import (
+from plugdnn_cuda.igemm.descriptors.config import (
     CHANNELS_INNER,
+    FLOATS,
     MOST_RESIDENT_STEPS,
+    NIBBLES,
     OUTPUT_ALIGNMENTS,
     SIZES,
-    KernelDesc,
 )
-from plugdnn_cuda.igemm.descriptors.validation import FLOATS, NIBBLES
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.instructions import instructions
 from plugdnn_cuda.igemm.specialisation import channel_names, specialisation
 from plugdnn_cuda.runtime.compiler import Source

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from plugdnn_cuda.igemm.descriptors.config import NIBBLES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-from plugdnn_cuda.igemm.descriptors.validation import NIBBLES
 
 
 def instructions(desc: KernelDesc) -> str:

@@ -16,21 +16,20 @@ from plugdnn.backend import (
     Layout,
     Native,
     Operand,
-    Problem,
     Stage,
     Window,
     Wire,
     Wrapper,
     conversion,
+    merged_stride,
 )
-from plugdnn_cuda.common.images import merged_stride
 from plugdnn_cuda.igemm.gemm import CHUNK_BYTES, is_loadable
 from plugdnn_cuda.runtime import driver
 
 _MOST_ROW_AXES = 4  # a convolution's batch and three spatial axes
 
 
-class Matmul(Wrapper):
+class Matmul(Wrapper[Fused]):
     name = "cuda.matmul.jit"
     summary = "The generator's GEMM with the epilogue fused, at any size; a batch is one launch"
     device = "cuda"
@@ -39,20 +38,19 @@ class Matmul(Wrapper):
     def unavailable(self) -> str | None:
         return driver.missing_gpu()
 
-    def penalty(self, problem: Problem) -> float:
+    def penalty(self, problem: Fused) -> float:
         return 1
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Fused, context: Context) -> Native:
         wide = {n: o.dtype.name.replace("int4", "int8") for n, o in problem.operands.items()}
         return Native(dtypes=wide | ({"b": wide["a"]} if problem.x.dtype.is_float else {}))
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: Fused, free: Collection[str], context: Context
     ) -> Mapping[str, Layout]:
         return {name: Layout.logical(problem.operands[name].rank) for name in free}
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Fused)
+    def objections(self, problem: Fused, context: Context) -> Iterator[str]:
         if problem.bias and (problem.bias.rank > 1 or problem.w.rank == 1):
             yield f"needs a bias with one value for each column; got shape {problem.bias.shape}"
         if any(step.operand for step in problem.post_ops):
@@ -60,8 +58,7 @@ class Matmul(Wrapper):
         if len(rows := _Axes(problem).rows) > _MOST_ROW_AXES:
             yield f"takes at most {_MOST_ROW_AXES} axes that share one b; got {len(rows)}"
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Fused)
+    def stages(self, problem: Fused, variant: str, context: Context) -> Sequence[Stage]:
         axes, before, after = _Axes(problem), [], []
         operands, wires = {}, {}
         for name, given in problem.operands.items():

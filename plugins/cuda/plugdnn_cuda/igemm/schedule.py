@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plugdnn_cuda.igemm.descriptors.descriptor import MOST_RESIDENT_STEPS, SWIZZLE_BYTES, KernelDesc
+from plugdnn_cuda.igemm.descriptors.config import MOST_RESIDENT_STEPS, SWIZZLE_BYTES
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Gemm, Pass
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT
 from plugdnn_cuda.runtime.device import Hardware

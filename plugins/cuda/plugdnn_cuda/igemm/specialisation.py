@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from plugdnn.backend import Axis
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-from plugdnn_cuda.igemm.gemm import Axis, Pass
+from plugdnn_cuda.igemm.gemm import Pass
 from plugdnn_cuda.igemm.schedule import patch_shape
 from plugdnn_cuda.runtime.arguments import divisor
 from plugdnn_cuda.runtime.program import ceil_div

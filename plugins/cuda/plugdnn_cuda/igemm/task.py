@@ -5,21 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 from plugdnn import ArgumentError
-from plugdnn.backend import Convolution, Layout, Problem, WeightGradient
+from plugdnn.backend import Convolution, Layout, Problem, cached_property
 from plugdnn_cuda.common.epilogue import post_op_name
-from plugdnn_cuda.igemm.descriptors.descriptor import OUTPUT_ALIGNMENTS, SIZES, KernelDesc
+from plugdnn_cuda.common.images import AnyConvolution
+from plugdnn_cuda.igemm.descriptors.config import ARCHITECTURES, OUTPUT_ALIGNMENTS, SIZES
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Tagged
-from plugdnn_cuda.igemm.descriptors.validation import ARCHITECTURES
 from plugdnn_cuda.igemm.gemm import (
     CHUNK_BYTES,
     MOST_TMA_STRIDE,
     Gemm,
     Pass,
+    allows_halo,
     has_narrow_images,
     has_vectors,
     is_loadable,
@@ -44,8 +45,7 @@ class Task:
 
     @cached_property
     def gemm(self) -> Gemm:
-        assert isinstance(self.problem, Convolution | WeightGradient)
-        return Gemm(self.problem)
+        return Gemm(cast(AnyConvolution, self.problem))  # `pose` gives a plain Problem.
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -189,7 +189,7 @@ def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:
     for unrolled, axis in zip(desc.unroll[::-1], which.axes, strict=False):
         if unrolled > 1 and axis.taps != unrolled:
             yield f"needs a filter of {desc.unroll}; got {gemm.window.kernel}"
-    if halo and not all(axis.allows_halo for axis in which.axes):
+    if halo and not all(map(allows_halo, which.axes)):
         yield "needs stride 1 for a halo, and padding from 0 to the filter's reach"
     if desc.cluster.ic > 1:
         loads = k_tiles_of(desc, gemm, which) * (1 if halo else which.taps)

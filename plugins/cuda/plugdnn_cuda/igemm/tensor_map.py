@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn.backend import Operand
-from plugdnn_cuda.igemm.descriptors.descriptor import SIZES, KernelDesc
-from plugdnn_cuda.igemm.gemm import Axis, in_bytes, pixel_pitch
+from plugdnn.backend import Axis, Operand
+from plugdnn_cuda.igemm.descriptors.config import SIZES
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
+from plugdnn_cuda.igemm.gemm import in_bytes, padded_size, pixel_pitch
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.device import Cuda
 
@@ -33,7 +34,9 @@ def encode(
         if axes:
             order = (*range(x.rank - 1, 1, -1), 0)
             lower = [-axis.before for axis in axes]
-            upper = [a.padded_size - a.size - a.before if halo else a.after - a.reach for a in axes]
+            upper = [
+                padded_size(a) - a.size - a.before if halo else a.after - a.reach for a in axes
+            ]
             made = driver.call(
                 "cuTensorMapEncodeIm2col", element, x.rank, _STAND_IN_ADDRESS,
                 _wide(x.shape[axis] for axis in (1, *order)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -26,8 +26,9 @@ from plugdnn.backend import (
 from plugdnn_cuda.common.images import (
     VECTOR_BYTES,
     Image,
-    axes_of,
+    axis_arguments,
     extent_objections,
+    image_axes,
     image_of,
     window_objections,
 )
@@ -69,10 +70,10 @@ class Im2col(Operator):
         conv = get_operator("conv").describe(
             x, w, stride=stride, padding=padding, dilation=dilation, flip=flip
         )
-        assert isinstance(conv, Convolution)
+        window = cast(Convolution, conv).window
         shape = (*x.shape[:2], *taps, *conv.out.shape[2:])
         out = replace(x.like(shape), batched=True)
-        return Unfolding(inputs=(("x", conv.x),), outputs=(("out", out),), window=conv.window)
+        return Unfolding(inputs=(("x", conv.x),), outputs=(("out", out),), window=window)
 
     def validate(self, problem: Unfolding) -> None:
         if problem.out.dtype != problem.x.dtype or problem.x.dtype.per_channel:
@@ -105,8 +106,7 @@ def program_for(problem: Unfolding) -> Program:
         )
         run = min(aligned, VECTOR_BYTES) // out.itemsize
     sizes[order[0]] //= run
-    axes = axes_of(window, problem.out.shape[problem.x.rank :])
-    down, across = (axis.flipped() if window.flip else axis for axis in axes)
+    down, across = image_axes(window, problem.x.shape[2:], problem.out.shape[problem.x.rank :])
     settings = {
         "SRC": _CARRIERS[out.itemsize],
         "ORDER": order,
@@ -115,8 +115,8 @@ def program_for(problem: Unfolding) -> Program:
     }
     values = {
         "x": x.arguments(),
-        "down": down.arguments(),
-        "across": across.arguments(),
+        "down": axis_arguments(down),
+        "across": axis_arguments(across),
         "extents": [divisor(sizes[axis]) for axis in order],
         "out_strides": [strides[axis] for axis in order],
         "count": (count := math.prod(sizes)),
@@ -130,12 +130,11 @@ def program_for(problem: Unfolding) -> Program:
     )
 
 
-class Gather(CudaAlgorithm):
+class Gather(CudaAlgorithm[Unfolding]):
     name = "cuda.im2col.gather"
     summary = "A thread for each vector of the output, in any order of its axes"
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Unfolding)
+    def objections(self, problem: Unfolding, context: Context) -> Iterator[str]:
         if problem.x.itemsize not in _CARRIERS or Image.of(problem.x) is None:
             yield f"needs elements of up to 4 bytes, in rows less than 2 GiB apart; got {problem.x}"
         if problem.out.size >= NARROW_LIMIT:
@@ -143,14 +142,13 @@ class Gather(CudaAlgorithm):
         yield from extent_objections("x", problem.x)
         yield from window_objections(problem.window)
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Unfolding]) -> Kernel[Unfolding]:
         return _GatherKernel(gpu_of(setup.context))
 
 
-class _GatherKernel(Kernel):
+class _GatherKernel(Kernel[Unfolding]):
     def __init__(self, gpu: Cuda) -> None:
         self._gpu = gpu
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Unfolding)
+    def bind(self, problem: Unfolding) -> Launch:
         return program_for(problem).launcher(self._gpu, x="x", out="out")

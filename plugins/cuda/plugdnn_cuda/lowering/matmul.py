@@ -13,12 +13,12 @@ from plugdnn.backend import (
     MatrixProduct,
     Native,
     Operand,
-    Problem,
     Stage,
     Wire,
     Wrapper,
+    merged_stride,
 )
-from plugdnn_cuda.common.images import VECTOR_BYTES, merged_stride
+from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.lowering.im2col import Unfolding
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.program import round_up
@@ -35,7 +35,7 @@ def _by_pixels(operand: Operand) -> Operand | None:
     return replace(operand.viewed(shape, (batch, pixel, channel)), dtype=operand.dtype.along(2))
 
 
-class _Lowering(Wrapper):
+class _Lowering(Wrapper[Convolution]):
     device = "cuda"
     priority = 30
     channels_last = False
@@ -51,7 +51,7 @@ class _Lowering(Wrapper):
         order = self._layout(w.rank).order[1:]
         return merged_stride([w.shape[a] for a in order], [w.logical_strides[a] for a in order])
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Convolution, context: Context) -> Native:
         rank, w = problem.x.rank, problem.operands["w"]
         images = {n: o for n, o in problem.operands.items() if o.rank == rank and n != "w"}
         misfits = [name for name, operand in images.items() if _by_pixels(operand) is None]
@@ -63,12 +63,11 @@ class _Lowering(Wrapper):
         return Native(dict.fromkeys(misfits, self._layout(rank)), wider)
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: Convolution, free: Collection[str], context: Context
     ) -> dict[str, Layout]:
         return dict.fromkeys(free, self._layout(problem.x.rank))
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         if problem.window.groups > 1:
             yield f"needs one group; got {problem.window.groups}"
         if problem.is_integer != self.channels_last:
@@ -109,17 +108,15 @@ class BatchedMatmul(_Lowering):
     name = "cuda.conv.batched_matmul"
     summary = "A 1x1 convolution over NCHW as one matmul for each image"
 
-    def penalty(self, problem: Problem) -> float:
+    def penalty(self, problem: Convolution) -> float:
         return 4.5  # It is ahead of converting to NHWC only where cuBLASLt takes it whole.
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         if not _is_pointwise(problem):
             yield f"needs a 1x1 filter, stride 1 and no padding; got {problem.window}"
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Convolution)
+    def stages(self, problem: Convolution, variant: str, context: Context) -> Sequence[Stage]:
         pixels = _by_pixels(problem.x)
         assert pixels is not None
         return [self._product(problem, pixels, "x")]
@@ -129,16 +126,15 @@ class Im2colMatmul(_Lowering):
     name = "cuda.conv.im2col_matmul"
     summary = "Unfolds NCHW floats into columns in the workspace, then runs a matmul"
 
-    def penalty(self, problem: Problem) -> float:
+    def penalty(self, problem: Convolution) -> float:
         return 22
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         if problem.x.rank > 4:
             yield f"convolves in 1 or 2 dimensions; got {problem.x.rank - 2}"
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Convolution)
+    def stages(self, problem: Convolution, variant: str, context: Context) -> Sequence[Stage]:
         x, taps, space = problem.x, problem.window.kernel, problem.out.shape[2:]
         size, terms, pixels = x.itemsize, problem.terms, math.prod(space)
         # Rows are padded to whole vectors, which is what the fast matmuls need.
@@ -175,8 +171,7 @@ class Im2colMatmulInt8(Im2colMatmul):
     summary = "Unfolds NHWC bytes into rows, unless the filter is 1x1, then runs an integer matmul"
     channels_last = True
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
-        assert isinstance(problem, Convolution)
+    def stages(self, problem: Convolution, variant: str, context: Context) -> Sequence[Stage]:
         if _is_pointwise(problem) and (pixels := _by_pixels(problem.x)):
             return [self._product(problem, pixels, "x")]
         return super().stages(problem, variant, context)

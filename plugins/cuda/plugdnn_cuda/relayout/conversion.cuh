@@ -8,12 +8,12 @@ enum Mode { move_bits, keep_levels, convert };
 
 #include "settings.cuh"
 
-struct Level {
+struct QuantParams {
   float scale;
   int zero;
 };
 
-inline Bits<DST> converted(Bits<SRC> bits, Level from, Level to) {
+inline Bits<DST> converted(Bits<SRC> bits, QuantParams from, QuantParams to) {
   if constexpr (MODE == move_bits) return bits;
   else if constexpr (MODE == keep_levels) return saturate<DST>(i64(as_integer<SRC>(bits)) - from.zero + to.zero);
   else if constexpr (DST == f64 && SRC == s32 && !SRC_QUANTISED) return __double_as_longlong(int(bits));

@@ -41,7 +41,7 @@ using Index = either<WIDE, u64, u32>;
 struct Coordinates { Index of[AXES]; };
 constexpr int bytes_of(Type t) { return is_nibble(t) ? (RUN + 1) / 2 : RUN * size_of(t); }
 
-template <int AXIS> inline Level level_at(const Scaling& s, const Coordinates& at) {
+template <int AXIS> inline QuantParams quant_params_at(const Scaling& s, const Coordinates& at) {
   if constexpr (AXIS < 0) return {s.scale, s.zero};
   else return {s.scales[at.of[AXIS]], s.zeros[at.of[AXIS]]};
 }
@@ -121,8 +121,8 @@ extern "C" __global__ __launch_bounds__(256) void relayout(const __grid_constant
       const bool exists = !PADDED || (inside(at, a.out_shape) && (!is_nibble(DST) || along_run + i < a.run_extent));
       Bits<DST> bits = 0;
       if (exists && (!PADDED || inside(at, a.x_shape)))
-        bits = converted(values[i], level_at<SRC_SCALE_AXIS>(a.from, at), level_at<DST_SCALE_AXIS>(a.to, at));
-      else if (exists && !is_float(DST)) bits = saturate<DST>(level_at<DST_SCALE_AXIS>(a.to, at).zero);
+        bits = converted(values[i], quant_params_at<SRC_SCALE_AXIS>(a.from, at), quant_params_at<DST_SCALE_AXIS>(a.to, at));
+      else if (exists && !is_float(DST)) bits = saturate<DST>(quant_params_at<DST_SCALE_AXIS>(a.to, at).zero);
       result.template put<DST>(i, bits);
     }
     if constexpr (!UNALIGNED) result.store(a.out + out_offset);

@@ -8,7 +8,16 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from plugdnn import DType
-from plugdnn.backend import Context, Conversion, Kernel, Launch, Layout, Operand, Problem, Setup
+from plugdnn.backend import (
+    Context,
+    Conversion,
+    Kernel,
+    Launch,
+    Layout,
+    Operand,
+    Setup,
+    merge_axes,
+)
 from plugdnn_cuda.common.epilogue import ChannelScaling, type_objections
 from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, record, type_of
@@ -20,14 +29,14 @@ _MOST_DIGITS = 18
 _SECTOR_BYTES = 32
 
 
-class Strided(CudaAlgorithm):
+class Strided(CudaAlgorithm[Conversion]):
     name = "cuda.relayout.strided"
     summary = "Any layout, strides and conversion, in one pass with vector stores"
 
-    def native(self, problem: Problem, context: Context) -> None:
+    def native(self, problem: Conversion, context: Context) -> None:
         return None
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Conversion, context: Context) -> Iterator[str]:
         yield from type_objections(problem)
         for name, operand in problem.operands.items():
             if operand.layout.grouped:
@@ -35,12 +44,12 @@ class Strided(CudaAlgorithm):
             if len(operand.digits) > _MOST_DIGITS:
                 yield f"takes at most {_MOST_DIGITS} stored axes; {name} has {len(operand.digits)}"
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Conversion]) -> Kernel[Conversion]:
         return _StridedKernel(setup.problem, gpu_of(setup.context))
 
 
-class _StridedKernel(Kernel):
-    def __init__(self, problem: Problem, gpu: Cuda) -> None:
+class _StridedKernel(Kernel[Conversion]):
+    def __init__(self, problem: Conversion, gpu: Cuda) -> None:
         self._gpu = gpu
         self._scalings = {
             o.dtype: ChannelScaling.of(o.dtype, gpu) for o in problem.operands.values()
@@ -49,8 +58,7 @@ class _StridedKernel(Kernel):
     def _scaling(self, dtype: DType) -> ChannelScaling:
         return self._scalings.get(dtype) or ChannelScaling.of(dtype, self._gpu)
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Conversion)
+    def bind(self, problem: Conversion) -> Launch:
         source, values = program_for(problem)
         old, new = self._scaling(problem.x.dtype), self._scaling(problem.out.dtype)
         for field, scaling in (("from", old), ("to", new)):
@@ -74,28 +82,23 @@ class _Digit(NamedTuple):
 
 def _collapsed(x: Operand, out: Operand) -> tuple[Operand, Operand]:
     """The same copy with axes of size 1 dropped, and axes that are adjacent in both made one."""
-    if not (x.is_plain and out.is_plain) or x.shape != out.shape:
+    scaled = [operand.dtype.axis for operand in (x, out)]
+    has_lone_scale = any(axis is not None and x.shape[axis] == 1 for axis in scaled)
+    if not (x.is_plain and out.is_plain) or x.shape != out.shape or has_lone_scale:
         return x, out
-    scaled = {x.dtype.axis, out.dtype.axis}
-    merged: list[tuple[int, int, int, int]] = []  # axis, size, and the two strides
-    for axis in out.layout.order:
-        size, strides = x.shape[axis], (x.logical_strides[axis], out.logical_strides[axis])
-        if size == 1 and axis not in scaled:
-            continue
-        apart = not merged or scaled & {axis, merged[-1][0]}
-        if not apart and merged[-1][2:] == (size * strides[0], size * strides[1]):
-            size *= merged.pop()[1]
-        merged.append((axis, size, *strides))
-    axes, shape, x_strides, out_strides = zip(*merged or [(0, 1, 0, 0)], strict=True)
+    # Strides through the two tables of scales keep their axes apart.
+    tables = ([int(axis == own) for axis in range(x.rank)] for own in scaled)
+    walks = x.shape, x.logical_strides, out.logical_strides, *tables
+    loops = merge_axes(*([each[axis] for axis in out.layout.order] for each in walks))
+    shape = tuple(loop.size for loop in loops) or (1,)
+    strides = [*zip(*(loop.strides for loop in loops), strict=True)] or [(0,)] * 4
 
-    def view(operand: Operand, strides: tuple[int, ...]) -> Operand:
-        dtype = operand.dtype
-        dtype = dtype if dtype.axis is None else dtype.along(axes.index(dtype.axis))
-        return replace(
-            operand, shape=shape, dtype=dtype, layout=Layout.logical(len(shape))
-        ).with_strides(strides)
+    def view(operand: Operand, own: tuple[int, ...], table: tuple[int, ...]) -> Operand:
+        dtype = operand.dtype.along(table.index(1)) if any(table) else operand.dtype
+        layout = Layout.logical(len(shape))
+        return replace(operand, shape=shape, dtype=dtype, layout=layout).with_strides(own)
 
-    return view(x, x_strides), view(out, out_strides)
+    return view(x, *strides[::2]), view(out, *strides[1::2])
 
 
 def _longest_run(operand: Operand, most: int) -> int:

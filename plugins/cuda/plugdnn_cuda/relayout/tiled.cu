@@ -19,7 +19,7 @@ struct TileDigit {
 struct TransposeArguments {
   const char* x;
   char* out;
-  Level from, to;
+  QuantParams from, to;
   TileDigit digits[MOST_DIGITS];
 };
 

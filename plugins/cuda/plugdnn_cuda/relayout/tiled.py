@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from plugdnn.backend import Context, Conversion, Kernel, Launch, Problem, Setup
+from plugdnn.backend import Context, Conversion, Kernel, Launch, Setup
 from plugdnn_cuda.common.epilogue import type_objections
 from plugdnn_cuda.relayout.tiling import Tiling, common_digits
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT
@@ -17,15 +17,15 @@ _MOST_DIGITS = 20
 _LEAST_TILED_BYTES = 64 << 10  # Below this, compiling a kernel for the shape does not pay.
 
 
-class Tiled(CudaAlgorithm):
+class Tiled(CudaAlgorithm[Conversion]):
     name = "cuda.relayout.tiled"
     summary = "Transposes tiles in shared memory, converting on the way: long runs on both sides"
     priority = 60
 
-    def native(self, problem: Problem, context: Context) -> None:
+    def native(self, problem: Conversion, context: Context) -> None:
         return None
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Conversion, context: Context) -> Iterator[str]:
         yield from type_objections(problem)
         if problem.x.dtype.per_channel or problem.out.dtype.per_channel:
             yield "needs one scale for each tensor"
@@ -44,31 +44,29 @@ class Tiled(CudaAlgorithm):
             yield "would need too many tiles for runs as short as these"
 
     @staticmethod
-    def _tiling(problem: Problem, variant: str) -> Tiling:
-        assert isinstance(problem, Conversion)
+    def _tiling(problem: Conversion, variant: str) -> Tiling:
         return Tiling(problem, TILE_BYTES[variant])
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Conversion, context: Context) -> float:
         if problem.out.nbytes < _LEAST_TILED_BYTES:
             return 40
         tiling = self._tiling(problem, "8k")
         return self.priority if tiling.transposes and math.prod(tiling.tile) >= 256 else 40
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
+    def variants(self, problem: Conversion, context: Context) -> list[str]:
         return list(TILE_BYTES)
 
-    def precompile(self, problem: Problem, variants: Sequence[str], context: Context) -> None:
+    def precompile(self, problem: Conversion, variants: Sequence[str], context: Context) -> None:
         sources = (self._tiling(problem, variant).program().source for variant in variants)
         compile_all(sources, gpu_of(context).hardware.architecture)
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Conversion]) -> Kernel[Conversion]:
         return _TiledKernel(gpu_of(setup.context), TILE_BYTES[setup.variant])
 
 
-class _TiledKernel(Kernel):
+class _TiledKernel(Kernel[Conversion]):
     def __init__(self, gpu: Cuda, tile_bytes: int) -> None:
         self._gpu, self._tile_bytes = gpu, tile_bytes
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Conversion)
+    def bind(self, problem: Conversion) -> Launch:
         return Tiling(problem, self._tile_bytes).program().launcher(self._gpu, x="x", out="out")

@@ -6,9 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
-from plugdnn.backend import Conversion, Problem
+from plugdnn.backend import Conversion, Loop, merge_axes
 from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.relayout.strided import conversion_settings
 from plugdnn_cuda.runtime.arguments import divisor
@@ -19,23 +18,14 @@ from plugdnn_cuda.runtime.program import Program, ceil_div, round_up
 _X, _OUT = 0, 1
 
 
-class Digit(NamedTuple):
-    extent: int
-    strides: tuple[int, int]  # in x and in the output
-
-
-def _merged(digits: Sequence[Digit]) -> list[Digit]:
+def _merged(digits: Sequence[Loop]) -> list[Loop]:
     """In the output's order, fastest first, with digits that are adjacent in both made one."""
-    merged: list[Digit] = []
-    for digit in sorted((d for d in digits if d.extent > 1), key=lambda d: abs(d.strides[_OUT])):
-        if merged and digit.strides == tuple(merged[-1].extent * s for s in merged[-1].strides):
-            merged[-1] = Digit(merged[-1].extent * digit.extent, merged[-1].strides)
-        else:
-            merged.append(digit)
-    return merged
+    ordered = sorted(digits, key=lambda digit: abs(digit.strides[_OUT]))[::-1]
+    sides = ([digit.strides[side] for digit in ordered] for side in (_X, _OUT))
+    return merge_axes([digit.size for digit in ordered], *sides)[::-1]
 
 
-def common_digits(problem: Problem) -> list[Digit] | None:
+def common_digits(problem: Conversion) -> list[Loop] | None:
     """Both layouts cut alike, or None if there are nibbles or padding, or blocks do not nest."""
     sides = problem.x, problem.out
     for side in sides:
@@ -54,7 +44,7 @@ def common_digits(problem: Problem) -> list[Digit] | None:
                 for own, stride in zip(side.digits, side.array_strides, strict=True)
                 if own.axis == axis and own.step <= step < own.step * own.extent
             )
-            digits.append(Digit(end // step, (x_stride, out_stride)))
+            digits.append(Loop(end // step, (x_stride, out_stride)))
     return _merged(digits)
 
 
@@ -63,7 +53,7 @@ class Tiling:
 
     def __init__(self, problem: Conversion, tile_bytes: int) -> None:
         self._problem, self.sizes = problem, (problem.x.itemsize, problem.out.itemsize)
-        self.digits = common_digits(problem) or [Digit(1, self.sizes)]
+        self.digits = common_digits(problem) or [Loop(1, self.sizes)]
         if problem.keeps_bits and self.digits[0].strides == self.sizes:
             self._widen_elements()
         self.chains = self._chain(_X), self._chain(_OUT)
@@ -90,8 +80,8 @@ class Tiling:
             extent * size, *alignments, *(s for digit in others for s in digit.strides)
         )
         self.sizes = width, width
-        self.digits = _merged([Digit(extent * size // width, self.sizes), *others]) or [
-            Digit(1, self.sizes)
+        self.digits = _merged([Loop(extent * size // width, self.sizes), *others]) or [
+            Loop(1, self.sizes)
         ]
 
     def _chain(self, side: int) -> list[int]:
@@ -100,7 +90,7 @@ class Tiling:
         chain, stride = [], self.sizes[side]
         while stride in by_stride:
             chain.append(index := by_stride.pop(stride))
-            stride *= self.digits[index].extent
+            stride *= self.digits[index].size
         return chain
 
     def _tile_with(self, run_bytes: Sequence[int]) -> list[int]:
@@ -109,7 +99,7 @@ class Tiling:
             for i in chain:
                 needed, extent = (
                     1 << (ceil_div(wanted, size) - 1).bit_length(),
-                    self.digits[i].extent,
+                    self.digits[i].size,
                 )
                 tile[i] = max(tile[i], extent if extent < 2 * needed else needed)
                 if (size := size * extent) >= wanted:
@@ -121,8 +111,8 @@ class Tiling:
         size, inside, ends = self.sizes[side], [], [self.sizes[side]]
         for i in self.chains[side]:
             inside.append(i)
-            ends = [ends[0] * self.tile[i], ends[0] * self.digits[i].extent]
-            if self.tile[i] < self.digits[i].extent:
+            ends = [ends[0] * self.tile[i], ends[0] * self.digits[i].size]
+            if self.tile[i] < self.digits[i].size:
                 break
         outside = (d.strides[side] for i, d in enumerate(self.digits) if i not in inside)
         alignment = (self._problem.x, self._problem.out)[side].alignment
@@ -165,13 +155,13 @@ class Tiling:
     @property
     def transposes(self) -> bool:
         """Whether the two sides run along different digits, or share only short runs."""
-        is_short = self.digits[0].extent * self.sizes[_X] < 128
+        is_short = self.digits[0].size * self.sizes[_X] < 128
         return self.chains[_X][:1] != self.chains[_OUT][:1] or is_short
 
     @property
     def blocks(self) -> int:
         return math.prod(
-            ceil_div(d.extent, size) for d, size in zip(self.digits, self.tile, strict=True)
+            ceil_div(d.size, size) for d, size in zip(self.digits, self.tile, strict=True)
         )
 
     def program(self) -> Program:
@@ -181,9 +171,7 @@ class Tiling:
         settings = conversion_settings(problem) | {
             "TILE": self.tile,
             "X_ORDER": self.x_order,
-            "RAGGED": [
-                d.extent % size != 0 for d, size in zip(self.digits, self.tile, strict=True)
-            ],
+            "RAGGED": [d.size % size != 0 for d, size in zip(self.digits, self.tile, strict=True)],
             "ELEMENT_BYTES": self.sizes[_X],
             "X_RUN": self.runs[_X],
             "OUT_RUN": self.runs[_OUT],

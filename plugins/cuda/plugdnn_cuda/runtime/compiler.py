@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -13,12 +12,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plugdnn import DeviceError
-from plugdnn.backend import cache_directory
+from plugdnn.backend import BINARY, ELTWISE, cache_directory, replacing
 
 _PACKAGE = Path(__file__).parent.parent
 FORMAT_VERSION = 1  # A cached file is a SHA-256 of the cubin, then the cubin.
 _OPTIONS = ("-std=c++17", "-default-device", "-diag-suppress=177,550")
 _DIGEST_BYTES = 32
+ACTIVATIONS = ("relu", *ELTWISE)  # ReLU is a clip that gets code of its own.
+_ALWAYS_GENERATED = {
+    "post_ops.cuh": f"enum PostOp {{ op_{', op_'.join((*ACTIVATIONS, *BINARY))} }};\n"
+    f"constexpr bool is_binary(int op) {{ return op >= {len(ACTIVATIONS)}; }}\n"
+}
 
 
 class Source(NamedTuple):
@@ -42,7 +46,7 @@ class Source(NamedTuple):
 
     def text(self) -> str:
         """The whole program, with its headers written out in place."""
-        generated, seen = dict(self.generated), set()
+        generated, seen = _ALWAYS_GENERATED | dict(self.generated), set()
 
         def expanded(name: str) -> str:
             if name in seen:
@@ -145,14 +149,10 @@ def compile_cached(source: Source, architecture: str) -> bytes:
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
             return stored[_DIGEST_BYTES:]
     cubin = compile_source(source, architecture).cubin
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.part")
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(hashlib.sha256(cubin).digest() + cubin)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as file:
+            file.write(hashlib.sha256(cubin).digest() + cubin)
     return cubin
 
 

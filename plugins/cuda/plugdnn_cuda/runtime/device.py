@@ -8,15 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from importlib import import_module
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plugdnn import DeviceError
-from plugdnn.backend import Algorithm, Buffer, Context, Device
+from plugdnn.backend import Algorithm, Buffer, Context, Device, Problem, cached_property
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.compiler import Source, compile_cached
 
@@ -25,6 +24,7 @@ _GRAPH_SECONDS = 4e-4  # A timed graph is about this long, so that launching it 
 _REPLAYS = 5
 _OLDEST_GPU = 7, 5  # that CUDA 13 compiles for
 T = TypeVar("T")
+P = TypeVar("P", bound=Problem)
 
 
 class Hardware(NamedTuple):
@@ -223,11 +223,10 @@ def _cupy() -> Any:
 
 
 def gpu_of(context: Context) -> Cuda:
-    assert isinstance(context.device, Cuda)
-    return context.device
+    return cast(Cuda, context.device)
 
 
-class CudaAlgorithm(Algorithm):
+class CudaAlgorithm(Algorithm[P]):
     device = "cuda"
 
     def unavailable(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plugdnn.backend import Buffer
+from plugdnn.backend import Buffer, LruCache
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.arguments import offset_of
 from plugdnn_cuda.runtime.compiler import Source
@@ -18,6 +18,8 @@ from plugdnn_cuda.runtime.device import Cuda
 _MOST_PREPARED = 64
 _HEADER_BYTES = 64  # holds the pointer to the record, and keeps the record aligned for a tensor map
 _put_address = struct.Struct("Q").pack_into
+# A call's addresses, its launch configuration, its parameters' address, and the memory there.
+_Prepared = tuple[object, Any, int, Any]
 # A graph outlives the plain call that it captured, so the small tables that it reads are kept.
 _captured_tables: dict[int, Buffer] = {}
 
@@ -62,23 +64,27 @@ class Launcher:
         self._record = np.frombuffer(arguments.tobytes(), np.uint8)
         self._pointers = [(offset_of(p.field, arguments), p.operand, p.offset) for p in pointers]
         self._addresses = itemgetter(*{p.operand for p in pointers} - {"workspace"})
-        self._prepared: dict[object, tuple[Any, int, Any]] = {}
-        self._configurations: dict[int, Any] = {}
+        self._prepared: LruCache[object, _Prepared] = LruCache(_MOST_PREPARED)
+        self._configurations: LruCache[int, Any] = LruCache(_MOST_PREPARED)
+        self._latest: _Prepared = None, None, 0, None
 
     def __call__(self, pointers: Mapping[str, int], workspace: int, stream: int) -> None:
         if self._unkept and self._gpu.is_capturing(stream):
             _captured_tables.update((table.address, table) for table in self._unkept)
             self._unkept = ()
         key = self._addresses(pointers), workspace, stream
-        prepared = self._prepared.get(key) or self._prepare(key, pointers, workspace, stream)
-        if self._launch(prepared[0], self._function, prepared[1], 0)[0]:
+        prepared = self._latest
+        if prepared[0] != key:
+            prepared = self._prepared.get(key) or self._prepare(key, pointers, workspace, stream)
+            self._latest = prepared
+        if self._launch(prepared[1], self._function, prepared[2], 0)[0]:
             # The thread has no current device, or another one.
             with self._gpu.current():
-                driver.call("cuLaunchKernelEx", prepared[0], self._function, prepared[1], 0)
+                driver.call("cuLaunchKernelEx", prepared[1], self._function, prepared[2], 0)
 
     def _prepare(
         self, key: object, pointers: Mapping[str, int], workspace: int, stream: int
-    ) -> tuple[Any, int, Any]:
+    ) -> _Prepared:
         block = np.empty(self._record.size + 3 * _HEADER_BYTES, np.uint8)
         header = block.ctypes.data
         start = _HEADER_BYTES + -header % _HEADER_BYTES
@@ -92,11 +98,8 @@ class Launcher:
             )
         if self._complete:
             self._complete(header + start, pointers)
-        if len(self._prepared) >= _MOST_PREPARED:
-            self._prepared, self._configurations = {}, {}
         configuration = self._configurations.get(stream) or self._configure(stream)
-        self._prepared[key] = prepared = configuration, header, block
-        return prepared
+        return self._prepared.put(key, (key, configuration, header, block))
 
     def _configure(self, stream: int) -> Any:
         api, grid = driver.api(), self._grid
@@ -115,13 +118,4 @@ class Launcher:
         made.blockDimX, made.blockDimY, made.blockDimZ = grid.threads, 1, 1
         made.sharedMemBytes, made.hStream = grid.shared_bytes, stream
         made.attrs, made.numAttrs = attributes, len(attributes)
-        self._configurations[stream] = made
-        return made
-
-
-def in_sequence(launches: Sequence[Callable[[Mapping[str, int], int, int], object]]) -> Any:
-    def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
-        for each in launches:
-            each(pointers, workspace, stream)
-
-    return launches[0] if len(launches) == 1 else launch
+        return self._configurations.put(stream, made)

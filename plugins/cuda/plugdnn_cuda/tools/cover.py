@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from plugdnn.backend import replacing
 from plugdnn_cuda.igemm import catalogue
 from plugdnn_cuda.igemm.cost_model import predict
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
@@ -58,7 +59,8 @@ def cover(shapes: int, timed: Collection[tuple[object, ...]]) -> Iterator[str]:
                 chosen += _greedy(usable, chosen, prop, kind, hardware, count, share)
             kept += sorted(chosen, key=lambda desc: (desc.family, str(desc)))
             yield f"{prop} {kind}: kept {len(chosen)} of {len(entries)}"
-    catalogue.CATALOGUE_FILE.write_text("".join(f"{desc}\n" for desc in kept), encoding="utf-8")
+    with replacing(catalogue.CATALOGUE_FILE) as file:
+        file.write("".join(f"{desc}\n" for desc in kept).encode())
 
 
 def _as_timed(entry: KernelDesc, timed: Collection[tuple[object, ...]]) -> KernelDesc:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plugdnn.backend import replacing
 from plugdnn_cuda.igemm.cost_model import MODEL_FILE, Floats, Network, estimate, networks
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.tools.measure import shape_of
@@ -50,7 +51,8 @@ def fit(rows: Iterable[dict[str, Any]]) -> Iterator[str]:
             f"{np.abs(errors[held_out]).mean():.1%}, and its choice is {np.mean(losses) - 1:.1%} "
             "slower than the best that was timed."
         )
-    MODEL_FILE.write_text(json.dumps(stored, separators=(",", ":")) + "\n", encoding="utf-8")
+    with replacing(MODEL_FILE) as file:
+        file.write(json.dumps(stored, separators=(",", ":")).encode() + b"\n")
     networks.cache_clear()
 
 

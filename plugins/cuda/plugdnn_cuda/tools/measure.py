@@ -9,11 +9,11 @@ import time
 from collections.abc import Iterator, Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from plugdnn.backend import get_device
+from plugdnn.backend import get_device, in_sequence
 from plugdnn_cuda.common.epilogue import ChannelScaling
 from plugdnn_cuda.igemm import catalogue
 from plugdnn_cuda.igemm.cost_model import predict
@@ -24,7 +24,6 @@ from plugdnn_cuda.igemm.gradient.kernel import launchers
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.compiler import cache_path
 from plugdnn_cuda.runtime.device import Cuda
-from plugdnn_cuda.runtime.launcher import in_sequence
 from plugdnn_cuda.tools.shapes import INTEGER_KINDS, Shape, sample
 from plugdnn_cuda.tools.space import space
 
@@ -75,9 +74,7 @@ def _measure_one(seed: int) -> dict[str, Any]:
 
 @cache
 def _gpu() -> Cuda:
-    gpu = get_device("cuda")
-    assert isinstance(gpu, Cuda)
-    return gpu
+    return cast(Cuda, get_device("cuda"))
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import plugdnn as dnn
 from plugdnn.backend import pose
-from plugdnn_cuda.igemm.descriptors.descriptor import SIZES
+from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.device import H100, Hardware
 

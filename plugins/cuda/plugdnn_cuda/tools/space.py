@@ -9,7 +9,8 @@ from itertools import product
 from typing import Any
 
 from plugdnn import ArgumentError
-from plugdnn_cuda.igemm.descriptors.descriptor import SIZES, KernelDesc
+from plugdnn_cuda.igemm.descriptors.config import SIZES
+from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Tagged, Taps, Tile
 
 # A warpgroup's pixels and channels, warpgroups in a consumer, teams, blocks.

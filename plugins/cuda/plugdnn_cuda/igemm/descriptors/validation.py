@@ -3,18 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from plugdnn_cuda.igemm.descriptors.config import ARCHITECTURES, FLOATS, NIBBLES, KernelConfig
 from plugdnn_cuda.igemm.descriptors.notation import Taps, Tile
 
-if TYPE_CHECKING:
-    from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-
-FLOATS = ("f16", "bf16", "tf32", "f32", "f64")
-NIBBLES = ("s4", "u4")
-ARCHITECTURES = tuple(
-    f"sm_{number}" for number in (80, 86, 87, 88, 89, 90, "90a", 100, 103, 110, 120, 121)
-)
 _MOST_SHARED_BYTES = 227 << 10
 _TYPES = {
     "wgmma": (*NIBBLES, "s8", "u8", "f16", "bf16", "tf32"),
@@ -25,7 +17,7 @@ _TYPES = {
 }
 
 
-def faults(d: KernelDesc) -> Iterator[str]:
+def violations(d: KernelConfig) -> Iterator[str]:
     if d.hw not in ARCHITECTURES:
         yield f"hw is one of {', '.join(ARCHITECTURES)}"
     if d.fma == "wgmma" and d.hw != "sm_90a":
@@ -51,7 +43,7 @@ def faults(d: KernelDesc) -> Iterator[str]:
     yield from _gradient(d) if d.prop == "bwd_w" else _convolution(d)
 
 
-def _convolution(d: KernelDesc) -> Iterator[str]:
+def _convolution(d: KernelConfig) -> Iterator[str]:
     src, wei = d.src.type, d.wei.type
     if (src in FLOATS or wei in FLOATS) and src != wei:
         yield f"src and wei must be one float type, or both integers; got {src} and {wei}"
@@ -82,7 +74,7 @@ def _convolution(d: KernelDesc) -> Iterator[str]:
         yield "wmma needs src and wei of one type, and no wei_zp"
 
 
-def _hopper(d: KernelDesc) -> Iterator[str]:
+def _hopper(d: KernelConfig) -> Iterator[str]:
     if d.access not in ("tma", "halo") or (d.access == "halo" and not d.dims):
         yield "wgmma needs 2d=tma or, with dims of 1 or more, 2d=halo"
     if not d.has_pixels_on_n and (d.iter.ow % 64 or d.iter.oc > 256):
@@ -115,7 +107,7 @@ def _hopper(d: KernelDesc) -> Iterator[str]:
         yield "stream_k takes no cluster and no resident weights"
 
 
-def _gradient(d: KernelDesc) -> Iterator[str]:
+def _gradient(d: KernelConfig) -> Iterator[str]:
     stored = d.src.type.replace("tf32", "f32")
     if d.is_integer or d.dst != ("axb", stored) or d.wei.type not in ("f16", "bf16", "f32"):
         yield "bwd_w needs src and dst in axb and one float type, and wei in f16, bf16 or f32"

@@ -5,10 +5,15 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import plugdnn
-from plugdnn.backend import Buffer, Convolution, Kernel, Launch, Operand, Problem, Setup
+from plugdnn.backend import (
+    Convolution,
+    Operand,
+    PackingKernel,
+    Setup,
+)
 from plugdnn_cuda.common.epilogue import ChannelScaling, epilogue_arguments
 from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
@@ -18,7 +23,7 @@ from plugdnn_cuda.igemm.schedule import k_tiles_of, patch_shape, schedule
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.arguments import address_strides, divisor, record
 from plugdnn_cuda.runtime.device import Cuda, gpu_of
-from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer, in_sequence
+from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 
 _SCHEDULED = (
     "row_tiles",
@@ -73,31 +78,25 @@ def refitted(desc: KernelDesc, task: Task) -> KernelDesc:
     return fitted
 
 
-class ConvolutionKernel(Kernel):
-    """Constant weights are packed once. Others are packed into the workspace on every run."""
-
-    def __init__(self, desc: KernelDesc, task: Task, setup: Setup) -> None:
-        weights, gpu = task.problem.operands["w"], gpu_of(setup.context)
-        self._desc, self._task, self._gpu = desc, task, gpu
-        self._scaling = ChannelScaling.of(weights.dtype, gpu, task.gemm.outputs)
-        self._weights: Buffer | None = None
+class ConvolutionKernel(PackingKernel[Convolution]):
+    def __init__(self, desc: KernelDesc, task: Task, setup: Setup[Convolution]) -> None:
+        self._desc, self._task, self._gpu = desc, task, gpu_of(setup.context)
+        self._scaling = ChannelScaling.of(setup.problem.w.dtype, self._gpu, task.gemm.outputs)
         fitted = task.fit(desc)
-        gpu.function(source_of(fitted))
-        if weights.constant:
-            self._weights = gpu.allocate(packed_bytes(fitted, task.gemm))
-            for pack in self._packers(fitted, task.gemm):
-                pack(setup.constants, self._weights.address, 0)
-            self.packed = {"w"}
+        self._gpu.function(source_of(fitted))
+        super().__init__(setup, packed_bytes(fitted, task.gemm))
 
-    def bind(self, problem: Problem) -> Launch:
+    def _fitted(self, problem: Convolution) -> tuple[KernelDesc, Gemm]:
         task = replace(self._task, problem=problem)
-        desc, gpu, packed = refitted(self._desc, task), self._gpu, self._weights
-        launches = [] if packed or desc.reads_weights_in_place else self._packers(desc, task.gemm)
-        launches += convolvers(desc, task.gemm, gpu, self._scaling, packed.address if packed else 0)
-        launch: Launch = in_sequence(launches)
-        return launch
+        return refitted(self._desc, task), task.gemm
 
-    def _packers(self, desc: KernelDesc, gemm: Gemm) -> list[Launcher]:
+    def launches(self, problem: Convolution, weights: int) -> list[Launcher]:
+        return list(convolvers(*self._fitted(problem), self._gpu, self._scaling, weights))
+
+    def packers(self, problem: Convolution) -> list[Launcher]:
+        desc, gemm = self._fitted(problem)
+        if desc.reads_weights_in_place:
+            return []
         transposed, scaling = desc.prop == "bwd_d", self._scaling
         out_stride, in_stride, *space = address_strides(gemm.problem.operands["w"])
         group_stride = out_stride * (gemm.group_inputs if transposed else gemm.group_outputs)
@@ -134,8 +133,7 @@ def convolvers(
     desc: KernelDesc, gemm: Gemm, gpu: Cuda, scaling: ChannelScaling, packed_at: int
 ) -> Iterator[Launcher]:
     """One for each pass. Packed weights lie at `packed_at` or, if that is 0, in the workspace."""
-    problem, flat = gemm.problem, desc.dims == 0
-    assert isinstance(problem, Convolution)
+    problem, flat = cast(Convolution, gemm.problem), desc.dims == 0
     tensors = {name: tensor for name, tensor in (("z", gemm.z), ("out", gemm.y)) if tensor}
     for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
         planned = schedule(desc, gemm, which, gpu.hardware)

@@ -5,31 +5,30 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from plugdnn.backend import Kernel, Launch, Operand, Problem
+from plugdnn.backend import Axis, Kernel, Launch, Operand, WeightGradient, in_sequence
 from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.forward.kernel import refitted, shared_sizes, tap_places
-from plugdnn_cuda.igemm.gemm import Axis, Gemm, pixel_pitch
+from plugdnn_cuda.igemm.gemm import Gemm, pixel_pitch
 from plugdnn_cuda.igemm.generator import reduce_source, source_of
 from plugdnn_cuda.igemm.schedule import PANEL_BYTES, gradient_width, schedule
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.arguments import divisor, record
 from plugdnn_cuda.runtime.device import Cuda
-from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer, in_sequence
+from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 from plugdnn_cuda.runtime.program import ceil_div
 
 _ENOUGH_THREADS = 1 << 16  # With fewer, several lanes share the adding up of each result.
 
 
-class GradientKernel(Kernel):
+class GradientKernel(Kernel[WeightGradient]):
     def __init__(self, desc: KernelDesc, task: Task, gpu: Cuda) -> None:
         self._desc, self._task, self._gpu = desc, task, gpu
         gpu.function(source_of(task.fit(desc)))
 
-    def bind(self, problem: Problem) -> Launch:
+    def bind(self, problem: WeightGradient) -> Launch:
         task = replace(self._task, problem=problem)
-        launch: Launch = in_sequence(launchers(refitted(self._desc, task), task.gemm, self._gpu))
-        return launch
+        return in_sequence(launchers(refitted(self._desc, task), task.gemm, self._gpu))
 
 
 def launchers(desc: KernelDesc, gemm: Gemm, gpu: Cuda) -> list[Launcher]:

@@ -1,0 +1,291 @@
+"""A kernel's configuration: a descriptor's fields, and the sizes that follow from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field
+from typing import Any
+
+from plugdnn.backend import cached_property
+from plugdnn_cuda.igemm.descriptors.notation import (
+    Specialisation,
+    Tagged,
+    Taps,
+    Tile,
+    flag,
+    list_of,
+    matching,
+    number,
+    one_of,
+    set_of,
+    tagged,
+)
+from plugdnn_cuda.runtime.compiler import ACTIVATIONS
+
+FLOATS = ("f16", "bf16", "tf32", "f32", "f64")
+NIBBLES = ("s4", "u4")
+ARCHITECTURES = tuple(
+    f"sm_{number}" for number in (80, 86, 87, 88, 89, 90, "90a", 100, 103, 110, 120, 121)
+)
+# Bytes as they are multiplied, so 4 bits count as 1.
+SIZES = {"s4": 1, "u4": 1, "s8": 1, "u8": 1, "f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "s32": 4}
+OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "any": 0}
+EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
+TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
+SWIZZLE_BYTES = 1024  # Stages start on the swizzle's period.
+MOST_RESIDENT_STEPS = 96
+_FACTORS = (*NIBBLES, "s8", "u8", "f16", "bf16", "tf32", "f32")
+_STORED = (*NIBBLES, "s8", "u8", "s32", "f16", "bf16", "f32")
+
+
+def _field(parse: Callable[[str], Any], about: str, default: Any = MISSING, **more: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "about": about, **more})
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelConfig:
+    """Sizes that it does not fix are arguments, so one kernel serves many shapes."""
+
+    hw: str = _field(
+        matching(r"(sm_[0-9]{2,3}a?)", "an architecture such as sm_80", str),
+        "The GPU architecture, sm_80 or later. wgmma needs sm_90a.",
+    )
+    prop: str = _field(
+        one_of("fwd", "bwd_d", "bwd_w"),
+        "fwd is convolution. bwd_d is its data gradient or transpose, with a launch for each phase "
+        "of the stride. bwd_w is its weight gradient.",
+    )
+    dw: bool = _field(
+        flag, "1 is depthwise: only the blocks on the weights' diagonal are multiplied.", False
+    )
+    dims: int = _field(number, "Spatial axes, 1 to 3, or 0 for one flat run of pixels.", 2)
+    src: Tagged = _field(
+        tagged(("axb", "any"), _FACTORS),
+        "The first input's layout and type. axb: channels are adjacent and aligned to 16 bytes. "
+        "any: any strides. tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
+    )
+    wei: Tagged = _field(
+        tagged(("any", "axcb"), _FACTORS),
+        "The weights' layout and type. any: packed first, from any strides. axcb: "
+        "dense with channels last, which a float fwd on wgmma with spec=g1 reads in place.",
+    )
+    dst: Tagged = _field(
+        tagged(tuple(OUTPUT_ALIGNMENTS), _STORED),
+        "The layout of out and z, and out's type; in bwd_w, dy's. axb8 and axb4 have pixels "
+        "aligned to 8 and 4 bytes.",
+    )
+    bias: str = _field(
+        one_of("none", "f64", *_STORED[2:]), "The type of the bias, or of its gradient.", "none"
+    )
+    z: str = _field(one_of("none", *_STORED), "The residual's type.", "none")
+    fma: str = _field(
+        one_of("wgmma", "mma", "wmma", "dp4a", "ffma"),
+        "The multiplier: Hopper's wgmma, mma.sync, wmma, or the integer and float units.",
+    )
+    regs: int = _field(number, "A cap on the registers of a thread that multiplies.", 255)
+    iter: Tile = _field(
+        Tile.parse,
+        "What one warp (with wgmma, one warpgroup) multiplies in a step: input channels (32, 64 or "
+        "128 bytes, but for bwd_w), output channels and pixels, as in ic64oc128ow64.",
+    )
+    tg: Tile = _field(
+        Tile.parse,
+        "The warps or warpgroups that share a block's tile, along oc and ow; in bwd_w, ic and oc. "
+        "Warpgroups along oc have 64 channels each, and put the pixels, in 16s, on wgmma's N.",
+        Tile(),
+    )
+    teams: int = _field(
+        number,
+        "Such groups in a block. They take tiles in turn, to overlap epilogue and products.",
+        1,
+    )
+    blocks: int = _field(number, "Blocks that share a multiprocessor's registers and memory.", 1)
+    cluster: Tile = _field(
+        Tile.parse,
+        "Blocks in a cluster. Along ow they multicast the weights and along ic they split the sum; "
+        "in bwd_w they split it along ow.",
+        Tile(),
+    )
+    loop_desc: str = _field(
+        one_of(TAPS_INNER, CHANNELS_INNER),
+        f"The sum's loops, innermost first: {TAPS_INNER} or {CHANNELS_INNER}.",
+        TAPS_INNER,
+    )
+    grid: str = _field(
+        one_of("oc,ow", "ow,oc"),
+        "How tiles map to blocks, fastest first: oc,ow (neighbours share x) or ow,oc (weights).",
+        "oc,ow",
+    )
+    stream_k: bool = _field(
+        flag, "1 cuts all the tiles' steps evenly over the blocks. It needs a workspace.", False
+    )
+    access: str = _field(
+        matching(
+            "(none|tma|halo|patch|0|1)",
+            "one of none tma halo patch",
+            lambda text: {"0": "none", "1": "tma"}.get(text, text),
+        ),
+        "How x is loaded. none: cp.async. tma: a TMA load for each tap. halo: one for all taps. "
+        "patch: a rectangle of pixels with few channels, as in a stem.",
+        "none",
+        key="2d",
+    )
+    prefetch: int = _field(
+        matching(r"x([0-9]{1,2})", "x and a number, as in x4", int),
+        "Stages of shared memory, x2 to x32. TMA uses fewer where it runs out; a patch has none.",
+        4,
+        prefix="x",
+    )
+    unroll: Taps = _field(
+        Taps.parse,
+        "With a halo, the taps of one step: the whole filter's kw, or kh and kw.",
+        Taps(),
+    )
+    resident: bool = _field(flag, "1 keeps a block's weights in shared memory throughout.", False)
+    spec: Specialisation = _field(
+        Specialisation.parse,
+        "Sizes to compile in. kw3 fixes one and ic@32 asks for a multiple; ic and oc are those of "
+        "one group. Fitted to a problem, :default adds the unused axes and g1, and :max all.",
+        Specialisation(),
+    )
+    ext: tuple[str, ...] = _field(
+        set_of(*EXTENSIONS),
+        "What else it may be fitted to: outputs of 1, 2 or 4 bytes (out_b1, out_b2, out_b4), the "
+        "bias gradient (bias), and stream_k.",
+        (),
+    )
+    scales: tuple[str, ...] = _field(
+        set_of("wei_zp", "dst_zp"),
+        "The zero points, beside x's and z's, that may be other than 0: wei_zp, dst_zp.",
+        (),
+    )
+    post_ops: tuple[str, ...] = _field(
+        list_of(*ACTIVATIONS), f"Activations, in order, from {', '.join(ACTIVATIONS)}.", ()
+    )
+
+    @property
+    def family(self) -> str:
+        """The name of the template that it is built from."""
+        if self.prop == "bwd_w":
+            return "gradient"
+        return "hopper" if self.fma == "wgmma" else "patch" if self.access == "patch" else "ampere"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.src.type not in FLOATS
+
+    @property
+    def element_bytes(self) -> int:
+        return SIZES[self.src.type]
+
+    @property
+    def factor_types(self) -> tuple[str, str]:
+        """Those of x and the weights as they are multiplied."""
+        if self.prop == "bwd_w":
+            return self.src.type, self.src.type
+        src, wei = self.src.type, self.wei.type
+        return "u8" if src in NIBBLES else src, "s8" if wei in NIBBLES else wei
+
+    @property
+    def reads_weights_in_place(self) -> bool:
+        forward = self.family == "hopper" and self.prop == "fwd" and ("g", 1) in self.spec.values
+        return self.wei.tag == "axcb" and forward and not self.is_integer and self.cluster.ow == 1
+
+    @property
+    def k_tile_bytes(self) -> int:
+        return self.iter.ic * self.element_bytes
+
+    @property
+    def x_k_tile_bytes(self) -> int:
+        return self.k_tile_bytes // 2 if self.src.type in NIBBLES else self.k_tile_bytes
+
+    @property
+    def step_taps(self) -> int:
+        return self.unroll.kh * self.unroll.kw
+
+    @property
+    def pixels(self) -> int:
+        """Those of a block's tile."""
+        return self.iter.ow * self.tg.ow
+
+    @property
+    def outputs(self) -> int:
+        """The output channels of a block's tile."""
+        return self.iter.oc * self.tg.oc
+
+    @property
+    def inputs(self) -> int:
+        return self.iter.ic * self.tg.ic
+
+    @property
+    def has_pixels_on_n(self) -> bool:
+        return self.family == "hopper" and self.tg.oc > 1
+
+    @property
+    def wgmma_width(self) -> int:
+        return self.iter.ow if self.has_pixels_on_n else self.iter.oc
+
+    @property
+    def warp_outputs(self) -> int:
+        return 16 if self.has_pixels_on_n else self.iter.oc
+
+    @property
+    def run(self) -> int:
+        """Adjacent output channels that one thread holds."""
+        return self.run_in(self.dst.type)
+
+    def run_in(self, kind: str) -> int:
+        return math.gcd(16 // SIZES[kind], self.warp_outputs // 4)
+
+    @property
+    def z_piece_bytes(self) -> int:
+        return OUTPUT_ALIGNMENTS[self.dst.tag] // SIZES[self.dst.type] * SIZES[self.z]
+
+    @property
+    def unit_threads(self) -> int:
+        return 128 if self.fma == "wgmma" else 32
+
+    @property
+    def math_threads(self) -> int:
+        return self.unit_threads * self.tg.ic * self.tg.oc * self.tg.ow * self.teams
+
+    @property
+    def threads(self) -> int:
+        """With TMA, one more warpgroup loads."""
+        return self.math_threads + 128 * (self.family == "hopper")
+
+    @property
+    def accumulators(self) -> int:
+        across = self.iter.ic if self.prop == "bwd_w" else self.iter.ow
+        return across * self.iter.oc // self.unit_threads
+
+    @cached_property
+    def registers(self) -> tuple[int, int]:
+        """Those of a thread that multiplies, and of a loader if it gives some of its own away."""
+        even = min(65536 // (self.threads * self.blocks) // 8 * 8, 255)
+        if self.family != "hopper" or even >= min(self.regs, 2 * self.accumulators + 64):
+            return min(even, self.regs), 0
+        most = (even * self.threads - 32 * 128) // self.math_threads // 8 * 8
+        most = min(most, self.regs // 8 * 8, 232)
+        left = (even * self.threads - most * self.math_threads) // 128 // 8 * 8
+        return (most, min(left, even)) if most > even else (even, 0)
+
+    @property
+    def control_bytes(self) -> int:
+        """Shared memory beside the stages: ones, the channel table, barriers, wmma's scratch."""
+        needed = 8 * self.prefetch if self.prop == "bwd_w" else 16 * self.outputs
+        if self.family == "hopper":
+            for_weights = MOST_RESIDENT_STEPS + 1 if self.resident else 2 * self.prefetch
+            needed += 256 + 8 * (3 * self.prefetch + for_weights + 8)
+        needed += 32 * self.threads * (self.fma == "wmma")
+        return needed + -needed % SWIZZLE_BYTES
+
+    @property
+    def ring_bytes(self) -> int:
+        """The stages of a kernel that has a fixed number. In bwd_w, its sums take their place."""
+        if self.prop == "bwd_w":
+            stages = self.prefetch * (self.inputs + self.outputs) * self.pixels * self.element_bytes
+            return max(stages, 4 * self.outputs * (self.inputs + 9 + self.threads // 8))
+        pitch = self.k_tile_bytes + 16 * (self.fma == "wmma")
+        return self.prefetch * (self.pixels + self.outputs) * pitch
