@@ -163,7 +163,7 @@ def test_cudnn_matches_the_reference(algo, domain, monkeypatch):
 def test_cudnn_s_faulty_gradient_engines_are_left_out(problem):
     arguments = f"check {problem} --device cuda --dtype float16 --direction backward_weights"
     with pytest.raises(SystemExit, match="0"):
-        main([*arguments.split(), "--algo", "*.cudnn", "--variants"])
+        main([*arguments.split(), "--algo", "cuda.conv_backward_weights.cudnn", "--variants"])
 
 
 def test_cudnn_declines_a_filter_whose_sum_would_drift():

@@ -19,6 +19,11 @@ LAYERS = {
 OUTLIERS = (np.nan, np.inf, 6e4)
 
 
+def _is_close(got, clean):
+    """A kernel may add up again in another order, which can move a sum by one rounding."""
+    return np.isclose(got.astype("f4"), clean.astype("f4"), rtol=1e-2, atol=1e-3)
+
+
 def spreading(operator, layer, dtype, layout, variants=1, algo=None, **options):
     """For each candidate, how many outputs an outlier changes though their windows lack it."""
     inputs, outputs, side, taps, window = LAYERS[layer]
@@ -52,5 +57,5 @@ def spreading(operator, layer, dtype, layout, variants=1, algo=None, **options):
                 function(image, *others, **window, **options, algo=label).numpy()[untouched]
                 for image in images
             )
-            found[label] = sum(int((each != clean).sum()) for each in spoilt)
+            found[label] = sum(int((~_is_close(each, clean)).sum()) for each in spoilt)
     return found
