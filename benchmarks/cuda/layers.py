@@ -39,7 +39,7 @@ SUITES = (
     *("resnet50:uint8:64:alone", "resnet50:int4:64:alone", "resnet50:int8:64:residual:alone"),
     *("others:int8:0:variants", "others:float16:0:variants"),
 )
-# Shapes of other networks, with batches and channel counts that the planner does not sample.
+# Shapes of other networks, with batches and channels that the offline autotuner does not sample.
 OTHERS = (
     "mb24ic64oc128ih112kh3ph1", "mb12ic256oc256ih52kh3ph1", "mb6ic512oc512ih26kh3ph1",
     "mb48ic288oc384ih35kh3sh2", "mb40ic768oc192ih17kh1", "mb40ic160oc192ih17iw17kh1kw7ph0pw3",
