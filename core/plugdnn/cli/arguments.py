@@ -25,7 +25,7 @@ _ALGO = "A name or glob, with an optional :variant. Repeat it for several."
 
 
 @dataclass(frozen=True)
-class Selection:
+class SharedArguments:
     workload: Annotated[list[str], Argument(help=_WORKLOAD, show_default=False)]
     dtype: Annotated[list[str] | None, Option(help=_DTYPE)] = None
     layout: Annotated[str, Option(help="Of the activations, such as NHWC.")] = "any"
@@ -77,13 +77,13 @@ class Selection:
 
 
 def on_workloads(verb: Callable[..., None]) -> Callable[..., None]:
-    """Make `verb(selection, ...)` a command whose arguments are Selection's and then its own."""
-    shared = inspect.signature(Selection).parameters
+    """Make `verb(given, ...)` a command that takes the shared arguments and then its own."""
+    shared = inspect.signature(SharedArguments).parameters
     own = list(inspect.signature(verb, eval_str=True).parameters.values())[1:]
 
     @functools.wraps(verb)
     def command(**arguments: Any) -> None:
-        verb(Selection(**{name: arguments.pop(name) for name in shared}), **arguments)
+        verb(SharedArguments(**{name: arguments.pop(name) for name in shared}), **arguments)
 
     parameters = [*shared.values(), *own]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

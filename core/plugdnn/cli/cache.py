@@ -21,6 +21,7 @@ from plugdnn.backend import (
     store_tuning_results,
     tuning_file,
     tuning_results,
+    tuning_versions,
 )
 from plugdnn.cli.installed import devices_here
 from plugdnn.cli.output import AsJson, print_json, print_table
@@ -126,7 +127,7 @@ def store(results: list[TuningResult]) -> None:
 def _reasons_unused(results: list[TuningResult]) -> Iterator[str]:
     """One for each result that plans on this machine, with the default threads, will not find."""
     hardware = list(dict.fromkeys(d["hardware"] for d in devices_here() if d["hardware"]))
-    versions = " ".join(sorted(f"{p.name}={p.version}" for p in dnn.plugins() if not p.error))
+    versions = tuning_versions()
     threads = get_options().resolved().threads
     for result in results:
         tuned_with = re.search(r"\bthreads=(\d+)", result.options)

@@ -9,7 +9,7 @@ import typer
 
 import plugdnn as dnn
 from plugdnn.backend import printable, tuning_file
-from plugdnn.cli.arguments import Selection
+from plugdnn.cli.arguments import SharedArguments
 from plugdnn.cli.cache import store
 from plugdnn.cli.output import print_json, print_table, with_progress
 from plugdnn.cli.running import Runner
@@ -19,44 +19,44 @@ Record = dict[str, Any]
 MISMATCH = 1
 
 
-def explain(selection: Selection) -> None:
+def explain(given: SharedArguments) -> None:
     """Rank the algorithms for each layer, and give every objection. Runs nothing."""
 
     def explained(case: Case) -> Iterator[Record]:
-        for pattern in selection.patterns:
-            text = case.explain(algo=pattern, **selection.options)
+        for pattern in given.patterns:
+            text = case.explain(algo=pattern, **given.options)
             fields = ("algo", "variants", "steps", "workspace_bytes", "tuned", "remark")
             ranking = [{name: getattr(each, name) for name in fields} for each in text.ranking]
             if not ranking and not text.objections:
                 case.plan(algo=pattern)  # It raises the error that lists the names there are.
             yield {"ranking": ranking, "objections": text.objections, "text": str(text)}
 
-    records = _for_each_case(selection, "explaining", explained)
-    if selection.as_json:
-        _print_document(selection, records)
+    records = _for_each_case(given, "explaining", explained)
+    if given.as_json:
+        _print_document(given, records)
     else:
         print("\n\n".join(f"{printable(r['layer'])}: {r['text']}" for r in records))
 
 
 def check(
-    selection: Selection,
+    given: SharedArguments,
     variants: Annotated[bool, typer.Option("--variants", help="Check every variant.")] = False,
 ) -> None:
     """Compare every algorithm that applies with the reference. Exits 1 on a mismatch."""
-    options = selection.options | {"exact": False, "reproducible": False}
+    options = given.options | {"exact": False, "reproducible": False}
 
     def checked(case: Case) -> Iterator[Record]:
         runner = Runner(case, options)
-        for algo in runner.applicable(selection.patterns, variants) or selection.patterns:
+        for algo in runner.applicable(given.patterns, variants) or given.patterns:
             yield _attempt(runner, algo, timed=False)
 
-    records = _for_each_case(selection, "checking", checked)
+    records = _for_each_case(given, "checking", checked)
     counts = {
         status: sum(record["status"] == status for record in records)
         for status in ("ok", "failed", "skipped")
     }
-    if selection.as_json:
-        _print_document(selection, records, counts=counts)
+    if given.as_json:
+        _print_document(given, records, counts=counts)
     else:
         rows = [(r["layer"], r["dtype"], r["algo"], _verdict(r)) for r in records]
         print_table(("layer", "dtype", "algorithm", "result"), rows)
@@ -65,7 +65,7 @@ def check(
 
 
 def bench(
-    selection: Selection,
+    given: SharedArguments,
     every: Annotated[
         bool, typer.Option("--all", help="Time every algorithm that applies, not just the best.")
     ] = False,
@@ -81,33 +81,33 @@ def bench(
         from plugdnn.cli import chart
 
         chart.check_writable(plot)
-    records = _measure(selection, "timing", strategy, every)
+    records = _measure(given, "timing", strategy, every)
     if plot and any(record["status"] == "ok" for record in records):
-        chart.draw(records, selection.processor.description, plot)
+        chart.draw(records, given.processor.description, plot)
     _exit_by_status(records)
 
 
-def tune(selection: Selection) -> None:
+def tune(given: SharedArguments) -> None:
     """Find and store each layer's fastest algorithm. Later plans of that problem use it."""
     store([])  # Find out now if the results would be lost.
-    _exit_by_status(_measure(selection, "tuning", "profile", every=False))
-    if not selection.as_json:
+    _exit_by_status(_measure(given, "tuning", "profile", every=False))
+    if not given.as_json:
         print(f"Stored in {tuning_file()}")
 
 
-def _measure(selection: Selection, verb: str, strategy: str, every: bool) -> list[Record]:
+def _measure(given: SharedArguments, verb: str, strategy: str, every: bool) -> list[Record]:
     def measured(case: Case) -> Iterator[Record]:
-        runner = Runner(case, selection.options | {"strategy": strategy}, sampled=True)
-        algos = (every and runner.applicable(selection.patterns)) or selection.patterns
+        runner = Runner(case, given.options | {"strategy": strategy}, sampled=True)
+        algos = (every and runner.applicable(given.patterns)) or given.patterns
         for algo in algos:
             series = (algo or "best").partition(":")[0] if every else algo or "best"
             record = _attempt(runner, algo, timed=True)
             yield record | {"series": series, "operations": case.layer.operations}
 
-    records = _for_each_case(selection, verb, measured)
-    totals = _totals(records, by_dtype=bool(selection.dtype))
-    if selection.as_json:
-        _print_document(selection, records, totals=totals)
+    records = _for_each_case(given, verb, measured)
+    totals = _totals(records, by_dtype=bool(given.dtype))
+    if given.as_json:
+        _print_document(given, records, totals=totals)
         return records
 
     def figures(record: Record) -> tuple[str, str]:
@@ -125,7 +125,7 @@ def _measure(selection: Selection, verb: str, strategy: str, every: bool) -> lis
 
     rows = [(*names(r), r["count"], r["dtype"], *figures(r), ran(r)) for r in records]
     rows += [("total", "", t["count"], t["dtype"], *figures(t), t["series"]) for t in totals]
-    print(selection.processor.description)
+    print(given.processor.description)
     header = ("layer", "problem", "count", "dtype", "us", "GOP/s", "algorithm")
     print_table(header, rows, numeric=("count", "us", "GOP/s"))
     return records
@@ -162,10 +162,10 @@ def _attempt(runner: Runner, algo: str | None, timed: bool) -> Record:
 
 
 def _for_each_case(
-    selection: Selection, verb: str, run: Callable[[Case], Iterable[Record]]
+    given: SharedArguments, verb: str, run: Callable[[Case], Iterable[Record]]
 ) -> list[Record]:
     records = []
-    for case in with_progress(selection.cases(), verb, _name):
+    for case in with_progress(given.cases(), verb, _name):
         names = [dtype.name.removeprefix("q") for dtype in case.dtypes]
         is_usual = names == [names[0], names[0].removeprefix("u"), names[0]]
         facts = {
@@ -195,8 +195,8 @@ def _verdict(record: Record) -> str:
     return f"{record['status'].upper()}: {'; '.join(line.strip() for line in reasons)}"
 
 
-def _print_document(selection: Selection, records: list[Record], **summary: object) -> None:
-    device = selection.processor
+def _print_document(given: SharedArguments, records: list[Record], **summary: object) -> None:
+    device = given.processor
     print_json(
         {"device": device.name, "hardware": device.description, "results": records, **summary}
     )

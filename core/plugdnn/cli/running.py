@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 import plugdnn as dnn
-from plugdnn.backend import get_algorithm, get_device, get_operator, mismatch
+from plugdnn.backend import cached_property, get_algorithm, get_device, get_operator, mismatch
 from plugdnn.workloads import Case
 
 # Accuracy is promised for sums of this length. Beyond it, errors grow as a random walk does.

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 import plugdnn as dnn
+from plugdnn.backend import cached_property
 from plugdnn.workloads.layers import DTypes, Layer, Sizes
 
 DIRECTIONS = ("forward", "backward_data", "backward_weights")

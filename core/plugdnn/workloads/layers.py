@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from plugdnn import DType
+from plugdnn.backend import cached_property
 
 Sizes = tuple[int, ...]
 DTypes = tuple[DType, DType, DType]  # of x, w and the output
