@@ -1,4 +1,4 @@
-// Element types, loads, stores and fast division. No CUDA header is needed, so NVRTC alone builds it.
+// Element types, loads, stores and fast division. It needs no CUDA header, only NVRTC.
 //
 // Offsets are in bytes, but in nibbles for the 4-bit types.
 #pragma once
@@ -15,13 +15,19 @@ constexpr bool is_nibble(Type t) { return t == s4 || t == u4; }
 constexpr int size_of(Type t) { return t <= u8 ? 1 : t == f16 || t == bf16 ? 2 : t == f64 ? 8 : 4; }
 constexpr int bytes_of(Type t, int count) { return is_nibble(t) ? count / 2 : count * size_of(t); }
 constexpr int per_chunk(Type t) { return is_nibble(t) ? 32 : 16 / size_of(t); }  // of 16 bytes
-constexpr int lowest(Type t) { return t == s4 ? -8 : t == s8 ? -128 : t == s32 ? -2147483647 - 1 : 0; }
+constexpr int lowest(Type t) {
+  return t == s4 ? -8 : t == s8 ? -128 : t == s32 ? -2147483647 - 1 : 0;
+}
 constexpr int highest(Type t) {
   return t == s4 ? 7 : t == u4 ? 15 : t == s8 ? 127 : t == u8 ? 255 : 2147483647;
 }
 
-template <bool FIRST, class A, class B> struct Either { using type = A; };
-template <class A, class B> struct Either<false, A, B> { using type = B; };
+template <bool FIRST, class A, class B> struct Either {
+  using type = A;
+};
+template <class A, class B> struct Either<false, A, B> {
+  using type = B;
+};
 template <bool FIRST, class A, class B> using either = typename Either<FIRST, A, B>::type;
 
 // A list of ints that unrolled loops can index at compile time.
@@ -52,7 +58,8 @@ inline u64 fast_divmod(u64& index, const Divisor& by) {
 }
 
 template <int BYTES>
-using Word = either<BYTES == 1, unsigned char, either<BYTES == 2, u16, either<BYTES == 4, u32, u64>>>;
+using Word =
+    either<BYTES == 1, unsigned char, either<BYTES == 2, u16, either<BYTES == 4, u32, u64>>>;
 
 // The stored bits of one element, in the low end of a register.
 template <Type T> using Bits = either<T == f64, u64, u32>;

@@ -12,19 +12,26 @@ struct Image {
 // The first pixel of a channel.
 template <Type T> inline char* plane_of(const Image& t, u32 image, u32 channel) {
   const u32 lane = fast_divmod(channel, t.block);
-  return t.base + image * t.image_stride + channel * t.block_stride + (is_nibble(T) ? lane / 2 : lane * size_of(T));
+  return t.base + image * t.image_stride + channel * t.block_stride +
+         (is_nibble(T) ? lane / 2 : lane * size_of(T));
 }
 
-inline i64 pixel_offset(const Image& t, int y, int x) { return i64(y) * t.row_stride + i64(x) * t.column_stride; }
+inline i64 pixel_offset(const Image& t, int y, int x) {
+  return i64(y) * t.row_stride + i64(x) * t.column_stride;
+}
 
-// Starts a copy to shared memory, through L1, or if it is not `wanted` writes zeros and reads nothing.
+// Starts a copy to shared memory, through L1, or if it is not `wanted` writes zeros and reads
+// nothing.
 template <int BYTES> inline void copy_piece(u32 to, const char* from, bool wanted = true) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" :: "r"(to), "l"(from), "r"(wanted ? BYTES : 0), "n"(BYTES) : "memory");
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
+               "r"(wanted ? BYTES : 0), "n"(BYTES)
+               : "memory");
 }
 
 // Four products of bytes, each signed or not as its type is.
 template <Type A, Type B> inline int dot_bytes(u32 a, u32 b, int sum) {
-  if constexpr (A == s8 && B == s8) asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  if constexpr (A == s8 && B == s8)
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   else if constexpr (A == s8) asm("dp4a.s32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   else if constexpr (B == s8) asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
   else asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
@@ -36,4 +43,6 @@ template <Type A, Type B> inline int dot_bytes(u32 a, u32 b, int sum) {
 constexpr int channel_at(int row) { return row & ~30 | (row & 6) << 2 | (row & 24) >> 2; }
 
 // A 1 in each of the first `count` bytes.
-constexpr u32 ones(int count) { return count >= 4 ? 0x01010101 : count <= 0 ? 0 : 0x01010101 >> 8 * (4 - count); }
+constexpr u32 ones(int count) {
+  return count >= 4 ? 0x01010101 : count <= 0 ? 0 : 0x01010101 >> 8 * (4 - count);
+}

@@ -17,15 +17,18 @@ struct ChannelConstants {
 
   void load(const Operands& io, int channel) {
     if constexpr (SCALED) multiplier = multiplier_of(io.epilogue, channel);
-    if constexpr (FLOAT_BIAS) float_bias = scaled_bias(io.epilogue, load_bits<BIAS>(io.bias, channel * io.bias_stride));
-    if constexpr (INTEGER_BIAS) integer_bias = as_integer<BIAS>(load_bits<BIAS>(io.bias, channel * io.bias_stride));
+    if constexpr (FLOAT_BIAS)
+      float_bias = scaled_bias(io.epilogue, load_bits<BIAS>(io.bias, channel * io.bias_stride));
+    if constexpr (INTEGER_BIAS)
+      integer_bias = as_integer<BIAS>(load_bits<BIAS>(io.bias, channel * io.bias_stride));
   }
 };
 
 // N outputs that are adjacent in memory. They have CHANNELS constants: one each, or one for all.
 template <int N, int CHANNELS>
-inline Run<DST, N> apply_channel_epilogues(const Sum* sums, const ChannelConstants* constants, const Run<RESIDUAL, N>& z,
-                            const EpilogueArguments& epilogue) {
+inline Run<DST, N> apply_channel_epilogues(const Sum* sums, const ChannelConstants* constants,
+                                           const Run<RESIDUAL, N>& z,
+                                           const EpilogueArguments& epilogue) {
   Sum totals[N];
   float multipliers[N], biases[N];
 #pragma unroll

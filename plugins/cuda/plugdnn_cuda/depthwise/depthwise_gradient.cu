@@ -1,10 +1,12 @@
-// The depthwise weight gradient and bias gradient, as partial sums that depthwise_reduce.cu adds up.
+// The depthwise weight and bias gradients, as partial sums that depthwise_reduce.cu adds up.
 //
 // Thread  Down::TAPS filter rows of CHANNELS channels, summed over every so many tiles of dy.
 // Block   LANES threads across the channels, times THREADS / LANES workers. It adds up its
 //         workers' sums in a fixed order, so the result is the same on every run.
-// Partials  [split][band of filter rows][value][channel]. A band's values are its taps, then the bias.
-// Settings  X_RUN, DY_RUN: pixels in one load. SURE_ROWS, SURE_COLUMNS: those that even the last tile has.
+// Partials  [split][band of filter rows][value][channel]. A band's values are its taps, then the
+//         bias.
+// Settings  X_RUN, DY_RUN: pixels in one load. SURE_ROWS, SURE_COLUMNS: those that even the last
+//         tile has.
 #include "depthwise/window.cuh"
 #include "settings.cuh"
 
@@ -21,7 +23,8 @@ struct GradientArguments {
 };
 
 using InputRow = PixelRow<SRC, Across, CHANNELS, X_RUN, X_STRIDE>;
-using OutputRow = PixelRow<SRC, Window<List<1, 1, 1, 1, 0, Across::TILE, 0, SURE_COLUMNS>>, CHANNELS, DY_RUN, DY_STRIDE>;
+using OutputRow = PixelRow<SRC, Window<List<1, 1, 1, 1, 0, Across::TILE, 0, SURE_COLUMNS>>,
+                           CHANNELS, DY_RUN, DY_STRIDE>;
 using Sums = float[VALUES][CHANNELS];
 
 inline void add_tile(Sums& sums, const GradientArguments& a, u32 image, u32 channel, u32 band) {
@@ -30,10 +33,12 @@ inline void add_tile(Sums& sums, const GradientArguments& a, u32 image, u32 chan
   float dy[Down::TILE][Across::TILE][CHANNELS];
 #pragma unroll
   for (int i = 0; i < Down::TILE; ++i) {
-    const OutputRow row(a.dy, plane_of<SRC>(a.dy, image, channel), y + i, x, i < SURE_ROWS || y + i < a.dy.height);
+    const OutputRow row(a.dy, plane_of<SRC>(a.dy, image, channel), y + i, x,
+                        i < SURE_ROWS || y + i < a.dy.height);
 #pragma unroll
     for (int j = 0; j < Across::TILE * CHANNELS; ++j)
-      sums[TAPS][j % CHANNELS] += dy[i][j / CHANNELS][j % CHANNELS] = row.at(j / CHANNELS, j % CHANNELS);
+      sums[TAPS][j % CHANNELS] += dy[i][j / CHANNELS][j % CHANNELS] =
+          row.at(j / CHANNELS, j % CHANNELS);
   }
   fast_divmod(channel, a.multiplier);
   const char* const plane = plane_of<SRC>(a.x, image, channel);
@@ -41,7 +46,8 @@ inline void add_tile(Sums& sums, const GradientArguments& a, u32 image, u32 chan
 #pragma unroll
   for (int n = 0; n < Down::inputs_met(); ++n) {
     const int line = Down::input_met(n);
-    const InputRow row(a.x, plane, top + line, tile_x * Across::STEP + a.across.origin, Down::inside(top, line, a.x.height));
+    const InputRow row(a.x, plane, top + line, tile_x * Across::STEP + a.across.origin,
+                       Down::inside(top, line, a.x.height));
 #pragma unroll
     for (int i = 0; i < Down::TILE; ++i) {
       // A zero past the end of dy would not hide a NaN in x.
@@ -53,30 +59,35 @@ inline void add_tile(Sums& sums, const GradientArguments& a, u32 image, u32 chan
 #pragma unroll
         for (int kx = 0; kx < Across::TAPS; ++kx)
 #pragma unroll
-          for (int c = 0; c < CHANNELS; ++c) sums[ky * Across::TAPS + kx][c] += dy[i][j][c] * row.at(Across::input(j, kx), c);
+          for (int c = 0; c < CHANNELS; ++c)
+            sums[ky * Across::TAPS + kx][c] += dy[i][j][c] * row.at(Across::input(j, kx), c);
       }
     }
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_gradient(const __grid_constant__ GradientArguments a) {
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_gradient(
+    const __grid_constant__ GradientArguments a) {
   __shared__ float totals[VALUES][LANES * CHANNELS];
   u32 split = blockIdx.x;
-  const u32 first_channel = fast_divmod(split, a.channel_groups) * LANES * CHANNELS, band = fast_divmod(split, a.bands);
+  const u32 first_channel = fast_divmod(split, a.channel_groups) * LANES * CHANNELS,
+            band = fast_divmod(split, a.bands);
   const u32 own = threadIdx.x % LANES * CHANNELS;
   wait_for_earlier_kernels();
   let_next_kernel_start();
   Sums sums = {};
   if (first_channel + own < a.channels)
 #pragma unroll 1
-    for (u32 tile = split * WORKERS + threadIdx.x / LANES; tile < a.tiles; tile += a.splits * WORKERS)
+    for (u32 tile = split * WORKERS + threadIdx.x / LANES; tile < a.tiles;
+         tile += a.splits * WORKERS)
       add_tile(sums, a, tile, first_channel + own, band);
 
 #pragma unroll
   for (int distance = LANES; distance < 32; distance *= 2)
 #pragma unroll
     for (int i = 0; i < VALUES * CHANNELS; ++i)
-      sums[i / CHANNELS][i % CHANNELS] += __shfl_xor_sync(~0u, sums[i / CHANNELS][i % CHANNELS], distance);
+      sums[i / CHANNELS][i % CHANNELS] +=
+          __shfl_xor_sync(~0u, sums[i / CHANNELS][i % CHANNELS], distance);
 #pragma unroll 1
   for (int warp = 0; warp < THREADS / 32; ++warp) {
     if (threadIdx.x / 32 == warp && threadIdx.x % 32 < LANES)
@@ -87,9 +98,11 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_g
       }
     __syncthreads();
   }
-  float* const partials = a.partials + (i64(split) * a.bands.size + band) * VALUES * a.channels + first_channel;
+  float* const partials =
+      a.partials + (i64(split) * a.bands.size + band) * VALUES * a.channels + first_channel;
   for (int i = threadIdx.x; i < VALUES * LANES * CHANNELS; i += THREADS) {
     const int value = i / (LANES * CHANNELS), channel = i % (LANES * CHANNELS);
-    if (first_channel + channel < a.channels) partials[i64(value) * a.channels + channel] = totals[value][channel];
+    if (first_channel + channel < a.channels)
+      partials[i64(value) * a.channels + channel] = totals[value][channel];
   }
 }

@@ -1,8 +1,8 @@
 // Packs a depthwise filter into words, flipped if it is to be.
 //
 // Layout  [block][input of the group][filter row][word][BLOCK channels].
-// Work    A thread writes one word. Word i of a filter row holds PER_WORD taps from
-//         i * ADVANCE - MARGIN on, with zeros for taps that do not exist. A lone tap becomes float32.
+// Work    A thread writes one word. Word i of a filter row holds PER_WORD taps from i * ADVANCE -
+//         MARGIN on, with zeros for taps that do not exist. A lone tap becomes float32.
 #include "common/common.cuh"
 #include "settings.cuh"
 
@@ -15,14 +15,17 @@ struct PackArguments {
   int taps;
 };
 
-extern "C" __global__ __launch_bounds__(256) void depthwise_pack(const __grid_constant__ PackArguments a) {
+extern "C" __global__ __launch_bounds__(256) void depthwise_pack(
+    const __grid_constant__ PackArguments a) {
   const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
   u32 block = index / BLOCK;
-  const u32 place = fast_divmod(block, a.words), line = fast_divmod(block, a.rows), input = fast_divmod(block, a.inputs);
+  const u32 place = fast_divmod(block, a.words), line = fast_divmod(block, a.rows),
+            input = fast_divmod(block, a.inputs);
   u32 group = block * BLOCK + index % BLOCK, word = 0;
   const bool wanted = index < a.count && group < a.channels;
   const u32 output = fast_divmod(group, a.multiplier);
-  const i64 row = a.origin + group * a.group_stride + (output + input) * a.filter_stride + line * a.row_stride;
+  const i64 row =
+      a.origin + group * a.group_stride + (output + input) * a.filter_stride + line * a.row_stride;
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (!wanted) return;

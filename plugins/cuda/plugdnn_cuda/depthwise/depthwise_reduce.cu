@@ -13,15 +13,18 @@ struct ReduceArguments {
   u32 count, splits, band_rows, rows;
 };
 
-extern "C" __global__ __launch_bounds__(256) void depthwise_reduce(const __grid_constant__ ReduceArguments a) {
+extern "C" __global__ __launch_bounds__(256) void depthwise_reduce(
+    const __grid_constant__ ReduceArguments a) {
   const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, index = thread / LANES;
   wait_for_earlier_kernels();
   let_next_kernel_start();
   float sum = 0;
   if (index < a.count)
 #pragma unroll 4
-    for (u32 split = thread % LANES; split < a.splits; split += LANES) sum += a.partials[i64(split) * a.count + index];
-  for (int distance = LANES / 2; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+    for (u32 split = thread % LANES; split < a.splits; split += LANES)
+      sum += a.partials[i64(split) * a.count + index];
+  for (int distance = LANES / 2; distance; distance /= 2)
+    sum += __shfl_xor_sync(~0u, sum, distance);
   if (index >= a.count || thread % LANES) return;
 
   u32 band = index;
@@ -31,5 +34,7 @@ extern "C" __global__ __launch_bounds__(256) void depthwise_reduce(const __grid_
   if (line == a.band_rows) {
     if (BIAS && !band) store_bits<DST>(a.dbias + channel * size_of(DST), from_float<DST>(sum));
   } else if (row < a.rows)
-    store_bits<DST>(a.out + a.origin + channel * a.channel_stride + row * a.row_stride + tap * a.tap_stride, from_float<DST>(sum));
+    store_bits<DST>(
+        a.out + a.origin + channel * a.channel_stride + row * a.row_stride + tap * a.tap_stride,
+        from_float<DST>(sum));
 }

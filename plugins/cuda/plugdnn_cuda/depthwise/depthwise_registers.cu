@@ -8,14 +8,16 @@
 //         Padding is filled with x's zero point.
 // w       [block][input of the group][filter row][word][W_BLOCK channels]. A word is a float32
 //         tap, or four integer ones.
-// Settings  X_RUN: pixels in one load. ONE_INPUT: a group has one. X_ZERO, WEIGHT_ZERO: x or w has a zero point.
+// Settings  X_RUN: pixels in one load. ONE_INPUT: a group has one. X_ZERO, WEIGHT_ZERO: x or w has
+//         a zero point.
 #include "depthwise/outputs.cuh"
 
 constexpr int WORDS = INTEGER_SUMS ? (Across::TAPS + 3) / 4 : Across::TAPS;
 using Row = PixelRow<SRC, Across, CHANNELS, X_RUN, X_STRIDE>;
 using Filter = Bytes<4 * CHANNELS>[Down::TAPS][WORDS];
 
-// Four pixels of a channel, `step` apart. Those after `last` are any. With step 1, 4 divides `first`.
+// Four pixels of a channel, `step` apart. Those after `last` are any. With step 1, 4 divides
+// `first`.
 inline u32 four_pixels(const Row& row, int first, int step, int last, int channel) {
   u32 from[4], byte[4];
 #pragma unroll
@@ -26,7 +28,10 @@ inline u32 four_pixels(const Row& row, int first, int step, int last, int channe
   if (first >= last && !byte[0]) return from[0];
   if (step == 1 && X_RUN > 1) return X_RUN > 2 ? from[0] : __byte_perm(from[0], from[2], 0x5410);
   auto pair = [&](int i) {  // With several channels, it serves two of them.
-    return __byte_perm(from[i], from[i + 1], CHANNELS == 1 ? byte[i] | (4 + byte[i + 1]) << 4 : channel & 2 ? 0x7362 : 0x5140);
+    return __byte_perm(from[i], from[i + 1],
+                       CHANNELS == 1 ? byte[i] | (4 + byte[i + 1]) << 4
+                       : channel & 2 ? 0x7362
+                                     : 0x5140);
   };
   const u32 half = channel & 1 ? 0x32 : 0x10;
   if (first + 2 * step >= last) return __byte_perm(pair(0), from[2], half | (4 + byte[2]) << 8);
@@ -41,22 +46,28 @@ struct GatheredRow {
     constexpr int PIXELS = Across::extent(Across::TILE);
 #pragma unroll
     for (int c = 0; c < CHANNELS; ++c) {
-      u32 aligned[(PIXELS + 3) / 4];  // Without dilation, each word is one permutation of two of these.
+      u32 aligned[(PIXELS + 3) /
+                  4];  // Without dilation, each word is one permutation of two of these.
 #pragma unroll
       for (int i = 0; i < PIXELS; i += 4) aligned[i / 4] = four_pixels(row, i, 1, PIXELS - 1, c);
 #pragma unroll
       for (int i = 0; i < Across::TILE * WORDS; ++i) {
-        const int x = i / WORDS, k = i % WORDS, first = Across::input(x, 4 * k), last = Across::input(x, Across::TAPS - 1);
-        if constexpr (Across::DILATION > 1) words[c][x][k] = four_pixels(row, first, Across::DILATION, last, c);
+        const int x = i / WORDS, k = i % WORDS, first = Across::input(x, 4 * k),
+                  last = Across::input(x, Across::TAPS - 1);
+        if constexpr (Across::DILATION > 1)
+          words[c][x][k] = four_pixels(row, first, Across::DILATION, last, c);
         else if (first % 4 == 0) words[c][x][k] = aligned[first / 4];
-        else words[c][x][k] = __byte_perm(aligned[first / 4], aligned[min(first + 3, last) / 4], 0x3210 + first % 4 * 0x1111);
+        else
+          words[c][x][k] = __byte_perm(aligned[first / 4], aligned[min(first + 3, last) / 4],
+                                       0x3210 + first % 4 * 0x1111);
       }
     }
   }
 };
 
 template <class Line>
-inline void add_row(Sum (&sums)[Across::TILE][CHANNELS], const Line& row, const Bytes<4 * CHANNELS>* taps, const int* zeros) {
+inline void add_row(Sum (&sums)[Across::TILE][CHANNELS], const Line& row,
+                    const Bytes<4 * CHANNELS>* taps, const int* zeros) {
 #pragma unroll
   for (int k = 0; k < WORDS; ++k)
 #pragma unroll
@@ -66,7 +77,8 @@ inline void add_row(Sum (&sums)[Across::TILE][CHANNELS], const Line& row, const 
         if constexpr (INTEGER_SUMS) {
           const u32 pixels = row.words[c][x][k];
           sums[x][c] = dot_bytes<SRC, WEI>(pixels, taps[k].word[c], sums[x][c]);
-          if (WEIGHT_ZERO) sums[x][c] -= zeros[c] * dot_bytes<SRC, u8>(pixels, ones(Across::TAPS - 4 * k), 0);
+          if (WEIGHT_ZERO)
+            sums[x][c] -= zeros[c] * dot_bytes<SRC, u8>(pixels, ones(Across::TAPS - 4 * k), 0);
         } else if (Across::input(x, k) >= 0)
           sums[x][c] += row.at(max(Across::input(x, k), 0), c) * __uint_as_float(taps[k].word[c]);
       }
@@ -76,15 +88,18 @@ inline void add_row(Sum (&sums)[Across::TILE][CHANNELS], const Line& row, const 
 inline int zero_point_term(const Filter& filter, int channel, int weight_zero, int x_zero) {
   int total = -Down::TAPS * Across::TAPS * weight_zero;
 #pragma unroll
-  for (int i = 0; i < Down::TAPS * WORDS; ++i) total = dot_bytes<WEI, u8>(filter[i / WORDS][i % WORDS].word[channel], ones(4), total);
+  for (int i = 0; i < Down::TAPS * WORDS; ++i)
+    total = dot_bytes<WEI, u8>(filter[i / WORDS][i % WORDS].word[channel], ones(4), total);
   return x_zero * total;
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_registers(const __grid_constant__ DepthwiseArguments a) {
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_registers(
+    const __grid_constant__ DepthwiseArguments a) {
   const Operands& io = a.io;
   u32 image = blockIdx.x * THREADS + threadIdx.x;
   const bool idle = image >= a.count;
-  const u32 inner = fast_divmod(image, a.inner), tile_x = fast_divmod(image, a.across.tiles), tile_y = fast_divmod(image, a.down.tiles);
+  const u32 inner = fast_divmod(image, a.inner), tile_x = fast_divmod(image, a.across.tiles),
+            tile_y = fast_divmod(image, a.down.tiles);
   const u32 channel = (fast_divmod(image, a.outer) * u32(a.inner.size) + inner) * CHANNELS;
   u32 group = channel;
   fast_divmod(group, a.multiplier);
@@ -97,23 +112,30 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
 #pragma unroll
   for (int c = 0; c < CHANNELS; ++c) {  // Starting from an integer bias saves adding it.
 #pragma unroll
-    for (int i = 0; i < Down::TILE * Across::TILE; ++i) sums[i / Across::TILE][i % Across::TILE][c] = writer.constants[c].integer_bias;
+    for (int i = 0; i < Down::TILE * Across::TILE; ++i)
+      sums[i / Across::TILE][i % Across::TILE][c] = writer.constants[c].integer_bias;
     writer.constants[c].integer_bias = 0;
   }
-  const int top = tile_y * Down::STEP + a.down.origin, left = tile_x * Across::STEP + a.across.origin;
+  const int top = tile_y * Down::STEP + a.down.origin,
+            left = tile_x * Across::STEP + a.across.origin;
   const int inputs = ONE_INPUT ? 1 : a.group_inputs;
 #pragma unroll 1
   for (int input = 0; input < inputs; ++input) {
     Filter filter;
-    const char* const words = io.w + 4 * ((channel / W_BLOCK * inputs + input) * Down::TAPS * WORDS * W_BLOCK + channel % W_BLOCK);
+    const char* const words =
+        io.w + 4 * ((channel / W_BLOCK * inputs + input) * Down::TAPS * WORDS * W_BLOCK +
+                    channel % W_BLOCK);
 #pragma unroll
-    for (int i = 0; i < Down::TAPS * WORDS; ++i) filter[i / WORDS][i % WORDS].load(words + 4 * W_BLOCK * i);
+    for (int i = 0; i < Down::TAPS * WORDS; ++i)
+      filter[i / WORDS][i % WORDS].load(words + 4 * W_BLOCK * i);
     int zeros[CHANNELS] = {};
     if constexpr (INTEGER_SUMS) {
 #pragma unroll
       for (int c = 0; c < CHANNELS; ++c) {
         if (WEIGHT_ZERO) zeros[c] = weight_zero(io.epilogue, channel + c);
-        if (X_ZERO) writer.constants[c].integer_bias -= zero_point_term(filter, c, zeros[c], io.epilogue.x_zero);
+        if (X_ZERO)
+          writer.constants[c].integer_bias -=
+              zero_point_term(filter, c, zeros[c], io.epilogue.x_zero);
       }
     }
     const u32 padding = X_ZERO ? (io.epilogue.x_zero & 255) * ones(4) : 0;
@@ -121,12 +143,14 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
 #pragma unroll
     for (int n = 0; n < Down::inputs_met(); ++n) {
       const int line = Down::input_met(n);
-      const either<INTEGER_SUMS, GatheredRow, Row> row = Row(io.x, plane, top + line, left, Down::inside(top, line, io.x.height), padding);
+      const either<INTEGER_SUMS, GatheredRow, Row> row =
+          Row(io.x, plane, top + line, left, Down::inside(top, line, io.x.height), padding);
 #pragma unroll
       for (int y = 0; y < Down::TILE; ++y)
         if (const int k = Down::tap(y, line); k >= 0) add_row(sums[y], row, filter[k], zeros);
     }
   }
 #pragma unroll
-  for (int y = 0; y < Down::TILE; ++y) writer.write(sums[y], tile_y * Down::TILE + y, tile_x * Across::TILE);
+  for (int y = 0; y < Down::TILE; ++y)
+    writer.write(sums[y], tile_y * Down::TILE + y, tile_x * Across::TILE);
 }

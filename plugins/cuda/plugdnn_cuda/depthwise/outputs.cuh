@@ -13,7 +13,8 @@ struct DepthwiseArguments {
   Operands io;
   Tiling down, across;
   Divisor multiplier;
-  Divisor inner, outer;  // groups of channels that threads or blocks go through before, and after, the tiles
+  Divisor inner,
+      outer;  // groups of channels that threads or blocks go through before, and after, the tiles
   Divisor loaded_rows, loaded_runs;  // the most that a block copies to shared memory
   u32 count;
   int group_inputs;
@@ -39,13 +40,16 @@ struct Writer {
   char* out;
 
   Writer(const Operands& io, u32 image, u32 channel)
-      : io(io), z(plane_of<RESIDUAL>(io.z, image, channel)), out(plane_of<DST>(io.out, image, channel)) {
+      : io(io),
+        z(plane_of<RESIDUAL>(io.z, image, channel)),
+        out(plane_of<DST>(io.out, image, channel)) {
 #pragma unroll
     for (int c = 0; c < CHANNELS; ++c) constants[c].load(io, channel + c);
   }
 
   // COUNT pixels of a row, from x on. If WHOLE, they all exist.
-  template <int COUNT, bool WHOLE = false> void write(const Sum (&sums)[COUNT][CHANNELS], int y, int x) const {
+  template <int COUNT, bool WHOLE = false>
+  void write(const Sum (&sums)[COUNT][CHANNELS], int y, int x) const {
     constexpr int N = OUT_RUN * CHANNELS;
     if (y >= io.out.height) return;
     // z may be the output, so the compiler would not move these loads ahead of the stores.
@@ -53,7 +57,8 @@ struct Writer {
     if constexpr (RESIDUAL != none) {
 #pragma unroll
       for (int i = 0; i < COUNT; i += OUT_RUN)
-        if (x + i < io.out.width) residuals[i / OUT_RUN].load(z + pixel_offset(io.z, y, x) + i * i64(io.z.column_stride));
+        if (x + i < io.out.width)
+          residuals[i / OUT_RUN].load(z + pixel_offset(io.z, y, x) + i * i64(io.z.column_stride));
     }
     char* const first = out + pixel_offset(io.out, y, x);
     // Bytes are far cheaper to round four at a time, even if they are then stored apart.
@@ -67,12 +72,16 @@ struct Writer {
       for (int j = 0; j < RUNS * N; ++j) {
         const int pixel = min(i + j / CHANNELS, COUNT - 1);
         run[j] = sums[pixel][j % CHANNELS];
-        if (RUNS > 1) residual.template put<RESIDUAL>(j, residuals[pixel / OUT_RUN].template get<RESIDUAL>(j % N));
+        if (RUNS > 1)
+          residual.template put<RESIDUAL>(j,
+                                          residuals[pixel / OUT_RUN].template get<RESIDUAL>(j % N));
       }
-      auto outputs = apply_channel_epilogues<RUNS * N, CHANNELS>(run, constants, residual, io.epilogue);
+      auto outputs =
+          apply_channel_epilogues<RUNS * N, CHANNELS>(run, constants, residual, io.epilogue);
 #pragma unroll
       for (int pixel = i; pixel < min(i + RUNS * OUT_RUN, COUNT); pixel += OUT_RUN) {
-        if (WHOLE || x + pixel < io.out.width) outputs.template part<N * size_of(DST)>(0).store(first + pixel * i64(OUT_STRIDE));
+        if (WHOLE || x + pixel < io.out.width)
+          outputs.template part<N * size_of(DST)>(0).store(first + pixel * i64(OUT_STRIDE));
         outputs.word[0] >>= 8 * N % 32;
       }
     }

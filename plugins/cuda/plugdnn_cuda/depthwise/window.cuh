@@ -14,14 +14,19 @@ template <class SETTING> struct Window {
   static constexpr int STEP = TILE * STRIDE / UP;  // inputs from one tile to the next
   static_assert(TILE * STRIDE % UP == 0, "every tile must start in the same phase");
 
-  static constexpr int position(int output, int tap) { return SHIFT + output * STRIDE + tap * DILATION; }
+  static constexpr int position(int output, int tap) {
+    return SHIFT + output * STRIDE + tap * DILATION;
+  }
   static constexpr int extent(int outputs) { return position(outputs - 1, TAPS - 1) / UP + 1; }
   static bool inside(int first, int input, int size) {
     return (input >= FIRST_SURE && input < END_SURE) || u32(first + input) < size;
   }
   // The input that they meet, or -1.
-  static constexpr int input(int output, int tap) { return position(output, tap) % UP ? -1 : position(output, tap) / UP; }
-  // The tap by which they meet, or -1. A loop that searched for it would be too long for NVRTC to unroll.
+  static constexpr int input(int output, int tap) {
+    return position(output, tap) % UP ? -1 : position(output, tap) / UP;
+  }
+  // The tap by which they meet, or -1. A loop that searched for it would be too long for NVRTC to
+  // unroll.
   static constexpr int tap(int output, int input) {
     const int reach = input * UP - position(output, 0);
     return reach < 0 || reach % DILATION || reach / DILATION >= TAPS ? -1 : reach / DILATION;
@@ -38,8 +43,8 @@ struct Tiling {
 };
 
 // A tile's pixels in one row, with CHANNELS channels each, loaded RUN pixels at a time. Pixels that
-// nothing reads cost nothing, since the compiler drops their loads. The stride is compiled in, which
-// makes every address in the row an immediate offset.
+// nothing reads cost nothing, since the compiler drops their loads. The stride is compiled in,
+// which makes every address in the row an immediate offset.
 template <Type T, class Across, int CHANNELS, int RUN, int PIXEL_STRIDE> struct PixelRow {
   static_assert(CHANNELS == 1 || RUN == 1, "a vector runs along the channels or along the row");
   static constexpr int PIECES = (Across::extent(Across::TILE) + RUN - 1) / RUN;
@@ -52,7 +57,8 @@ template <Type T, class Across, int CHANNELS, int RUN, int PIXEL_STRIDE> struct 
     for (int i = 0; i < PIECES; ++i) {
 #pragma unroll
       for (u32& word : pieces[i].word) word = padding;
-      if (row_inside & Across::inside(x, i * RUN, image.width)) pieces[i].load(first + i * RUN * i64(PIXEL_STRIDE));
+      if (row_inside & Across::inside(x, i * RUN, image.width))
+        pieces[i].load(first + i * RUN * i64(PIXEL_STRIDE));
     }
   }
 

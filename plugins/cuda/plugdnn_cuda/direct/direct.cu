@@ -1,12 +1,13 @@
 // Any sum of products, straight from memory: every operator, with any strides and no workspace.
 //
 // Work    LANES threads (1 or 32) own one stored element of the output, that is, two 4-bit values.
-// Sum     out[i] = epilogue(sum over c and taps k of x[i, c, position(i, k)] * w[i, c, k]), where on
-//         each spatial axis position = i * out_step + k * tap_step - before, and if TRANSPOSED
+// Sum     out[i] = epilogue(sum over c and taps k of x[i, c, position(i, k)] * w[i, c, k]), where
+//         on each spatial axis position = i * out_step + k * tap_step - before, and if TRANSPOSED
 //         that is then divided by `divide`. Terms outside x, or with a remainder, are left out.
 //         Without w (WEI is none) the terms are x alone.
 // Settings  ORDER: the output's axes, innermost first. CHANNEL: the axis of per-channel values and
-//         of groups. SPACE: the output axis that drives each spatial axis, or -1. WIDE: 64-bit indices.
+//         of groups. SPACE: the output axis that drives each spatial axis, or -1. WIDE: 64-bit
+//         indices.
 #include "common/epilogue.cuh"
 
 constexpr int MOST_AXES = 8;
@@ -25,12 +26,15 @@ struct DirectArguments {
   EpilogueArguments epilogue;
   Divisor extents[MOST_AXES], group_size;  // extents count stored elements, innermost first
   TapLoop space[3];
-  i64 count, innermost_size, channels, x_channel_stride, w_channel_stride, x_group_stride, w_group_stride;
+  i64 count, innermost_size, channels, x_channel_stride, w_channel_stride, x_group_stride,
+      w_group_stride;
 };
 
 using Index = either<WIDE, u64, u32>;
 constexpr int AXES = ORDER::size;
-struct Coordinates { Index of[AXES + 1]; };
+struct Coordinates {
+  Index of[AXES + 1];
+};
 
 inline i64 offset_in(const Strided& tensor, const Coordinates& at) {
   i64 offset = 0;
@@ -47,7 +51,8 @@ template <Type T> inline Sum factor(const char* base, i64 offset, int zero_point
 
 // The sum over spatial axes AXIS and up, and then channels. Nested sums keep rounding errors small.
 template <int AXIS>
-inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 w, int w_zero, int lane) {
+inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 w, int w_zero,
+                    int lane) {
   Sum sum = 0;
   if constexpr (AXIS == SPACE::size) {
     constexpr int BLOCK = 1024 * LANES;
@@ -61,7 +66,8 @@ inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 
     }
   } else {
     const TapLoop& s = a.space[AXIS];
-    const i64 origin = (SPACE::at(AXIS) < 0 ? 0 : at.of[max(SPACE::at(AXIS), 0)] * s.out_step) - s.before;
+    const i64 origin =
+        (SPACE::at(AXIS) < 0 ? 0 : at.of[max(SPACE::at(AXIS), 0)] * s.out_step) - s.before;
     for (i64 k = 0; k < s.taps; ++k) {
       i64 position = origin + k * s.tap_step;
       if (TRANSPOSED && s.divide > 1) {
@@ -69,7 +75,8 @@ inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 
         position /= s.divide;
       }
       if (u64(position) < u64(s.size))
-        sum += sum_from<AXIS + 1>(a, at, x + position * s.x_stride, w + k * s.w_stride, w_zero, lane);
+        sum +=
+            sum_from<AXIS + 1>(a, at, x + position * s.x_stride, w + k * s.w_stride, w_zero, lane);
     }
   }
   return sum;
@@ -83,22 +90,27 @@ inline Bits<DST> output_at(const DirectArguments& a, const Coordinates& at, int 
   const i64 w = offset_in(a.w, at) + group * a.w_group_stride;
   Sum sum = sum_from<0>(a, at, x, w, INTEGER_SUMS ? weight_zero(a.epilogue, channel) : 0, lane);
 #pragma unroll
-  for (int distance = LANES / 2; distance; distance /= 2) sum += __shfl_xor_sync(~0u, sum, distance);
+  for (int distance = LANES / 2; distance; distance /= 2)
+    sum += __shfl_xor_sync(~0u, sum, distance);
   if (lane) return 0;
 
   float bias = 0, z = 0;
-  if constexpr (INTEGER_BIAS) sum += as_integer<BIAS>(load_bits<BIAS>(a.bias.base, offset_in(a.bias, at)));
-  if constexpr (FLOAT_BIAS) bias = scaled_bias(a.epilogue, load_bits<BIAS>(a.bias.base, offset_in(a.bias, at)));
+  if constexpr (INTEGER_BIAS)
+    sum += as_integer<BIAS>(load_bits<BIAS>(a.bias.base, offset_in(a.bias, at)));
+  if constexpr (FLOAT_BIAS)
+    bias = scaled_bias(a.epilogue, load_bits<BIAS>(a.bias.base, offset_in(a.bias, at)));
   if constexpr (RESIDUAL != none)
     z = centred<RESIDUAL>(load_bits<RESIDUAL>(a.z.base, offset_in(a.z, at)), a.epilogue.z_zero);
-  return apply_epilogue(sum, SCALED ? multiplier_of(a.epilogue, channel) : 1, bias, z, a.epilogue, [&](int step) {
-    return Place{a.operands[step].base, offset_in(a.operands[step], at)};
-  });
+  return apply_epilogue(
+      sum, SCALED ? multiplier_of(a.epilogue, channel) : 1, bias, z, a.epilogue,
+      [&](int step) { return Place{a.operands[step].base, offset_in(a.operands[step], at)}; });
 }
 
-extern "C" __global__ __launch_bounds__(256) void direct(const __grid_constant__ DirectArguments a) {
+extern "C" __global__ __launch_bounds__(256) void direct(
+    const __grid_constant__ DirectArguments a) {
   wait_for_earlier_kernels();
-  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, threads = i64(gridDim.x) * blockDim.x;
+  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x,
+            threads = i64(gridDim.x) * blockDim.x;
   const int lane = threadIdx.x % LANES;
   for (i64 element = thread / LANES; element < a.count; element += threads / LANES) {
     Coordinates at = {};

@@ -38,18 +38,21 @@ template <Type T, Access ACCESS> inline auto load_run(const Walk& walk, const Co
     if constexpr (ACCESS == vector) run.load(first);
     else {
 #pragma unroll
-      for (int i = 0; i < RUN; ++i) run.template put<T>(i, load_bits<T>(first, ACCESS == gather ? i * walk.strides[0] : 0));
+      for (int i = 0; i < RUN; ++i)
+        run.template put<T>(i, load_bits<T>(first, ACCESS == gather ? i * walk.strides[0] : 0));
     }
   }
   return run;
 }
 
-extern "C" __global__ __launch_bounds__(256) void vector_epilogue(const __grid_constant__ VectorEpilogueArguments a) {
+extern "C" __global__ __launch_bounds__(256) void vector_epilogue(
+    const __grid_constant__ VectorEpilogueArguments a) {
   u32 index = blockIdx.x * blockDim.x + threadIdx.x;
   const bool idle = index >= a.count;
   Coordinates at;
 #pragma unroll
-  for (int axis = 0; axis < AXES; ++axis) at[axis] = fast_divmod(index, a.extents[axis]) * (axis ? 1 : RUN);
+  for (int axis = 0; axis < AXES; ++axis)
+    at[axis] = fast_divmod(index, a.extents[axis]) * (axis ? 1 : RUN);
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (idle) return;
@@ -65,11 +68,12 @@ extern "C" __global__ __launch_bounds__(256) void vector_epilogue(const __grid_c
     if constexpr (INTEGER_BIAS) sum += as_integer<BIAS>(biases.get<BIAS>(i));
     const float bias = FLOAT_BIAS ? scaled_bias(a.epilogue, biases.get<BIAS>(i)) : 0;
     const float z = centred<RESIDUAL>(residuals.get<RESIDUAL>(i), a.epilogue.z_zero);
-    const float multiplier = SCALED ? multiplier_of(a.epilogue, channel + i * a.channel.strides[0]) : 1;
+    const float multiplier =
+        SCALED ? multiplier_of(a.epilogue, channel + i * a.channel.strides[0]) : 1;
     outputs.put<DST>(i, apply_epilogue(sum, multiplier, bias, z, a.epilogue, [&](int step) {
-      const Walk& operand = a.operands[step];
-      return Place{operand.base, offset_in(operand, at) + i * operand.strides[0]};
-    }));
+                       const Walk& operand = a.operands[step];
+                       return Place{operand.base, offset_in(operand, at) + i * operand.strides[0]};
+                     }));
   }
   outputs.store(a.out.base + offset_in(a.out, at));
 }

@@ -15,8 +15,10 @@ struct QuantParams {
 
 inline Bits<DST> converted(Bits<SRC> bits, QuantParams from, QuantParams to) {
   if constexpr (MODE == move_bits) return bits;
-  else if constexpr (MODE == keep_levels) return saturate<DST>(i64(as_integer<SRC>(bits)) - from.zero + to.zero);
-  else if constexpr (DST == f64 && SRC == s32 && !SRC_QUANTISED) return __double_as_longlong(int(bits));
+  else if constexpr (MODE == keep_levels)
+    return saturate<DST>(i64(as_integer<SRC>(bits)) - from.zero + to.zero);
+  else if constexpr (DST == f64 && SRC == s32 && !SRC_QUANTISED)
+    return __double_as_longlong(int(bits));
   else {
     float real = centred<SRC>(bits, from.zero);
     if (SRC_QUANTISED) real = __fmul_rn(real, from.scale);

@@ -38,7 +38,9 @@ struct RelayoutArguments {
 };
 
 using Index = either<WIDE, u64, u32>;
-struct Coordinates { Index of[AXES]; };
+struct Coordinates {
+  Index of[AXES];
+};
 constexpr int bytes_of(Type t) { return is_nibble(t) ? (RUN + 1) / 2 : RUN * size_of(t); }
 
 template <int AXIS> inline QuantParams quant_params_at(const Scaling& s, const Coordinates& at) {
@@ -63,7 +65,8 @@ inline i64 source_offset(const RelayoutArguments& a, const Coordinates& at) {
       digit = fast_divmod(digit, a.source[i].extent);
     }
     const bool in_nibbles = is_nibble(SRC) && i == SOURCE_AXES::size - 1;
-    offset += in_nibbles ? i64(digit / 2) * a.source[i].stride + digit % 2 : i64(digit) * a.source[i].stride;
+    offset += in_nibbles ? i64(digit / 2) * a.source[i].stride + digit % 2
+                         : i64(digit) * a.source[i].stride;
   }
   return offset;
 }
@@ -77,11 +80,13 @@ inline Bits<SRC> load_source(const char* x, i64 offset) {
   }
 }
 
-extern "C" __global__ __launch_bounds__(256) void relayout(const __grid_constant__ RelayoutArguments a) {
+extern "C" __global__ __launch_bounds__(256) void relayout(
+    const __grid_constant__ RelayoutArguments a) {
   wait_for_earlier_kernels();
   let_next_kernel_start();
   const i64 threads = i64(gridDim.x) * blockDim.x;
-  for (i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x; thread < a.count; thread += threads) {
+  for (i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x; thread < a.count;
+       thread += threads) {
     Coordinates first = {};
     Index rest = thread, along_run = 0;
     i64 out_offset = 0;
@@ -118,11 +123,14 @@ extern "C" __global__ __launch_bounds__(256) void relayout(const __grid_constant
     for (int i = 0; i < RUN; ++i) {
       const Coordinates at = coordinates(i);
       // An odd row of nibbles ends in one that belongs to no coordinate.
-      const bool exists = !PADDED || (inside(at, a.out_shape) && (!is_nibble(DST) || along_run + i < a.run_extent));
+      const bool exists =
+          !PADDED || (inside(at, a.out_shape) && (!is_nibble(DST) || along_run + i < a.run_extent));
       Bits<DST> bits = 0;
       if (exists && (!PADDED || inside(at, a.x_shape)))
-        bits = converted(values[i], quant_params_at<SRC_SCALE_AXIS>(a.from, at), quant_params_at<DST_SCALE_AXIS>(a.to, at));
-      else if (exists && !is_float(DST)) bits = saturate<DST>(quant_params_at<DST_SCALE_AXIS>(a.to, at).zero);
+        bits = converted(values[i], quant_params_at<SRC_SCALE_AXIS>(a.from, at),
+                         quant_params_at<DST_SCALE_AXIS>(a.to, at));
+      else if (exists && !is_float(DST))
+        bits = saturate<DST>(quant_params_at<DST_SCALE_AXIS>(a.to, at).zero);
       result.template put<DST>(i, bits);
     }
     if constexpr (!UNALIGNED) result.store(a.out + out_offset);

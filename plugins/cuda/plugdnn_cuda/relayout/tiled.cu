@@ -23,10 +23,14 @@ struct TransposeArguments {
   TileDigit digits[MOST_DIGITS];
 };
 
-constexpr int elements_before(int place) { return place ? TILE::at(X_ORDER::at(place - 1)) * elements_before(place - 1) : 1; }
+constexpr int elements_before(int place) {
+  return place ? TILE::at(X_ORDER::at(place - 1)) * elements_before(place - 1) : 1;
+}
 constexpr int ELEMENTS = elements_before(DIGITS);
 
-struct Coordinates { u32 of[DIGITS]; };
+struct Coordinates {
+  u32 of[DIGITS];
+};
 
 template <bool IN_SOURCE> inline Coordinates coordinates_of(u32 index) {
   Coordinates at;
@@ -42,7 +46,8 @@ template <bool IN_SOURCE> inline Coordinates coordinates_of(u32 index) {
 inline u32 source_index(const Coordinates& at) {
   u32 index = 0;
 #pragma unroll
-  for (int place = DIGITS - 1; place >= 0; --place) index = index * TILE::at(X_ORDER::at(place)) + at.of[X_ORDER::at(place)];
+  for (int place = DIGITS - 1; place >= 0; --place)
+    index = index * TILE::at(X_ORDER::at(place)) + at.of[X_ORDER::at(place)];
   return index;
 }
 
@@ -50,10 +55,12 @@ inline u32 shared_offset(u32 index) { return (index + index / PERIOD * GAP) * EL
 
 // Whether every vector of the output has the same shape in the tile.
 constexpr bool is_regular(int run = OUT_RUN, int digit = 0) {
-  return run == 1 || TILE::at(digit) % run == 0 || (run % TILE::at(digit) == 0 && is_regular(run / TILE::at(digit), digit + 1));
+  return run == 1 || TILE::at(digit) % run == 0 ||
+         (run % TILE::at(digit) == 0 && is_regular(run / TILE::at(digit), digit + 1));
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void transpose(const __grid_constant__ TransposeArguments a) {
+extern "C" __global__ __launch_bounds__(THREADS) void transpose(
+    const __grid_constant__ TransposeArguments a) {
   extern __shared__ __align__(16) char shared[];
   const char* x = a.x;
   char* out = a.out;
@@ -78,7 +85,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void transpose(const __grid_con
   let_next_kernel_start();
 
   // Several loads come before any use, so that they are in flight together.
-  constexpr int LOADS = (ELEMENTS / X_RUN + THREADS - 1) / THREADS, IN_FLIGHT = LOADS < 8 ? LOADS : 8;
+  constexpr int LOADS = (ELEMENTS / X_RUN + THREADS - 1) / THREADS,
+                IN_FLIGHT = LOADS < 8 ? LOADS : 8;
 #pragma unroll 1
   for (int done = 0; done < LOADS; done += IN_FLIGHT) {
     Bytes<X_RUN * ELEMENT_BYTES> vectors[IN_FLIGHT] = {};
@@ -86,7 +94,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void transpose(const __grid_con
     for (int i = 0; i < IN_FLIGHT; ++i) {
       const u32 index = (threadIdx.x + (done + i) * THREADS) * X_RUN;
       i64 offset;
-      if (place_of(coordinates_of<true>(index), true, offset) & (index < ELEMENTS)) vectors[i].load(x + offset);
+      if (place_of(coordinates_of<true>(index), true, offset) & (index < ELEMENTS))
+        vectors[i].load(x + offset);
     }
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i) {
@@ -99,15 +108,17 @@ extern "C" __global__ __launch_bounds__(THREADS) void transpose(const __grid_con
 #pragma unroll 4
   for (u32 index = threadIdx.x * OUT_RUN; index < ELEMENTS; index += THREADS * OUT_RUN) {
     const Coordinates first = coordinates_of<false>(index);
-    Bytes<OUT_RUN * (MODE == move_bits ? ELEMENT_BYTES : size_of(DST))> vector;
+    Bytes<OUT_RUN*(MODE == move_bits ? ELEMENT_BYTES : size_of(DST))> vector;
 #pragma unroll
     for (int i = 0; i < OUT_RUN; ++i) {
-      const u32 from = is_regular() ? source_index(first) + source_index(coordinates_of<false>(i)) : source_index(coordinates_of<false>(index + i));
+      const u32 from = is_regular() ? source_index(first) + source_index(coordinates_of<false>(i))
+                                    : source_index(coordinates_of<false>(index + i));
       Bytes<ELEMENT_BYTES> element;
       element.load(shared + shared_offset(from));
       if constexpr (MODE == move_bits && ELEMENT_BYTES >= 4) {
 #pragma unroll
-        for (int word = 0; word < ELEMENT_BYTES / 4; ++word) vector.word[i * ELEMENT_BYTES / 4 + word] = element.word[word];
+        for (int word = 0; word < ELEMENT_BYTES / 4; ++word)
+          vector.word[i * ELEMENT_BYTES / 4 + word] = element.word[word];
       } else vector.template put<DST>(i, converted(element.template get<SRC>(0), a.from, a.to));
     }
     i64 offset;

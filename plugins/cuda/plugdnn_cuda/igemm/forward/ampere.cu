@@ -8,12 +8,16 @@
 #include "igemm/forward/warp.cuh"
 
 // wmma cannot read a swizzle, so its rows are spaced out instead.
-constexpr int PITCH = FMA == with_wmma ? K_TILE + 16 : K_TILE, STAGE_BYTES = (ROWS + COLUMNS) * PITCH;
-constexpr int ROWS_AT_ONCE = THREADS / CHUNKS, LOADED_ROWS = (ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+constexpr int PITCH = FMA == with_wmma ? K_TILE + 16 : K_TILE,
+              STAGE_BYTES = (ROWS + COLUMNS) * PITCH;
+constexpr int ROWS_AT_ONCE = THREADS / CHUNKS,
+              LOADED_ROWS = (ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
 constexpr int X_BYTES = ROWS * K_TILE, W_BYTES = COLUMNS * K_TILE;
 
 // Where a byte of a swizzled tile lies in a stage.
-inline u32 staged(u32 offset) { return FMA == with_wmma ? swizzled(offset, K_TILE) + offset / K_TILE * 16 : offset; }
+inline u32 staged(u32 offset) {
+  return FMA == with_wmma ? swizzled(offset, K_TILE) + offset / K_TILE * 16 : offset;
+}
 
 // A thread copies the same chunk of a few rows in every step.
 struct Loader {
@@ -51,7 +55,8 @@ struct Loader {
       for (int i = 0; i < DIMS; ++i) inside &= u32(corners[row][i] + tap.by[i]) < a.axes[i].size;
       const u32 place = 16 * (threadIdx.x + row * THREADS);
       if (X_BYTES % (16 * THREADS) == 0 || place < X_BYTES)
-        copy_chunk(stage + staged(swizzled(place, K_TILE)), inside ? pixels[row] + offset : a.x.base, inside ? bytes : 0);
+        copy_chunk(stage + staged(swizzled(place, K_TILE)),
+                   inside ? pixels[row] + offset : a.x.base, inside ? bytes : 0);
     }
 #pragma unroll
     for (int done = 0; done < W_BYTES; done += 16 * THREADS)
@@ -67,9 +72,12 @@ struct StagedRows {
   int lane;
 
   Bytes<16> fragment(int block, int chunk) const {
-    return load_matrices<false>(chunk_at(first, lane % 16, chunk + lane / 16) + block * 16 * K_TILE);
+    return load_matrices<false>(chunk_at(first, lane % 16, chunk + lane / 16) +
+                                block * 16 * K_TILE);
   }
-  Bytes<16> chunk(int row, int chunk) const { return load_chunk(chunk_at(first, lane / 4, chunk) + row * 8 * K_TILE); }
+  Bytes<16> chunk(int row, int chunk) const {
+    return load_chunk(chunk_at(first, lane / 4, chunk) + row * 8 * K_TILE);
+  }
 };
 
 // wmma does not say which lane holds which sum, so its sums reach the tile through shared memory.
@@ -85,13 +93,15 @@ template <class Value> struct Fragments {
       for (int block = 0; block < ROW_BLOCKS; ++block) {
         load_a(pixels[block], x + block * 16 * PITCH + byte, PITCH / size_of(SRC));
         if (SRC == tf32)
-          for (int i = 0; i < 4; ++i) pixels[block][i] = from_float<tf32>(__uint_as_float(pixels[block][i]));
+          for (int i = 0; i < 4; ++i)
+            pixels[block][i] = from_float<tf32>(__uint_as_float(pixels[block][i]));
       }
 #pragma unroll
       for (int pair = 0; pair < WARP_COLUMNS / 16; ++pair) {
         load_b(weights, w + pair * 16 * PITCH + byte, PITCH / size_of(SRC));
 #pragma unroll
-        for (int block = 0; block < ROW_BLOCKS; ++block) product(sums[block][pair], pixels[block], weights);
+        for (int block = 0; block < ROW_BLOCKS; ++block)
+          product(sums[block][pair], pixels[block], weights);
       }
     }
   }
@@ -104,7 +114,8 @@ template <class Value> struct Fragments {
       __syncwarp();
 #pragma unroll
       for (int j = 0; j < 8; ++j)
-        tile.sums[block][8 * pair + j] += scratch[(lane / 4 + j / 2 % 2 * 8) * 16 + j / 4 * 8 + lane % 4 * 2 + j % 2];
+        tile.sums[block][8 * pair + j] +=
+            scratch[(lane / 4 + j / 2 % 2 * 8) * 16 + j / 4 * 8 + lane % 4 * 2 + j % 2];
       __syncwarp();
     }
   }
@@ -117,7 +128,8 @@ template <class Value> inline void run(const ConvArguments& a) {
   u32 row_tile;
   const int column = column_of(a, blockIdx.x, row_tile), steps = a.k_tiles * a.taps;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int warp_row = warp / WARPS_ACROSS * 16 * ROW_BLOCKS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+  const int warp_row = warp / WARPS_ACROSS * 16 * ROW_BLOCKS,
+            warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
   Loader loader(a, row_tile * ROWS, column);
   wait_for_earlier_kernels();
   let_next_kernel_start();
@@ -134,7 +146,8 @@ template <class Value> inline void run(const ConvArguments& a) {
   tile.request_residuals(a);
   u32 stage = 0, vacant = STAGES - 1;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step, vacant = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
+  for (int step = 0; step < steps;
+       ++step, vacant = stage, stage = stage + 1 < STAGES ? stage + 1 : 0) {
     wait_for_copies<STAGES - 2>();
     __syncthreads();
     if (step + STAGES - 1 < steps) loader.load(a, ring + vacant * STAGE_BYTES);
@@ -147,11 +160,13 @@ template <class Value> inline void run(const ConvArguments& a) {
   if (TRANSPOSED && !steps) __syncthreads();  // for the table
   if constexpr (FMA == with_wmma) {
     tile.start(a);
-    fragments.add_to(tile, reinterpret_cast<Value*>(shared + CONTROL_BYTES) - 256 * (warp + 1), lane);
+    fragments.add_to(tile, reinterpret_cast<Value*>(shared + CONTROL_BYTES) - 256 * (warp + 1),
+                     lane);
   }
   tile.write(a, ThreadConstants(table, warp_column, lane));
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void convolve(const __grid_constant__ ConvArguments given) {
+extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
+    const __grid_constant__ ConvArguments given) {
   run<Sum>(specialised(given));
 }

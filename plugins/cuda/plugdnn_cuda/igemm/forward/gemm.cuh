@@ -3,10 +3,11 @@
 // Rows are output pixels, columns are output channels, and the reduction runs over K tiles of input
 // channels and over taps.
 //
-// Settings  DIMS: spatial axes, 0 if pixels are one flat run. VECTORS: 0, or out and z have adjacent
-//         channels, aligned in groups of this many. CHANNELS_INNER: the reduction takes all K tiles of a
-//         tap before the next. PIXELS_INNER: adjacent blocks differ in pixels, not channels. PATCH_ROWS:
-//         0, or the rows of a tile that is a rectangle of pixels and not a run. UNGROUPED: there is one group.
+// Settings  DIMS: spatial axes, 0 if pixels are one flat run. VECTORS: 0, or out and z have
+//         adjacent channels, aligned in groups of this many. CHANNELS_INNER: the reduction takes
+//         all K tiles of a tap before the next. PIXELS_INNER: adjacent blocks differ in pixels, not
+//         channels. PATCH_ROWS: 0, or the rows of a tile that is a rectangle of pixels and not a
+//         run. UNGROUPED: there is one group.
 #pragma once
 #include "igemm/borders.cuh"
 #include "common/epilogue.cuh"
@@ -45,10 +46,13 @@ inline int column_of(const ConvArguments& a, u32 block, u32& lane) {
 }
 
 inline int first_input_of(const ConvArguments& a, int column) {
-  return UNGROUPED ? 0 : first_input_of(column * COLUMNS, a.group_outputs, a.group_inputs, per_chunk(SRC));
+  return UNGROUPED
+             ? 0
+             : first_input_of(column * COLUMNS, a.group_outputs, a.group_inputs, per_chunk(SRC));
 }
 
-constexpr int PATCH_PIXELS = PATCH_ROWS ? PATCH_ROWS : 16, PATCH_WIDTH = DIMS > 1 ? 16 : PATCH_PIXELS;
+constexpr int PATCH_PIXELS = PATCH_ROWS ? PATCH_ROWS : 16,
+              PATCH_WIDTH = DIMS > 1 ? 16 : PATCH_PIXELS;
 
 struct Position {
   int image, along[3];
@@ -101,7 +105,8 @@ struct Tap {
   }
 };
 
-// Walks over the reduction: a K tile and a tap at a time or, if WHOLE_K_TILES, all of a K tile's taps.
+// Walks over the reduction: a K tile and a tap at a time or, if WHOLE_K_TILES, all of a K tile's
+// taps.
 template <bool WHOLE_K_TILES> struct Walk {
   int k_tile = 0;
   Tap tap;

@@ -23,7 +23,8 @@ struct PackArguments {
   const int* zeros;  // one for each channel, or null for `zero`
   i64 origin, group_stride, out_stride, in_stride, tap_strides[3];
   Axis axes[3];
-  int zero, out_channels, group_outputs, group_inputs, columns, run, k_tile_bytes, k_tiles, taps, classes;
+  int zero, out_channels, group_outputs, group_inputs, columns, run, k_tile_bytes, k_tiles, taps,
+      classes;
   int pixel_inputs;  // with no_gaps, the channels of each tap, in whole words
 };
 
@@ -38,12 +39,14 @@ inline i64 tap_offset(const PackArguments& a, u32 tap) {
 inline void write_sums(const PackArguments& a, const int* tap_sums) {
   for (int kind = threadIdx.x; kind < a.classes; kind += blockDim.x) {
     int position[3], rest = kind;
-    for (int i = 0; i < 3; rest /= a.axes[i++].classes) position[i] = example_of(a.axes[i], rest % a.axes[i].classes);
+    for (int i = 0; i < 3; rest /= a.axes[i++].classes)
+      position[i] = example_of(a.axes[i], rest % a.axes[i].classes);
     int total = 0, missing = 0;
     for (int tap = 0; tap < a.taps; ++tap) {
       bool outside = false;
       for (int i = 0, k = tap; i < 3; k /= a.axes[i++].taps)
-        outside |= position[i] >= 0 && u32(input_of(a.axes[i], position[i], k % a.axes[i].taps)) >= a.axes[i].size;
+        outside |= position[i] >= 0 &&
+                   u32(input_of(a.axes[i], position[i], k % a.axes[i].taps)) >= a.axes[i].size;
       total += tap_sums[tap];
       missing += outside ? tap_sums[tap] : 0;
     }
@@ -63,8 +66,9 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
   const int channel = blockIdx.x, column = channel / a.columns, group = channel / a.group_outputs;
   const bool real = channel < a.out_channels;
   const int zero = real && a.zeros ? a.zeros[channel] : a.zero;
-  const int first_input = first_input_of(column * a.columns, a.group_outputs, a.group_inputs, PER_CHUNK << EVEN_FIRST) -
-                          group * a.group_inputs;
+  const int first_input =
+      first_input_of(column * a.columns, a.group_outputs, a.group_inputs, PER_CHUNK << EVEN_FIRST) -
+      group * a.group_inputs;
   const i64 filter = a.origin + group * a.group_stride + channel % a.group_outputs * a.out_stride;
   const int row = packed_row_of(channel % a.columns, a.run), chunks = a.k_tile_bytes / 16,
             steps = a.k_tiles * (ORDER == no_gaps ? 1 : a.taps);
@@ -77,8 +81,10 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
     Bytes<16> values;
 #pragma unroll
     for (int i = 0; i < PER_CHUNK; ++i) {
-      int input = first_input + (EVEN_FIRST ? position / 2 * 32 + 2 * i + position % 2 : position * PER_CHUNK + i);
-      if (ORDER == no_gaps) tap = input / a.pixel_inputs, input %= a.pixel_inputs, offset = filter + tap_offset(a, tap);
+      int input = first_input + (EVEN_FIRST ? position / 2 * 32 + 2 * i + position % 2
+                                            : position * PER_CHUNK + i);
+      if (ORDER == no_gaps)
+        tap = input / a.pixel_inputs, input %= a.pixel_inputs, offset = filter + tap_offset(a, tap);
       u32 bits = 0;
       if (real && u32(input) < a.group_inputs && tap < a.taps) {
         bits = load_bits<WEI>(a.w, offset + input * a.in_stride);
@@ -91,7 +97,8 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
     }
     const i64 tile = (i64(column) * steps + step) * a.columns * a.k_tile_bytes;
     values.store(a.packed + tile + swizzled(row * a.k_tile_bytes + chunk * 16, a.k_tile_bytes));
-    if (!is_float(WEI)) atomicAdd(tap_sums + (ORDER == no_gaps ? 0 : tap), sum);  // A patch has no borders.
+    if (!is_float(WEI))
+      atomicAdd(tap_sums + (ORDER == no_gaps ? 0 : tap), sum);  // A patch has no borders.
   }
   if (!is_float(WEI)) {
     __syncthreads();

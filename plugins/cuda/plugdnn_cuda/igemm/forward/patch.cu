@@ -1,17 +1,21 @@
 // Forward convolution of few channels, as in a network's stem, with x in any strides.
 //
 // Block   Keeps the weights of COLUMNS channels in shared memory, and walks over rectangles of ROWS
-//         output pixels. Several blocks share a multiprocessor, so that loading overlaps the products.
+//         output pixels. Several blocks share a multiprocessor, so that loading overlaps the
+//         products.
 // x       The inputs of a rectangle, its patch, are staged once: each pixel as whole 32-bit words,
-//         and padding as the zero point. Word 0, before the patch, is zero. One image spans under 2^31 bytes.
-// Sum     Runs over (tap, word of the pixel) with no gaps, so 7 x 7 x 3 bytes cost 49 words. A table
-//         gives each word's place in the patch, and sends those past the end to word 0.
+//         and padding as the zero point. Word 0, before the patch, is zero. One image spans under
+//         2^31 bytes.
+// Sum     Runs over (tap, word of the pixel) with no gaps, so 7 x 7 x 3 bytes cost 49 words. A
+//         table gives each word's place in the patch, and sends those past the end to word 0.
 // Keeps   The patch is refilled only after the barrier that follows its last use.
 #include "igemm/forward/warp.cuh"
 
 constexpr int PER_WORD = 4 / size_of(SRC), K_TILE_WORDS = K_TILE / 4, NOWHERE = -(1 << 24);
 
-inline u32 load_word(u32 address) { return *static_cast<const u32*>(__cvta_shared_to_generic(address)); }
+inline u32 load_word(u32 address) {
+  return *static_cast<const u32*>(__cvta_shared_to_generic(address));
+}
 
 struct PatchRows {
   const int* offsets;  // of this K tile's words
@@ -20,7 +24,8 @@ struct PatchRows {
   u32 word(int row, int offset) const { return load_word(max(pixels[row] + offset, zero)); }
   Bytes<16> fragment(int block, int chunk) const {
     const int low = offsets[4 * chunk + lane % 4], high = offsets[4 * chunk + 4 + lane % 4];
-    return {word(2 * block, low), word(2 * block + 1, low), word(2 * block, high), word(2 * block + 1, high)};
+    return {word(2 * block, low), word(2 * block + 1, low), word(2 * block, high),
+            word(2 * block + 1, high)};
   }
   Bytes<16> chunk(int row, int chunk) const {
     const int4 at = reinterpret_cast<const int4*>(offsets)[chunk];
@@ -43,7 +48,8 @@ inline void fill_offsets(const ConvArguments& a, int* offsets) {
     const bool real = tap < a.taps;
     int along[3];
 #pragma unroll
-    for (int j = 0; j < DIMS; tap /= a.axes[j++].taps) along[j] = tap % a.axes[j].taps * a.axes[j].dilation;
+    for (int j = 0; j < DIMS; tap /= a.axes[j++].taps)
+      along[j] = tap % a.axes[j].taps * a.axes[j].dilation;
     offsets[i] = real ? offset_in_patch(a, along) + 4 * word : NOWHERE;
   });
 }
@@ -67,7 +73,8 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
       u32 offset = channel * u32(a.x.channel_stride);
 #pragma unroll
       for (int i = 0; i < DIMS; ++i) {
-        const u32 at = input_of(a.axes[i], corner.along[i], 0) + (i < DIMS - 1 ? fast_divmod(pixel, a.patch[i]) : pixel);
+        const u32 at = input_of(a.axes[i], corner.along[i], 0) +
+                       (i < DIMS - 1 ? fast_divmod(pixel, a.patch[i]) : pixel);
         inside &= at < a.axes[i].size;
         offset += at * u32(a.x.strides[i]);
       }
@@ -75,7 +82,8 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
       for (int k = 0; k < PER_WORD; ++k) {
         const bool real = k == 0 || channel + k < a.in_channels;
         values[j][k] = real ? padding : 0;
-        if (real && inside) values[j][k] = load_bits<SRC>(image + k * a.x.channel_stride, int(offset));
+        if (real && inside)
+          values[j][k] = load_bits<SRC>(image + k * a.x.channel_stride, int(offset));
       }
     }
 #pragma unroll
@@ -89,7 +97,8 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
   }
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void convolve(const __grid_constant__ ConvArguments given) {
+extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
+    const __grid_constant__ ConvArguments given) {
   Sizes<ConvArguments> a = specialised(given);
   extern __shared__ __align__(1024) char shared[];
   ChannelTable& table = *reinterpret_cast<ChannelTable*>(shared);
@@ -98,13 +107,15 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(const __grid_constant
   int* const offsets = reinterpret_cast<int*>(shared + CONTROL_BYTES + w_bytes);
   u32* const patch = reinterpret_cast<u32*>(offsets) + a.k_tiles * K_TILE_WORDS + 1;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int warp_row = warp / WARPS_ACROSS * 16 * ROW_BLOCKS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+  const int warp_row = warp / WARPS_ACROSS * 16 * ROW_BLOCKS,
+            warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
   u32 index;
   const int column = column_of(a, blockIdx.x, index);
 
   if (!a.constant) wait_for_earlier_kernels();
-  share_out<THREADS>(w_bytes / 16,
-                     [&](int i) { copy_chunk(weights + 16 * i, a.packed + i64(column) * w_bytes + 16 * i, 16); });
+  share_out<THREADS>(w_bytes / 16, [&](int i) {
+    copy_chunk(weights + 16 * i, a.packed + i64(column) * w_bytes + 16 * i, 16);
+  });
   commit_copies();
   table.fill<THREADS>(a, column * COLUMNS);
   fill_offsets(a, offsets);
@@ -113,7 +124,8 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(const __grid_constant
 #pragma unroll
   for (int row = 0; row < THREAD_ROWS; ++row) {
     const int within = warp_row + 8 * row + lane / 4;
-    const int along[3] = {within % PATCH_WIDTH * a.axes[0].stride, within / PATCH_WIDTH * a.axes[1].stride, 0};
+    const int along[3] = {within % PATCH_WIDTH * a.axes[0].stride,
+                          within / PATCH_WIDTH * a.axes[1].stride, 0};
     rows.pixels[row] = shared_address(patch) + offset_in_patch(a, along);
   }
   wait_for_earlier_kernels();

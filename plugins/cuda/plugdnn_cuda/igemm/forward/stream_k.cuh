@@ -3,9 +3,9 @@
 // Work    The loads of all a column's tiles form one range, cut evenly over its lanes of blocks. A
 //         block takes its tiles last first. So the only tile that it leaves unfinished comes first,
 //         and the only one that others began comes last, when their sums are ready.
-// Sums    The block with a tile's last load adds the others' sums in a fixed order, and runs the epilogue.
-//         It waits only for blocks of lower index, which GPUs start earlier, though CUDA does not
-//         promise it. CUB's scans rely on the same.
+// Sums    The block with a tile's last load adds the others' sums in a fixed order, and runs the
+//         epilogue. It waits only for blocks of lower index, which GPUs start earlier, though CUDA
+//         does not promise it. CUB's scans rely on the same.
 // Flags   The workspace may hold anything, so "ready" is the launch's random 64-bit signal, and the
 //         reader wipes it. Nothing needs zeroing beforehand.
 #pragma once
@@ -40,10 +40,12 @@ template <int WARPS> struct Exchange {
 #pragma unroll
     for (int v = 0; v < VECTORS_EACH; ++v) {
       const Sum* sums = tile.sums[4 * v / WARP_SUMS] + 4 * v % WARP_SUMS;
-      __stcg(reinterpret_cast<Four*>(flag + FLAG_BYTES) + 32 * v + lane, Four{sums[0], sums[1], sums[2], sums[3]});
+      __stcg(reinterpret_cast<Four*>(flag + FLAG_BYTES) + 32 * v + lane,
+             Four{sums[0], sums[1], sums[2], sums[3]});
     }
     __syncwarp();
-    if (lane == 0) asm volatile("st.release.gpu.global.u64 [%0], %1;" :: "l"(flag), "l"(a.signal) : "memory");
+    if (lane == 0)
+      asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(a.signal) : "memory");
   }
 
   void take(WarpTile& tile, u32 block_lane, int tile_start, int total) const {

@@ -4,9 +4,10 @@
 // of columns 2 (l % 4) and the next.
 //
 // Settings  COLUMNS: output channels of a block. WARP_COLUMNS, ROW_BLOCKS, ROW_STEP: a warp has
-//         ROW_BLOCKS blocks of 16 rows, ROW_STEP apart. OUT_ZERO, WEIGHT_ZERO: those zero points may
-//         be other than 0. MIXED_GROUPS: float groups share a tile. HELD_TABLES, EARLY_RESIDUAL:
-//         what waits in registers during the main loop. WHOLE_COLUMNS: no tile has a channel tail.
+//         ROW_BLOCKS blocks of 16 rows, ROW_STEP apart. OUT_ZERO, WEIGHT_ZERO: those zero points
+//         may be other than 0. MIXED_GROUPS: float groups share a tile. HELD_TABLES,
+//         EARLY_RESIDUAL: what waits in registers during the main loop. WHOLE_COLUMNS: no tile has
+//         a channel tail.
 #pragma once
 #include "igemm/forward/gemm.cuh"
 #include "common/epilogue_vector.cuh"
@@ -26,13 +27,19 @@ struct __align__(16) ChannelTable {
 
   template <int THREADS> void fill(const ConvArguments& a, int first_channel) {
     constexpr int EACH = (COLUMNS + THREADS - 1) / THREADS;
-    // All loads leave before the first is used: behind a ring of stages, each trip takes a microsecond.
-    struct { Bits<BIAS> bias; int total, zero; float scale; } loaded[EACH] = {};
+    // All loads leave before the first is used: behind a ring of stages, each trip takes a
+    // microsecond.
+    struct {
+      Bits<BIAS> bias;
+      int total, zero;
+      float scale;
+    } loaded[EACH] = {};
 #pragma unroll
     for (int n = 0; n < EACH; ++n) {
       const int i = n * THREADS + threadIdx.x % THREADS;
       const int channel =
-          min(first_channel + i / SPAN * SPAN + i % 16 / 4 * RUN + i % SPAN / 16 * 4 + i % 4, a.out_channels - 1);
+          min(first_channel + i / SPAN * SPAN + i % 16 / 4 * RUN + i % SPAN / 16 * 4 + i % 4,
+              a.out_channels - 1);
       if constexpr (BIAS != none) loaded[n].bias = load_bits<BIAS>(a.bias, channel * a.bias_stride);
       if constexpr (INTEGER_SUMS) loaded[n].total = a.totals[channel];
       if constexpr (SCALED) loaded[n].scale = weight_scale(a.epilogue, channel);
@@ -45,7 +52,8 @@ struct __align__(16) ChannelTable {
       const int i = n * THREADS + threadIdx.x % THREADS;
       if (COLUMNS % THREADS && i >= COLUMNS) break;
       if constexpr (INTEGER_SUMS)
-        integer_bias[i] = (INTEGER_BIAS ? as_integer<BIAS>(loaded[n].bias) : 0) - x_origin * loaded[n].total;
+        integer_bias[i] =
+            (INTEGER_BIAS ? as_integer<BIAS>(loaded[n].bias) : 0) - x_origin * loaded[n].total;
       if constexpr (SCALED) multiplier[i] = multiplier_for(a.epilogue, loaded[n].scale);
       if constexpr (FLOAT_BIAS) float_bias[i] = scaled_bias(a.epilogue, loaded[n].bias);
       if constexpr (WEIGHT_ZERO) weight_zero[i] = loaded[n].zero;
@@ -65,7 +73,8 @@ struct SpanConstants {
       if (!used || (count++ < HELD_TABLES) != HELD) return;
 #pragma unroll
       for (int i = 0; i < RUN / 4; ++i)
-        static_cast<Bytes<16>*>(to)[i] = static_cast<const Bytes<16>*>(from)[first_slot / 4 + 4 * i];
+        static_cast<Bytes<16>*>(to)[i] =
+            static_cast<const Bytes<16>*>(from)[first_slot / 4 + 4 * i];
     };
     load_if(SCALED, multiplier, table.multiplier);
     load_if(INTEGER_SUMS, integer_bias, table.integer_bias);
@@ -94,7 +103,8 @@ struct ThreadConstants {
 };
 
 using Residuals = Run<RESIDUAL, RUN>;
-constexpr int PIECE = VECTORS && VECTORS < RUN ? VECTORS : RUN;  // the channels of one load or store
+constexpr int PIECE =
+    VECTORS && VECTORS < RUN ? VECTORS : RUN;  // the channels of one load or store
 
 // One float output by itself, from its own group's inputs alone.
 inline void write_one_output(const ConvArguments& a, const Position& p, int channel) {
@@ -117,18 +127,23 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
     for (int c = begin; inside && c < begin + a.group_inputs; ++c) {
       const int byte = (c - first_input) * SIZE;
       const i64 step =
-          i64(column) * a.k_tiles * a.taps + (CHANNELS_INNER ? t * a.k_tiles + byte / K_TILE : byte / K_TILE * a.taps + t);
+          i64(column) * a.k_tiles * a.taps +
+          (CHANNELS_INNER ? t * a.k_tiles + byte / K_TILE : byte / K_TILE * a.taps + t);
       const i64 weight =
-          step * COLUMNS * K_TILE + swizzled(packed_row_of(channel % COLUMNS, RUN) * K_TILE + byte % K_TILE, K_TILE);
-      sum +=
-          as_float<SRC>(load_bits<SRC>(a.x.base, pixel + c * SIZE)) * as_float<SRC>(load_bits<SRC>(a.packed, weight));
+          step * COLUMNS * K_TILE +
+          swizzled(packed_row_of(channel % COLUMNS, RUN) * K_TILE + byte % K_TILE, K_TILE);
+      sum += as_float<SRC>(load_bits<SRC>(a.x.base, pixel + c * SIZE)) *
+             as_float<SRC>(load_bits<SRC>(a.packed, weight));
     }
   }
   float bias = 0, z = 0;
-  if constexpr (FLOAT_BIAS) bias = scaled_bias(a.epilogue, load_bits<BIAS>(a.bias, channel * a.bias_stride));
+  if constexpr (FLOAT_BIAS)
+    bias = scaled_bias(a.epilogue, load_bits<BIAS>(a.bias, channel * a.bias_stride));
   if constexpr (RESIDUAL != none)
-    z = centred<RESIDUAL>(load_bits<RESIDUAL>(address_of<RESIDUAL>(a.z, p, channel), 0), a.epilogue.z_zero);
-  const Bits<DST> bits = apply_epilogue(sum, multiplier_of(a.epilogue, channel), bias, z, a.epilogue, NoOperands());
+    z = centred<RESIDUAL>(load_bits<RESIDUAL>(address_of<RESIDUAL>(a.z, p, channel), 0),
+                          a.epilogue.z_zero);
+  const Bits<DST> bits =
+      apply_epilogue(sum, multiplier_of(a.epilogue, channel), bias, z, a.epilogue, NoOperands());
   store_bits<DST>(address_of<DST>(a.out, p, channel), bits);
 }
 
@@ -143,19 +158,23 @@ struct WarpTile {
   WarpTile(u32 warp_row, int warp_channel, int lane)
       : first_row(warp_row + lane / 4), first_channel(warp_channel + lane % 4 * RUN) {}
 
-  Sum& sum(int row, int span, int i) { return sums[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2]; }
+  Sum& sum(int row, int span, int i) {
+    return sums[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
+  }
   Position position(const ConvArguments& a, int row) const {
     return position_of(a, first_row + row / 2 * ROW_STEP + row % 2 * 8);
   }
 
   // A value for each row. Neighbouring lanes have the same rows, so they share out the divisions.
-  template <class T, class Of> void for_rows(const ConvArguments& a, T (&values)[THREAD_ROWS], Of of) const {
+  template <class T, class Of>
+  void for_rows(const ConvArguments& a, T (&values)[THREAD_ROWS], Of of) const {
     constexpr int SHARERS = !DIMS ? 1 : THREAD_ROWS % 4 ? 2 : 4;
 #pragma unroll
     for (int first = 0; first < THREAD_ROWS; first += SHARERS) {
       const T own = of(position(a, first + threadIdx.x % SHARERS));
 #pragma unroll
-      for (int i = 0; i < SHARERS; ++i) values[first + i] = SHARERS > 1 ? __shfl_sync(~0u, own, i, SHARERS) : own;
+      for (int i = 0; i < SHARERS; ++i)
+        values[first + i] = SHARERS > 1 ? __shfl_sync(~0u, own, i, SHARERS) : own;
     }
   }
 
@@ -169,7 +188,8 @@ struct WarpTile {
     if constexpr (T != none) {
       i64 offsets[THREAD_ROWS];
       for_rows(a, places.exists, [](const Position& p) { return p.exists; });
-      for_rows(a, offsets, [&](const Position& p) { return address_of<T>(tensor, p, 0) - tensor.base; });
+      for_rows(a, offsets,
+               [&](const Position& p) { return address_of<T>(tensor, p, 0) - tensor.base; });
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row)
         places.at[row] = tensor.base + offsets[row] + channel_offset<T>(tensor, first_channel);
@@ -199,7 +219,8 @@ struct WarpTile {
       for_rows(a, kinds, [&](const Position& p) {
         u32 kind = 0;
 #pragma unroll
-        for (int i = DIMS - 1; i >= 0; --i) kind = kind * a.axes[i].classes + class_of(a.axes[i], p.along[i]);
+        for (int i = DIMS - 1; i >= 0; --i)
+          kind = kind * a.axes[i].classes + class_of(a.axes[i], p.along[i]);
         if (!p.exists) kind = 0;
         any |= kind;
         return kind;
@@ -210,17 +231,20 @@ struct WarpTile {
       // With no branch between them, all the loads travel together.
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row) {
-        const int* missing = a.missing + kinds[row] * u32(a.column_tiles.size) * COLUMNS + first_channel;
+        const int* missing =
+            a.missing + kinds[row] * u32(a.column_tiles.size) * COLUMNS + first_channel;
 #pragma unroll
         for (int i = 0; i < SPANS * RUN; i += 4) {
           int4 w = {};
           asm volatile(
-              "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::evict_last.v4.s32 {%0, %1, %2, %3}, [%4]; }"
+              "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::evict_last.v4.s32 {%0, %1, "
+              "%2, %3}, [%4]; }"
               : "+r"(w.x), "+r"(w.y), "+r"(w.z), "+r"(w.w)
               : "l"(missing + i / RUN * SPAN + i % RUN), "r"(kinds[row]));
           const int weights[] = {w.x, w.y, w.z, w.w};
 #pragma unroll
-          for (int j = 0; j < 4; ++j) sum(row, i / RUN, i % RUN + j) = a.epilogue.x_zero * weights[j];
+          for (int j = 0; j < 4; ++j)
+            sum(row, i / RUN, i % RUN + j) = a.epilogue.x_zero * weights[j];
         }
       }
     }
@@ -238,11 +262,13 @@ struct WarpTile {
 #pragma unroll
       for (int i = 0; i < RUN; i += PIECE)
         if (i < left)
-          values.template part<bytes_of(RESIDUAL, PIECE)>(i / PIECE).load(from + bytes_of(RESIDUAL, span * SPAN + i));
+          values.template part<bytes_of(RESIDUAL, PIECE)>(i / PIECE).load(
+              from + bytes_of(RESIDUAL, span * SPAN + i));
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
-        values.put<RESIDUAL>(i, i < left ? load_bits<RESIDUAL>(from, (span * SPAN + i) * a.z.channel_stride) : 0);
+        values.put<RESIDUAL>(
+            i, i < left ? load_bits<RESIDUAL>(from, (span * SPAN + i) * a.z.channel_stride) : 0);
     }
     return values;
   }
@@ -255,29 +281,34 @@ struct WarpTile {
       for (int row = 0; row < THREAD_ROWS; ++row)
 #pragma unroll
         for (int span = 0; span < SPANS; ++span) {
-          if constexpr (EARLY_RESIDUAL) z[row][span] = load_residuals(a, from.at[row], from.exists[row], span);
+          if constexpr (EARLY_RESIDUAL)
+            z[row][span] = load_residuals(a, from.at[row], from.exists[row], span);
           else if (VECTORS && from.exists[row] && channels_left(a, span) > 0)
-            asm volatile("prefetch.global.L2 [%0];" :: "l"(from.at[row] + bytes_of(RESIDUAL, span * SPAN)));
+            asm volatile(
+                "prefetch.global.L2 [%0];" ::"l"(from.at[row] + bytes_of(RESIDUAL, span * SPAN)));
         }
     }
   }
 
   // Starts the z of a tile that is this many rows later on its way into L2, a line for each lane.
   void prefetch_residuals(const ConvArguments& a, u32 rows_later, int lane) const {
-    constexpr int LINES = (bytes_of(RESIDUAL, WARP_COLUMNS) + 127) / 128, PER_LINE = 8 * per_chunk(RESIDUAL);
+    constexpr int LINES = (bytes_of(RESIDUAL, WARP_COLUMNS) + 127) / 128,
+                  PER_LINE = 8 * per_chunk(RESIDUAL);
     if constexpr (RESIDUAL != none && VECTORS) {
-      const Position p = position_of(a, first_row + rows_later + lane % 4 % 2 * 8 + lane % 4 / 2 * ROW_STEP);
+      const Position p =
+          position_of(a, first_row + rows_later + lane % 4 % 2 * 8 + lane % 4 / 2 * ROW_STEP);
 #pragma unroll
       for (int line = 0; line < LINES; ++line) {
         const int channel = first_channel - lane % 4 * RUN + line * PER_LINE;
         if (p.exists && lane % 4 < THREAD_ROWS && channel < a.out_channels)
-          asm volatile("prefetch.global.L2 [%0];" :: "l"(address_of<RESIDUAL>(a.z, p, channel)));
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of<RESIDUAL>(a.z, p, channel)));
       }
     }
   }
 
   void write(const ConvArguments& a, const ThreadConstants& constants) {
-    const Places to = places_in<DST>(a, a.out), from = places_in<EARLY_RESIDUAL ? none : RESIDUAL>(a, a.z);
+    const Places to = places_in<DST>(a, a.out),
+                 from = places_in<EARLY_RESIDUAL ? none : RESIDUAL>(a, a.z);
     if constexpr (MIXED_GROUPS) {
       // Zero weights hide other groups' inputs, unless those are infinite or NaN.
       float all = 0;
@@ -298,7 +329,8 @@ struct WarpTile {
     }
   }
 
-  void write_sums(const ConvArguments& a, const ThreadConstants& constants, const Places& to, const Places& from) {
+  void write_sums(const ConvArguments& a, const ThreadConstants& constants, const Places& to,
+                  const Places& from) {
 #pragma unroll
     for (int span = 0; span < SPANS; ++span) {
       const int left = channels_left(a, span);
@@ -307,7 +339,8 @@ struct WarpTile {
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row) {
         if constexpr (EARLY_RESIDUAL) residuals[row] = z[row][span];
-        else if constexpr (RESIDUAL != none) residuals[row] = load_residuals(a, from.at[row], to.exists[row], span);
+        else if constexpr (RESIDUAL != none)
+          residuals[row] = load_residuals(a, from.at[row], to.exists[row], span);
       }
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row) {
@@ -318,17 +351,20 @@ struct WarpTile {
           if (INTEGER_SUMS) totals[i] += c.integer_bias[i];
           if (WEIGHT_ZERO) totals[i] -= c.weight_zero[i] * x_sums[row / 2][row % 2 * 2];
         }
-        auto outputs = apply_epilogue_vector<RUN>(totals, c.multiplier, c.float_bias, residuals[row], a.epilogue);
+        auto outputs = apply_epilogue_vector<RUN>(totals, c.multiplier, c.float_bias,
+                                                  residuals[row], a.epilogue);
         if constexpr (VECTORS) {
 #pragma unroll
           for (int i = 0; i < RUN; i += PIECE)
             if (to.exists[row] && i < left)
-              outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(to.at[row] + bytes_of(DST, span * SPAN + i));
+              outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(
+                  to.at[row] + bytes_of(DST, span * SPAN + i));
         } else {
 #pragma unroll
           for (int i = 0; i < RUN; ++i)
             if (to.exists[row] && i < left)
-              store_bits<DST>(to.at[row] + (span * SPAN + i) * a.out.channel_stride, outputs.template get<DST>(i));
+              store_bits<DST>(to.at[row] + (span * SPAN + i) * a.out.channel_stride,
+                              outputs.template get<DST>(i));
         }
       }
     }

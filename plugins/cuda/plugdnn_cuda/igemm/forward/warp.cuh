@@ -10,11 +10,14 @@
 #include "igemm/forward/tile.cuh"
 #include "instructions.cuh"
 
-constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, ROWS = 16 * ROW_BLOCKS * WARPS_DOWN, CHUNKS = K_TILE / 16;
+constexpr int THREADS = 32 * WARPS_DOWN * WARPS_ACROSS, ROWS = 16 * ROW_BLOCKS * WARPS_DOWN,
+              CHUNKS = K_TILE / 16;
 static_assert(sizeof(ChannelTable) <= CONTROL_BYTES, "the host reserves too little shared memory");
 
 // `tile` is the address of a row that is a multiple of 8.
-inline u32 chunk_at(u32 tile, int row, int chunk) { return tile + swizzled(row * K_TILE + chunk * 16, K_TILE); }
+inline u32 chunk_at(u32 tile, int row, int chunk) {
+  return tile + swizzled(row * K_TILE + chunk * 16, K_TILE);
+}
 
 // Whether `count` chunks of x from `chunk` meet any weight that is not zero in this column's span.
 constexpr bool meets(int chunk, int count, int column) {
@@ -38,8 +41,8 @@ template <class Tile, class Rows> inline void multiply(Tile& tile, const Rows& x
 #pragma unroll
       for (int pair = 0; pair < WARP_COLUMNS / 16; ++pair) {
         if (!meets(chunk, 2, 16 * pair)) continue;
-        const Bytes<16> b =
-            load_matrices<false>(chunk_at(w, lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2) + pair * 16 * K_TILE);
+        const Bytes<16> b = load_matrices<false>(
+            chunk_at(w, lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2) + pair * 16 * K_TILE);
 #pragma unroll
         for (int block = 0; block < ROW_BLOCKS; ++block) {
           product(tile.sums[block] + 8 * pair, pixels[block].word, b.word[0], b.word[1]);
@@ -60,12 +63,14 @@ template <class Tile, class Rows> inline void multiply(Tile& tile, const Rows& x
 #pragma unroll
       for (int column = 0; column < WARP_COLUMNS / 4; ++column) {
         if (!meets(chunk, 1, 4 * column)) continue;
-        const Bytes<16> b = load_chunk(chunk_at(w, lane % 4 * 2 + column % 2, chunk) + column / 2 * 8 * K_TILE);
+        const Bytes<16> b =
+            load_chunk(chunk_at(w, lane % 4 * 2 + column % 2, chunk) + column / 2 * 8 * K_TILE);
 #pragma unroll
         for (int k = 0; k < 4; ++k)
 #pragma unroll
           for (int row = 0; row < THREAD_ROWS; ++row)
-            product(tile.sums[row / 2][column / 2 * 4 + row % 2 * 2 + column % 2], pixels[row].word[k], b.word[k]);
+            product(tile.sums[row / 2][column / 2 * 4 + row % 2 * 2 + column % 2],
+                    pixels[row].word[k], b.word[k]);
       }
     }
   }

@@ -4,7 +4,8 @@
 //         warpgroup if FMA is wgmma, and else a warp. The sum runs down a stage's rows, so the
 //         multipliers read both operands transposed.
 // Cluster CLUSTER blocks have the same tile. They put their sums where their stages were, and each
-//         adds up a share of all, in a fixed order. If no other cluster has that tile, this is the result.
+//         adds up a share of all, in a fixed order. If no other cluster has that tile, this is the
+//         result.
 // Bias    With BIAS, blocks of the first column also add up the rows of dy.
 // Keeps   A stage is refilled only after the barrier that follows its last use. wgmma reads one
 //         step longer than the others, so it loads one step less ahead.
@@ -18,13 +19,16 @@ using Sum = float;
 // Rows of sums in shared memory are spaced out against bank conflicts. The bias's sums follow them.
 constexpr int PITCH = COLUMNS + 8, BIAS_START = ROWS * PITCH;
 
-// A wgmma operand whose rows are pixels: 8 of them are 1024 bytes, and panels lie PANEL_BYTES apart.
+// A wgmma operand whose rows are pixels: 8 of them are 1024 bytes, and panels lie PANEL_BYTES
+// apart.
 inline u64 transposed_matrix(u32 address) {
   return (address & 0x3FFFF) >> 4 | u64(PANEL_BYTES >> 4) << 16 | u64(1024 >> 4) << 32 | 1ull << 62;
 }
 
 // With DEPTHWISE, whether blocks of `size` rows and columns that start here share a channel.
-constexpr bool on_diagonal(int row, int column, int size) { return !DEPTHWISE || row / size == column % ROWS / size; }
+constexpr bool on_diagonal(int row, int column, int size) {
+  return !DEPTHWISE || row / size == column % ROWS / size;
+}
 
 // `row` and `column` are the unit's first, within the block.
 template <Multiplier HOW, class Value>
@@ -34,10 +38,12 @@ inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane)
     wgmma_begin();
 #pragma unroll
     for (int pixel = 0; pixel < PIXELS; pixel += 16)
-      wgmma(sums, transposed_matrix(chunk_at(dy, pixel, row)), transposed_matrix(chunk_at(x, pixel, column)), true);
+      wgmma(sums, transposed_matrix(chunk_at(dy, pixel, row)),
+            transposed_matrix(chunk_at(x, pixel, column)), true);
     wgmma_commit();
   } else if constexpr (HOW == with_mma && SRC == tf32) {
-    // ldmatrix cannot transpose 32 bits. A lane takes two adjacent pixels, which avoids bank conflicts.
+    // ldmatrix cannot transpose 32 bits. A lane takes two adjacent pixels, which avoids bank
+    // conflicts.
     auto value = [&](u32 panels, int pixel, int channel) {
       return from_float<tf32>(*static_cast<const float*>(
           __cvta_shared_to_generic(chunk_at(panels, pixel + lane % 4 * 2, channel + lane / 4))));
@@ -50,10 +56,12 @@ inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane)
         rows[i / 4][i % 4] = value(dy, pixel + i / 2 % 2, row + i / 4 * 16 + i % 2 * 8);
 #pragma unroll
       for (int j = 0; j < UNIT_COLUMNS / 8; ++j) {
-        const u32 first = value(x, pixel, column + 8 * j), second = value(x, pixel + 1, column + 8 * j);
+        const u32 first = value(x, pixel, column + 8 * j),
+                  second = value(x, pixel + 1, column + 8 * j);
 #pragma unroll
         for (int i = 0; i < UNIT_ROWS / 16; ++i)
-          if (on_diagonal(16 * i, 8 * j, 16)) product(sums + i * UNIT_COLUMNS / 2 + 4 * j, rows[i], first, second);
+          if (on_diagonal(16 * i, 8 * j, 16))
+            product(sums + i * UNIT_COLUMNS / 2 + 4 * j, rows[i], first, second);
       }
     }
   } else if constexpr (HOW == with_mma) {
@@ -62,10 +70,12 @@ inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane)
       Bytes<16> rows[UNIT_ROWS / 16];
 #pragma unroll
       for (int i = 0; i < UNIT_ROWS / 16; ++i)
-        rows[i] = load_matrices<true>(chunk_at(dy, pixel + lane / 16 * 8 + lane % 8, row + 16 * i + lane / 8 % 2 * 8));
+        rows[i] = load_matrices<true>(
+            chunk_at(dy, pixel + lane / 16 * 8 + lane % 8, row + 16 * i + lane / 8 % 2 * 8));
 #pragma unroll
       for (int j = 0; j < UNIT_COLUMNS / 16; ++j) {
-        const Bytes<16> b = load_matrices<true>(chunk_at(x, pixel + lane % 16, column + 16 * j + lane / 16 * 8));
+        const Bytes<16> b =
+            load_matrices<true>(chunk_at(x, pixel + lane % 16, column + 16 * j + lane / 16 * 8));
 #pragma unroll
         for (int i = 0; i < UNIT_ROWS / 16; ++i) {
           if (!on_diagonal(16 * i, 16 * j, 16)) continue;
@@ -79,7 +89,8 @@ inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane)
     for (int pixel = 0; pixel < PIXELS; ++pixel) {
       Bytes<16> rows[UNIT_ROWS / 32], columns[UNIT_COLUMNS / 16];
 #pragma unroll
-      for (int i = 0; i < UNIT_ROWS / 32; ++i) rows[i] = load_chunk(chunk_at(dy, pixel, row + 32 * i + lane / 4 * 4));
+      for (int i = 0; i < UNIT_ROWS / 32; ++i)
+        rows[i] = load_chunk(chunk_at(dy, pixel, row + 32 * i + lane / 4 * 4));
 #pragma unroll
       for (int j = 0; j < UNIT_COLUMNS / 16; ++j)
         columns[j] = load_chunk(chunk_at(x, pixel, column + 16 * j + lane % 4 * 4));
@@ -99,13 +110,14 @@ inline void store_sums(const float (&sums)[SUMS], float* to, i64 pitch, int lane
     if constexpr (FMA == with_ffma) {
       const int i = s / (UNIT_COLUMNS / 4), j = s % (UNIT_COLUMNS / 4);
       if (!on_diagonal(i / 4 * 32, j / 4 * 16, 32)) continue;
-      *reinterpret_cast<float4*>(to + (i / 4 * 32 + lane / 4 * 4 + i % 4) * pitch + 4 * j + lane % 4 * 4) =
-          {sums[s], sums[s + 1], sums[s + 2], sums[s + 3]};
+      *reinterpret_cast<float4*>(to + (i / 4 * 32 + lane / 4 * 4 + i % 4) * pitch + 4 * j +
+                                 lane % 4 * 4) = {sums[s], sums[s + 1], sums[s + 2], sums[s + 3]};
     } else {
-      const int block = FMA == with_wgmma ? threadIdx.x / 32 % 4 : s / (UNIT_COLUMNS / 2), i = s % (UNIT_COLUMNS / 2);
+      const int block = FMA == with_wgmma ? threadIdx.x / 32 % 4 : s / (UNIT_COLUMNS / 2),
+                i = s % (UNIT_COLUMNS / 2);
       if (!on_diagonal(16 * block, i / 4 * 8, 16)) continue;
-      *reinterpret_cast<float2*>(to + (16 * block + i / 2 % 2 * 8 + lane / 4) * pitch + i / 4 * 8 + lane % 4 * 2) =
-          {sums[s], sums[s + 1]};
+      *reinterpret_cast<float2*>(to + (16 * block + i / 2 % 2 * 8 + lane / 4) * pitch + i / 4 * 8 +
+                                 lane % 4 * 2) = {sums[s], sums[s + 1]};
     }
   }
 }
@@ -117,7 +129,8 @@ struct BiasSums {
     share_out<THREADS>(8 * PIXELS, [&](int job) {
 #pragma unroll
       for (int panel = 0; panel < DY_PANELS; ++panel) {
-        const Bytes<16> chunk = load_chunk(chunk_at(stage, job / 8, job % 8 * PER_CHUNK) + panel * PANEL_BYTES);
+        const Bytes<16> chunk =
+            load_chunk(chunk_at(stage, job / 8, job % 8 * PER_CHUNK) + panel * PANEL_BYTES);
 #pragma unroll
         for (int i = 0; i < PER_CHUNK; ++i) of[panel][i] += as_float<SRC>(chunk.get<SRC>(i));
       }
@@ -128,8 +141,8 @@ struct BiasSums {
     float* const scratch = to + ROWS;
 #pragma unroll
     for (int i = 0; i < DY_PANELS * PER_CHUNK; ++i)
-      scratch[threadIdx.x / 8 * ROWS + (i / PER_CHUNK * 8 + threadIdx.x % 8) * PER_CHUNK + i % PER_CHUNK] =
-          of[i / PER_CHUNK][i % PER_CHUNK];
+      scratch[threadIdx.x / 8 * ROWS + (i / PER_CHUNK * 8 + threadIdx.x % 8) * PER_CHUNK +
+              i % PER_CHUNK] = of[i / PER_CHUNK][i % PER_CHUNK];
     __syncthreads();
     share_out<THREADS>(ROWS, [&](int row) {
       float sum = 0;
@@ -141,7 +154,8 @@ struct BiasSums {
 
 inline float4 load_from_block(const float* own, int rank) {
   float4 v;
-  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
                : "r"(in_block(shared_address(own), rank)));
   return v;
 }
@@ -160,8 +174,8 @@ inline void synchronise_cluster() {
 }
 
 // Adds up this block's share of the tile's rows. A thread goes down a few columns of quads.
-inline void write_share(const GradientArguments& a, const float* sums, int rank, int split, int first_row,
-                        int first_column) {
+inline void write_share(const GradientArguments& a, const float* sums, int rank, int split,
+                        int first_row, int first_column) {
   constexpr int ACROSS = COLUMNS % 128 ? COLUMNS % 64 ? 8 : 16 : 32, DOWN = THREADS / ACROSS;
   constexpr int SHARE = (ROWS + CLUSTER - 1) / CLUSTER, EACH = (SHARE + DOWN - 1) / DOWN;
   constexpr int AT_ONCE = EACH * CLUSTER <= 18 ? EACH : 16 / CLUSTER;
@@ -171,10 +185,12 @@ inline void write_share(const GradientArguments& a, const float* sums, int rank,
   for (int column = threadIdx.x % ACROSS * 4; column < COLUMNS; column += 4 * ACROSS) {
     const Quad top(a, first_row, first_row, first_column + column);
     char* const out = top.address(a);
-    float* const partials = a.partials + (i64(split) * a.rows + first_row) * a.columns + first_column + column;
+    float* const partials =
+        a.partials + (i64(split) * a.rows + first_row) * a.columns + first_column + column;
     const bool is_result = a.splits == 1, ungrouped = a.group_outputs == a.out_channels;
     if (ungrouped && !top.is_wanted(a)) continue;
-    if (ungrouped && (!is_result || (top.is_vector(a, out) && a.out_stride % sizeof(Quad::Result) == 0))) {
+    if (ungrouped &&
+        (!is_result || (top.is_vector(a, out) && a.out_stride % sizeof(Quad::Result) == 0))) {
 #pragma unroll 1
       for (int first = begin; first < end; first += AT_ONCE * DOWN) {
         float4 totals[AT_ONCE];
@@ -183,7 +199,8 @@ inline void write_share(const GradientArguments& a, const float* sums, int rank,
           totals[i] = add_up_cluster(sums + min(first + i * DOWN, end - 1) * PITCH + column);
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
-          const int row = min(first + i * DOWN, end - 1);  // The last may be stored twice, with the same bits.
+          const int row =
+              min(first + i * DOWN, end - 1);  // The last may be stored twice, with the same bits.
           if (is_result) Quad::rounded(totals[i]).store(out + row * a.out_stride);
           else *reinterpret_cast<float4*>(partials + row * a.columns) = totals[i];
         }
@@ -205,17 +222,20 @@ inline void write_bias(const GradientArguments& a, const float* sums, int split,
   for (int i = threadIdx.x; i < ROWS && first_row + i < a.out_channels; i += THREADS) {
     const float4 four = add_up_cluster(sums + BIAS_START + i / 4 * 4);
     const float total = i % 4 == 0 ? four.x : i % 4 == 1 ? four.y : i % 4 == 2 ? four.z : four.w;
-    if (a.splits == 1) store_bits<DST>(a.dbias + (first_row + i) * size_of(DST), from_float<DST>(total));
+    if (a.splits == 1)
+      store_bits<DST>(a.dbias + (first_row + i) * size_of(DST), from_float<DST>(total));
     else a.bias_partials[i64(split) * a.rows + first_row + i] = total;
   }
 }
 
-extern "C" __global__ __maxnreg__(REGISTERS) void multiply_gradient(const __grid_constant__ GradientArguments given) {
+extern "C" __global__ __maxnreg__(REGISTERS) void multiply_gradient(
+    const __grid_constant__ GradientArguments given) {
   Sizes<GradientArguments> a = specialised(given);
   extern __shared__ __align__(1024) char shared[];
   const u32 full = shared_address(shared), ring = full + CONTROL_BYTES;
   u32 split = blockIdx.x / CLUSTER;
-  const int column_tile = fast_divmod(split, a.column_tiles), row_tile = fast_divmod(split, a.row_tiles), rank = blockIdx.x % CLUSTER;
+  const int column_tile = fast_divmod(split, a.column_tiles),
+            row_tile = fast_divmod(split, a.row_tiles), rank = blockIdx.x % CLUSTER;
   const int range = split * CLUSTER + rank, ranges = a.splits * CLUSTER, each = a.steps / ranges,
             rest = a.steps % ranges;
   // A block with no pixels of its own takes a step beyond the last, which loads zeros.
@@ -248,7 +268,8 @@ extern "C" __global__ __maxnreg__(REGISTERS) void multiply_gradient(const __grid
     }
     if (FMA == with_wgmma) multiply<FMA>(sums, stage, row, column, lane);
     if (TMA) __syncthreads();
-    if (step + AHEAD < end) loader.load(a, ring + vacant.stage * STAGE_BYTES, step + AHEAD, full + 8 * vacant.stage);
+    if (step + AHEAD < end)
+      loader.load(a, ring + vacant.stage * STAGE_BYTES, step + AHEAD, full + 8 * vacant.stage);
     __syncwarp();
     if (!TMA) commit_copies();
     if (FMA != with_wgmma) multiply<FMA>(sums, stage, row, column, lane);
@@ -263,7 +284,8 @@ extern "C" __global__ __maxnreg__(REGISTERS) void multiply_gradient(const __grid
   const bool at_once = CLUSTER == 1 && a.splits > 1;
   if (at_once) {
     const i64 first_row = i64(split) * a.rows + row_tile * ROWS + row;
-    store_sums(sums, a.partials + first_row * a.columns + column_tile * COLUMNS + column, a.columns, lane);
+    store_sums(sums, a.partials + first_row * a.columns + column_tile * COLUMNS + column, a.columns,
+               lane);
     if (!BIAS || column_tile) return;
   }
   __syncthreads();

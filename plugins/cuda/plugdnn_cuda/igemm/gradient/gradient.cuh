@@ -5,7 +5,8 @@
 // The pixels are cut into ranges, one for each block of `splits` clusters. With more than one, each
 // cluster has its own float32 result in the workspace.
 //
-// Settings  SRC, DST: the types of x and dy, and of the result. DIMS: spatial axes, or 0 for a flat run.
+// Settings  SRC, DST: the types of x and dy, and of the result. DIMS: spatial axes, or 0 for a flat
+//         run.
 #pragma once
 #include "igemm/borders.cuh"
 #include "settings.cuh"
@@ -21,7 +22,8 @@ struct GradientArguments {
   float *partials, *bias_partials;  // [split][row][column], and [split][row]
   char *out, *dbias;
   i64 origin, out_stride, in_stride, tap_strides[3];  // of out
-  Divisor grid[3], filter[3], width, column_tiles, row_tiles, quads;  // quads: a row's columns, in fours
+  Divisor grid[3], filter[3], width, column_tiles, row_tiles,
+      quads;  // quads: a row's columns, in fours
   Axis axes[3];
   int pixels, steps, splits, split_lanes, taps, tile_rows, rows, columns;
   int in_channels, out_channels, group_inputs, group_outputs;
@@ -54,7 +56,8 @@ struct Quad {
   }
 
   bool is_vector(const GradientArguments& a, const char* to) const {
-    return input >= 0 && input + 4 <= a.group_inputs && a.in_stride == size_of(DST) && u64(to) % sizeof(Result) == 0;
+    return input >= 0 && input + 4 <= a.group_inputs && a.in_stride == size_of(DST) &&
+           u64(to) % sizeof(Result) == 0;
   }
 
   static Result rounded(const float4& sums) {

@@ -1,20 +1,24 @@
 // The weight gradient's stages, and the two ways to fill them.
 //
-// Stage   PIXELS rows of dy and of x, each cut into swizzled panels 128 bytes wide. A panel of x holds
-//         one tap's channels if TMA loads it; cp.async takes a tap for each 16 bytes.
+// Stage   PIXELS rows of dy and of x, each cut into swizzled panels 128 bytes wide. A panel of x
+//         holds one tap's channels if TMA loads it; cp.async takes a tap for each 16 bytes.
 #pragma once
 #include "igemm/gradient/gradient.cuh"
 #include "common/hopper.cuh"
 
-constexpr int SIZE = size_of(SRC), UNIT = FMA == with_wgmma ? 128 : 32, THREADS = UNIT * UNITS_DOWN * UNITS_ACROSS;
-constexpr int ROWS = UNIT_ROWS * UNITS_DOWN, COLUMNS = UNIT_COLUMNS * UNITS_ACROSS, PER_CHUNK = 16 / SIZE;
-constexpr int DY_PANELS = ROWS * SIZE / 128, X_PANELS = COLUMNS * SIZE / 128, PANEL_BYTES = PIXELS * 128;
+constexpr int SIZE = size_of(SRC), UNIT = FMA == with_wgmma ? 128 : 32,
+              THREADS = UNIT * UNITS_DOWN * UNITS_ACROSS;
+constexpr int ROWS = UNIT_ROWS * UNITS_DOWN, COLUMNS = UNIT_COLUMNS * UNITS_ACROSS,
+              PER_CHUNK = 16 / SIZE;
+constexpr int DY_PANELS = ROWS * SIZE / 128, X_PANELS = COLUMNS * SIZE / 128,
+              PANEL_BYTES = PIXELS * 128;
 constexpr int STAGE_BYTES = (DY_PANELS + X_PANELS) * PANEL_BYTES, PIXELS_AT_ONCE = THREADS / 8;
 constexpr int AHEAD = STAGES - (FMA == with_wgmma ? 2 : 1), SUMS = UNIT_ROWS * UNIT_COLUMNS / UNIT;
 
 // The chunk that starts at this channel, counted through the panels.
 inline u32 chunk_at(u32 panels, int pixel, int channel) {
-  return panels + channel * SIZE / 128 * PANEL_BYTES + swizzled(pixel * 128 + channel * SIZE % 128, 128);
+  return panels + channel * SIZE / 128 * PANEL_BYTES +
+         swizzled(pixel * 128 + channel * SIZE % 128, 128);
 }
 
 // A thread copies the same chunk of each panel, for a few pixels a step.
@@ -24,7 +28,8 @@ struct ThreadLoader {
 
   ThreadLoader(const GradientArguments& a, const TensorMap*, int row_tile, int column_tile) {
     first_output = row_tile * ROWS + threadIdx.x % 8 * PER_CHUNK;
-    const int first_input = first_input_of(row_tile * ROWS, a.group_outputs, a.group_inputs, PER_CHUNK);
+    const int first_input =
+        first_input_of(row_tile * ROWS, a.group_outputs, a.group_inputs, PER_CHUNK);
 #pragma unroll
     for (int panel = 0; panel < X_PANELS; ++panel) {
       u32 tap = column_tile * COLUMNS + (panel * 8 + threadIdx.x % 8) * PER_CHUNK;
@@ -60,7 +65,8 @@ struct ThreadLoader {
       const u32 to = chunk_at(stage, row, threadIdx.x % 8 * PER_CHUNK);
 #pragma unroll
       for (int panel = 0; panel < DY_PANELS; ++panel) {
-        const int count = exists ? min(max((a.out_channels - first_output) * SIZE - panel * 128, 0), 16) : 0;
+        const int count =
+            exists ? min(max((a.out_channels - first_output) * SIZE - panel * 128, 0), 16) : 0;
         copy_chunk(to + panel * PANEL_BYTES, count ? dy + panel * 128 : a.dy.base, count);
       }
 #pragma unroll
@@ -77,7 +83,8 @@ struct ThreadLoader {
 
 // The warps share the panels out, and one lane of each asks for its own.
 struct TmaLoader {
-  static constexpr int WARPS = THREADS / 32, PANELS = DY_PANELS + X_PANELS, EACH = (PANELS + WARPS - 1) / WARPS;
+  static constexpr int WARPS = THREADS / 32, PANELS = DY_PANELS + X_PANELS,
+                       EACH = (PANELS + WARPS - 1) / WARPS;
   const TensorMap* maps;
   int warp, channels[EACH], by[EACH][3] = {};
 
@@ -89,7 +96,8 @@ struct TmaLoader {
       channels[j] = row_tile * ROWS + panel * 128 / SIZE;
       if (panel < DY_PANELS) continue;
       u32 tap = column_tile * COLUMNS + (panel - DY_PANELS) * 128 / SIZE;
-      channels[j] = first_input_of(row_tile * ROWS, a.group_outputs, a.group_inputs, PER_CHUNK) + fast_divmod(tap, a.width);
+      channels[j] = first_input_of(row_tile * ROWS, a.group_outputs, a.group_inputs, PER_CHUNK) +
+                    fast_divmod(tap, a.width);
 #pragma unroll
       for (int i = 0; i < DIMS; ++i) by[j][i] = fast_divmod(tap, a.filter[i]) * a.axes[i].dilation;
     }
@@ -116,9 +124,11 @@ struct TmaLoader {
       const int panel = warp + j * WARPS, is_dy = panel < DY_PANELS;
       if (panel >= PANELS) break;
 #pragma unroll
-      for (int i = 0; i < DIMS; ++i) corner[i] = is_dy ? along[i] : input_of(a.axes[i], along[i], 0);
+      for (int i = 0; i < DIMS; ++i)
+        corner[i] = is_dy ? along[i] : input_of(a.axes[i], along[i], 0);
       barrier_expect(full, PANEL_BYTES);
-      load_pixels<DIMS>(stage + panel * PANEL_BYTES, maps + is_dy, full, channels[j], corner, image, by[j]);
+      load_pixels<DIMS>(stage + panel * PANEL_BYTES, maps + is_dy, full, channels[j], corner, image,
+                        by[j]);
     }
   }
 };
