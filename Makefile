@@ -48,6 +48,7 @@ lint: $(VENV)/.dev $(PLUGINS:%=$(VENV)/.plugin-%)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	PYTHONPATH=examples/plugin $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy $(TYPED)
 	set -e; for device in $(BENCHMARKED); do $(BIN)/mypy benchmarks/$$device; done
 

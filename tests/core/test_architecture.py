@@ -1,96 +1,43 @@
-"""Who may import whom, and what importing costs."""
+"""What the engine depends on, and what importing it costs. `make lint` checks the layers."""
 
-import ast
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+import grimp
 import pytest
 
 from core.toys import python
 
 ROOT = Path(__file__).parents[2]
-CORE = ROOT / "core" / "plugdnn"
-FRONT_ENDS = {"cli", "testing", "torch", "onnx"}
-PUBLIC = {"plugdnn", "plugdnn.backend"}
-PLUGINS = sorted(
-    folder for pattern in ("plugins/*", "examples/plugin") for folder in ROOT.glob(pattern)
-)
+PLUGINS = sorted(init.parent.name for init in ROOT.glob("plugins/*/plugdnn_*/__init__.py"))
 
 
-def imports(path):
-    """Each module that a file imports, anywhere in it."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            for alias in node.names:
-                below = CORE.parent.joinpath(*node.module.split("."), alias.name)
-                is_module = alias.name.islower() and (
-                    below.is_dir() or below.with_suffix(".py").exists()
-                )
-                yield f"{node.module}.{alias.name}" if is_module else node.module
+@pytest.fixture(scope="module")
+def imports():
+    """The graph of imports, without those that `plugdnn` makes only for type checkers."""
+    graph = grimp.build_graph("plugdnn", *PLUGINS, include_external_packages=True, cache_dir=None)
+    for module in graph.find_modules_directly_imported_by("plugdnn"):
+        if module.startswith(("plugdnn.graph", "plugdnn.workloads")):
+            graph.remove_import(importer="plugdnn", imported=module)
+    return graph
 
 
-def part_of(module):
-    return (*module.split("."), "")[1] if module.split(".")[0] == "plugdnn" else None
+def test_no_file_is_in_an_import_circle(imports):
+    """The linter compares siblings, and so misses a circle through a package's __init__.py."""
+    needs = {module: imports.find_modules_directly_imported_by(module) for module in imports.modules}
+    assert "plugdnn" in TopologicalSorter(needs).static_order()
 
 
-def core_files():
-    for path in sorted(CORE.rglob("*.py")):
-        yield path, path.relative_to(CORE).parts[0].removesuffix(".py")
-
-
-def test_front_ends_use_only_the_public_api():
-    allowed = {"", "backend", "extras", "workloads"}
-    assert not [
-        (str(path), module)
-        for path, part in core_files()
-        if part in FRONT_ENDS | {"workloads"}
-        for module in imports(path)
-        if part_of(module) not in (None, part, *allowed)
-        and (part, part_of(module)) != ("workloads", "onnx")
-    ]
-
-
-def test_nothing_imports_a_front_end():
-    assert not [
-        (str(path), module)
-        for path, part in core_files()
-        for module in imports(path)
-        if part_of(module) in FRONT_ENDS - {part}
-        and part != "__main__"
-        and (part, part_of(module)) != ("workloads", "onnx")
-    ]
-
-
-def test_the_core_is_thin_and_names_no_plugin():
-    allowed = {
-        *sys.stdlib_module_names,
-        "plugdnn",
-        "numpy",
-        "pluggy",
-        "platformdirs",
-        "typing_extensions",
-    }
-    names = [package.name for folder in PLUGINS for package in folder.glob("plugdnn_*")]
-    for path, part in core_files():
-        if part not in FRONT_ENDS | {"workloads"}:
-            assert {module.split(".")[0] for module in imports(path)} <= allowed, path
-            assert not [name for name in [*names, "onednn_like"] if name in path.read_text()], path
-
-
-@pytest.mark.parametrize("folder", PLUGINS, ids=lambda folder: folder.name)
-def test_a_plugin_imports_only_the_public_api_and_no_other_plugin(folder):
-    packages = [path for path in folder.glob("plugdnn_*") if (path / "__init__.py").exists()]
-    files = [file for package in packages or [folder] for file in package.rglob("*.py")]
-    own = {package.name for package in packages}
-    assert files
-    assert not [
-        (str(path), module)
-        for path in files
-        for module in imports(path)
-        if module.startswith("plugdnn") and module not in PUBLIC and module.split(".")[0] not in own
-    ]
+def test_the_engine_is_thin_and_names_no_plugin(imports):
+    engine = imports.find_upstream_modules("plugdnn.backend")
+    engine |= imports.find_upstream_modules("plugdnn")
+    engine |= imports.find_upstream_modules("plugdnn.builtin")
+    needed = {module.split(".")[0] for module in engine} - sys.stdlib_module_names
+    assert needed == {"plugdnn", "numpy", "pluggy", "platformdirs", "typing_extensions"}
+    for module in engine:
+        if (path := ROOT.joinpath("core", *module.split(".")).with_suffix(".py")).exists():
+            assert not [name for name in [*PLUGINS, "onednn_like"] if name in path.read_text()]
 
 
 def test_importing_and_listing_load_nothing_heavy():
@@ -102,7 +49,6 @@ def test_importing_and_listing_load_nothing_heavy():
     """
     imported, listed = (set(line.split()) for line in python(script).splitlines())
     heavy = {"torch", "jax", "cupy", "cuda.bindings", "cudnn", "onnx", "typer", "rich", "ml_dtypes"}
-    assert not heavy & listed
-    assert (
-        not {"importlib.metadata", "sqlite3", "logging", "concurrent.futures", "pluggy"} & imported
-    )
+    assert not {*heavy, "plugdnn.graph", "plugdnn.workloads"} & listed
+    slow = {"importlib.metadata", "sqlite3", "logging", "concurrent.futures", "pluggy"}
+    assert not {*slow, "typing_extensions"} & imported

@@ -68,6 +68,14 @@ def test_a_cache_that_cannot_be_written_is_reported(toy, cache_dir):
         assert len(dnn.tune(LAYERS[0])) == 1
 
 
+def test_workers_take_turns_where_no_folder_can_be_written(toy, monkeypatch, tmp_path):
+    (blocked := tmp_path / "not a folder").touch()
+    monkeypatch.setattr("plugdnn.tuning.distributed._LOCK_FOLDERS", (blocked, tmp_path))
+    assert dnn.tune(LAYERS[0]) and list(tmp_path.glob("*.lock"))
+    monkeypatch.setattr("plugdnn.tuning.distributed._LOCK_FOLDERS", (blocked,))
+    test_threads_take_turns_and_obey_the_callers_options(toy, monkeypatch)
+
+
 def test_what_is_not_an_executor():
     with pytest.raises(dnn.ArgumentError, match=r"got int.*get_executor"):
         dnn.tune(LAYERS, executor=4)

@@ -11,7 +11,7 @@ import pytest
 
 import plugdnn as dnn
 from core.toys import CHANNELS_LAST, Toy, assert_same, channels_last, quantised
-from plugdnn.backend import Native
+from plugdnn.backend import Native, last_resort
 from plugdnn.extension.cpus import cpu_quota
 from plugdnn.extension.registry import registry
 
@@ -237,6 +237,33 @@ def test_the_reference_says_once_why_it_runs_a_large_problem(install):
     (warning,) = caught
     assert warning.category is dnn.PerformanceWarning and warning.filename == __file__
     assert "toy.conv.plain needs a full moon" in str(warning.message)
+
+
+def test_any_last_resort_warns_once_and_can_be_foreseen(install):
+    toy = install(Toy(last_resort=True, form=CHANNELS_LAST))
+    x, w = np.ones((1, 32, 40, 40), np.float32), np.ones((32, 32, 3, 3), np.float32)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert last_resort("conv", dnn.Spec(x.shape, "float32"), w) == toy.name
+        assert not caught and not toy.built
+        dnn.conv.plan(x, w), dnn.conv.plan(x, w, padding=1)
+    (warning,) = caught
+    assert f"last resort {toy.name}" in str(warning.message) and warning.filename == __file__
+    install(Toy("quick.conv.plain", priority=90), name="quick")
+    assert last_resort("conv", x, w) is None
+
+
+def test_a_plan_fits_the_workspace_that_it_is_given(install):
+    hungry = Toy("toy.conv.hungry", priority=90, scratch=64)
+    install(hungry, lean := Toy())
+    for nbytes, expected in [(128, hungry), (127, lean)]:
+        given = {"workspace": np.empty(nbytes, np.uint8)}
+        plan = dnn.conv.plan(X, W, **given)
+        assert plan.algo == dnn.conv.algos(X, W, **given)[0].name == expected.name
+        assert_same(plan(X, **given), dnn.conv(X, W))
+    assert chosen(workspace=np.empty(128, np.uint8), workspace_limit=0) == lean.name
+    with pytest.raises(dnn.DTypeError, match="workspace must be"):
+        chosen(workspace=128)
 
 
 def test_a_plain_call_is_planned_once_and_reads_its_weights_anew(install):

@@ -60,22 +60,21 @@ class MaxPool(Operator):
         return {"out": covered.reshape(batch, channels, height, size, width, size).max((3, 5))}
 
 
-class RunningMaximum(Algorithm, Kernel):
+class RunningMaximum(Algorithm[Pooling], Kernel[Pooling]):
     """It packs nothing, so it can be its own kernel."""
 
     name = "example.max_pool.running"
     summary = "One pass over the output for each position in the square"
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Pooling, context: Context) -> Native:
         # generic.max_pool.relayout converts other layouts to this one, and unpacks 4-bit values.
         wide = problem.x.dtype.name.replace("int4", "int8")
         return Native(layouts={"x": "NHWC", "out": "NHWC"}, dtypes={"x": wide, "out": wide})
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Pooling]) -> Kernel[Pooling]:
         return self
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Pooling)
+    def bind(self, problem: Pooling) -> Launch:
         size, (height, width) = problem.size, problem.out.shape[2:]
 
         def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
