@@ -36,6 +36,7 @@ class Registry(names.NameTables):
         self.algorithms: dict[str, Algorithm] = {}
         self.devices: dict[str, type[Device]] = {}
         self.owners: dict[tuple[str, str], str] = {}  # (table, name) -> plugin
+        self._by_operator: dict[str, list[Algorithm]] = {}
 
     def load(self, name: str, version: str, load: Callable[[], object]) -> None:
         """Add all that a plugin brings, or none of it and the reason."""
@@ -47,6 +48,8 @@ class Registry(names.NameTables):
         for (table, key), value in offered.items():
             getattr(self, table)[key] = value
             self.owners[table, key] = name
+            if table == "algorithms":
+                self._by_operator.setdefault(value.operator, []).append(value)
         self.plugins.append(PluginInfo(name, version))
 
     def _offers(self, name: str, plugin: object) -> dict[tuple[str, str], Any]:
@@ -105,7 +108,7 @@ class Registry(names.NameTables):
 
     def algorithms_for(self, operator: str) -> list[Algorithm]:
         """By falling priority, then by name, so that import order never matters."""
-        found = (a for a in self.algorithms.values() if a.operator == operator)
+        found = self._by_operator.get(operator, ())
         return sorted(found, key=lambda algorithm: (-algorithm.priority, algorithm.name))
 
 

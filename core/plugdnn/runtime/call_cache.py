@@ -41,8 +41,8 @@ _PLAIN = frozenset({bool, float, DType, Eltwise})  # Finding that these are not 
 class CachedCall(NamedTuple):
     """How to run plain calls that look alike."""
 
-    # For each array that `call_key` meets: its operand's name, or "", and its guard.
-    guards: list[tuple[str, Callable[[Any], int]]]
+    # For each array that `call_key` meets: its place, its operand's name or "", and its guard.
+    guards: list[tuple[int, str, Callable[[Any], int]]]
     binding: Binding
 
 
@@ -89,12 +89,10 @@ def handle_miss(
         call, is_repeatable = prepare(operator, args, kwargs)
     elif call is by_call_key.get(key) and all(address for _, address in metadata):
         # A guard may be stricter than a key, and tell a Parameter from a tensor, say.
-        names = (name for name, _ in call.guards)
-        call = call._replace(guards=list(zip(names, map(guard, arrays), strict=True)))
+        call = call._replace(guards=[(i, name, guard(arrays[i])) for i, name, _ in call.guards])
     if is_repeatable and key is not None:
         by_call_key.put(key, _by_metadata.put(full_key, call))
-    pairs = zip(call.guards, metadata, strict=True)
-    return call, {name: address for (name, _), (_, address) in pairs}
+    return call, {name: metadata[place][1] for place, name, _ in call.guards if name}
 
 
 @delaying_fork()
@@ -113,7 +111,8 @@ def prepare(
         tensors["workspace"] = kwargs["workspace"]
     binding = Binding(_step_for(request, problem), problem, tensors, request.out_layout is not None)
 
-    guards, is_repeatable = [], True
+    guards: list[tuple[int, str, Callable[[Any], int]]] = []
+    is_repeatable = True
     binaries = (name for name in request.tensors if name not in (*operator.inputs, "out"))
     positional = zip(positional_names(operator), args, strict=False)
     for name, value in (*positional, *kwargs.items()):
@@ -121,7 +120,7 @@ def prepare(
         call_key((value,), found)
         for array in found:
             operand = next(binaries) if name == "post_ops" else name * (name in tensors)
-            guards.append((operand, guard(array)))
+            guards.append((len(guards), operand, guard(array)))
             # A key leaves out an array's values, so it cannot stand for a stride or a shape.
             is_repeatable &= bool(operand) or isinstance(request.parameters.get(name), Operand)
     return CachedCall(guards, binding), is_repeatable

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache
 from typing import Any
 
@@ -50,27 +50,29 @@ class Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Most calls are like the latest one of their call key. That path is written out for speed.
         arrays: list[Any] = []
-        out, key, call = None, None, None
+        out = workspace = None
+        key: Hashable
         try:
             if kwargs:
-                out = kwargs.get("out")
-                seen = call_key((*args, *kwargs.values()), arrays), out is kwargs.get("z"), *kwargs
+                out, workspace = kwargs.get("out"), kwargs.get("workspace")
+                seen = call_key((*args, *kwargs.values()), arrays)
+                key = self, get_options().key, seen, out is kwargs.get("z"), *kwargs
             else:
-                seen = (call_key(args, arrays),)
-            call = by_call_key.get(key := (self.name, get_options().key, seen))
+                key = self, get_options().key, call_key(args, arrays)
+            call = by_call_key.get(key)
         except (TypeError, RuntimeError):  # No hash or no shape: most likely an error to report.
-            key = None
+            key = call = None
         if call is not None:
             pointers = {}
-            for (name, guard), array in zip(call.guards, arrays):  # noqa: B905 (strict is slow)
-                pointers[name] = address = guard(array)
-                if not address:
-                    call = None
+            for place, name, guard in call.guards:
+                if not (address := guard(arrays[place])):
                     break
-        if call is None:
-            call, pointers = handle_miss(self._operator, key, arrays, args, kwargs)
-        pointers.pop("", None)
-        return call.binding.run(pointers, out, kwargs.get("workspace"))
+                if name:
+                    pointers[name] = address
+            else:
+                return call.binding.run(pointers, out, workspace)
+        call, pointers = handle_miss(self._operator, key, arrays, args, kwargs)
+        return call.binding.run(pointers, out, workspace)
 
     @delaying_fork()
     def plan(self, *args: Any, **kwargs: Any) -> Plan:

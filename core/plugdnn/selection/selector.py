@@ -101,7 +101,8 @@ class Selector:
         return self._chosen[query]
 
     def ranking(self, query: Query) -> Search[Choice | None]:
-        return best_of(self._best_by(algorithm, query) for algorithm in self.candidates(query))
+        kinds = self.context.device.kind, None
+        return best_of(self._best_by(a, query) for a in self.candidates(query) if a.device in kinds)
 
     def _best_by(self, algorithm: Algorithm, query: Query) -> Search[Choice | None]:
         verdict = yield from self._assessing(algorithm, query, every_variant=False)
