@@ -25,7 +25,7 @@ def imports():
 
 def test_no_file_is_in_an_import_circle(imports):
     """The linter compares siblings, and so misses a circle through a package's __init__.py."""
-    needs = {module: imports.find_modules_directly_imported_by(module) for module in imports.modules}
+    needs = {name: imports.find_modules_directly_imported_by(name) for name in imports.modules}
     assert "plugdnn" in TopologicalSorter(needs).static_order()
 
 

@@ -41,7 +41,8 @@ FORK_IN_THE_MIDDLE = """
 
     toy = Locking("conv")
     toy.name, toy.priority = "toy.conv.locking", 1000
-    registry().load("toy", "1", lambda: types.SimpleNamespace(plugdnn_algos=hookimpl(lambda: [toy])))
+    plugin = types.SimpleNamespace(plugdnn_algos=hookimpl(lambda: [toy]))
+    registry().load("toy", "1", lambda: plugin)
     x, w = np.ones((1, 2, 5), "f4"), np.ones((2, 2, 3), "f4")
     plan = dnn.conv.plan(x, w)
     for work in [
