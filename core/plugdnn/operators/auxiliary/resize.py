@@ -41,6 +41,18 @@ ROUNDINGS: dict[str, Callable[[Values], Any]] = {
 }
 
 
+class ResizeMapping(NamedTuple):
+    """Along one axis, output o lies at (o + centre) * over / under - centre + shift, in float64.
+
+    The ratio is a fraction, so that a coordinate that should be whole is.
+    """
+
+    centre: float
+    over: float
+    under: float
+    shift: float = 0
+
+
 class ResizeTaps(NamedTuple):
     """Along one axis, output o is x[lower[o]] * (1 - weight[o]) + x[upper[o]] * weight[o].
 
@@ -79,24 +91,27 @@ class ResizeProblem(Problem):
         is_between = (weight > 0) & (weight < 1)
         return ResizeTaps(lower, lower + is_between, np.where(is_between, weight, np.float32(0.5)))
 
+    def mapping(self, axis: int) -> ResizeMapping:
+        """For a spatial axis."""
+        size, outputs = self.x.shape[2 + axis], self.out.shape[2 + axis]
+        over, under = (1, self.scales[axis]) if self.scales else (size, outputs)
+        if self.coordinates == "asymmetric":
+            return ResizeMapping(0, over, under)
+        length = size * under / over
+        if length == 1 and self.coordinates in ("align_corners", "pytorch_half_pixel"):
+            return ResizeMapping(0, 0, 1)
+        if self.coordinates == "align_corners":
+            return ResizeMapping(0, size - 1, length - 1)
+        shift = size / 2 * (1 - outputs / length) * (self.coordinates == "half_pixel_symmetric")
+        return ResizeMapping(0.5, over, under, shift)
+
     def _source(self, axis: int) -> Values:
         """Where each output lies in the input."""
-        size, outputs = self.x.shape[2 + axis], self.out.shape[2 + axis]
-        places = np.arange(outputs, dtype=np.float64)
-        # As a fraction, so that a coordinate that should be whole is.
-        over, under = (1, self.scales[axis]) if self.scales else (size, outputs)
+        centre, over, under, shift = self.mapping(axis)
+        centres = np.arange(self.out.shape[2 + axis], dtype=np.float64) + centre
         if self.rounding == "pytorch" and self.mode == "nearest":
-            centres = places + 0.5 * (self.coordinates != "asymmetric")
             return np.asarray(centres.astype(np.float32) * np.float32(over / under))
-        length = size * under / over
-        if self.coordinates == "asymmetric":
-            return places * over / under
-        if self.coordinates == "align_corners":
-            return places * (size - 1) / (length - 1) if length != 1 else places * 0
-        if self.coordinates == "pytorch_half_pixel" and length == 1:
-            return places * 0
-        shift = size / 2 * (1 - outputs / length) * (self.coordinates == "half_pixel_symmetric")
-        return np.asarray((places + 0.5) * over / under - 0.5 + shift)
+        return np.asarray(centres * over / under - centre + shift)
 
 
 class Resize(AuxiliaryOperator):
