@@ -8,11 +8,13 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Type { none, s4, u4, s8, u8, s32, f16, bf16, tf32, f32, f64 };
+enum Type { none, s4, u4, s8, u8, s32, s64, f16, bf16, tf32, f32, f64 };
 
 constexpr bool is_float(Type t) { return t >= f16; }
 constexpr bool is_nibble(Type t) { return t == s4 || t == u4; }
-constexpr int size_of(Type t) { return t <= u8 ? 1 : t == f16 || t == bf16 ? 2 : t == f64 ? 8 : 4; }
+constexpr int size_of(Type t) {
+  return t <= u8 ? 1 : t == f16 || t == bf16 ? 2 : t == f64 || t == s64 ? 8 : 4;
+}
 constexpr int bytes_of(Type t, int count) { return is_nibble(t) ? count / 2 : count * size_of(t); }
 constexpr int per_chunk(Type t) { return is_nibble(t) ? 32 : 16 / size_of(t); }  // of 16 bytes
 constexpr int lowest(Type t) {
@@ -62,7 +64,7 @@ using Word =
     either<BYTES == 1, unsigned char, either<BYTES == 2, u16, either<BYTES == 4, u32, u64>>>;
 
 // The stored bits of one element, in the low end of a register.
-template <Type T> using Bits = either<T == f64, u64, u32>;
+template <Type T> using Bits = either<size_of(T) == 8, u64, u32>;
 
 template <Type T> inline Bits<T> load_bits(const char* base, i64 offset) {
   if constexpr (is_nibble(T)) return u32(base[offset >> 1]) >> 4 * (offset & 1) & 15;
@@ -148,13 +150,13 @@ template <int N> struct __align__(N < 4 ? 4 : N < 16 ? N : 16) Bytes {
   template <int SIZE> Bytes<SIZE>& part(int i) { return reinterpret_cast<Bytes<SIZE>*>(word)[i]; }
   template <Type T> Bits<T> get(int i) const {
     constexpr int WIDTH = is_nibble(T) ? 4 : 8 * size_of(T);
-    if constexpr (T == f64) return word[2 * i] | u64(word[2 * i + 1]) << 32;
+    if constexpr (size_of(T) == 8) return word[2 * i] | u64(word[2 * i + 1]) << 32;
     else return word[i * WIDTH / 32] >> i * WIDTH % 32 & ~0u >> (32 - WIDTH);
   }
   // Elements must be put in rising order.
   template <Type T> void put(int i, Bits<T> bits) {
     constexpr int WIDTH = is_nibble(T) ? 4 : 8 * size_of(T);
-    if constexpr (T == f64) word[2 * i] = bits, word[2 * i + 1] = bits >> 32;
+    if constexpr (size_of(T) == 8) word[2 * i] = bits, word[2 * i + 1] = bits >> 32;
     else if (i * WIDTH % 32 == 0) word[i * WIDTH / 32] = bits;
     else word[i * WIDTH / 32] |= bits << i * WIDTH % 32;
   }

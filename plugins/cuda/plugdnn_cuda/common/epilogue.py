@@ -33,8 +33,9 @@ def types_and_steps(problem: Fused) -> dict[str, object]:
 
 
 def type_objections(problem: Problem) -> Iterator[str]:
+    is_copy = problem.operator == "relayout" and problem.x.dtype == problem.out.dtype
     for name, operand in problem.operands.items():
-        if not type_of(operand):
+        if not type_of(operand) or (operand.dtype.name in ("int64", "bool") and not is_copy):
             yield f"has no kernel for {name} in {operand.dtype.name}"
     if problem.operator != "relayout" and "f64" in (type_of(problem.x), type_of(problem.out)):
         yield "does not compute in float64, which only the CPU does; convert to float32"
