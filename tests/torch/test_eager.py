@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import plugdnn as dnn
 import plugdnn.torch as pt
-from plugdnn.torch import calls, functional
+from plugdnn.backend import LruCache
+from plugdnn.torch.training import launches, layer_cache
 
 FORMS = {
     "channels-last": lambda t: t.contiguous(memory_format=torch.channels_last),
@@ -28,9 +29,9 @@ def bound(monkeypatch):
         seen.append((name, keywords))
         return bind(name, **keywords)
 
-    seen, bind = [], calls.bind
-    monkeypatch.setattr(calls, "bind", spy)
-    monkeypatch.setattr(functional, "_layers", {})
+    seen, bind = [], launches.bind
+    monkeypatch.setattr(launches, "bind", spy)
+    monkeypatch.setattr(layer_cache, "_layers", LruCache(64))
     return seen
 
 
@@ -123,7 +124,7 @@ def test_modes_and_tracers_see_a_layer_that_has_run_before():
     with Watcher():
         pt.conv(x, w, padding=1)
         torch.autograd.grad(y, w, dy)
-    assert {"plugdnn.conv.default", "plugdnn.backward_weights.default"} <= set(seen)
+    assert {"plugdnn.conv.default", "aten.convolution_backward.default"} <= set(seen)
     with torch.device("cpu"):
         assert "plugdnn_conv" in type(pt.conv(x, w, padding=1).grad_fn).__name__
     assert "plugdnn::conv" in str(

@@ -201,7 +201,9 @@ def test_tracers_and_transforms_see_the_operator():
     x, w = torch.randn(2, 3, 5), torch.randn(4, 5)
     assert_close(torch.vmap(partial(pt.linear, w=w))(x), F.linear(x, w))
     assert pt.linear(x.to("meta"), w.to("meta")).shape == (2, 3, 4)
-    program = torch.export.export(pt.accelerate(torch.nn.Linear(5, 4)), (x,))
+    layer = torch.nn.Linear(5, 4)
+    layer.forward = lambda x: pt.linear(x, layer.weight)
+    program = torch.export.export(layer, (x,))
     assert torch.ops.plugdnn.linear.default in [node.target for node in program.graph.nodes]
 
 

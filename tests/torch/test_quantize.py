@@ -173,9 +173,9 @@ def test_the_stored_formats(resnet):
     steps = pickletools.genops(pickle.dumps(resnet[0], 2))
     named = {name for step, name, _ in steps if step.name == "GLOBAL" and "plugdnn" in name}
     assert named == {
-        "plugdnn.torch.capture CapturedModel", "plugdnn.torch.signature Signature",
+        "plugdnn.torch.capture.module CapturedModel", "plugdnn.torch.capture.signature Signature",
         *(f"plugdnn.torch.int8 {name}" for name in ("Int8Layer", "MaxPool", "Quantize")),
-        "plugdnn.torch.stored StoredGraph", "plugdnn.torch.stored Reference",
+        "plugdnn.torch.capture.stored StoredGraph", "plugdnn.torch.capture.stored Reference",
     }  # fmt: skip
 
 

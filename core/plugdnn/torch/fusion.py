@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 import plugdnn as dnn
-from plugdnn.torch.operators import own_operators
+from plugdnn.torch.training.operators import own_operators
 
 aten = torch.ops.aten
 _LAYERS = {

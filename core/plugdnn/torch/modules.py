@@ -1,8 +1,10 @@
-"""PyTorch's layers with plugdnn's kernels. They add no state, so only a layer's class changes."""
+"""PyTorch's layers with plugdnn's kernels. They add no state, so only a layer's class changes.
+
+Pickles of accelerated models name these classes and `_new_layer`, so they keep their place.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,7 +14,10 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils import parametrize
 
 import plugdnn as dnn
-from plugdnn.torch import functional
+from plugdnn.torch import internals
+from plugdnn.torch.training import accelerated
+from plugdnn.torch.training.geometry import conv_geometry, linear_geometry, transposed_geometry
+from plugdnn.torch.training.routes import ORDINARY
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,12 +25,13 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model) -> Model:
     """Put the model's Conv, ConvTranspose and Linear layers on plugdnn, in place, and return it.
 
-    A subclass keeps its own methods, and reaches plugdnn where it calls its base class's.
+    A subclass keeps its own methods, and reaches plugdnn where it calls its base class's. Any
+    call that plugdnn cannot take, or would run slowly, goes to PyTorch's own layer.
     """
     check_model(model)
     for module in model.modules():
         if isinstance(module, tuple(_ACCELERATED)) and all(map(_suits, module.parameters())):
-            _change_class(module, _accelerated)
+            _accelerate_class(module)
     return model
 
 
@@ -34,7 +40,7 @@ def decelerate(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         if isinstance(module, tuple(_ACCELERATED.values())):
-            _change_class(module, lambda ours: ours.__bases__[0])
+            module.__class__ = _decelerated(type(module))
     return model
 
 
@@ -52,11 +58,28 @@ def _suits(parameter: Tensor) -> bool:
     return not parameter.is_complex() and (is_lazy(parameter) or parameter.numel() > 0)
 
 
-def _change_class(module: nn.Module, change: Callable[[type], type]) -> None:
-    kind = change(parametrize.type_before_parametrizations(module))
-    if parametrize.is_parametrized(module):  # Its copies share its class, so that must not change.
-        kind = type(type(module).__name__, (kind,), dict(vars(type(module))))
-    module.__class__ = kind
+def _accelerate_class(module: nn.Module) -> None:
+    own: type = type(module)
+    if issubclass(own, tuple(_ACCELERATED.values())):
+        return
+    if parametrize.is_parametrized(module) and own.__module__ == parametrize.__name__:
+        # PyTorch needs the class that it made to stay on top. Copies share it, so it is made anew.
+        module.__class__ = _rebased(own, (_accelerated(own.__bases__[0]),))
+    else:
+        module.__class__ = _accelerated(own)
+
+
+def _decelerated(kind: type) -> type:
+    if not issubclass(kind, tuple(_ACCELERATED.values())):
+        return kind
+    if kind in _ACCELERATED.values() or "_is_accelerated_subclass" in vars(kind):
+        return kind.__bases__[0]
+    # Another tool has put a class on top since, as parametrisations and fully_shard do.
+    return _rebased(kind, tuple(map(_decelerated, kind.__bases__)))
+
+
+def _rebased(kind: type, bases: tuple[type, ...]) -> type:
+    return type(kind.__name__, bases, dict(vars(kind)))
 
 
 @cache
@@ -70,7 +93,7 @@ def _accelerated(own: type) -> type:
         """pickle cannot find a class that was made here by its name."""
         return _new_layer, (own,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    members: dict[str, Any] = {"__reduce_ex__": reduce}
+    members: dict[str, Any] = {"__reduce_ex__": reduce, "_is_accelerated_subclass": True}
     if final := getattr(own, "cls_to_become", None):  # A lazy layer changes its class once more.
         members["cls_to_become"] = _accelerated(final)
     ours = next(_ACCELERATED[base] for base in own.__mro__ if base in _ACCELERATED)
@@ -81,56 +104,103 @@ def _new_layer(own: type) -> object:
     return object.__new__(_accelerated(own))
 
 
-def _convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     padding = self.padding
     if self.padding_mode != "zeros":
-        input = nn.functional.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
-        padding = 0
-    return functional.conv(input, weight, bias, self.stride, padding, self.dilation, self.groups)
-
-
-def _transpose(self: Any, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-    window, rank = (self.stride, self.padding), len(self.kernel_size)
-    extra = self._output_padding(input, output_size, *window, self.kernel_size, rank, self.dilation)
-    return functional.conv_transpose(
-        input, self.weight, self.bias, *window, extra, self.groups, self.dilation
+        if (pads := internals.explicit_padding(self)) is None:
+            return self._pytorch_class._conv_forward(self, input, weight, bias)
+        input, padding = nn.functional.pad(input, pads, self.padding_mode), (0,) * len(self.stride)
+    return _conv(
+        input, weight, bias, (self.stride, padding, self.dilation, self.groups), self._rank
     )
 
 
-def _multiply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if input.layout is not torch.strided or input.is_nested:
-        return nn.functional.linear(input, weight, bias)
-    return functional.linear(input, weight, bias)
+def _transpose(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
+    window, extra = (self.stride, self.padding), self.output_padding
+    if self.padding_mode != "zeros" or (output_size is not None and not internals.output_padding):
+        return self._pytorch_class.forward(self, input, output_size)
+    if output_size is not None:
+        sizes = self.kernel_size, self._rank, self.dilation
+        extra = tuple(internals.output_padding(self, input, output_size, *window, *sizes))
+    settings = *window, extra, self.dilation, self.groups
+    return _conv_transpose(input, self.weight, self.bias, settings, self._rank)
 
 
+def _conv(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any, rank: int) -> Any:
+    if (y := accelerated.run("conv", x, w, bias, conv_geometry, settings)) is not None:
+        return y
+    return getattr(nn.functional, f"conv{rank}d")(x, w, bias, *settings)
+
+
+def _conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any, rank: int) -> Any:
+    if (
+        y := accelerated.run("conv_transpose", x, w, bias, transposed_geometry, settings)
+    ) is not None:
+        return y
+    *window, dilation, groups = settings
+    return getattr(nn.functional, f"conv_transpose{rank}d")(x, w, bias, *window, groups, dilation)
+
+
+def _multiply(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    if type(x) in ORDINARY and x.dim() > 2 and x.layout is torch.strided and not x.is_nested:
+        y = accelerated.run("linear", x.flatten(0, -2), w, bias, linear_geometry, ())
+        y = None if y is None else y.view(*x.shape[:-1], y.shape[1])
+    else:
+        y = accelerated.run("linear", x, w, bias, linear_geometry, ())
+    return nn.functional.linear(x, w, bias) if y is None else y
+
+
+def _for_torchscript(self: nn.Module) -> nn.Module:
+    """torch.jit.script calls this first. It can compile only PyTorch's own layers."""
+    self.__class__ = _decelerated(type(self))
+    return self
+
+
+# An FX trace records these calls, and does not look inside.
+fx.wrap("_conv")
+fx.wrap("_conv_transpose")
 fx.wrap("_multiply")
 
 
 class Conv1d(nn.Conv1d):
+    _pytorch_class, _rank = nn.Conv1d, 1
     _conv_forward = _convolve
+    __prepare_scriptable__ = _for_torchscript
 
 
 class Conv2d(nn.Conv2d):
+    _pytorch_class, _rank = nn.Conv2d, 2
     _conv_forward = _convolve
+    __prepare_scriptable__ = _for_torchscript
 
 
 class Conv3d(nn.Conv3d):
+    _pytorch_class, _rank = nn.Conv3d, 3
     _conv_forward = _convolve
+    __prepare_scriptable__ = _for_torchscript
 
 
 class ConvTranspose1d(nn.ConvTranspose1d):
+    _pytorch_class, _rank = nn.ConvTranspose1d, 1
     forward = _transpose
+    __prepare_scriptable__ = _for_torchscript
 
 
 class ConvTranspose2d(nn.ConvTranspose2d):
+    _pytorch_class, _rank = nn.ConvTranspose2d, 2
     forward = _transpose
+    __prepare_scriptable__ = _for_torchscript
 
 
 class ConvTranspose3d(nn.ConvTranspose3d):
+    _pytorch_class, _rank = nn.ConvTranspose3d, 3
     forward = _transpose
+    __prepare_scriptable__ = _for_torchscript
 
 
 class Linear(nn.Linear):
+    __prepare_scriptable__ = _for_torchscript
+
     def forward(self, input: Tensor) -> Tensor:
         return _multiply(input, self.weight, self.bias)
 

@@ -10,24 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch._dynamo import OptimizedModule
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_map_only
 
 import plugdnn as dnn
-from plugdnn.torch.batches import Forward
-from plugdnn.torch.borrowing import frozen_copy
-from plugdnn.torch.capture import (
-    CapturedModel,
-    capture,
-    captured_name,
-    explained_guards,
-    state_restored,
-)
+from plugdnn.torch.capture.batches import Forward
+from plugdnn.torch.capture.layouts import state_restored
+from plugdnn.torch.capture.model_state import frozen_copy
+from plugdnn.torch.capture.module import CapturedModel, explained_guards
+from plugdnn.torch.capture.signature import by_path
+from plugdnn.torch.capture.tracing import capture, captured_name
 from plugdnn.torch.fusion import Fusion, family, find_fusions, plain, readers
 from plugdnn.torch.int8 import Int8Layer, Levels, MaxPool, Quantize
+from plugdnn.torch.internals import tree_map_only, uncompiled
 from plugdnn.torch.modules import check_model
-from plugdnn.torch.signature import by_path
 
 aten = torch.ops.aten
 _POOLS = {aten.max_pool1d, aten.max_pool2d, aten.max_pool3d}
@@ -93,7 +88,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         raise dnn.ArgumentError("the model is quantised already. Start from the float model.")
     if any(map(is_lazy, model.parameters())):
         raise dnn.ArgumentError("the model has lazy layers with no weights yet. Run it once first.")
-    return _unwrapped(model._orig_mod) if isinstance(model, OptimizedModule) else model
+    return model if (inner := uncompiled(model)) is model else _unwrapped(inner)
 
 
 def _modules_named(model: nn.Module, patterns: Any) -> set[str]:

@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 
 import plugdnn as dnn
-from plugdnn.torch import kernels
-from plugdnn.torch.derivatives import derivative
-from plugdnn.torch.kernels import Geometry, Tensors, is_channels_last
+from plugdnn.torch.training import fallback, kernels
+from plugdnn.torch.training.derivatives import derivative
+from plugdnn.torch.training.kernels import Geometry, Tensors, is_channels_last
+from plugdnn.torch.training.routes import suit_the_operators
 
+Form = tuple[Sequence[int], bool]  # a shape, and whether it is channels-last
 Activation = str | dnn.Eltwise | None
 
 _GEOMETRY = "SymInt[] stride, SymInt[] padding, SymInt[] dilation, SymInt groups"
 _FACTORS = "Tensor x, Tensor w, Tensor? bias, Tensor? z"
-_TAIL = "str? activation=None, float? alpha=None, float? beta=None"
+_ACTIVATION = "str? activation=None, float? alpha=None, float? beta=None"
 _RESULT = "SymInt[] shape, bool channels_last"
 AUTOCAST_DTYPES = {torch.float32, torch.float16, torch.bfloat16}
 
@@ -41,20 +43,34 @@ def call(name: str, tensors: Tensors, geometry: Geometry, activation: Activation
     return y
 
 
-def _dispatched_gradient(
-    name: str, a: Tensor, b: Tensor, shape: Sequence[int], channels_last: bool, geometry: Geometry
-) -> Any:
-    return getattr(own_operators, name).default(a, b, shape, channels_last, *geometry)
+def _gradient_of(name: str, a: Tensor, b: Tensor, form: Form, geometry: Geometry) -> Any:
+    if not suit_the_operators(a, b):
+        return fallback.GRADIENTS[name](a, b, form[0], geometry)
+    return getattr(own_operators, name).default(a, b, *form, *geometry)
 
 
-def _like(tensor: Tensor) -> tuple[Sequence[int], bool]:
+def _product(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    if not suit_the_operators(x, w):
+        return fallback.forward(x, w, geometry)
+    return call("conv" if geometry.stride else "linear", (x, w, None, None), geometry, None)
+
+
+def form_of(tensor: Tensor) -> Form:
     return tensor.shape, is_channels_last(tensor)
 
 
-def needed_later(bias: Any, z: Any, y: Tensor, activation: dnn.Eltwise | None) -> Tensors:
-    """For the activation's gradient. Its input is never stored, but can be computed again."""
+def to_save(
+    tensors: Tensors, y: Tensor, activation: dnn.Eltwise | None, needs: Sequence[bool]
+) -> Tensors:
+    """x, w and what the activation's gradient takes, with None for a factor that is not needed.
+
+    As in PyTorch, the input of a frozen layer may then be freed, or changed in place.
+    """
     rule = activation and derivative(activation)
-    return () if not rule else (y,) if rule.takes_output else (bias, z)
+    if rule and not rule.takes_output:  # Its input is never stored, but can be computed again.
+        return tensors
+    factors = tensors[0] if needs[1] else None, tensors[1] if needs[0] else None
+    return (*factors, y) if rule else factors
 
 
 def channel_sums(dy: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -65,39 +81,40 @@ def layer_gradients(
     name: str,
     geometry: Geometry,
     activation: dnn.Eltwise | None,
+    forms: tuple[Form, Form],
     saved: Tensors,
     needs: Sequence[bool],
     dy: Tensor,
 ) -> tuple[Any, ...]:
-    """By the registered operators. `saved` is x, w and what is `needed_later`."""
-    x, w, *more = saved
-    gradient = _dispatched_gradient
+    """By operators that autograd records. `forms` are x's and w's, and `saved` is by `to_save`."""
+    (x, w, *more), (x_form, w_form) = saved, forms
+    if dy.layout is not torch.strided:
+        dy = dy.to_dense()
     if rule := activation and derivative(activation):
         dy = rule.apply(dy, more[0] if rule.takes_output else call(name, saved, geometry, None))
     if name == "conv_transpose":
-        dx = call("conv", (dy, w, None, None), geometry, None) if needs[0] else None
-        dw = gradient("backward_weights", dy, x, *_like(w), geometry) if needs[1] else None
+        dx = _product(dy, w, geometry) if needs[0] else None
+        dw = _gradient_of("backward_weights", dy, x, w_form, geometry) if needs[1] else None
     else:
-        dx = gradient("backward_data", dy, w, *_like(x), geometry) if needs[0] else None
-        dw = gradient("backward_weights", x, dy, *_like(w), geometry) if needs[1] else None
+        dx = _gradient_of("backward_data", dy, w, x_form, geometry) if needs[0] else None
+        dw = _gradient_of("backward_weights", x, dy, w_form, geometry) if needs[1] else None
     dbias = channel_sums(dy) if needs[2] else None
     return dx, dw, dbias, dy if needs[3] else None, *(None,) * (len(needs) - 4)
 
 
 def _differentiate_layer(name: str, ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     saved, needs = ctx.saved_tensors, ctx.needs_input_grad
-    return layer_gradients(name, ctx.geometry, ctx.activation, saved, needs, dy)
+    return layer_gradients(name, ctx.geometry, ctx.activation, ctx.forms, saved, needs, dy)
 
 
 def _differentiate_gradient(name: str, ctx: Any, outer: Tensor) -> tuple[Any, ...]:
     (a, b), geometry = ctx.saved_tensors, ctx.geometry
-    forward = "conv" if geometry.stride else "linear"
     if name == "backward_data":  # a is dy, and b is w.
-        da = call(forward, (outer, b, None, None), geometry, None)
-        db = _dispatched_gradient("backward_weights", outer, a, *_like(b), geometry)
+        da = _product(outer, b, geometry)
+        db = _gradient_of("backward_weights", outer, a, form_of(b), geometry)
     else:  # a is x, and b is dy.
-        da = _dispatched_gradient("backward_data", b, outer, *_like(a), geometry)
-        db = call(forward, (a, outer, None, None), geometry, None)
+        da = _gradient_of("backward_data", b, outer, form_of(a), geometry)
+        db = _product(a, outer, geometry)
     return da, db, *(None for _ in ctx.needs_input_grad[2:])
 
 
@@ -132,9 +149,9 @@ def _fake_layer(name: str, x: Tensor, w: Tensor, bias: Any, z: Any, *rest: Any) 
 
 
 def _save_layer(name: str, ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    x, w, bias, z, *rest = inputs
-    ctx.geometry, ctx.activation = _settings(name, rest)
-    ctx.save_for_backward(x, w, *needed_later(bias, z, output, ctx.activation))
+    ctx.geometry, ctx.activation = _settings(name, inputs[4:])
+    ctx.forms = form_of(inputs[0]), form_of(inputs[1])
+    ctx.save_for_backward(*to_save(inputs[:4], output, ctx.activation, ctx.needs_input_grad))
 
 
 @torch.no_grad()
@@ -178,7 +195,7 @@ def _register(
 
 def _register_all() -> None:
     for name in ("conv", "conv_transpose", "linear"):
-        parts = (_FACTORS, _TAIL) if name == "linear" else (_FACTORS, _GEOMETRY, _TAIL)
+        parts = (_FACTORS, _ACTIVATION) if name == "linear" else (_FACTORS, _GEOMETRY, _ACTIVATION)
         fake, save = partial(_fake_layer, name), partial(_save_layer, name)
         differentiate = partial(_differentiate_layer, name)
         operator = _register(name, ", ".join(parts), _layer, fake, save, differentiate)

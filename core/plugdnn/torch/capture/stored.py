@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
 
 
 class Reference:
@@ -60,6 +59,6 @@ def _referred(value: Any) -> Any:
 
 def _named(target: Any) -> Any:
     """PyTorch's operators cannot be pickled, so they go by their names in torch.ops."""
-    if isinstance(target, HigherOrderOperator):
+    if getattr(target, "namespace", None) == "higher_order":
         return f"higher_order.{target.__name__}"
-    return str(target) if isinstance(target, OpOverload) else target
+    return str(target) if hasattr(target, "overloadpacket") else target

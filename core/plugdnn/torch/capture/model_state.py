@@ -15,31 +15,71 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from plugdnn.torch.modules import decelerate
-
 _HOLDERS = dict, list, deque, set, CellType
 _Items = list[tuple[Any, Any]]
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """Meanwhile it is in eval mode, on PyTorch's own layers, and holds copies of its tensors."""
-    modules = {module: (type(module), module.training) for module in model.modules()}
+def preserved(model: nn.Module) -> Iterator[list[Any]]:
+    """Meanwhile it is in eval mode, and holds copies of its tensors. Gives what holds its state."""
+    modules = {module: module.training for module in model.modules()}
     own = _reached([model], _parts)
     # A hook's or a cache's attributes count too. Objects beyond them may be a whole data set.
     helpers = (each for each in own if not isinstance(each, type | ModuleType | Tensor))
     everything = _reached([*own, *(getattr(each, "__dict__", None) for each in helpers)], _contents)
-    before = [(each, _items(each)) for each in everything if isinstance(each, _HOLDERS)]
+    holders = [each for each in everything if isinstance(each, _HOLDERS)]
+    before = Snapshot(holders)
     try:
         _copy_tensors(each for each in own if isinstance(each, dict | list | CellType))
-        decelerate(model).eval()
-        yield
+        model.eval()
+        yield holders
     finally:
-        for module, (kind, training) in modules.items():
-            module.__class__, module.training = kind, training
-        for holder, items in before:
-            if _identities(_items(holder)) != _identities(items):
-                _put_back(holder, items)
+        for module, training in modules.items():
+            module.training = training
+        before.restore()
+
+
+class Snapshot:
+    """The objects that some dicts, lists, sets and closure cells hold at one moment."""
+
+    def __init__(self, holders: list[Any]) -> None:
+        self._items = [(holder, _items(holder)) for holder in holders]
+
+    def restore(self) -> None:
+        for holder, items in self._changed():
+            _put_back(holder, items)
+
+    def changed_names(self) -> list[str]:
+        """The attributes and keys that have other values now, or whose lists or sets do."""
+        keys = {id(value): key for _, items in self._items for key, value in items}
+        names = []
+        for holder, items in self._changed():
+            differences = set(_identities(_items(holder))) - set(_identities(items))
+            names += (
+                [key for key, _ in differences]
+                if isinstance(holder, dict)
+                else [keys.get(id(holder))]
+            )
+        return sorted({name for name in names if isinstance(name, str)})
+
+    def advance_numbers(self, times: int) -> list[str]:
+        """Moves each number that has changed as far again, so many times, and names them."""
+        names = []
+        for holder, items in self._changed():
+            before, now = dict(items), dict(_items(holder))
+            for key, value in now.items():
+                if {type(value), type(before.get(key))} <= {int, float} and value != before[key]:
+                    now[key] = value + (value - before[key]) * times
+                    names.append(key if isinstance(key, str) else "a counter")
+            _put_back(holder, list(now.items()))
+        return names
+
+    def _changed(self) -> list[tuple[Any, _Items]]:
+        return [
+            (holder, items)
+            for holder, items in self._items
+            if _identities(_items(holder)) != _identities(items)
+        ]
 
 
 def frozen_copy(tensor: Tensor, copies: dict[int, Any] | None = None) -> Tensor:

@@ -7,10 +7,11 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_leaves_with_path
 
 import plugdnn as dnn
+from plugdnn.torch.internals import keystr, tree_leaves_with_path
 
 CURE = "Quantise it with batches like these, or with any_size=True if only sizes differ."
 _MOST_REMEMBERED = 1024
@@ -40,17 +41,26 @@ def without_defaults(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) 
 class Signature:
     """Each leaf of an argument is a fixed value, or a tensor's shape in numbers and symbols."""
 
+    _dtypes: Mapping[str, torch.dtype] = {}  # Release 0.1 did not store them.
+
     def __init__(
         self, traced: Mapping[str, Any], ranges: Mapping[Any, Any], defaults: Mapping[str, Any]
     ) -> None:
         """`traced` is `by_path`, in the order of the graph's inputs."""
         self._patterns = {path: _pattern(leaf) for path, leaf in traced.items()}
         self._ranges = {s: (float(r.lower), float(r.upper)) for s, r in ranges.items()}
+        self._dtypes = {path: t.dtype for path, t in traced.items() if isinstance(t, Tensor)}
         self._defaults = dict(defaults)
         self._accepted: set[tuple[Any, ...]] = set()
 
-    def leaves(self, arguments: Mapping[str, Any]) -> list[Any]:
-        """The graph's inputs, once they are seen to fit it."""
+    @property
+    def float_dtype(self) -> torch.dtype:
+        return next((d for d in self._dtypes.values() if d.is_floating_point), torch.float32)
+
+    def leaves(
+        self, arguments: Mapping[str, Any], converted: torch.dtype | None = None
+    ) -> list[Any]:
+        """The graph's inputs, once they are seen to fit it. Floats may also be of `converted`."""
         found = by_path(without_defaults(arguments, self._defaults))
         if found.keys() != self._patterns.keys():
             raise dnn.ArgumentError(
@@ -63,10 +73,19 @@ class Signature:
             self._check(given)
             if len(self._accepted) < _MOST_REMEMBERED:
                 self._accepted.add(given)
+        for path, dtype in self._dtypes.items():
+            if isinstance(leaf := found[path], Tensor) and leaf.dtype != dtype:
+                _check_conversion(path, leaf, dtype, converted)
         return leaves
 
+    def needs_two_samples(self) -> bool:
+        return any(self._ranges.get(batch, (0, 0))[0] == 2 for batch in self._batch_sizes())
+
+    def _batch_sizes(self) -> list[Any]:
+        return [p[0] for p in self._patterns.values() if isinstance(p, tuple) and p]
+
     def admit_batch_of_one(self) -> None:
-        for batch in (p[0] for p in self._patterns.values() if isinstance(p, tuple) and p):
+        for batch in self._batch_sizes():
             low, high = self._ranges.get(batch, (0, 0))
             if low == 2:
                 self._ranges[batch] = 1, high
@@ -79,7 +98,9 @@ class Signature:
                     f"the model was quantised for {path} = {pattern!r}; got {value!r}. Only "
                     "tensors may change between batches. If the model ignores it, leave it out."
                 )
-        if list(map(_outline, given)) != list(map(_outline, patterns)) or not self._sizes_fit(
+        if list(map(_rank_or_value, given)) != list(
+            map(_rank_or_value, patterns)
+        ) or not self._sizes_fit(
             [
                 pair
                 for shape, pattern in zip(given, patterns, strict=True)
@@ -120,6 +141,19 @@ class Signature:
         return ", ".join(parts)
 
 
+def _check_conversion(
+    path: str, given: Tensor, traced: torch.dtype, converted: torch.dtype | None
+) -> None:
+    """The model may branch on a dtype. Only .half() and its like, and autocast, may change one."""
+    kind = given.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    if not traced.is_floating_point or given.dtype not in (converted, autocast):
+        raise dnn.DTypeError(
+            f"the model was quantised for {path} of {traced}; got {given.dtype}. Convert {path}, "
+            "or quantise the model with batches like this one."
+        )
+
+
 def _pattern(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
@@ -138,5 +172,5 @@ def _key(leaf: Any) -> Hashable:
     return leaf
 
 
-def _outline(leaf: Any) -> Any:
+def _rank_or_value(leaf: Any) -> Any:
     return ("axes", len(leaf)) if isinstance(leaf, tuple) else leaf

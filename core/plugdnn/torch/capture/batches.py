@@ -8,10 +8,10 @@ from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 import plugdnn as dnn
-from plugdnn.torch.signature import without_defaults
+from plugdnn.torch.capture.signature import without_defaults
+from plugdnn.torch.internals import tree_leaves, tree_map_only
 
 _Parameter = inspect.Parameter
 

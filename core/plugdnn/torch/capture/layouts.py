@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,6 +14,11 @@ from torch import Tensor, fx
 aten = torch.ops.aten
 _VIEWS = {aten.view.default, aten._unsafe_view.default}
 _COPIES = {aten.clone.default, aten.alias.default, aten.detach.default}
+_MAY_RETURN_INPUT = {
+    aten._unsafe_view.default, aten.type_as.default, aten.dropout.default,
+    aten.feature_dropout.default, aten.alpha_dropout.default, aten.feature_alpha_dropout.default,
+    aten.atleast_1d.default, aten.atleast_2d.default, aten.atleast_3d.default,
+}  # fmt: skip
 _READ_STRIDES = {
     aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default,
     aten.view_as_complex.default, aten.view.dtype,
@@ -23,6 +31,19 @@ def written(graph: fx.Graph) -> set[Any]:
     return {copy.args[0] for copy in copies}
 
 
+@contextmanager
+def state_restored(module: fx.GraphModule) -> Iterator[None]:
+    """A streaming model writes to its buffers, and must start from where the float one stood."""
+    nodes = (node for node in written(module.graph) if node.op == "get_attr")
+    buffers = [attrgetter(str(node.target))(module) for node in nodes]
+    before = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, value in zip(buffers, before, strict=True):
+            buffer.copy_(value)
+
+
 def free_layouts(graph: fx.Graph) -> None:
     bases = {_base(node.args[0]) for node in graph.nodes if node.target in _READ_STRIDES}
     for base in [node for node in graph.nodes if node in bases and node.op != "get_attr"]:
@@ -30,13 +51,14 @@ def free_layouts(graph: fx.Graph) -> None:
     (output,) = graph.find_nodes(op="output")
     with graph.inserting_before(output):
         output.args = ([_contiguous_if_it_was(graph, result) for result in output.args[0]],)
-    needs_copies = bool(written(graph))
+    needs_copies, copied_results = bool(written(graph)), set(map(_owner, output.all_input_nodes))
     for node in list(graph.nodes):
         if node.target in _VIEWS:
             node.target = aten.reshape.default
         elif node.target in _COPIES and not node.kwargs and not needs_copies:
-            node.replace_all_uses_with(node.args[0])
-            graph.erase_node(node)
+            if node not in copied_results:  # The caller may change a result in place.
+                node.replace_all_uses_with(node.args[0])
+                graph.erase_node(node)
         elif node.target == aten._assert_tensor_metadata.default:
             graph.erase_node(node)
 
@@ -45,6 +67,12 @@ def _base(node: Any) -> Any:
     """The tensor that owns the memory of a view."""
     source = node.args[0] if node.target is operator.getitem else node
     return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
+
+
+def _owner(node: Any) -> Any:
+    """Like `_base`, but also through operators that return their input when they have no work."""
+    base = _base(node)
+    return _owner(base.args[0]) if base.target in _MAY_RETURN_INPUT else base
 
 
 def _restore_order(graph: fx.Graph, node: fx.Node) -> None:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
 import plugdnn as dnn
+from plugdnn.torch.internals import suggest_memory_format
 
 Tensors = Sequence[Any]  # Some, such as a bias or z, may be None.
 

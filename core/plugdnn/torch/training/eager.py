@@ -14,44 +14,40 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.overrides import has_torch_function
 
 import plugdnn as dnn
 from plugdnn.backend import get_options
-from plugdnn.torch import kernels, operators
-from plugdnn.torch.calls import Call, recogniser
-from plugdnn.torch.derivatives import derivative
-from plugdnn.torch.kernels import Geometry, Tensors, is_channels_last
-from plugdnn.torch.operators import AUTOCAST_DTYPES, Activation
+from plugdnn.torch import internals
+from plugdnn.torch.training import fallback, kernels, operators
+from plugdnn.torch.training.derivatives import derivative
+from plugdnn.torch.training.kernels import Geometry, Tensors, is_channels_last
+from plugdnn.torch.training.launches import BoundLaunch, guard
+from plugdnn.torch.training.operators import AUTOCAST_DTYPES, Activation
+from plugdnn.torch.training.routes import is_eager
 
 MOST_ALIKE = 8  # ways for tensors of the same shapes to lie, that are remembered at once
-# True for subclasses, sparse, meta and vmap's tensors, and under any dispatch mode.
-_is_special = torch._C._dispatch_isTensorSubclassLike
 
 
-def is_eager(*tensors: Any) -> bool:
-    """Whether these are ordinary tensors, with no compiler, tracer or mode looking on."""
-    if is_compiling() or has_torch_function(tensors) or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-        return False
-    for tensor in tensors:
-        if tensor is not None and (not isinstance(tensor, Tensor) or _is_special(tensor)):
-            return False
-    return True
-
-
-class Layer:
+class EagerLayer:
     """Runs all calls that it `takes`, under the options that it was made under."""
 
     def __init__(
-        self, name: str, tensors: Tensors, geometry: Geometry, activation: Activation
+        self,
+        name: str,
+        tensors: Tensors,
+        geometry: Geometry,
+        activation: Activation,
+        avoids_last_resort: bool = False,
     ) -> None:
         x, w, bias, _ = tensors
-        self.name, self.geometry, self.recognises = name, geometry, recogniser(tensors)
+        self.name, self.geometry, self.guard = name, geometry, guard(tensors)
         self.activation = dnn.Eltwise(activation) if isinstance(activation, str) else activation
         self.bias_dtype = None if bias is None else bias.dtype
         # A GPU's gradients run on another thread, which does not see `with dnn.options(...)`.
         options = asdict(get_options()) | {"threads": get_options().threads or None}
         self.options = options | {"algo": None}
+        self.avoids_last_resort = avoids_last_resort and not get_options().algo
+        self.is_declined = False  # An accelerated layer leaves such calls to PyTorch.
         self.gradients: list[Gradients] = []
 
         self.device_type = kind = "cuda" if x.is_cuda else "cpu"
@@ -64,19 +60,25 @@ class Layer:
         self.cast = None
         if w.dtype != w_dtype:
             convert = partial(dnn.relayout, **self.options)
-            self.cast = Call(convert, w.shape, w_dtype, is_channels_last(w))
+            self.cast = BoundLaunch(convert, w.shape, w_dtype, is_channels_last(w))
         shape = kernels.output_shape(name, x.shape, w.shape, geometry)
         self.y = shape, x_dtype, is_channels_last(x) or is_channels_last(w)
         self.dx = x.shape, x_dtype, is_channels_last(x)
         self.dw = w.shape, w.dtype, is_channels_last(w)
         self.sum = partial(kernels.layer(name, geometry), **options)
-        self.whole = Call(partial(self.sum, activation=self.activation), *self.y)
+        self.whole = BoundLaunch(partial(self.sum, activation=self.activation), *self.y)
         self.has_gradients = any(t is not None and t.requires_grad for t in tensors)
 
     def takes(self, tensors: Tensors) -> bool:
-        if has_torch_function(tensors) or not self.recognises(tensors):
+        if not self.guard(tensors):
             return False
         return not self.autocast or self.autocast is torch.get_autocast_dtype(self.device_type)
+
+    def is_slow(self, tensors: Tensors) -> bool:
+        """Whether the forward pass would run on a last-resort kernel."""
+        with torch.no_grad():
+            x, w = operators.cast(tensors[:2], self.autocast) if self.autocast else tensors[:2]
+            return self.whole.is_last_resort(x, w, *tensors[2:])
 
     def run(self, x: Tensor, w: Tensor, bias: Any, z: Any) -> Tensor:
         if self.casts_data:  # Kernels read a bias of any float type.
@@ -90,8 +92,8 @@ class Layer:
 class Gradients:
     """A layer's backward passes whose dy and saved tensors lie as these do."""
 
-    def __init__(self, layer: Layer, tensors: Tensors) -> None:
-        self.recognises, geometry = recogniser(tensors), layer.geometry
+    def __init__(self, layer: EagerLayer, tensors: Tensors) -> None:
+        self.guard, geometry = guard(tensors), layer.geometry
         self.rule = layer.activation and derivative(layer.activation)
         self.is_transposed = layer.name == "conv_transpose"
         if self.is_transposed:
@@ -99,17 +101,29 @@ class Gradients:
         else:
             find_dx = kernels.gradient("backward_data", layer.dx[0], geometry)
         find_dw = kernels.gradient("backward_weights", layer.dw[0], geometry)
-        self.sum = Call(layer.sum, *layer.y)
-        self.dx = Call(partial(find_dx, **layer.options), *layer.dx)
-        self.dw = Call(partial(find_dw, **layer.options), *layer.dw)
+        self.sum = BoundLaunch(layer.sum, *layer.y)
+        self.dx: Any = BoundLaunch(partial(find_dx, **layer.options), *layer.dx)
+        self.dw: Any = BoundLaunch(partial(find_dw, **layer.options), *layer.dw)
+        if layer.avoids_last_resort:
+            self._avoid_last_resort(layer, *tensors)
+
+    def _avoid_last_resort(self, layer: EagerLayer, dy: Tensor, x: Any, w: Any) -> None:
+        geometry = layer.geometry
+        if w is not None and self.dx.is_last_resort(dy, w):
+            data_gradient = partial(fallback.backward_data, shape=layer.dx[0])
+            self.dx = partial(
+                fallback.forward if self.is_transposed else data_gradient, geometry=geometry
+            )
+        if x is not None and self.dw.is_last_resort(*((dy, x) if self.is_transposed else (x, dy))):
+            self.dw = partial(fallback.backward_weights, shape=layer.dw[0], geometry=geometry)
 
 
-def _gradients(layer: Layer, tensors: Tensors) -> Gradients | None:
-    """None if this pass is itself recorded or traced. Hooks may lay saved tensors out anew."""
-    if torch.is_grad_enabled() or is_compiling():
+def _gradients(layer: EagerLayer, tensors: Tensors) -> Gradients | None:
+    """None if this pass is itself recorded or traced. dy may lie in any way."""
+    if torch.is_grad_enabled() or is_compiling() or internals.may_have_tangents(tensors):
         return None
     for known in layer.gradients:
-        if known.recognises(tensors):
+        if known.guard(tensors):
             return known
     if not is_eager(*tensors):
         return None
@@ -121,22 +135,24 @@ class PlugdnnLayer(torch.autograd.Function):
     """Casts w itself and writes dw in w's own dtype, which spares autocast a node and a kernel."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, z: Any, layer: Layer) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, z: Any, layer: EagerLayer) -> Tensor:
         cast = layer.cast(w) if layer.cast else w
         y = layer.whole(x, cast, bias, z)
-        more = operators.needed_later(bias, z, y, layer.activation) if layer.activation else ()
-        ctx.save_for_backward(w, x, cast, *more)
-        ctx.layer = layer
+        saved = operators.to_save((x, cast, bias, z), y, layer.activation, ctx.needs_input_grad)
+        ctx.save_for_backward(*saved)
+        ctx.layer, ctx.uncast = layer, w if layer.cast else None
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        w, x, cast, *more = ctx.saved_tensors
+        x, cast, *more = ctx.saved_tensors
         layer, needs = ctx.layer, ctx.needs_input_grad
         if (find := _gradients(layer, (dy, x, cast, *more))) is None:
-            settings = layer.name, layer.geometry, layer.activation
+            if ctx.uncast is not None and cast is not None:  # Second gradients must reach w.
+                cast = cast + (ctx.uncast - ctx.uncast.detach()).to(cast.dtype)
+            settings = layer.name, layer.geometry, layer.activation, (layer.dx[::2], layer.dw[::2])
             with dnn.options(**layer.options):
-                return operators.layer_gradients(*settings, (x, w.to(cast.dtype), *more), needs, dy)
+                return operators.layer_gradients(*settings, (x, cast, *more), needs, dy)
         if rule := find.rule:
             dy = rule.apply(dy, more[0] if rule.takes_output else find.sum(x, cast, *more))
         return (
@@ -148,5 +164,4 @@ class PlugdnnLayer(torch.autograd.Function):
         )
 
 
-# Function.apply first looks for functorch's tensors, which `is_eager` has ruled out.
-_apply: Any = super(torch.autograd.Function, PlugdnnLayer).apply
+_apply = internals.unchecked_apply(PlugdnnLayer)  # `is_eager` has ruled out torch.func.

@@ -1,0 +1,1 @@
+"""From a model and its batches to a graph, and the checks that say when that graph is right."""

@@ -1,0 +1,189 @@
+"""PyTorch's private APIs, each with a fallback, so that a new PyTorch costs speed, not the import.
+
+Where no public API answers a question, the fallback gives the cautious answer, and the call goes
+through the dispatcher or to PyTorch's own layer.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+import plugdnn as dnn
+
+
+def _private(name: str, fallback: Any = None) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+# What is looking on
+
+# True for subclasses, sparse, meta and vmap's tensors, and under any dispatch mode.
+is_subclass_like = _private("torch:_C._dispatch_isTensorSubclassLike", lambda tensor: True)
+are_transforms_active = _private("torch:_C._are_functorch_transforms_active", lambda: True)
+is_zero_tensor = _private("torch:Tensor._is_zerotensor", lambda tensor: not tensor.data_ptr())
+_function_modes = _private("torch.overrides:_get_current_function_mode_stack", lambda: [None])
+_DefaultDevice = _private("torch.utils._device:DeviceContext", ())
+# What torch.compile and torch.export trace with
+TRACED_TENSORS = (
+    _private("torch._subclasses.fake_tensor:FakeTensor", ()),
+    _private("torch._subclasses.functional_tensor:FunctionalTensor", ()),
+)
+
+
+def has_function_mode() -> bool:
+    """Other than a default device, which changes no layer."""
+    for mode in _function_modes():  # noqa: SIM110 (torch.compile traces this)
+        if not isinstance(mode, _DefaultDevice):
+            return True
+    return False
+
+
+def _has_hooks_by_refusal() -> bool:
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("saved tensor hooks are in use"):
+            return False
+    except RuntimeError:
+        return True
+
+
+_top_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks")
+# Whether checkpointing, offloading or the like receives the tensors that autograd saves
+saved_tensor_hooks = partial(_top_hooks, True) if _top_hooks else _has_hooks_by_refusal
+_has_level = _private("torch.autograd.forward_ad:_current_level") is not None
+
+
+def may_have_tangents(tensors: Any) -> bool:
+    """Forward-mode gradients, which PyTorch would take to be 0 for a custom operator."""
+    if _has_level:
+        return forward_ad._current_level >= 0
+    unpack: Any = forward_ad.unpack_dual
+    duals = (unpack(tensor) for tensor in tensors if isinstance(tensor, Tensor))
+    return any(dual.tangent is not None for dual in duals)
+
+
+# What torch.compile's generated code calls, at a quarter of the public API's host time
+
+_TensorGuards = _private("torch:_C._dynamo.guards.TensorGuards")
+_empty_on_cpu = _private("torch:_C._dynamo.guards._empty_strided_cpu")
+_empty_on_current_gpu = _private("torch:_C._dynamo.guards._empty_strided_cuda")
+_current_gpu = _private("torch:_C._cuda_getDevice", torch.cuda.current_device)
+
+
+def tensor_guard(tensor: Tensor, is_eager: Callable[[Tensor], bool]) -> Callable[[Tensor], bool]:
+    """Whether another is like this eager one, with the same modes, transforms and autocast on."""
+    if _TensorGuards is None:
+        expected = _metadata(tensor)
+        return lambda other: is_eager(other) and _metadata(other) == expected
+    sizes, strides = [[*tensor.shape]], [[*tensor.stride()]]
+    guards = _TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[[Tensor], bool] = guards.check
+    return check
+
+
+def _metadata(tensor: Tensor) -> tuple[Any, ...]:
+    autocast = torch.is_autocast_enabled(tensor.device.type)
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad,
+        autocast,
+    )
+
+
+def allocator(like: Tensor) -> Callable[[], Tensor]:
+    form, device = (tuple(like.shape), like.stride(), like.dtype), like.device
+    public = partial(torch.empty_strided, *form[:2], dtype=like.dtype, device=device)
+    if device.type == "cpu":
+        return partial(_empty_on_cpu, *form) if _empty_on_cpu else public
+    if _empty_on_current_gpu is None:
+        return public
+    index = device.index
+    return lambda: _empty_on_current_gpu(*form) if _current_gpu() == index else public()
+
+
+def unchecked_apply(function: Any) -> Any:
+    """An autograd function's `apply`, without its search for torch.func's tensors."""
+    if _private("torch:_C._FunctionBase.apply") is None:
+        return function.apply
+    return super(torch.autograd.Function, function).apply
+
+
+# Layers
+
+
+def _format_by_strides(tensor: Tensor) -> torch.memory_format:
+    """Channels-last if strides grow from the channels, over the pixels, to the batch."""
+    if tensor.dim() not in (4, 5) or not tensor.numel() or not tensor.stride(1):
+        return torch.contiguous_format
+    least = 0
+    for axis in 1, *range(tensor.dim() - 1, 1, -1), 0:
+        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+            return torch.contiguous_format
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+
+
+suggest_memory_format = _private("torch._prims_common:suggest_memory_format", _format_by_strides)
+# None if it is gone. A call with output_size= then goes to PyTorch's layer.
+output_padding = _private("torch.nn:ConvTranspose2d._output_padding")
+
+
+def explicit_padding(conv: nn.Module) -> list[int] | None:
+    """What a convolution gives F.pad in a mode other than zeros, or None if it does not say."""
+    return getattr(conv, "_reversed_padding_repeated_twice", None)
+
+
+# Capture
+
+_symbolic_config = _private("torch.fx.experimental._config")
+DataDependentBranch = _private(
+    "torch.fx.experimental.symbolic_shapes:GuardOnDataDependentSymNode", ()
+)
+
+
+def sizes_of_one_allowed() -> AbstractContextManager[Any]:
+    """By default, every traced layer insists that none of its sizes is 1."""
+    if not hasattr(_symbolic_config, "backed_size_oblivious"):
+        return nullcontext()
+    patch: AbstractContextManager[Any] = _symbolic_config.patch(backed_size_oblivious=True)
+    return patch
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module inside a torch.compile wrapper, or else the model itself."""
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+def _pytree(name: str) -> Any:
+    """Only PyTorch knows the containers that are registered with it, so capture needs these."""
+
+    def missing(*args: Any, **kwargs: Any) -> Any:
+        raise dnn.ArgumentError(
+            f"PyTorch {torch.__version__} has no pytree.{name}, which capturing a model needs. "
+            "Upgrade plugdnn, or use an earlier PyTorch."
+        )
+
+    return _private(f"torch.utils._pytree:{name}") or _private(
+        f"torch.utils.pytree:{name}", missing
+    )
+
+
+keystr = _pytree("keystr")
+tree_leaves = _pytree("tree_leaves")
+tree_leaves_with_path = _pytree("tree_leaves_with_path")
+tree_map = _pytree("tree_map")
+tree_map_only = _pytree("tree_map_only")
+tree_unflatten = _pytree("tree_unflatten")
