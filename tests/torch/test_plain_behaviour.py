@@ -219,15 +219,13 @@ def test_the_input_of_a_frozen_layer_may_change_in_place():
 
 
 def test_sparse_weights_and_gradients():
-    def run(model, x):
-        model[1].bias = model[3].bias = None
-        rows = F.embedding(torch.tensor([0, 2], device=x.device), model(x), sparse=True)
-        found = gradients(model, rows)
-        model[1].weight = nn.Parameter(model[1].weight.detach().to_sparse_csr())
+    def run(model, is_sparse):
+        found = gradients(model, F.embedding(torch.tensor([0, 2]), model(x), sparse=is_sparse))
+        model[1].weight, model[1].bias = nn.Parameter(model[1].weight.data.to_sparse_csr()), None
         return found, model(x)
 
     plain, ours, x = pair("linear")
-    assert_close(run(ours, x), run(plain, x))
+    assert_close(run(ours, True), run(plain, False))
 
 
 @pytest.fixture
