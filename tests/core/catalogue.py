@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from plugdnn.backend import get_algorithm, mismatch, pose
+from plugdnn.backend import get_algorithm, get_operator, mismatch, pose
 
 # Channels in, channels out, height and width, filter size, stride, groups.
 LAYERS = [
@@ -23,9 +23,19 @@ LAYERS = [
     (32, 32, 14, 3, 1, 1),
 ]
 DTYPES = [dnn.qint8(0.5), dnn.float16, dnn.float32, dnn.quint4(0.5, 8)]
-WEIGHTS = {"w", "b"}
+WEIGHTS = {"w", "b", "table"}
 PRODUCTS = ("inner_product", "matmul")
-OPERATORS = ("conv", "relayout", "epilogue", *PRODUCTS)
+AUXILIARY = {
+    "elementwise": {"expression": "relu(x0 * x1 + 0.5)"},
+    "pool": {"kind": "average", "size": 2},
+    "reduce": {"kind": "sum", "axes": (2, 3)},
+    "resize": {"scale": 0.5, "mode": "linear"},
+    "normalize": {"kind": "group", "groups": 4},
+    "softmax": {"axis": 1},
+    "attention": {},
+    "gather": {},
+}
+OPERATORS = ("conv", "relayout", "epilogue", *PRODUCTS, *AUXILIARY)
 
 ALGORITHMS = [
     pytest.param(record.name, device, marks=[pytest.mark.gpu] * (device == "cuda"))
@@ -61,12 +71,15 @@ class Job:
         if self.operator.endswith("backward_weights"):
             return {"x": x, "dy": y}
         others = {"conv_transpose": {"x": y, "w": w}, "matmul": {"a": x, "b": w[::-1]}}
-        others |= {"relayout": {"x": x}, "epilogue": {"x": x}}
+        others |= {name: {"x": x} for name in ("relayout", "epilogue", *AUXILIARY)}
+        others["elementwise"] = {"x0": x, "x1": x}
+        others["attention"] = dict.fromkeys("qkv", (batch, 4, size, ins))
+        others["gather"] = {"indices": (batch, size), "table": (5, 8 * ins)}
         return others.get(self.operator, {"x": x, "w": w})
 
     def parameters(self, batch):
         ins, outs, size, taps, stride, groups = self.layer
-        found = {"out_layout": self.out_layout}
+        found = {"out_layout": self.out_layout} | AUXILIARY.get(self.operator, {})
         if self.operator.startswith("conv"):
             found |= {"padding": taps // 2, "stride": stride, "groups": groups}
         if self.operator == "conv_backward_data":
@@ -84,6 +97,8 @@ class Job:
             rng = np.random.default_rng([seed * (name not in WEIGHTS), *name.encode()])
             real = (self.dtype.scale * rng.integers(-2, 3, shape)).astype(np.float32)
             tensors[name] = dnn.relayout(dnn.Tensor(real), dtype=self.dtype)
+            if name == "indices":
+                tensors[name] = dnn.Tensor(rng.integers(-2, 3, shape, np.int32))
         return tensors
 
     def arguments(self, batch):
@@ -91,7 +106,8 @@ class Job:
         arguments = self.parameters(batch) | {"algo": self.algo, "reproducible": False}
         for name, shape in self.shapes(batch).items():
             layout = self.layout if len(shape) == 4 and name != "w" else "any"
-            arguments[name] = dnn.Spec(shape, self.dtype, layout, self.device)
+            dtype = dnn.int32 if name == "indices" else self.dtype
+            arguments[name] = dnn.Spec(shape, dtype, layout, self.device)
         problem, context = pose(self.operator, **arguments)
         for name in WEIGHTS & arguments.keys():
             wanted = get_algorithm(self.algo).preferred_layouts(problem.form(), [name], context)
@@ -113,11 +129,17 @@ class Job:
             for name, spec in plan.inputs.items()
         }
 
+    def levels(self):
+        """By how much a quantised result may differ from the reference's."""
+        problem = pose(self.operator, **self.values(1) | self.parameters(1))[0]
+        allowed = get_operator(self.operator).allowed_levels(problem)
+        return max(allowed, not get_algorithm(self.algo).exact)
+
     def check(self, result, batch, seed=0, times=1):
         """Holds a result to the reference's, taken so many times."""
         arguments = self.values(batch, seed) | self.parameters(batch)
         expected = dnn.operator(self.operator)(**arguments, algo="reference.*")
-        levels = int(not get_algorithm(self.algo).exact)
+        levels = self.levels()
         assert not mismatch(result.numpy(), times * expected.numpy(), expected.dtype, levels)
 
 

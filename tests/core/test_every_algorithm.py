@@ -69,7 +69,7 @@ def test_scratch_grows_no_faster_than_the_data(algo, device):
 def test_kernels_are_bound_again_to_other_scales(algo, device):
     """Plain calls that differ only in their activations' scales share their kernels."""
     job = job_for(algo, device)
-    if not job.dtype.is_quantised:
+    if not job.dtype.is_quantised or job.operator == "gather":  # Indices have no scale.
         return
     plan, function = job.plan(BATCH), dnn.operator(job.operator)
     arguments = job.arguments(BATCH) | job.inputs(plan, BATCH)
@@ -91,9 +91,8 @@ def test_kernels_are_bound_again_to_other_scales(algo, device):
             assert not turn  # It needs a plan's constant weights.
             return
         expected = definition(job.operator, **changed(on_host, *changes))
-        levels = int(not get_algorithm(algo).exact)
         assert result.dtype == call["out_dtype"]
-        assert not mismatch(result.numpy(), expected, result.dtype, levels)
+        assert not mismatch(result.numpy(), expected, result.dtype, job.levels())
 
 
 def long_sums(operator, dtype):

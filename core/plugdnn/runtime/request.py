@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from plugdnn.errors import ArgumentError, DeviceError, DTypeError, LayoutError, ShapeError
@@ -230,6 +231,8 @@ def parse_call(operator: Operator, args: tuple[Any, ...], keywords: Mapping[str,
     options = current_options.get().updated(changes).resolved()
     output = {name: kwargs.pop(name, None) for name in OUTPUT_KEYWORDS}
     signature = signature_of(operator)
+    if variadic_name(operator):  # Its tensors may come by name too, as they do to a plan.
+        args += tuple(map(kwargs.pop, takewhile(kwargs.__contains__, operator.inputs[len(args) :])))
     try:
         parameters = dict(signature.bind(*args, **kwargs).arguments)
     except TypeError as error:

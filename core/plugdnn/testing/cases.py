@@ -12,7 +12,7 @@ import plugdnn as dnn
 from plugdnn.backend import Context, Problem, QuantisedFamily, get_dtype, pose
 
 VALUES = ("random", "extremes", "lowest", "highest", "nan")
-VIEWS = ("dense", "misaligned", "strided", "reversed", "broadcast")
+VIEWS = ("dense", "misaligned", "strided", "reversed", "broadcast", "sliced")
 
 
 @dataclass(frozen=True, repr=False)

@@ -21,6 +21,7 @@ from plugdnn.backend import (
     get_dtype,
     get_operator,
 )
+from plugdnn.testing import auxiliary_data, auxiliary_draws
 from plugdnn.testing.cases import Array, Case
 
 Values = NDArray[Any]
@@ -48,7 +49,8 @@ class Sample:
         operator, arrays = get_operator(problem.operator), self.case.arrays
         moving = {name for name, operand in problem.operands.items() if operand.batched}
         # A plan's constants keep their shape, so one with a batch axis pins the batch.
-        if first not in moving or not moving <= {first, "dy", "z", "out"}:
+        may_move = moving if operator.any_shape else {first, "dy", "z", "out"}
+        if first not in moving or not moving <= may_move:
             batch, moving = (*problem.x.shape, 0)[0], set()
         resized = {
             name: replace(arrays[name], shape=(batch, *arrays[name].shape[1:])) for name in moving
@@ -98,6 +100,9 @@ def sample(case: Case) -> Sample:
             kind = case.values if name in factors else ""
             kind = "" if kind == "nan" and _meets_padding(name, problem) else kind
             values[name] = _values(array.shape, unit, kind, rng)
+    if case.operator in auxiliary_draws.OPERATORS:
+        auxiliary_data.adapt(case, dtypes, values, rng)
+        return Sample(case, dtypes, values)
     for name in [*factors, *(name for name in arrays if name not in factors)]:
         dtype = dtypes[name]
         if name == "out":

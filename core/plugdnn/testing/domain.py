@@ -9,6 +9,7 @@ from typing import Any
 
 import plugdnn as dnn
 from plugdnn.backend import get_dtype
+from plugdnn.testing import auxiliary_draws
 from plugdnn.testing.cases import VALUES, VIEWS, Array, Case
 
 FLOATS = ("float32", "float16", "bfloat16")
@@ -49,7 +50,7 @@ class Domain:
     zero_points: Sequence[str] = ("x", "w", "z", "out")  # the operands that may have one
     per_channel: Sequence[bool] = (False, True)
     layouts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # else any that it takes
-    views: Sequence[str] = ("dense", "dense", *VIEWS)
+    views: Sequence[str] = ("dense", "dense", *VIEWS[:-1])
     values: Sequence[str] = (*("random",) * 7, *VALUES)
     batches: Sequence[int] = (1, 1, 2, 3, 5)
     rows: Sequence[int] = (*range(1, 10), 13, 16, 17, 33, 70)  # an inner product's batch, too
@@ -80,9 +81,14 @@ class Domain:
                 value = listed(value)
             object.__setattr__(self, each.name, value)
 
+    @classmethod
+    def usual(cls, operator: str) -> Domain:
+        """The one that `check` takes if it is given none."""
+        return cls(**auxiliary_draws.DEFAULTS) if operator in auxiliary_draws.OPERATORS else cls()
+
     def draw(self, operator: str, rng: random.Random) -> Case:
         """A case, without layouts or views. Raises dnn.Error if the draws do not go together."""
-        return _Draw(self, operator, rng).case()
+        return Draw(self, operator, rng).case()
 
 
 def listed(value: Any) -> Sequence[Any]:
@@ -97,7 +103,7 @@ def _is_float(dtype: str) -> bool:
     return isinstance(found, dnn.DType) and found.is_float
 
 
-class _Draw:
+class Draw:
     def __init__(self, domain: Domain, operator: str, rng: random.Random) -> None:
         self.domain, self.operator, self.rng, self.pick = domain, operator, rng, rng.choice
         usual: Sequence[str] = _FACTORS
@@ -107,6 +113,8 @@ class _Draw:
             usual = (*FLOATS, *_BYTES, *_NIBBLES, "float32", "int8", "int32")
         elif operator == "epilogue":
             usual = ("float32", "int32", "qint32", "qint32")
+        elif operator in auxiliary_draws.OPERATORS:
+            usual = auxiliary_draws.REALS
         self.x_type, _, w_type = self.pick(domain.dtypes or usual).partition("/")
         self.w_type = w_type or self.x_type
         self.is_float = _is_float(self.x_type)
@@ -120,6 +128,8 @@ class _Draw:
             "relayout": self.relayout,
             "epilogue": self.epilogue,
         }
+        if self.operator in auxiliary_draws.OPERATORS:
+            drawers[family] = getattr(auxiliary_draws.AuxiliaryDraw(self), family)
         if family not in drawers:
             raise ValueError(f"only built-in operators are drawn. Give {self.operator} a Case.")
         arguments = drawers[family]()

@@ -32,6 +32,9 @@ def operand_of(array: Array, dtype: dnn.DType, groups: int) -> Operand:
             step * dense.itemsize * math.prod(n + 1 for n in shape[axis + 1 :])
             for axis in range(len(shape))
         ]
+    elif array.view == "sliced" and strides:  # of a buffer with longer rows, which stay aligned
+        wider = (*shape[:-1], shape[-1] + _ALIGNMENT)
+        strides = [dense.itemsize * math.prod(wider[axis + 1 :]) for axis in range(len(shape))]
     elif array.view == "reversed":
         strides = [stride if axis % 3 == 1 else -stride for axis, stride in enumerate(strides)]
     elif array.view == "broadcast" and strides:

@@ -13,13 +13,16 @@ from plugdnn.backend import (
     Algorithm,
     Conversion,
     Device,
+    ElementwiseProblem,
     Fused,
     Layout,
     Operand,
+    PostOp,
     Problem,
     get_operator,
     mismatch,
 )
+from plugdnn.testing import auxiliary_draws
 from plugdnn.testing.data import Sample, Values
 from plugdnn.testing.memory import Placed, operand_of
 
@@ -131,4 +134,8 @@ class Bench:
 
 
 def _is_defined_to_the_bit(problem: Problem) -> bool:
+    if isinstance(problem, ElementwiseProblem):
+        return not any(PostOp(step.op).is_transcendental for step in problem.program)
+    if problem.operator in auxiliary_draws.OPERATORS:
+        return True  # unless it is allowed a level
     return isinstance(problem, Conversion) or (isinstance(problem, Fused) and problem.is_integer)

@@ -57,7 +57,7 @@ def check(
     """
     suite = _Suite(algo, variants, device, guard_pages, options, verbose)
     domain, rng, report = (
-        replace(domain or Domain(), **narrowing),
+        replace(domain or Domain.usual(suite.terms.algorithm.operator), **narrowing),
         random.Random(seed),
         suite.report,
     )

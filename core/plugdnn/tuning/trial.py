@@ -12,6 +12,8 @@ from plugdnn.extension.algorithm import Context
 from plugdnn.extension.device import Buffer
 from plugdnn.extension.registry import registry
 from plugdnn.operators.accuracy import mismatch
+from plugdnn.operators.auxiliary.elementwise import ElementwiseProblem
+from plugdnn.operators.auxiliary.gather import GatherProblem
 from plugdnn.operators.base import Problem
 from plugdnn.operators.fused import Fused
 from plugdnn.selection.selector import Choice
@@ -37,14 +39,17 @@ Builder = Callable[[Choice, Problem, Mapping[str, int], Context], Built]
 
 
 def _random_values(dtype: DType, count: int, size: float, rng: np.random.Generator) -> Values:
-    """Normal floats of this size, or integers over their whole range (int32: 14 bits)."""
+    """Normal floats of this size, or integers up to it that fit the dtype."""
     drawn = min(count, _POOL)
     pool: Values
     if dtype.is_float:
         pool = rng.standard_normal(drawn, np.float32) * size
+    elif dtype.name == "bool":
+        pool = rng.random(drawn) < 0.8
     else:
         info = np.iinfo(dtype.storage)
-        pool = rng.integers(max(info.min, -(1 << 13)), min(info.max, 1 << 13), drawn, endpoint=True)
+        most = int(size)
+        pool = rng.integers(max(info.min, -most), min(info.max, most), drawn, endpoint=True)
     return np.resize(pool.astype(dtype.storage), count)
 
 
@@ -57,9 +62,11 @@ class Trial:
         self.operator, self.context = registry().operators[form.operator], context
         self.problem = problem = self.operator.with_sample_scales(form, rng)
         # Sums of about unit size, as in a real layer: exp would magnify the error of larger ones.
-        sizes = dict.fromkeys(problem.operands, 1.0)
-        if isinstance(problem, Fused) and problem.terms > 1:
+        sizes = {name: 1.0 if o.dtype.is_float else 1 << 13 for name, o in problem.inputs}
+        if isinstance(problem, Fused) and problem.terms > 1 and problem.inputs[1][1].dtype.is_float:
             sizes[problem.inputs[1][0]] = problem.terms**-0.5
+        if isinstance(problem, GatherProblem):
+            sizes["indices"] = problem.table.shape[problem.axis] - 1
         self._host = {name: _random_bytes(o, sizes[name], rng) for name, o in problem.inputs}
         self._host |= {n: np.full(_room(out), _POISON, np.uint8) for n, out in problem.outputs}
         self._first = {name: self._upload(name) for name in problem.operands}
@@ -161,6 +168,8 @@ class Trial:
 
 def _magnifies_errors(problem: Problem) -> bool:
     """Whether a float sum's rounding may change a few results by much, as at a comparison."""
+    if isinstance(problem, ElementwiseProblem):
+        return bool(registry().operators[problem.operator].allowed_levels(problem))
     is_float = isinstance(problem, Fused) and not problem.is_integer
     return is_float and any(step.name in _ABRUPT for step in getattr(problem, "post_ops", ()))
 
