@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 import plugdnn as dnn
@@ -164,6 +165,38 @@ def test_cudnn_s_faulty_gradient_engines_are_left_out(problem):
     arguments = f"check {problem} --device cuda --dtype float16 --direction backward_weights"
     with pytest.raises(SystemExit, match="0"):
         main([*arguments.split(), "--algo", "cuda.conv_backward_weights.cudnn", "--variants"])
+
+
+@pytest.mark.gpu
+@needs_cudnn
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape"),
+    [
+        ((2, 16, 4, 4), (8, 16, 4, 4)),
+        ((2, 16, 6, 4), (8, 16, 4, 4)),
+        ((2, 16, 1, 1), (8, 16, 1, 1)),
+        ((2, 16, 4, 4), (1, 16, 3, 3)),
+        ((2, 1, 4, 4), (8, 1, 4, 4)),
+    ],
+)
+def test_cudnn_writes_every_output_where_an_axis_has_size_1(x_shape, w_shape, layout):
+    rng = np.random.default_rng(0)
+    x, w = (dnn.Tensor(rng.integers(-2, 3, shape).astype("f2")) for shape in (x_shape, w_shape))
+    expected = dnn.conv(x, w, activation="relu", algo="reference.*").numpy()
+    x, w = (dnn.relayout(each, layout).to("cuda") for each in (x, w))
+    for candidate in dnn.conv.explain(x, w, activation="relu", algo="cuda.conv.cudnn*").ranking:
+        out = dnn.relayout(dnn.Tensor(np.full_like(expected, np.nan)), layout).to("cuda")
+        dnn.conv(x, w, activation="relu", out=out, algo=candidate.algo)
+        np.testing.assert_array_equal(out.numpy(), expected, candidate.algo)
+
+
+def test_cudnn_s_fused_engines_get_no_nchw_output_of_one_pixel():
+    def objections(layout):
+        x = dnn.Spec((2, 16, 4, 4), "float16", layout)
+        return list(get_algorithm("cuda.conv.cudnn_fused").objections(*pose("conv", x, x)))
+
+    assert "(2, 2, 1, 1)" in objections("NCHW")[0] and not objections("NHWC")
 
 
 def test_cudnn_declines_a_filter_whose_sum_would_drift():

@@ -11,6 +11,7 @@ LAYERS = {
     "strided": (32, 32, 14, 3, {"padding": 1, "stride": 2}),
     "skipping": (16, 32, 14, 1, {"stride": 2}),
     "stem": (3, 64, 30, 7, {"padding": 3, "stride": 2}),
+    "one channel": (1, 16, 20, 5, {"padding": 2}),
     "dilated": (16, 16, 13, 3, {"padding": 2, "dilation": 2}),
     "grouped": (32, 32, 13, 3, {"padding": 1, "groups": 8}),
     "depthwise": (16, 16, 18, 5, {"padding": 2, "groups": 16}),
@@ -43,7 +44,7 @@ def spreading(operator, layer, dtype, layout, variants=1, algo=None, **options):
 
     # One pixel lies inside the first image, and one in the last corner of the last.
     marks = np.zeros_like(factors[0])
-    marks[0, 1, 5, 4] = marks[-1, -1, -1, -1] = 1
+    marks[0, 0, 5, 4] = marks[-1, -1, -1, -1] = 1
     untouched = function(marks, np.ones_like(factors[1]), *rest, **window) == 0
 
     def upload(values):
