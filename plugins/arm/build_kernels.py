@@ -14,7 +14,7 @@ FLAGS = [
     # The kernels fill the register file, and scheduling before allocation would make them spill.
     "-fno-schedule-insns",
     "-fvisibility=hidden",
-    "-fopenmp",
+    "-pthread",
     "-Wall",
 ]
 
@@ -26,7 +26,7 @@ ffi.set_source(
     sources=sorted(map(str, [*KERNELS.rglob("*.c"), *COMMON.rglob("*.c")])),
     depends=sorted(map(str, [*KERNELS.rglob("*.h"), *COMMON.rglob("*.h")])),
     include_dirs=[str(KERNELS), str(COMMON)],
-    libraries=["m"],
+    libraries=["m", "dl"],
     extra_compile_args=FLAGS,
-    extra_link_args=["-fopenmp"],
+    extra_link_args=["-pthread"],
 )

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn.backend import Algorithm, Context, Kernel, Launch, Operand, Problem
+from plugdnn.backend import Algorithm, Context, Kernel, Launch, Operand, Problem, usable_cpus
 
 _ELEMENTS = {
     "float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64",
@@ -55,7 +55,8 @@ class Job:
     def launch(self, runner: Any, struct: str, fields: Mapping[str, object]) -> Launch:
         """One cffi call of `runner`, on a struct with these fields and at least two slots."""
         job, run = self.new(f"struct {struct} *", fields), self.module.lib.run_job
-        addresses = itemgetter(*self._names)
+        addresses, cpus = itemgetter(*self._names), list(usable_cpus())
+        self.module.lib.set_usable_cpus(cpus, len(cpus))
 
         def launch(pointers: Mapping[str, int], workspace: int, stream: int, _: Job = self) -> None:
             run(runner, job, addresses(pointers), workspace)
@@ -110,8 +111,8 @@ def unknown_dtypes(problem: Problem) -> list[str]:
 
 
 def threads_for(work: int, grain: int, context: Context) -> int:
-    """All the threads or one, since libgomp restarts its workers whenever a team's size changes."""
-    return context.options.threads if work >= 2 * grain else 1
+    """As many threads as have `grain` of the work each."""
+    return max(1, min(context.options.threads, work // grain))
 
 
 def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:

@@ -11,6 +11,9 @@ typedef void (*job_runner)(const void *job, const uintptr_t *pointers, char *wor
 // Runs a job in the default floating-point mode, and restores the caller's.
 void run_job(job_runner runner, const void *job, const uintptr_t *pointers, uintptr_t workspace);
 
+// Where worker threads may run, if the thread that starts them has fewer CPUs than it has threads.
+void set_usable_cpus(const int *cpus, int count);
+
 // Floats come first. U16 is for moving 16-bit floats untouched.
 enum element { F32, F16, BF16, F64, I32, I8, U8, U16, I4, U4 };
 

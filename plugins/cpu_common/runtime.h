@@ -1,6 +1,7 @@
-// The shared jobs, and threads to run them on. Link runtime.c once, with -fopenmp.
+// What every CPU kernel builds on: the shared jobs, and threads to run them on.
 #pragma once
 
+#include <assert.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -17,5 +18,7 @@ INLINE ptrdiff_t round_up(ptrdiff_t a, ptrdiff_t b) { return ceil_div(a, b) * b;
 typedef void (*task_function)(const void *context, ptrdiff_t task, int thread);
 
 // Calls `function` once for each task below `tasks`, in any order, with `thread` below `threads`.
-// Workers run in the default floating-point mode. It may be called after fork.
+// The caller takes part, and does all the tasks if no other thread turns up, so a task must never
+// wait for another. Tasks run in the default floating-point mode, and may use 90 KiB of stack.
+// It may be called from many threads at once, and after fork.
 void parallel_for(int threads, ptrdiff_t tasks, task_function function, const void *context);

@@ -30,11 +30,11 @@ for header in (f"{COMMON}/jobs.h", f"{KERNELS}/x86_jobs.h"):
 ffi.set_source(
     "plugdnn_onednn_like.x86._kernels",
     '#include "runtime.h"\n#include "x86_jobs.h"',
-    sources=[f"{KERNELS}/dispatch.c", f"{COMMON}/runtime.c"],
+    sources=[f"{KERNELS}/dispatch.c", *sorted(map(str, Path(COMMON).rglob("*.c")))],
     include_dirs=[KERNELS, COMMON],
     depends=[str(path) for folder in (KERNELS, COMMON) for path in Path(folder).rglob("*.[ch]")],
     # Hidden, or another library's `parallel_for` could take the place of ours.
-    extra_compile_args=[*FLAGS, "-fopenmp", "-fvisibility=hidden"],
-    extra_link_args=["-fopenmp"],
-    libraries=["m"],
+    extra_compile_args=[*FLAGS, "-pthread", "-fvisibility=hidden"],
+    extra_link_args=["-pthread"],
+    libraries=["m", "dl"],
 )

@@ -31,9 +31,10 @@ def compile_template(isa, folder, flags=()):
         enabling = recipe["INSTRUCTION_SETS"]["avx2"][2] + EMULATION
     kernels, common = (PLUGIN / recipe[name] for name in ("KERNELS", "COMMON"))
     library = folder / f"{isa}.so"
-    command = ["cc", "-shared", "-fPIC", "-fopenmp", f"-I{kernels}", f"-I{common}", "-o", library]
+    command = ["cc", "-shared", "-fPIC", "-pthread", f"-I{kernels}", f"-I{common}", "-o", library]
     command += [*recipe["template_flags"](isa), *enabling, *flags]
-    subprocess.run([*command, kernels / "template.c", common / "runtime.c", "-lm"], check=True)
+    sources = [kernels / "template.c", *common.rglob("*.c")]
+    subprocess.run([*command, *sources, "-lm", "-ldl"], check=True)
     return library
 
 

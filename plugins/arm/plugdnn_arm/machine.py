@@ -28,7 +28,7 @@ def unavailable() -> str | None:
                 "has no kernels, since this wheel was built on another kind of machine; install "
                 "plugdnn-arm from its source, or from its linux_aarch64 wheel"
             )
-        return f"cannot load its kernels ({error}); they need cffi, and libgomp (Debian: libgomp1)"
+        return f"cannot load its kernels ({error}); install plugdnn-arm again"
     return None
 
 

@@ -18,7 +18,7 @@ def skip_if_unavailable(algo):
 
 @pytest.fixture(autouse=True)
 def threads_for_small_problems(monkeypatch):
-    monkeypatch.setattr(algorithm, "_GRAIN", 0)
+    monkeypatch.setattr(algorithm, "_GRAIN", 1)
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def test_the_sdist_made_here_holds_all_that_aarch64_compiles(tmp_path):
     with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as sdist:
         held = {member.name.partition("/")[2] for member in sdist if member.isfile()}
     needed = {str(path.relative_to(source)) for path in source.rglob("*.[ch]")}
-    assert {"kernels/igemm/gemm.c", "plugdnn_arm/common/runtime.c"} <= needed
+    assert {"kernels/igemm/gemm.c", "plugdnn_arm/common/threads/pool.c"} <= needed
     assert needed | {"build_kernels.py", "setup.py"} <= held
 
 
