@@ -6,6 +6,9 @@
 
 #include "vector.h"
 
+static_assert(F32 < F64 && F16 < F64 && BF16 < F64 && F64 + 1 == I32, "floats must come first");
+static_assert(U16 + 1 == I4 && I4 + 1 == U4, "4-bit types must come last");
+
 INLINE int is_float(int element) { return element <= F64; }
 
 INLINE int size_of(int element) {
@@ -98,7 +101,7 @@ OUTLINE void transpose_8bits(char *to, ptrdiff_t to_stride, const char *from, pt
             EACH_LINE memcpy(&v[0][i], from + (r + i) * stride + c, BYTE_SIDE);
 #pragma GCC unroll 4
             for (int round = 0; round < 4; round++)
-                EACH_LINE v[round + 1][i] = __builtin_shuffle(v[round][i / 2], v[round][i / 2 + 8],
+                EACH_LINE v[round + 1][i] = SHUFFLE(v[round][i / 2], v[round][i / 2 + 8],
                                                               zip + (uint8_t)(i % 2 * 8));
             EACH_LINE memcpy(to + (c + i) * to_stride + r, &v[4][i], BYTE_SIDE);
         }

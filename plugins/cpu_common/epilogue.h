@@ -16,6 +16,8 @@ struct patch {
 
 enum { EPILOGUE_TILE = 1024, EPILOGUE_WIDTH = 64 };
 
+static_assert(EPILOGUE_WIDTH <= 64 && 2 * LANES <= 64, "epilogue.py pads the scales by 64 values");
+
 INLINE int present(const struct view *view) { return view->slot >= 0; }
 
 // Where a row starts, under a simple epilogue.
@@ -206,7 +208,7 @@ OUTLINE void general_epilogue(const struct epilogue *epilogue, const uintptr_t *
         for (ptrdiff_t r = 0; r < all.rows; r += p.rows) {
             p.position = all.position + r * all.step;
             p.rows = MIN(all.rows - r, EPILOGUE_TILE / LANES / width);
-            if (epilogue->rank > 1) p.rows = MIN(p.rows, ceil_div(line - p.position % line, p.step));
+            if (epilogue->rank > 1 && p.rows > 1) p.rows = MIN(p.rows, ceil_div(line - p.position % line, p.step));
             if (!source && p.channels % LANES == 0) {
                 epilogue_tile(epilogue, pointers, sums + r * pitch + c, pitch, t, width, p);
                 continue;

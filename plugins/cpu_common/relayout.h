@@ -8,6 +8,10 @@
 
 enum { RELAYOUT_TILE = 2048, RELAYOUT_TASK_TILES = 8, SHORT_ROW = 256 };
 
+static_assert(sizeof(struct loop) == 5 * sizeof(ptrdiff_t), "relayout.py's Loop has five fields");
+static_assert(MAX_LOOPS >= 2 * 16, "relayout.py allows 16 digits on each side");
+static_assert(COPY_REAL < FILL_ZERO && FILL_ZERO < FILL_ZERO_POINT, "fills must follow copies");
+
 struct relayout_run {
     const struct relayout_job *job;
     const struct box *box;

@@ -1,4 +1,4 @@
-// Vectors of LANES 32-bit values, as GCC vector extensions.
+// Vectors of LANES 32-bit values, in the vector extensions of GCC and Clang.
 //
 // LANES is 4 unless the includer defines it. An includer may also bring its own version of any
 // function under an #ifndef below, and define the macro of that name. Compile with
@@ -22,6 +22,24 @@ typedef VECTOR_OF(uint32_t) vuint;
 
 #define EACH_LANE(i) for (int i = 0; i < LANES; i++)
 #define CONVERT __builtin_convertvector
+
+// Lane i of the result is lane order[i] of `first` followed by `second`. Keep `order` constant.
+#ifdef __clang__
+#define SHUFFLE(first, second, order)                                                 \
+    ({                                                                                \
+        const __auto_type low_ = first; \
+        const __auto_type high_ = second; \
+        const __auto_type order_ = order;                                             \
+        enum { COUNT_ = sizeof low_ / sizeof low_[0] };                               \
+        __typeof__(low_ + high_) lanes_;                                              \
+        _Pragma("unroll") for (int i_ = 0; i_ < COUNT_; i_++) {                       \
+            lanes_[i_] = (order_[i_] < COUNT_ ? low_ : high_)[order_[i_] % COUNT_];   \
+        }                                                                             \
+        lanes_;                                                                       \
+    })
+#else
+#define SHUFFLE __builtin_shuffle
+#endif
 
 INLINE vfloat splat(float value) { return value - (vfloat){0}; }
 INLINE vint splat_int(int32_t value) { return value + (vint){0}; }

@@ -1,5 +1,5 @@
 // The instruction sets beyond AVX2, through SIMDe. It is included ahead of template.c.
-#define _GNU_SOURCE  // for runtime.c, whose own comes too late
+#define _GNU_SOURCE  // for threads/*.c, whose own comes too late
 #include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
@@ -36,6 +36,8 @@
 OF_TWO(simde__m512, min_ps)
 OF_TWO(simde__m512, max_ps)
 OF_TWO(simde__m512i, max_epi16)
+OF_TWO(simde__m512i, max_epi32)
+OF_TWO(simde__m512i, permutexvar_epi32)
 OF_TWO(simde__m512i, madd_epi16)
 OF_TWO(simde__m512i, adds_epi16)
 OF_TWO(simde__m512i, packs_epi16)

@@ -15,7 +15,9 @@ struct header {
 } __attribute__((aligned(16)));
 
 enum { HEADER_BYTES = 2 * CACHE_LINE };
-_Static_assert(sizeof(struct header) <= HEADER_BYTES, "weights would overwrite the header");
+static_assert(sizeof(struct header) <= HEADER_BYTES, "weights would overwrite the header");
+
+static_assert(sizeof(struct axis) == 6 * sizeof(ptrdiff_t), "geometry.py fills it from a tuple");
 
 // One run of a job.
 struct call {
@@ -111,6 +113,8 @@ struct region {
 };
 
 enum { MOST_COLUMNS = 64, STAGE_BYTES = 32 << 10 };
+
+static_assert(MOST_COLUMNS == 64, "depthwise.py works out the size of a patch");
 
 INLINE ptrdiff_t patch_columns(const struct job *job) {
     return job->width.out <= MOST_COLUMNS ? job->width.out

@@ -14,8 +14,27 @@
 
 // The library is compiled for ARMv8.0-A. Only functions marked like this use later instructions,
 // and only a job that names their arithmetic reaches them.
+#ifndef __clang__
 #define DOTPROD __attribute__((target("arch=armv8.2-a+dotprod")))
 #define I8MM __attribute__((target("arch=armv8.2-a+i8mm")))
+#else
+#define DOTPROD __attribute__((target("dotprod")))
+#define I8MM __attribute__((target("i8mm")))
+#endif
+
+// Before version 16, Clang declares these intrinsics only if the whole file may use them.
+#if defined(__clang__) && __clang_major__ < 16
+#define ADD_PRODUCTS(instruction, sums, a, b, lane)                  \
+    ({                                                               \
+        int32x4_t sums_ = sums;                                      \
+        __asm__(instruction : "+w"(sums_) : "w"(a), "w"(b), "i"(lane)); \
+        sums_;                                                       \
+    })
+#undef vdotq_laneq_s32
+#define vdotq_laneq_s32(sums, a, b, lane) ADD_PRODUCTS("sdot %0.4s, %1.16b, %2.4b[%3]", sums, a, b, lane)
+#define vdotq_s32(sums, a, b) ADD_PRODUCTS("sdot %0.4s, %1.16b, %2.16b", sums, a, b, 0)
+#define vmmlaq_s32(sums, a, b) ADD_PRODUCTS("smmla %0.4s, %1.16b, %2.16b", sums, a, b, 0)
+#endif
 
 #define UNROLLED _Pragma("GCC unroll 32")
 

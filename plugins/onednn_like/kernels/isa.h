@@ -99,13 +99,13 @@ INLINE void store_low_words(void *to, vbits v) {
 #if LANES > 4
 // Saturates words to unsigned bytes, and undoes the order that two rounds of packing leave.
 INLINE vbits pack_bytes(vbits first, vbits second) {
-    typedef int32_t fours __attribute__((vector_size(sizeof(vbits))));
+    const vbits bytes = SIMD(packus_epi16)(first, second);
 #if LANES == 16
-    const fours order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    const __v16si order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    return WIDE(permutexvar_epi32)((vbits)order, bytes);
 #else
-    const fours order = {0, 4, 1, 5, 2, 6, 3, 7};
+    return _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
 #endif
-    return (vbits)__builtin_shuffle((fours)SIMD(packus_epi16)(first, second), order);
 }
 
 // NaN converts to INT32_MIN, which the saturating packs turn into the lowest value.
@@ -220,8 +220,13 @@ INLINE vint accumulate(int lane_type, vint sum, vint x, vint w) {
 
 // These hide a value from the compiler, which would otherwise work out all that follows from it
 // early, and spill that.
-#if LANES == 16 && !defined(EMULATED)
-#define HIDE_VECTOR(v) __asm__ volatile("" : "+v"(v))
+#if LANES == 16 && defined(EMULATED)
+#define PIN_VECTOR(v) (void)0
+#else
+#define PIN_VECTOR(v) __asm__ volatile("" : "+v"(v))
+#endif
+#if LANES == 16
+#define HIDE_VECTOR PIN_VECTOR
 #else
 #define HIDE_VECTOR(v) (void)0
 #endif
@@ -246,6 +251,41 @@ INLINE int32_t sum_of_lanes(int lane_type, vint v) {
     ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));
 #undef ADD
     return sum[0];
+}
+
+// Lane i of the result is lane order[i] of `v`.
+INLINE vint permute(vint v, vint order) {
+#if LANES == 16
+    return (vint)WIDE(permutexvar_epi32)((vbits)order, (vbits)v);
+#elif LANES == 8
+    return (vint)_mm256_permutevar8x32_epi32((vbits)v, (vbits)order);
+#else
+    return (vint){v[order[0]], v[order[1]], v[order[2]], v[order[3]]};
+#endif
+}
+
+INLINE vint larger_int(vint a, vint b) {
+#if LANES > 4
+    return (vint)SIMD(max_epi32)((vbits)a, (vbits)b);
+#else
+    return choose_int(a > b, a, b);
+#endif
+}
+
+INLINE int32_t largest_lane(vint v) {
+    vint lanes;
+    UNROLLED EACH_LANE(i) lanes[i] = i;
+    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) v = larger_int(v, permute(v, lanes ^ gap));
+    return v[0];
+}
+
+// Whether a comparison held in any lane.
+INLINE int any_lane(vint mask) {
+#if LANES == 16
+    return _mm256_movemask_epi8(half_of((vbits)mask, 0) | half_of((vbits)mask, 1)) != 0;
+#else
+    return SIMD(movemask_epi8)((vbits)mask) != 0;
+#endif
 }
 
 INLINE vint broadcast_k_lane(const char *from) {

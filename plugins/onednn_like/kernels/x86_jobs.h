@@ -98,6 +98,7 @@ struct winograd_job {
     struct epilogue epilogue;
     struct convolution conv;
     int form;
+    int keeps_taps;  // The packed weights end with an untransformed copy.
     ptrdiff_t k_lanes, block_tiles, block_panels;
     ptrdiff_t row_bytes, plane_bytes;  // of transformed inputs
 };

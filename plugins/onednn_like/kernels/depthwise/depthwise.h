@@ -90,7 +90,7 @@ OUTLINE void spread_members(char *first, ptrdiff_t line_bytes, ptrdiff_t used, i
     EACH_LANE(i) leaders[i] = i & -members;
     for (int member = members - 1; member >= 0; member--)
         for (char *v = first; v < first + used; v += sizeof(vint))
-            store_int(v + member * line_bytes, __builtin_shuffle(load_int(v), leaders + member));
+            store_int(v + member * line_bytes, permute(load_int(v), leaders + member));
 }
 
 // The block of one phase that starts at `s` and `channel`.

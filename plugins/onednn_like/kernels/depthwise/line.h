@@ -19,6 +19,9 @@ struct source_line {
     ptrdiff_t weights;  // the offset of its taps within a panel
 };
 
+static_assert(sizeof(struct source_line) == 16, "depthwise.py sizes the table of lines");
+static_assert(PIXELS == 4 && WAITING == 12, "depthwise.py sizes the waiting sums");
+
 // A stretch of outputs, for a block of channels.
 struct depthwise_line {
     const struct source_line *lines;

@@ -16,6 +16,8 @@
 
 enum { LEFT, MIDDLE, RIGHT, BOTTOM_LEFT, BOTTOM_REST, WEIGHT_SUM, SLIDING_K_LANES };
 
+static_assert(SLIDING_K_LANES == 6, "depthwise.py sizes the packed weights");
+
 // The last input that an axis of three taps reads.
 INLINE ptrdiff_t last_input(const struct axis *a) { return input_at(a, a->outputs - 1, 2); }
 
@@ -23,8 +25,8 @@ INLINE void deal_fours(vint to[2], const void *panel) {
     const vint first = load_int(panel), second = load_int((const int32_t *)panel + LANES);
     vint even;
     UNROLLED EACH_LANE(i) even[i] = i + i / 4 * 4;
-    to[0] = __builtin_shuffle(first, second, even);
-    to[1] = __builtin_shuffle(first, second, even + 4);
+    to[0] = SHUFFLE(first, second, even);
+    to[1] = SHUFFLE(first, second, even + 4);
 }
 
 // From nine taps of centred weights, in floats.

@@ -16,6 +16,7 @@
 #define FAR2 (FAR * FAR)
 
 INLINE int side_of(int form) { return form == F4 ? 4 : 2; }  // of a tile's outputs
+INLINE int stride_of(int form) { return form == F2_STRIDED ? 2 : 1; }
 INLINE int weights_along(int form) { return side_of(form) + 2; }  // once they are transformed
 INLINE int weight_count(int form) { return weights_along(form) * weights_along(form); }
 

@@ -4,58 +4,13 @@
 // Task    block_tiles tiles by block_panels panels. It transforms the tiles' inputs once, into a
 //         plane for each of the form^2 points. Then, panel by panel, it multiplies every
 //         plane by its weights, and transforms the sums back while they are in cache.
-// Packed  [TILE_PANELS panels][weight][panel][k_lane][PANEL], one sequential stream. Weights that
-//         come with the call, for few tiles, are transformed piece by piece, and stay in cache.
 // Edges   The last point along an axis, or two at stride 2, add only to a tile's last output. Tiles
 //         that overhang the image skip them, which saves 12% to 19% of the products at 7x7.
 // Needs   Integer weights are transformed by 2G, so sums come out 4 times too large: the true
 //         sums must be below 2^29.
 #pragma once
 
-#include "gemm/microkernel.h"
-#include "gemm/packing.h"
-#include "winograd/transforms.h"
-
-// Transforms FRESH_K_LANES of a panel from `k_lane`, or all that are left.
-OUTLINE void pack_k_lanes(const struct run *run, ptrdiff_t panel, ptrdiff_t k_lane, char *to,
-                        ptrdiff_t weight_bytes) {
-    enum { TAP_BYTES = (FRESH_K_LANES + 1) * PANEL_BYTES };
-    const struct winograd_job *job = run->job;
-    const struct factors *f = &job->factors;
-    const struct convolution *conv = &job->conv;
-    const ptrdiff_t width = MIN(PANEL, conv->out_channels - panel * PANEL), first = k_lane << f->lane_type;
-    const ptrdiff_t count = MIN(FRESH_K_LANES << f->lane_type, conv->in_channels - first);
-    char *w =
-        (char *)run->pointers[f->w_slot] + panel * PANEL * conv->w_out_stride + first * conv->w_in_stride;
-    char taps[9][TAP_BYTES] __attribute__((aligned(64)));
-    if (width < PANEL) memset(taps, 0, sizeof taps);
-    for (int tap = 0; tap < 9; tap++)
-        pack_weights(
-            f, taps[tap], 0,
-            (struct block){w + tap_offset(conv, (struct tap){{0, tap / 3, tap % 3}}), f->w_element,
-                           width, count, conv->w_out_stride, conv->w_in_stride},
-            panel * PANEL);
-    transform_squares(OF_WEIGHTS, f->lane_type, job->form,
-                      (struct square){to, weights_along(job->form) * weight_bytes, weight_bytes}, 0,
-                      (struct square){taps[0], 3 * TAP_BYTES, TAP_BYTES}, 0, 1,
-                      2 * MIN(FRESH_K_LANES, job->k_lanes - k_lane));
-}
-
-static void pack_winograd_task(const void *context, ptrdiff_t panel, int thread) {
-    const struct run *run = context;
-    const struct winograd_job *job = run->job;
-    const ptrdiff_t bytes = job->k_lanes * PANEL_BYTES, first = panel - panel % TILE_PANELS;
-    const ptrdiff_t together = MIN(TILE_PANELS, panel_count(&job->conv) - first);
-    char *const to = run->workspace + (first * weight_count(job->form) + panel - first) * bytes;
-    for (ptrdiff_t k_lane = 0; k_lane < job->k_lanes; k_lane += FRESH_K_LANES)
-        pack_k_lanes(run, panel, k_lane, to + k_lane * PANEL_BYTES, together * bytes);
-}
-
-static void pack_winograd(const void *winograd, const uintptr_t *pointers, char *packed) {
-    const struct winograd_job *job = winograd;
-    parallel_for(job->scratch.threads, panel_count(&job->conv), pack_winograd_task,
-                 &(struct run){job, pointers, packed});
-}
+#include "winograd/inputs.h"
 
 // The convolution's outputs, counted in tiles.
 INLINE struct convolution in_tiles(const struct winograd_job *job) {
@@ -69,73 +24,16 @@ INLINE struct convolution in_tiles(const struct winograd_job *job) {
     return tiled;
 }
 
-// Stages a stretch of tiles a strip at a time, padded and converted, and transforms it.
-OUTLINE void transform_stretch(const struct winograd_job *job, const struct convolution *tiled,
-                               const char *x, const struct stretch *s, char *strip, char *planes) {
-    enum { PIXEL = 4 * STRIP_K_LANES, LINE = (4 * STRIP_TILES + 2) * PIXEL };
-    const struct factors *f = &job->factors;
-    const int points = job->form, step = tiled->axes[2].stride, most = 4 * STRIP_TILES / step;
-    for (ptrdiff_t tile = 0; tile < s->count; tile += most)
-        for (ptrdiff_t k_lane = 0; k_lane < job->k_lanes; k_lane += STRIP_K_LANES) {
-            const ptrdiff_t tiles = MIN(most, s->count - tile), first = k_lane << f->lane_type;
-            const ptrdiff_t channels = MIN(STRIP_K_LANES << f->lane_type, tiled->in_channels - first);
-            const ptrdiff_t pixels = (tiles - 1) * step + points;
-            for (int row = 0; row < points; row++)
-                stage_pixels(
-                    f, tiled, strip + row * LINE, PIXEL,
-                    line_at(tiled, x + first * tiled->x_channel_stride, s, (struct tap){{0, row}}),
-                    input_at(&tiled->axes[2], s->index[2] + tile, 0), 1, pixels, channels);
-            char *to = planes + (s->row + tile) * job->row_bytes + 4 * k_lane;
-            transform_squares(OF_INPUTS, f->lane_type, job->form,
-                              (struct square){to, points * job->plane_bytes, job->plane_bytes},
-                              job->row_bytes, (struct square){strip, LINE, PIXEL}, step * PIXEL,
-                              tiles, ceil_div(MIN(STRIP_K_LANES, job->k_lanes - k_lane), LANES));
-        }
-}
-
-// The same for channels-last floats, which are read where they lie.
-INLINE void transform_in_place(const struct winograd_job *job, int form,
-                               const struct convolution *tiled, const char *x,
-                               const struct stretch *s, char *planes) {
-    const struct axis *across = &tiled->axes[2];
-    const int points = form;
-    const ptrdiff_t plane = job->plane_bytes, bytes = 4 * job->k_lanes;
-    const char *lines[6], *pixels[6][6];
-    for (int i = 0; i < points; i++) lines[i] = line_at(tiled, x, s, (struct tap){{0, i}});
-    for (ptrdiff_t tile = 0; tile < s->count; tile++) {
-        for (int j = 0; j < points; j++) {
-            const ptrdiff_t input = input_at(across, s->index[2] + tile, j);
-            UNROLLED for (int i = 0; i < points; i++)
-                pixels[i][j] =
-                    lines[i] && within(across, input) ? lines[i] + input * across->x_stride : zeros;
-        }
-        for (ptrdiff_t k = 0; k < bytes; k += sizeof(vint)) {
-            vint line[6], halfway[6][6];
-            char *to = planes + (s->row + tile) * job->row_bytes + k;
-            UNROLLED for (int j = 0; j < points; j++) {
-                UNROLLED for (int i = 0; i < points; i++) line[i] = load_int(pixels[i][j] + k);
-                transform_inputs(FLOATS, form, line);
-                UNROLLED for (int i = 0; i < points; i++) halfway[i][j] = line[i];
-            }
-            UNROLLED for (int i = 0; i < points; i++) {
-                transform_inputs(FLOATS, form, halfway[i]);
-                UNROLLED for (int j = 0; j < points; j++, to += plane) {
-                    store_int(to, halfway[i][j]);
-                    __asm__("" : "+r"(to));  // One pointer, not an offset for each plane.
-                }
-            }
-        }
-    }
-}
-
 // A task's tiles are multiplied in this order, so that those which need a point are consecutive.
-enum overhang { PAST_RIGHT, INSIDE, PAST_BOTTOM, PAST_BOTH, OVERHANGS };
+// Those that are summed directly need none.
+enum tile_kind { PAST_RIGHT, INSIDE, PAST_BOTTOM, PAST_BOTH, DIRECT, TILE_KINDS };
 
 struct tile_order {
-    ptrdiff_t ends[OVERHANGS];
+    ptrdiff_t ends[TILE_KINDS];
 };
 
 // Writes each tile's place in that order: a counting sort, during which `ends` are the starts.
+// Beforehand, `places` says whether each tile is summed directly.
 INLINE struct tile_order order_tiles(const struct winograd_job *job,
                                      const struct convolution *tiled, ptrdiff_t first,
                                      ptrdiff_t tiles, ptrdiff_t *places) {
@@ -145,9 +43,10 @@ INLINE struct tile_order order_tiles(const struct winograd_job *job,
     EACH_STRETCH(s, tiled, first, tiles)
         for (ptrdiff_t i = 0; i < s.count; i++) {
             const int right = s.index[2] + i >= whole_columns, bottom = s.index[1] >= whole_lines;
-            places[s.row + i] =
-                bottom ? (right ? PAST_BOTH : PAST_BOTTOM) : right ? PAST_RIGHT : INSIDE;
-            for (int later = places[s.row + i] + 1; later < OVERHANGS; later++) order.ends[later]++;
+            if (places[s.row + i]) places[s.row + i] = DIRECT;
+            else if (bottom) places[s.row + i] = right ? PAST_BOTH : PAST_BOTTOM;
+            else places[s.row + i] = right ? PAST_RIGHT : INSIDE;
+            for (int later = places[s.row + i] + 1; later < TILE_KINDS; later++) order.ends[later]++;
         }
     for (ptrdiff_t i = 0; i < tiles; i++) places[i] = order.ends[places[i]]++;
     return order;
@@ -239,6 +138,27 @@ OUTLINE void epilogue_stretch(const struct run *run, const struct convolution *t
     }
 }
 
+// Stores one panel of a stretch of tiles. Those from place `direct` on were summed directly.
+INLINE void store_tiles(const struct run *run, struct stretch s, int32_t *sums,
+                        const ptrdiff_t *places, ptrdiff_t direct, char *strip, ptrdiff_t channel,
+                        const struct output_op *o) {
+    const struct winograd_job *job = run->job;
+    const struct convolution *tiled = run->part;
+    const ptrdiff_t end = s.row + s.count, pitch = (job->form * job->form + 1) * PANEL;
+    for (; s.row < end; s.row += s.count, s.index[2] += s.count) {
+        s.count = 1;
+        if (places[s.row] >= direct) {
+            store_direct_tile(run, &s, sums + places[s.row] * pitch, channel);
+            continue;
+        }
+        while (s.row + s.count < end && places[s.row + s.count] < direct) s.count++;
+        if (!o) epilogue_stretch(run, tiled, &s, (char *)sums, places, strip, channel);
+        else
+            SPECIALISED(epilogue_tiles, job->factors.lane_type, job->form, job, tiled, &s,
+                        (char *)sums, places, o);
+    }
+}
+
 static void winograd_task(const void *context, ptrdiff_t task, int thread) {
     const struct run *run = context;
     const struct winograd_job *job = run->job;
@@ -252,21 +172,11 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t tiles = MIN(job->block_tiles, total - tile), first = task * job->block_panels;
     const int form = job->form, points = form * form;
 
-    // Lanes past the last channel are transformed too, and must not be slow subnormals.
-    if (job->k_lanes % LANES) memset(strip, 0, 6 * (4 * STRIP_TILES + 2) * 4 * STRIP_K_LANES);
-    const char *const x = (const char *)run->pointers[0];
-    const int in_place =
-        job->factors.x_element == F32 && tiled->x_channel_stride == 4 && job->k_lanes % LANES == 0;
-    EACH_STRETCH(s, tiled, tile, tiles) {
-        if (!in_place) transform_stretch(job, tiled, x, &s, strip, planes);
-        else if (form == F4) transform_in_place(job, F4, tiled, x, &s, planes);
-        else if (form == F2) transform_in_place(job, F2, tiled, x, &s, planes);
-        else transform_in_place(job, F2_STRIDED, tiled, x, &s, planes);
-    }
-
     const char **table = (const char **)(scratch + job->scratch.table);
     ptrdiff_t *const places = (ptrdiff_t *)(scratch + job->scratch.positions);
+    transform_tiles(run, tile, tiles, strip, planes, places);
     const struct tile_order order = order_tiles(job, tiled, tile, tiles, places);
+    const ptrdiff_t direct = order.ends[PAST_BOTH];
     const ptrdiff_t end = MIN(first + job->block_panels, panels), pitch = (points + 1) * PANEL;
     const ptrdiff_t depth = run->packed ? job->k_lanes : FRESH_K_LANES;
     const ptrdiff_t bytes = (depth + !run->packed) * PANEL_BYTES;
@@ -283,7 +193,7 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
     char *const fresh = scratch + job->scratch.fresh;
     for (ptrdiff_t panel = first; panel < end; panel += m.panels) {
         m.panels = MIN(TILE_PANELS, end - panel);
-        for (ptrdiff_t k_lane = 0; k_lane < job->k_lanes; k_lane += depth) {
+        for (ptrdiff_t k_lane = 0; direct && k_lane < job->k_lanes; k_lane += depth) {
             m.k_lanes = MIN(depth, job->k_lanes - k_lane);
             for (int n = 0; !run->packed && n < m.panels; n++)
                 pack_k_lanes(run, panel + n, k_lane, fresh + n * bytes, m.panels * bytes);
@@ -294,15 +204,15 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
         }
         for (int n = 0; n < m.panels; n++) {
             const ptrdiff_t channel = (panel + n) * PANEL;
-            char *const own = (char *)(sums + n * m.sums_gap);
+            int32_t *const own = sums + n * m.sums_gap;
+            if (direct < tiles)
+                sum_directly(run, panel + n, table + direct, tiles - direct, own + direct * pitch,
+                             pitch);
             const int simple =
                 destination_of(&job->epilogue) != TO_SUMS && channel + PANEL <= tiled->out_channels;
             if (simple) select_channels(&output_op, &job->epilogue, run->pointers, channel, 1);
             EACH_STRETCH(s, tiled, tile, tiles) {
-                if (!simple) epilogue_stretch(run, tiled, &s, own, places, strip, channel);
-                else
-                    SPECIALISED(epilogue_tiles, job->factors.lane_type, form, job, tiled, &s, own, places,
-                                &output_op);
+                store_tiles(run, s, own, places, direct, strip, channel, simple ? &output_op : NULL);
             }
         }
     }

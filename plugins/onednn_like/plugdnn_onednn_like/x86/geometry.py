@@ -71,7 +71,7 @@ class Geometry(NamedTuple):
             )
             if not (line.is_pointwise and axis.is_pointwise):
                 break
-            if line.inputs == 1:
+            if line.inputs == 1 and axis.inputs > 1:
                 line = axis
             elif follows or axis.inputs == 1:
                 size = line.inputs * axis.inputs

@@ -90,9 +90,12 @@ class Winograd(X86Algorithm):
         plane_bytes = odd_lines(tiles * row_bytes)
         strip = 6 * (4 * cpu.lib.STRIP_TILES + 2) * 4 * cpu.lib.STRIP_K_LANES
         fresh = cpu.tile_panels * weights * (cpu.lib.FRESH_K_LANES + 1) * cpu.panel_bytes
+        # Tiles with an outlier are summed directly, from the weights as they were given.
+        keeps_taps = problem.w.constant and not problem.is_integer
         fields = {
             "conv": geometry.phases(problem)[0],
             "form": form,
+            "keeps_taps": keeps_taps,
             "k_lanes": k_lanes,
             "block_tiles": tiles,
             "block_panels": across,
@@ -109,7 +112,7 @@ class Winograd(X86Algorithm):
         }
         return KernelConfig(
             "winograd", "winograd_job", fields, team, scratch, lane_type,
-            packed_bytes=panels * weights * k_lanes * cpu.panel_bytes,
+            packed_bytes=panels * (weights + 9 * keeps_taps) * k_lanes * cpu.panel_bytes,
             packs_each_run=reread and not problem.w.constant,
         )  # fmt: skip
 
