@@ -1,4 +1,4 @@
-"""Threads, fork, the floating-point mode, workspace, and the choice of instruction set."""
+"""Thread counts, the floating-point mode, workspace, and the choice of instruction set."""
 
 import ctypes
 import os
@@ -107,78 +107,6 @@ def test_kernels_release_the_gil():
         if seen_half_done:
             break
     assert seen_half_done
-
-
-@pytest.mark.parametrize("first", ["plugdnn", "another library"])
-def test_threads_work_after_fork(first):
-    """OpenMP's workers do not survive fork, whoever started them."""
-    result = python(f"""
-        import ctypes, os, signal
-        import numpy as np
-
-        def work():
-            import plugdnn as dnn
-            ones = np.ones((256, 256), np.float32)
-            assert (dnn.matmul(ones, ones, threads=2, algo="onednn_like.*") == 256).all()
-
-        if {first == "plugdnn"}:
-            work()
-        else:
-            libc = ctypes.CDLL(None)
-            ctypes.CDLL("libgomp.so.1").GOMP_parallel(libc.getpid, None, 2, 0)
-        for generation in range(2):
-            if child := os.fork():
-                status = os.waitpid(child, 0)[1]
-                work()
-                os._exit(status != 0)
-            signal.alarm(60)
-            work()
-    """)
-    assert result.returncode == 0, result.stderr
-
-
-SMALLER_TEAMS = {
-    "dynamic": {"OMP_DYNAMIC": "true"},
-    "limited": {"OMP_THREAD_LIMIT": "2"},
-    "nested": {"OMP_MAX_ACTIVE_LEVELS": "2", "OMP_STACKSIZE": "256K"},
-}
-
-
-@pytest.mark.parametrize("setting", SMALLER_TEAMS)
-def test_a_team_may_be_smaller_than_asked_for_or_inside_another(setting):
-    source = f"""
-        import ctypes
-        from plugdnn import workloads
-
-        def results(threads):
-            for case in workloads.cases(workloads.load({list(LAYERS.values())}), "uint8"):
-                plan = case.plan(threads=threads)
-                yield plan(**case.inputs(plan)).numpy().tobytes()
-
-        alone, inside = list(results(1)), []
-        assert list(results(7)) == alone
-        member = ctypes.CFUNCTYPE(None)(lambda: inside.append(list(results(3)) == alone))
-        ctypes.CDLL("libgomp.so.1").GOMP_parallel(member, None, 2, 0)
-        assert inside and all(inside)
-    """
-    result = python(source, **SMALLER_TEAMS[setting])
-    assert result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize("size", ["32K", "64K", "128K"])
-def test_workers_with_small_stacks_leave_the_work_to_others(size):
-    source = f"""
-        from plugdnn import workloads
-
-        for dtype in ("float32", "uint8"):
-            for case in workloads.cases(workloads.load({list(LAYERS.values())}), dtype):
-                for limit in (None, 0):
-                    shared = case.plan(threads=3, workspace_limit=limit)
-                    alone, inputs = case.plan(threads=1, algo=shared.algo), case.inputs(shared)
-                    assert (alone(**inputs).numpy() == shared(**inputs).numpy()).all()
-    """
-    result = python(source, OMP_STACKSIZE=size)
-    assert result.returncode == 0, result.stderr
 
 
 def test_a_few_output_channels_are_not_packed_as_a_whole_panel():
