@@ -19,7 +19,8 @@ FLAGS = [
 ]
 
 ffi = FFI()
-ffi.cdef((COMMON / "jobs.h").read_text() + (KERNELS / "api.h").read_text())
+for header in (COMMON / "jobs.h", COMMON / "operators/operator_jobs.h", KERNELS / "api.h"):
+    ffi.cdef(header.read_text())
 ffi.set_source(
     "_plugdnn_arm",
     '#include "neon.h"',

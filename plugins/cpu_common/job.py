@@ -24,6 +24,7 @@ class KernelModule(NamedTuple):
     lib: Any
     relayout: Any
     epilogue: Any
+    operators: Any  # a `struct operator_kernels`
 
     def element(self, operand: Operand) -> int:
         return int(getattr(self.lib, _ELEMENTS[stored_as(operand)]))
@@ -42,6 +43,9 @@ class Job:
         if name not in self._names:
             self._names.append(name)
         return self._names.index(name)
+
+    def keep(self, owner: object) -> None:
+        self._owned.append(owner)
 
     def new(self, ctype: str, fields: object) -> Any:
         self._owned.append(made := self.module.ffi.new(ctype, fields))

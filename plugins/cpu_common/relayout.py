@@ -39,7 +39,8 @@ class Relayout(SharedAlgorithm):
         return None
 
     def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        yield from unknown_dtypes(problem)
+        if not _only_moves(problem):
+            yield from unknown_dtypes(problem)
         for name, operand in problem.operands.items():
             if operand.layout.grouped or len(operand.digits) > _MOST_DIGITS:
                 yield f"needs {name} without G, in {_MOST_DIGITS} axes or fewer; got {operand}"
@@ -59,8 +60,9 @@ class Relayout(SharedAlgorithm):
         assert isinstance(problem, Conversion)
         job, out = Job(self.load()), problem.out
         lib = job.module.lib
+        halves = [Loop(2, 4, 4)] * (out.itemsize == 8)
         boxes = [
-            (getattr(lib, kind), len(tiled := _tiled(loops)), start, tiled)
+            (getattr(lib, kind), len(tiled := _tiled(loops + halves)), start, tiled)
             for kind, (start, loops) in _boxes(problem)
         ]
         # Two threads must not write the halves of one byte.
@@ -75,10 +77,17 @@ class Relayout(SharedAlgorithm):
         return job.launch(job.module.relayout, "relayout_job", fields)
 
 
+def _only_moves(problem: Problem) -> bool:
+    """Whether it copies a dtype that it cannot convert. One of 64 bits moves as two halves."""
+    name = problem.x.dtype.name
+    return name == problem.out.dtype.name and name in ("bool", "int64", "float64")
+
+
 def _side(problem: Conversion, name: str, job: Job) -> tuple[object, ...]:
     operand, lib = problem.operands[name], job.module.lib
     job.slot(name)
-    element = job.module.element(operand)
+    moved_as = lib.I32 if operand.itemsize == 8 else lib.U8
+    element = moved_as if _only_moves(problem) else job.module.element(operand)
     if problem.keeps_bits and operand.dtype.bits == 16:
         element = lib.U16
     scales = np.array(operand.dtype.scale, np.float32, ndmin=1)

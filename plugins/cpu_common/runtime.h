@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #include "jobs.h"
+#include "operators/operator_jobs.h"
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))

@@ -21,11 +21,12 @@ INSTRUCTION_SETS = {
 def template_flags(isa: str) -> list[str]:
     """All but those that enable the instruction set."""
     lanes, vnni, _ = INSTRUCTION_SETS[isa]
-    return [*FLAGS, f"-DKERNELS={isa}_kernels", f"-DLANES={lanes}", f"-DVNNI={vnni:d}"]
+    operators = f"-DOPERATOR_KERNELS=operators_of_{lanes}_lanes"
+    return [*FLAGS, f"-DKERNELS={isa}_kernels", f"-DLANES={lanes}", f"-DVNNI={vnni:d}", operators]
 
 
 ffi = FFI()
-for header in (f"{COMMON}/jobs.h", f"{KERNELS}/x86_jobs.h"):
+for header in (f"{COMMON}/jobs.h", f"{COMMON}/operators/operator_jobs.h", f"{KERNELS}/x86_jobs.h"):
     ffi.cdef(Path(__file__).parent.joinpath(header).read_text())
 ffi.set_source(
     "plugdnn_onednn_like.x86._kernels",

@@ -13,17 +13,21 @@ class BuildEachInstructionSet(build_ext):
     def build_extension(self, ext: Extension) -> None:
         recipe = runpy.run_path("build_kernels.py")
 
-        def compile_template(isa: str) -> str:
+        def compile_template(source: str, isa: str) -> str:
             (built,) = self.compiler.compile(
-                [f"{recipe['KERNELS']}/template.c"],
+                [f"{recipe['KERNELS']}/{source}"],
                 output_dir=os.path.join(self.build_temp, isa),
                 include_dirs=ext.include_dirs,
                 extra_postargs=recipe["template_flags"](isa) + recipe["INSTRUCTION_SETS"][isa][2],
             )
             return built
 
+        # The least instruction set of each vector width has the operators for all of that width.
+        sets = recipe["INSTRUCTION_SETS"]
+        least = {sets[isa][0]: isa for isa in reversed(sets)}.values()
+        sources = ["template.c"] * len(sets) + ["operators.c"] * len(least)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            ext.extra_objects = list(pool.map(compile_template, recipe["INSTRUCTION_SETS"]))
+            ext.extra_objects = list(pool.map(compile_template, sources, [*sets, *least]))
         super().build_extension(ext)
 
 

@@ -33,7 +33,7 @@ def compile_template(isa, folder, flags=()):
     library = folder / f"{isa}.so"
     command = ["cc", "-shared", "-fPIC", "-pthread", f"-I{kernels}", f"-I{common}", "-o", library]
     command += [*recipe["template_flags"](isa), *enabling, *flags]
-    sources = [kernels / "template.c", *common.rglob("*.c")]
+    sources = [kernels / "template.c", kernels / "operators.c", *common.rglob("*.c")]
     subprocess.run([*command, *sources, "-lm", "-ldl"], check=True)
     return library
 

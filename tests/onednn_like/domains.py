@@ -7,6 +7,7 @@ import sys
 from unittest.mock import patch
 
 from plugdnn import testing
+from plugdnn_onednn_like.common.operators import base
 from plugdnn_onednn_like.x86 import algorithm, matmul
 
 _NHWC = {name: ["NHWC"] for name in ("x", "dy", "z", "out")}
@@ -51,6 +52,11 @@ _MOSTLY_PADDING = {
 _BYTE_PLANES = {
     "dims": [2], "dtypes": ["quint8"], "out_dtypes": ["quint8", "float32"], "sizes": [4, 5, 19],
     "in_channels": [16, 17, 75], "layouts": {name: ["NCHW", "NHWC"] for name in ("x", "out")},
+}  # fmt: skip
+_IMAGES = {
+    "dims": [2], "layouts": {name: ["NHWC"] for name in ("x", "x0", "z", "out")}, "batches": [1, 2],
+    "dtypes": ["float32", "float32", "qint8", "quint8"], "views": ["dense", "dense", "sliced"],
+    "in_channels": [3, 16, 24, 64, 96, 600], "sizes": [7, 8, 19],
 }  # fmt: skip
 _MATRICES = {"dims": [0, 0, 1], "in_channels": [300, 1100], "out_channels": [7, 64, 1100]}
 
@@ -129,6 +135,23 @@ DOMAINS = {
     "relayout.tiles": (60, {}),
     "relayout.tiles bytes": (16, _BYTE_PLANES),
     "epilogue.tiles": (40, {}),
+    "elementwise.tiles": (40, {}),
+    "elementwise.tiles images": (12, _IMAGES),
+    "elementwise.tiles bytes": (8, _IMAGES | {"dtypes": ["qint8", "quint8"]}),
+    "pool.tiles": (14, {}),
+    "pool.tiles images": (12, _IMAGES),
+    "pool.tiles long": (4, _LONG | {"kernels": [3, 150, 290], "dilations": [1, 1, 2]}),
+    "reduce.tiles": (24, {}),
+    "reduce.tiles images": (8, _IMAGES),
+    "resize.tiles": (12, {}),
+    "resize.tiles images": (8, _IMAGES),
+    "resize.tiles long": (3, _LONG),
+    "normalize.tiles": (20, {}),
+    "normalize.tiles images": (12, _IMAGES),
+    "softmax.tiles": (12, {}),
+    "softmax.tiles long": (3, {"dims": [1], "sizes": [8200, 17000], "in_channels": [1, 2]}),
+    "attention.tiles": (14, {}),
+    "gather.tiles": (16, {}),
 }
 
 
@@ -142,7 +165,11 @@ def check(name, seed, threads=1):
     # The suite draws only what a plan takes, and a plan would have its weights turned.
     lies_by_rows = _is_by_rows if "by rows" in name else matmul._lies_by_rows
     # With a grain of 1, even small cases use all their threads.
-    with patch.object(matmul, "_lies_by_rows", lies_by_rows), patch.object(algorithm, "_GRAIN", 1):
+    with (
+        patch.object(matmul, "_lies_by_rows", lies_by_rows),
+        patch.object(algorithm, "_GRAIN", 1),
+        patch.object(base, "_GRAIN", 1),
+    ):
         report = testing.check(
             algo, cases=cases, seed=seed, guard_pages=True, options=options, **fields
         )

@@ -81,6 +81,7 @@ void pack_weights(const struct job *job, uintptr_t weights, uintptr_t packed);
 extern const job_runner RUN_CONVOLUTION;
 extern const job_runner RUN_RELAYOUT;
 extern const job_runner RUN_EPILOGUE;
+extern const struct operator_kernels OPERATOR_KERNELS;
 
 bool has_dotprod(void);
 bool has_i8mm(void);

@@ -4,6 +4,7 @@ from plugdnn.backend import Algorithm, hookimpl
 
 from . import machine
 from .common.epilogue_operator import StandaloneEpilogue
+from .common.operators import operator_algorithms
 from .common.relayout import Relayout
 from .depthwise import Chanwise, Depthwise
 from .direct import Direct, DotDirect
@@ -25,4 +26,5 @@ def plugdnn_algos() -> list[Algorithm]:
         Matmul(),
         Relayout("arm.relayout.tiles", machine.load, machine.unavailable),
         StandaloneEpilogue("arm.epilogue.tiles", machine.load, machine.unavailable),
+        *operator_algorithms("arm", machine.load, machine.unavailable),
     ]

@@ -12,7 +12,8 @@ _KERNELS = "_plugdnn_arm"
 @cache
 def load() -> KernelModule:
     module = import_module(_KERNELS)
-    return KernelModule(module.ffi, module.lib, module.lib.RUN_RELAYOUT, module.lib.RUN_EPILOGUE)
+    lib = module.lib
+    return KernelModule(module.ffi, lib, lib.RUN_RELAYOUT, lib.RUN_EPILOGUE, lib.OPERATOR_KERNELS)
 
 
 @cache

@@ -11,11 +11,14 @@
 #include "relayout.h"
 #include "winograd/winograd.h"
 
+extern const struct operator_kernels OPERATOR_KERNELS;  // operators.c
+
 const struct kernels KERNELS = {
     .lanes = LANES,
     .tile_rows = WIDEST_TILE_ROWS,
     .tile_panels = TILE_PANELS,
     .vnni = VNNI,
+    .operators = &OPERATOR_KERNELS,
     .relayout = run_relayout,
     .epilogue = run_epilogue,
     .gemm = run_gemm,

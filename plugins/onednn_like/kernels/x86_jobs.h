@@ -129,6 +129,7 @@ struct dots_job {
 // One instruction set's build of the template. A pack_ runner writes weights to its workspace.
 struct kernels {
     int lanes, tile_rows, tile_panels, vnni;
+    const struct operator_kernels *operators;
     job_runner relayout, epilogue, gemm, pack_gemm, winograd, pack_winograd, depthwise,
         pack_depthwise, dots, weight_gradient, depthwise_gradient;
 };

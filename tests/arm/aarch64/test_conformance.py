@@ -3,6 +3,7 @@
 import pytest
 
 import plugdnn as dnn
+from plugdnn.testing.auxiliary_draws import OPERATORS
 
 BYTES = ["qint8", "quint8/qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8", "uint8/int8"]
 # The tails that stay in registers. A draw from all tails seldom is one.
@@ -89,6 +90,11 @@ def test_winograd_nchw44(conforms, technique, tails):
     conforms(f"arm.conv.{technique}", 2, dtypes=BYTES, **shapes, **tails)
 
 
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_operators_between_the_layers(conforms, operator):
+    conforms(f"arm.{operator}.tiles", 4)
+
+
 @pytest.mark.parametrize("algo", ["arm.relayout.tiles", "arm.epilogue.tiles"])
 def test_elementwise(conforms, algo):
     conforms(algo, 8)
@@ -106,4 +112,5 @@ def test_no_algorithm_is_left_out():
     techniques = ["igemm", "depthwise", *(each.format(s) for each in strided for s in (1, 2))]
     techniques += [f"winograd_f23{suffix}" for suffix in ("", "_nchw44", "_f32_nchw44")]
     above = {"matmul.gemm", "relayout.tiles", "epilogue.tiles", *(f"conv.{t}" for t in techniques)}
+    above |= {f"{operator}.tiles" for operator in OPERATORS}
     assert {a.name.removeprefix("arm.") for a in dnn.algos() if a.plugin == "arm"} == above

@@ -6,6 +6,7 @@ from plugdnn.backend import Algorithm
 
 from ..common.epilogue_operator import StandaloneEpilogue
 from ..common.job import KernelModule
+from ..common.operators import operator_algorithms
 from ..common.relayout import Relayout
 from . import machine
 from .depthwise import Depthwise
@@ -31,3 +32,4 @@ def algorithms() -> Iterator[Algorithm]:
     yield Dots("matmul")
     yield Relayout("onednn_like.relayout.tiles", _module, machine.unavailable)
     yield StandaloneEpilogue("onednn_like.epilogue.tiles", _module, machine.unavailable)
+    yield from operator_algorithms("onednn_like", _module, machine.unavailable)

@@ -22,7 +22,9 @@ class Machine:
     def __init__(self, isa: str, kernels: Any) -> None:
         module = import_module(_MODULE)
         self.isa, self.kernels, self.lib = isa, kernels, module.lib
-        self.module = KernelModule(module.ffi, module.lib, kernels.relayout, kernels.epilogue)
+        self.module = KernelModule(
+            module.ffi, module.lib, kernels.relayout, kernels.epilogue, kernels.operators
+        )
         self.lanes: int = kernels.lanes
         self.panel = 2 * self.lanes  # output channels
         self.panel_bytes = 4 * self.panel  # of one step of the sum

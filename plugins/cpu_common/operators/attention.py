@@ -1,0 +1,95 @@
+"""The jobs of softmax and attention."""
+
+from __future__ import annotations
+
+from plugdnn.backend import AttentionProblem, Context, Launch, Problem, SoftmaxProblem
+
+from ..job import Job
+from .base import (
+    TiledOperator,
+    absent,
+    described,
+    loops_over,
+    rounded_up,
+    strides_of,
+    threads_of,
+    walk_of,
+)
+
+_LONGEST_ROW, _SOFTMAX_TILE, _MOST_ROWS = 8192, 2048, 64
+_PANEL = 32  # queries, of which every instruction set's panel is a divisor
+_BLOCK_QUERIES, _TILE_KEYS = 256, 96
+_OPERATIONS_PER_VALUE = 32  # that take as long as moving one
+
+
+class Softmax(TiledOperator):
+    summary = "Keeps each row in the L1 cache for its three passes"
+
+    def launch(self, job: Job, problem: SoftmaxProblem, context: Context) -> Launch:
+        x, out, axis = problem.x, problem.out, problem.axis
+        strides = (x.logical_strides, out.logical_strides)
+        loops = loops_over((a for a in range(x.rank) if a != axis), x.shape, strides)
+        loops += loops_over([axis], x.shape, strides)
+        columns = min(x.shape[axis], _LONGEST_ROW)
+        # Rows that lie across memory are transposed on the way, which takes many at once.
+        tile = _SOFTMAX_TILE if strides[0][axis] == x.itemsize else _LONGEST_ROW
+        rows = min(max(tile // rounded_up(columns, 16), 1), _MOST_ROWS)
+        x_strides, out_strides = strides_of(loops)
+        fields = {
+            "threads": threads_of(x.size * 2, context),
+            "log": problem.log,
+            "walk": walk_of(loops, rows, columns),
+            "x": described(job, "x", x, x_strides),
+            "out": described(job, "out", out, out_strides),
+        }
+        return job.launch(job.module.operators.softmax, "softmax_job", fields)
+
+
+class Attention(TiledOperator):
+    summary = "Both products in registers, with an online softmax over tiles of keys"
+
+    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+        return threads_of(problem.operations // _OPERATIONS_PER_VALUE, context) * _thread_bytes(
+            problem
+        )
+
+    def launch(self, job: Job, problem: AttentionProblem, context: Context) -> Launch:
+        batch, heads, queries, head_size = problem.x.shape
+        _, groups, keys, value_size = problem.operands["v"].shape
+        threads = threads_of(problem.operations // _OPERATIONS_PER_VALUE, context)
+        blocks = max(
+            -(-queries // _most_queries(problem)), -(-2 * (threads - 1) // (batch * heads))
+        )
+        fields: dict[str, object] = {
+            "threads": threads,
+            "causal": problem.causal,
+            "scale": problem.scale,
+            "batch": batch,
+            "heads": heads,
+            "groups": groups,
+            "queries": queries,
+            "keys": keys,
+            "head_size": head_size,
+            "value_size": value_size,
+            "block_queries": rounded_up(-(-queries // blocks), _PANEL),
+            "tile_keys": rounded_up(-(-keys // -(-keys // _TILE_KEYS)), 6),
+            "thread_bytes": _thread_bytes(problem),
+            "mask": absent(job),
+        }
+        for name, operand in problem.operands.items():
+            fields[name] = described(job, name, operand, operand.logical_strides)
+        return job.launch(job.module.operators.attention, "attention_job", fields)
+
+
+def _most_queries(problem: Problem) -> int:
+    """Of a block, whose queries and sums should stay in the L2 cache."""
+    features = problem.x.shape[3] + problem.out.shape[3]
+    return min(max((64 << 10) // features // _PANEL, 1) * _PANEL, _BLOCK_QUERIES)
+
+
+def _thread_bytes(problem: Problem) -> int:
+    """Tiles of k, v, the scores and the mask, and then the panels, as attention.h lays them out."""
+    sizes = problem.x.shape[3], problem.out.shape[3]
+    pitches = sum(rounded_up(size, 16) + 16 for size in sizes) + 2 * _PANEL
+    queries = min(_most_queries(problem), rounded_up(problem.x.shape[2], _PANEL))
+    return 4 * ((_TILE_KEYS + 4) * pitches + queries * (sum(sizes) + 6)) + 64

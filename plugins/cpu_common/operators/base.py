@@ -1,0 +1,93 @@
+"""What the operators' algorithms share: the dtypes that they take, and how axes become loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+from plugdnn.backend import (
+    Context,
+    Kernel,
+    Launch,
+    Loop,
+    Native,
+    Operand,
+    Problem,
+    Setup,
+    merge_axes,
+)
+
+from ..job import BoundOnDemand, Job, SharedAlgorithm, threads_for, whole_bytes
+
+_GRAIN = 1 << 15  # values that are worth a thread
+TASK_VALUES = 1 << 13
+_ELEMENTS = {
+    "float32": "F32", "float16": "F16", "bfloat16": "BF16", "qint8": "I8", "quint8": "U8",
+    "int8": "I8", "uint8": "U8", "bool": "U8", "int32": "I32", "int64": "I64",
+}  # fmt: skip
+
+
+class TiledOperator(SharedAlgorithm):
+    """It packs nothing, so one kernel can be bound to any sizes, strides and scales."""
+
+    def native(self, problem: Problem, context: Context) -> Native:
+        return Native(dtypes=whole_bytes(problem))
+
+    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+        for name, operand in problem.operands.items():
+            if operand.dtype.name not in _ELEMENTS and operand.dtype.bits != 4:
+                yield f"has no kernel for {name} in {operand.dtype.name}"
+
+    def build(self, setup: Setup) -> Kernel:
+        return BoundOnDemand(partial(self._bind, context=setup.context))
+
+    def _bind(self, problem: Problem, context: Context) -> Launch:
+        return self.launch(Job(self.load()), problem, context)
+
+    def launch(self, job: Job, problem: Any, context: Context) -> Launch:
+        """Fill in the job for this problem."""
+        raise NotImplementedError
+
+
+def threads_of(values: int, context: Context) -> int:
+    """For work that is like reading and writing so many values."""
+    return threads_for(values, _GRAIN, context)
+
+
+def described(job: Job, name: str, operand: Operand, strides: Sequence[int]) -> tuple[object, ...]:
+    """A `struct operand`."""
+    dtype = operand.dtype
+    element = getattr(job.module.lib, _ELEMENTS[dtype.name])
+    if dtype.per_channel:
+        return job.slot(name), element, 0, 1.0, strides
+    return job.slot(name), element, dtype.zero_point, dtype.scale, strides
+
+
+def absent(job: Job, value: float = 0.0) -> tuple[object, ...]:
+    """A `struct operand` that reads as this value."""
+    return -1, job.module.lib.F32, 0, value
+
+
+def loops_over(
+    axes: Iterable[int], shape: Sequence[int], strides: Sequence[Sequence[int]], least: int = 1
+) -> list[Loop]:
+    """At least so many merged loops over these axes, in the first operand's memory order."""
+    leading = strides[0]
+    order = sorted((axis for axis in axes if shape[axis] > 1), key=lambda a: -abs(leading[a]))
+    loops = merge_axes([shape[a] for a in order], *([each[a] for a in order] for each in strides))
+    return [Loop(1, (0,) * len(strides))] * (least - len(loops)) + loops
+
+
+def walk_of(loops: Sequence[Loop], rows: int, columns: int) -> tuple[object, ...]:
+    """A `struct walk`."""
+    return len(loops), [loop.size for loop in loops], rows, columns
+
+
+def strides_of(loops: Sequence[Loop]) -> list[tuple[int, ...]]:
+    """For each operand."""
+    return list(zip(*(loop.strides for loop in loops), strict=True))
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
