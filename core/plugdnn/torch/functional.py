@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.compiler import is_compiling
 
 import plugdnn as dnn
-from plugdnn.torch.internals import may_have_tangents, saved_tensor_hooks
+from plugdnn.torch.internals import dual_level, saved_tensor_hooks
 from plugdnn.torch.training import layer_cache
 from plugdnn.torch.training.eager import EagerLayer
 from plugdnn.torch.training.geometry import (
@@ -70,12 +70,13 @@ def linear(
     """activation(x @ w.T + bias + z), for x (..., C) and w (OC, C)."""
     if not isinstance(x, Tensor) or not isinstance(w, Tensor):
         _check_operands(x, w, bias, z)
-    if w.dim() != 2 or x.shape[-1:] != w.shape[1:]:
+    rank = x.dim()
+    if w.dim() != 2 or not rank or x.shape[-1] != w.shape[1]:
         raise dnn.ShapeError(
             f"x has shape {tuple(x.shape)} and w {tuple(w.shape)}. "
             "They must be (..., C) and (OC, C)."
         )
-    if x.dim() == 2:
+    if rank == 2:
         return _layer("linear", x, w, bias, z, activation, linear_geometry, ())
     shape = (*x.shape[:-1], w.shape[0])
     if z is not None and z.shape != shape:
@@ -101,7 +102,7 @@ def _layer(
     settings: tuple[Any, ...],
 ) -> Tensor:
     tensors = x, w, bias, z
-    if may_have_tangents(tensors):
+    if dual_level() >= 0:
         raise dnn.ArgumentError(
             "plugdnn.torch has no forward-mode gradients. Use reverse mode, or PyTorch's layers."
         )

@@ -60,16 +60,18 @@ def _has_hooks_by_refusal() -> bool:
 _top_hooks = _private("torch:_C._autograd._top_saved_tensors_default_hooks")
 # Whether checkpointing, offloading or the like receives the tensors that autograd saves
 saved_tensor_hooks = partial(_top_hooks, True) if _top_hooks else _has_hooks_by_refusal
-_has_level = _private("torch.autograd.forward_ad:_current_level") is not None
 
 
-def may_have_tangents(tensors: Any) -> bool:
-    """Forward-mode gradients, which PyTorch would take to be 0 for a custom operator."""
-    if _has_level:
-        return forward_ad._current_level >= 0
+def _dual_level_by_unpacking() -> int:
+    """Outside forward mode, unpacking gives back the tensor itself."""
     unpack: Any = forward_ad.unpack_dual
-    duals = (unpack(tensor) for tensor in tensors if isinstance(tensor, Tensor))
-    return any(dual.tangent is not None for dual in duals)
+    return -1 if unpack(probe := torch.empty(0)).primal is probe else 0
+
+
+# At least 0 in forward mode, where PyTorch would take a custom operator's tangent to be 0
+dual_level: Callable[[], int] = _dual_level_by_unpacking
+if _private("torch.autograd.forward_ad:_current_level") is not None:
+    dual_level = partial(getattr, forward_ad, "_current_level")
 
 
 # What torch.compile's generated code calls, at a quarter of the public API's host time

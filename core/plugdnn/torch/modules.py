@@ -110,9 +110,10 @@ def _convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
         if (pads := internals.explicit_padding(self)) is None:
             return self._pytorch_class._conv_forward(self, input, weight, bias)
         input, padding = nn.functional.pad(input, pads, self.padding_mode), (0,) * len(self.stride)
-    return _conv(
-        input, weight, bias, (self.stride, padding, self.dilation, self.groups), self._rank
-    )
+    settings = self.stride, padding, self.dilation, self.groups
+    if (y := accelerated.run("conv", input, weight, bias, conv_geometry, settings)) is not None:
+        return y
+    return (_conv if isinstance(input, fx.Proxy) else _pytorch_conv)(input, weight, bias, settings)
 
 
 def _transpose(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
@@ -120,29 +121,37 @@ def _transpose(self: Any, input: Tensor, output_size: list[int] | None = None) -
     if self.padding_mode != "zeros" or (output_size is not None and not internals.output_padding):
         return self._pytorch_class.forward(self, input, output_size)
     if output_size is not None:
-        sizes = self.kernel_size, self._rank, self.dilation
+        sizes = self.kernel_size, len(self.stride), self.dilation
         extra = tuple(internals.output_padding(self, input, output_size, *window, *sizes))
     settings = *window, extra, self.dilation, self.groups
-    return _conv_transpose(input, self.weight, self.bias, settings, self._rank)
+    return _conv_transpose(input, self.weight, self.bias, settings)
 
 
-def _conv(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any, rank: int) -> Any:
-    if (y := accelerated.run("conv", x, w, bias, conv_geometry, settings)) is not None:
-        return y
-    return getattr(nn.functional, f"conv{rank}d")(x, w, bias, *settings)
+def _conv(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any) -> Any:
+    """For FX traces. `_convolve` does this itself, to save the host a call."""
+    y = accelerated.run("conv", x, w, bias, conv_geometry, settings)
+    return _pytorch_conv(x, w, bias, settings) if y is None else y
 
 
-def _conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any, rank: int) -> Any:
+def _pytorch_conv(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any) -> Any:
+    return getattr(nn.functional, f"conv{len(settings[0])}d")(x, w, bias, *settings)
+
+
+def _conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any) -> Any:
     if (
         y := accelerated.run("conv_transpose", x, w, bias, transposed_geometry, settings)
     ) is not None:
         return y
     *window, dilation, groups = settings
-    return getattr(nn.functional, f"conv_transpose{rank}d")(x, w, bias, *window, groups, dilation)
+    return getattr(nn.functional, f"conv_transpose{len(settings[0])}d")(
+        x, w, bias, *window, groups, dilation
+    )
 
 
 def _multiply(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
-    if type(x) in ORDINARY and x.dim() > 2 and x.layout is torch.strided and not x.is_nested:
+    if type(x) not in ORDINARY or x.is_nested:
+        y = None
+    elif x.dim() > 2 and x.layout is torch.strided:
         y = accelerated.run("linear", x.flatten(0, -2), w, bias, linear_geometry, ())
         y = None if y is None else y.view(*x.shape[:-1], y.shape[1])
     else:
@@ -163,37 +172,37 @@ fx.wrap("_multiply")
 
 
 class Conv1d(nn.Conv1d):
-    _pytorch_class, _rank = nn.Conv1d, 1
+    _pytorch_class = nn.Conv1d
     _conv_forward = _convolve
     __prepare_scriptable__ = _for_torchscript
 
 
 class Conv2d(nn.Conv2d):
-    _pytorch_class, _rank = nn.Conv2d, 2
+    _pytorch_class = nn.Conv2d
     _conv_forward = _convolve
     __prepare_scriptable__ = _for_torchscript
 
 
 class Conv3d(nn.Conv3d):
-    _pytorch_class, _rank = nn.Conv3d, 3
+    _pytorch_class = nn.Conv3d
     _conv_forward = _convolve
     __prepare_scriptable__ = _for_torchscript
 
 
 class ConvTranspose1d(nn.ConvTranspose1d):
-    _pytorch_class, _rank = nn.ConvTranspose1d, 1
+    _pytorch_class = nn.ConvTranspose1d
     forward = _transpose
     __prepare_scriptable__ = _for_torchscript
 
 
 class ConvTranspose2d(nn.ConvTranspose2d):
-    _pytorch_class, _rank = nn.ConvTranspose2d, 2
+    _pytorch_class = nn.ConvTranspose2d
     forward = _transpose
     __prepare_scriptable__ = _for_torchscript
 
 
 class ConvTranspose3d(nn.ConvTranspose3d):
-    _pytorch_class, _rank = nn.ConvTranspose3d, 3
+    _pytorch_class = nn.ConvTranspose3d
     forward = _transpose
     __prepare_scriptable__ = _for_torchscript
 

@@ -14,7 +14,7 @@ from torch.overrides import has_torch_function
 import plugdnn as dnn
 from plugdnn.backend import LruCache, get_options
 from plugdnn.torch import internals
-from plugdnn.torch.internals import may_have_tangents, saved_tensor_hooks
+from plugdnn.torch.internals import dual_level, saved_tensor_hooks
 from plugdnn.torch.training import layer_cache, operators
 from plugdnn.torch.training.eager import EagerLayer
 from plugdnn.torch.training.kernels import Geometry, Tensors, output_shape
@@ -28,12 +28,9 @@ GeometryOf = Callable[..., Geometry]
 def run(
     name: str, x: Tensor, w: Tensor, bias: Any, geometry_of: GeometryOf, settings: tuple[Any, ...]
 ) -> Tensor | None:
-    if type(x) not in ORDINARY or type(w) not in ORDINARY or x.is_nested:
+    if type(x) not in ORDINARY or type(w) not in ORDINARY or dual_level() >= 0:
         return None
-    tensors = x, w, bias, None
-    if may_have_tangents(tensors):
-        return None
-    key = None
+    tensors, key = (x, w, bias, None), None
     if not is_compiling():
         # Checkpointing pairs what a forward pass saves with what its repetition saves. A mode or a
         # subclass may be active in only one of them, and PyTorch's layer saves other tensors.

@@ -40,7 +40,7 @@ class EagerLayer:
         avoids_last_resort: bool = False,
     ) -> None:
         x, w, bias, _ = tensors
-        self.name, self.geometry, self.guard = name, geometry, guard(tensors)
+        self.name, self.geometry, self._guard = name, geometry, guard(tensors)
         self.activation = dnn.Eltwise(activation) if isinstance(activation, str) else activation
         self.bias_dtype = None if bias is None else bias.dtype
         # A GPU's gradients run on another thread, which does not see `with dnn.options(...)`.
@@ -52,6 +52,7 @@ class EagerLayer:
 
         self.device_type = kind = "cuda" if x.is_cuda else "cpu"
         self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.takes = self._takes_under_autocast if self.autocast else self._guard
         x_dtype, w_dtype = (
             self.autocast if self.autocast and t.dtype in AUTOCAST_DTYPES else t.dtype
             for t in (x, w)
@@ -69,10 +70,9 @@ class EagerLayer:
         self.whole = BoundLaunch(partial(self.sum, activation=self.activation), *self.y)
         self.has_gradients = any(t is not None and t.requires_grad for t in tensors)
 
-    def takes(self, tensors: Tensors) -> bool:
-        if not self.guard(tensors):
-            return False
-        return not self.autocast or self.autocast is torch.get_autocast_dtype(self.device_type)
+    def _takes_under_autocast(self, tensors: Tensors) -> bool:
+        """The guard sees that autocast is on, but not its dtype."""
+        return self._guard(tensors) and self.autocast is torch.get_autocast_dtype(self.device_type)
 
     def is_slow(self, tensors: Tensors) -> bool:
         """Whether the forward pass would run on a last-resort kernel."""
@@ -120,7 +120,7 @@ class Gradients:
 
 def _gradients(layer: EagerLayer, tensors: Tensors) -> Gradients | None:
     """None if this pass is itself recorded or traced. dy may lie in any way."""
-    if torch.is_grad_enabled() or is_compiling() or internals.may_have_tangents(tensors):
+    if torch.is_grad_enabled() or is_compiling() or internals.dual_level() >= 0:
         return None
     for known in layer.gradients:
         if known.guard(tensors):

@@ -23,15 +23,11 @@ def guard(tensors: Tensors) -> Callable[[Tensors], bool]:
 
     It does not look at those that are None here.
     """
-    checks = [
-        (
-            place,
-            internals.tensor_guard(t, is_eager),
-            t.data_ptr() % _ALIGNMENT if t.data_ptr() else None,
-        )
-        for place, t in enumerate(tensors)
-        if t is not None
-    ]
+    checks = []
+    for place, tensor in enumerate(tensors):
+        if tensor is not None:
+            low_bits = address % _ALIGNMENT if (address := tensor.data_ptr()) else None
+            checks.append((place, internals.tensor_guard(tensor, is_eager), low_bits))
 
     def are_alike(others: Tensors) -> bool:
         for place, is_alike, low_bits in checks:

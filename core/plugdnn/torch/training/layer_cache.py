@@ -18,7 +18,8 @@ def find(
     kind: Hashable, tensors: Tensors, settings: tuple[Any, ...]
 ) -> tuple[Hashable, EagerLayer | None]:
     """The call's key, and a layer that may run it if there is one."""
-    key: Hashable = kind, settings, tensors[0].shape, tensors[1].shape, get_options().key
+    # The guards check all sizes, so the key need only tell most layers apart.
+    key: Hashable = kind, settings, tensors[0].shape, tensors[1].numel(), get_options().key
     try:
         known = _layers.get(key)
     except TypeError:  # A list cannot be a key.

@@ -23,7 +23,7 @@ def is_dense(tensor: Any) -> bool:
 
 def are_plain(*tensors: Any) -> bool:
     """Whether their memory is all there is to them, with no transform or dispatch mode at work."""
-    if internals.are_transforms_active() or internals.may_have_tangents(tensors):
+    if internals.are_transforms_active() or internals.dual_level() >= 0:
         return False
     return all(_is_plain(tensor) for tensor in tensors if tensor is not None)
 
