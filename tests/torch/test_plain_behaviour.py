@@ -154,7 +154,8 @@ def other_dtypes_and_devices(model, x):
 def traced_scripted_and_exported(model, x):
     program = torch.export.export(model, (x,))
     traced = torch.jit.trace(model, x)
-    assert "plugdnn" not in program.graph_module.code
+    for each in program, torch.export.export(model, (x,), strict=True):
+        assert "plugdnn" not in each.graph_module.code
     assert "plugdnn::" not in str(traced.inlined_graph)
     torch.jit.save(scripted := torch.jit.script(model), io.BytesIO())
     return program.module()(x), traced(x), scripted(x), model(x)
@@ -209,6 +210,14 @@ def test_a_default_device_and_torch_compile_stay_on_plugdnn(name, device):
     with TriplingMode():
         expected = torch.compile(plain, backend=backend)(x)
         assert_close(compiled(x), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_settings_may_be_changed_afterwards():
+    plain, ours, x = pair("conv")
+    for model in plain, ours:
+        model[1].stride, model[1].padding, model[1].dilation = 2, [2, 1], (1,)
+    for each in x, x.as_subclass(Tagged):
+        assert_close(ours(each), plain(each))
 
 
 def test_the_input_of_a_frozen_layer_may_change_in_place():

@@ -49,6 +49,14 @@ def has_function_mode() -> bool:
     return False
 
 
+_has_export_flag = _private("torch.compiler:_is_exporting_flag") is not None
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, the public function also says so under torch.compile."""
+    return torch.compiler._is_exporting_flag if _has_export_flag else torch.compiler.is_exporting()
+
+
 def _has_hooks_by_refusal() -> bool:
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks("saved tensor hooks are in use"):

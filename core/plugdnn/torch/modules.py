@@ -109,11 +109,12 @@ def _convolve(self: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> 
     if self.padding_mode != "zeros":
         if (pads := internals.explicit_padding(self)) is None:
             return self._pytorch_class._conv_forward(self, input, weight, bias)
-        input, padding = nn.functional.pad(input, pads, self.padding_mode), (0,) * len(self.stride)
+        input, padding = nn.functional.pad(input, pads, self.padding_mode), 0
     settings = self.stride, padding, self.dilation, self.groups
     if (y := accelerated.run("conv", input, weight, bias, conv_geometry, settings)) is not None:
         return y
-    return (_conv if isinstance(input, fx.Proxy) else _pytorch_conv)(input, weight, bias, settings)
+    is_traced = isinstance(input, fx.Proxy) or isinstance(weight, fx.Proxy)
+    return (_conv if is_traced else _pytorch_conv)(input, weight, bias, settings)
 
 
 def _transpose(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
@@ -121,7 +122,7 @@ def _transpose(self: Any, input: Tensor, output_size: list[int] | None = None) -
     if self.padding_mode != "zeros" or (output_size is not None and not internals.output_padding):
         return self._pytorch_class.forward(self, input, output_size)
     if output_size is not None:
-        sizes = self.kernel_size, len(self.stride), self.dilation
+        sizes = self.kernel_size, len(self.kernel_size), self.dilation
         extra = tuple(internals.output_padding(self, input, output_size, *window, *sizes))
     settings = *window, extra, self.dilation, self.groups
     return _conv_transpose(input, self.weight, self.bias, settings)
@@ -134,18 +135,16 @@ def _conv(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any) -> Any:
 
 
 def _pytorch_conv(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any) -> Any:
-    return getattr(nn.functional, f"conv{len(settings[0])}d")(x, w, bias, *settings)
+    return getattr(nn.functional, f"conv{w.dim() - 2}d")(x, w, bias, *settings)
 
 
 def _conv_transpose(x: Tensor, w: Tensor, bias: Tensor | None, settings: Any) -> Any:
-    if (
-        y := accelerated.run("conv_transpose", x, w, bias, transposed_geometry, settings)
-    ) is not None:
+    y = accelerated.run("conv_transpose", x, w, bias, transposed_geometry, settings)
+    if y is not None:
         return y
     *window, dilation, groups = settings
-    return getattr(nn.functional, f"conv_transpose{len(settings[0])}d")(
-        x, w, bias, *window, groups, dilation
-    )
+    function = getattr(nn.functional, f"conv_transpose{w.dim() - 2}d")
+    return function(x, w, bias, *window, groups, dilation)
 
 
 def _multiply(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

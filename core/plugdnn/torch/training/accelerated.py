@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.overrides import has_torch_function
 
 import plugdnn as dnn
@@ -56,14 +56,16 @@ def run(
 
 def _can_take(tensors: Tensors) -> bool:
     x, w, bias, _ = tensors
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return False
     for tensor in (x, w) if bias is None else (x, w, bias):
         if not is_dense(tensor) or tensor.dtype not in _DTYPES or tensor.device != x.device:
             return False
     if not w.numel() or (bias is not None and bias.dim() != 1) or internals.has_function_mode():
         return False
     if is_compiling():  # An exported program must run where plugdnn is not installed.
-        return not is_exporting() and not internals.are_transforms_active()
-    return not torch.jit.is_tracing() and are_plain(*tensors)  # type: ignore[attr-defined, no-untyped-call]
+        return not internals.is_exporting() and not internals.are_transforms_active()
+    return are_plain(*tensors)
 
 
 def _dispatched(name: str, tensors: Tensors, geometry: Geometry) -> Tensor | None:
@@ -74,6 +76,8 @@ def _dispatched(name: str, tensors: Tensors, geometry: Geometry) -> Tensor | Non
     shape = output_shape(name, x.shape, w.shape, geometry)
     channels = w.shape[0] if name == "conv_transpose" else w.shape[1] * geometry.groups
     if x.shape[1] != channels or (bias is not None and bias.shape[0] != shape[1]):
+        return None
+    if not all(size > 0 for size in shape[2:]):
         return None
     if (x.dtype != w.dtype and not is_cast) or not _has_fast_kernels(dtype, x.device):
         return None
