@@ -59,7 +59,7 @@ def _suits(parameter: Tensor) -> bool:
 
 
 def _accelerate_class(module: nn.Module) -> None:
-    own: type = type(module)
+    own: Any = type(module)
     if issubclass(own, tuple(_ACCELERATED.values())):
         return
     if parametrize.is_parametrized(module) and own.__module__ == parametrize.__name__:
