@@ -33,7 +33,7 @@ def larger(layer: workloads.Layer) -> Iterator[tuple[str, workloads.Layer]]:
         yield "image", replace(layer, x_shape=(batch, channels, *sides))
 
 
-def cost(case: workloads.Case, copies: int) -> tuple[float, int]:
+def cost(case: workloads.LayerInstance, copies: int) -> tuple[float, int]:
     """Seconds and bytes of scratch, rotating over so many copies of the operands."""
     device, plan = get_device(case.device), case.plan()
     workspace = device.allocate(plan.workspace_bytes).array
@@ -59,7 +59,9 @@ def main() -> None:
         (usual,) = workloads.load(text, batch=2 if device.kind == "cpu" else 32)
         for direction in directions:
             axes, layers = zip(*larger(usual), strict=True)
-            cases = workloads.cases([usual, *layers], arguments.dtype, "NHWC", direction, device)
+            cases = workloads.instances(
+                [usual, *layers], arguments.dtype, "NHWC", direction, device
+            )
             # Ten copies of the usual layer ask as much of the caches as one of the larger.
             (seconds, scratch), *others = map(cost, cases, (TIMES, 1, 1))
             for axis, layer, (more_seconds, more_scratch) in zip(axes, layers, others, strict=True):

@@ -28,7 +28,7 @@ from rivals import Contestant, rivals
 
 from plugdnn import workloads
 from plugdnn.backend import mismatch
-from plugdnn.workloads import Case, Layer
+from plugdnn.workloads import Layer, LayerInstance
 
 TURN_SECONDS = 0.02  # long enough that nearly all its runs are warm
 
@@ -84,7 +84,7 @@ def peak(integer: bool) -> float:
     return float(run()) / best_time(run, 0.1)
 
 
-def floor(case: Case, nbytes: int, threads: int) -> float:
+def floor(case: LayerInstance, nbytes: int, threads: int) -> float:
     """The longer of reading as many bytes, and a direct convolution's arithmetic at peak."""
     words = np.ones(nbytes // 4 + 16, np.int32)
     words = words[-words.ctypes.data % 64 // 4 :][: nbytes // 4]  # from a cache line's start
@@ -94,14 +94,14 @@ def floor(case: Case, nbytes: int, threads: int) -> float:
 
 
 class Heat(NamedTuple):
-    case: Case
+    case: LayerInstance
     entrants: list[Contestant]  # ours first
     technique: str
     nbytes: int
     keeps_z: bool
 
 
-def checked_heat(case: Case, arguments: argparse.Namespace, keeps_z: bool = False) -> Heat:
+def checked_heat(case: LayerInstance, arguments: argparse.Namespace, keeps_z: bool = False) -> Heat:
     plan = case.plan(threads=arguments.threads, algo=arguments.algo)
     inputs, out, expected = case.inputs(plan), case.output(plan), case.expected()
     tensors = {n: t for n, t in (case.arguments() | inputs).items() if hasattr(t, "numpy")}
@@ -142,7 +142,7 @@ def report(heat: Heat, threads: int) -> dict[str, float]:
     return times
 
 
-def scaling(cases: Sequence[Case], arguments: argparse.Namespace) -> None:
+def scaling(cases: Sequence[LayerInstance], arguments: argparse.Namespace) -> None:
     """Ours alone, on one thread and on more."""
     pairs, totals = [], np.zeros(2)
     for case in cases:
@@ -174,7 +174,7 @@ def main() -> None:
     layers = [replace(layer, bias=True) for layer in layers]
     if arguments.dtype != "float32":
         layers = [replace(layer, residual=False, activation=None) for layer in layers]
-    cases = workloads.cases(layers, arguments.dtype, direction=arguments.direction)
+    cases = workloads.instances(layers, arguments.dtype, direction=arguments.direction)
     if arguments.scaling:
         scaling(cases, arguments)
         return

@@ -30,7 +30,7 @@ import openvino
 import torch
 from onnx import helper, numpy_helper
 
-from plugdnn.workloads import Case
+from plugdnn.workloads import LayerInstance
 
 warnings.filterwarnings("ignore", message=".*quantiz")
 onnxruntime.set_default_logger_severity(3)
@@ -164,7 +164,7 @@ def _on_openvino(graph: Graph, threads: int) -> Contestant:
     )
 
 
-def _float_graph(case: Case, data: dict[str, Any], keeps_z: bool) -> Graph:
+def _float_graph(case: LayerInstance, data: dict[str, Any], keeps_z: bool) -> Graph:
     graph, layer = Graph(), case.layer
     if layer.operator != "conv":
         graph.add("Gemm", graph.input("x", data["x"]), data["w"], data["bias"], transB=1)
@@ -188,7 +188,7 @@ def _float_graph(case: Case, data: dict[str, Any], keeps_z: bool) -> Graph:
     return graph
 
 
-def _qlinear_graph(case: Case, data: dict[str, Any], weights: tuple[Any, ...]) -> Graph:
+def _qlinear_graph(case: LayerInstance, data: dict[str, Any], weights: tuple[Any, ...]) -> Graph:
     graph, (x_dtype, _, y_dtype) = Graph(), case.dtypes
     x, y = (graph.input("x", data["x"]), *quantisation(x_dtype)), quantisation(y_dtype)
     if case.layer.operator == "conv":
@@ -198,7 +198,7 @@ def _qlinear_graph(case: Case, data: dict[str, Any], weights: tuple[Any, ...]) -
     return graph
 
 
-def _dequantising_graph(case: Case, data: dict[str, Any]) -> Graph:
+def _dequantising_graph(case: LayerInstance, data: dict[str, Any]) -> Graph:
     graph, (x_dtype, w_dtype, y_dtype) = Graph(), case.dtypes
     x = graph.add("DequantizeLinear", graph.input("x", data["x"]), *quantisation(x_dtype))
     w = graph.add("DequantizeLinear", data["w"], *quantisation(w_dtype), axis=0)
@@ -211,7 +211,7 @@ def _dequantising_graph(case: Case, data: dict[str, Any]) -> Graph:
     return graph
 
 
-def _torch_window(case: Case) -> tuple[list[int], list[int], list[int], int]:
+def _torch_window(case: LayerInstance) -> tuple[list[int], list[int], list[int], int]:
     layer = case.layer
     return [*layer.stride], [before for before, _ in layer.padding], [*layer.dilation], layer.groups
 
@@ -220,7 +220,7 @@ def _channels_last(tensor: Any) -> Any:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def _torch_float(case: Case, data: dict[str, Any], keeps_z: bool) -> Iterator[Contestant]:
+def _torch_float(case: LayerInstance, data: dict[str, Any], keeps_z: bool) -> Iterator[Contestant]:
     x, w, bias = (torch.from_numpy(data[name]) for name in ("x", "w", "bias"))
     mkldnn = torch.ops.mkldnn
     if case.layer.operator != "conv":
@@ -247,7 +247,7 @@ def _torch_float(case: Case, data: dict[str, Any], keeps_z: bool) -> Iterator[Co
         yield Contestant("PyTorch", lambda: fused(x, packed, bias, *geometry, *activation))
 
 
-def _torch_int8(case: Case, data: dict[str, Any], engine: str) -> Contestant:
+def _torch_int8(case: LayerInstance, data: dict[str, Any], engine: str) -> Contestant:
     x_dtype, w_dtype, y_dtype = case.dtypes
     torch.backends.quantized.engine = engine
     levels, scales = _channels_last(torch.from_numpy(data["x"])), torch.tensor(w_dtype.scale)
@@ -263,7 +263,9 @@ def _torch_int8(case: Case, data: dict[str, Any], engine: str) -> Contestant:
     return Contestant("PyTorch", lambda: apply(x, packed, *out), lambda y: y.int_repr().numpy())
 
 
-def _torch_gradient(case: Case, data: dict[str, Any], arrange: Callable[[Any], Any]) -> Contestant:
+def _torch_gradient(
+    case: LayerInstance, data: dict[str, Any], arrange: Callable[[Any], Any]
+) -> Contestant:
     layer, for_data = case.layer, case.direction == "backward_data"
     blanks = {"x": np.zeros(layer.x_shape, np.float32), "w": np.zeros(layer.w_shape, np.float32)}
     tensors = [arrange(torch.from_numpy((blanks | data)[name])) for name in ("dy", "x", "w")]
@@ -274,7 +276,9 @@ def _torch_gradient(case: Case, data: dict[str, Any], arrange: Callable[[Any], A
     )
 
 
-def rivals(case: Case, data: dict[str, Any], threads: int, keeps_z: bool) -> Iterator[Contestant]:
+def rivals(
+    case: LayerInstance, data: dict[str, Any], threads: int, keeps_z: bool
+) -> Iterator[Contestant]:
     """`data` holds each operand's stored values, in logical order."""
     torch.set_num_threads(threads)
     x_dtype, w_dtype, _ = case.dtypes

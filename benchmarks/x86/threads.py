@@ -42,7 +42,7 @@ def busy_processes(count: int) -> Iterator[None]:
 
 def layers_of(workload: str, threads: int) -> list[Run]:
     runs: list[Run] = []
-    for case in workloads.cases(workloads.load(workload), "float32"):
+    for case in workloads.instances(workloads.load(workload), "float32"):
         plan = case.plan(threads=threads)
         runs.append(partial(plan, out=case.output(plan), **case.inputs(plan)))
     return runs

@@ -59,7 +59,7 @@ def test_network_names_are_read_as_people_type_them():
 def test_problem_strings(text, x, w, out, padding):
     layer = only(text)
     assert (layer.x_shape, layer.w_shape, layer.out_shape, layer.padding) == (x, w, out, padding)
-    assert workloads.cases([layer])[0].plan(algo="reference.*").output.shape == out
+    assert workloads.instances([layer])[0].plan(algo="reference.*").output.shape == out
     assert only(str(layer)) == layer
 
 
@@ -211,7 +211,7 @@ def test_any_shape_file_gives_layers_or_one_of_our_errors(tmp_path):
 @pytest.mark.parametrize("dtype", ["f32", "bfloat16", "INT8", "uint8", "u4", "u8:s4:f32"])
 def test_cases_give_outputs_that_spread_over_their_range(dtype):
     layer = replace(only("mb3ic16oc24ih9kh3ph1"), residual=True)
-    (case,) = pickle.loads(pickle.dumps(workloads.cases([layer], dtype, "NHWC")))
+    (case,) = pickle.loads(pickle.dumps(workloads.instances([layer], dtype, "NHWC")))
     plan = case.plan()
     y = plan(**case.inputs(plan), out=case.output(plan))
     expected = case.expected()

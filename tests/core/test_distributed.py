@@ -20,7 +20,7 @@ LAYERS = ["mb1ic4oc4ih6kh3ph1", "mb1ic4oc8ih6kh1", "mb2ic8oc4ih5kh3", "mb1ic3oc5
 
 
 def is_tuned(layer, **qualifiers):
-    (case,) = workloads.cases(workloads.load(layer), **qualifiers)
+    (case,) = workloads.instances(workloads.load(layer), **qualifiers)
     return case.explain().ranking[0].tuned
 
 
@@ -104,7 +104,7 @@ def test_on_a_dask_cluster(cache_dir, tmp_path):
         tuned = dnn.tune(LAYERS, executor=client.get_executor(), layout="NCHW4c")
     assert [record.layer for record in tuned] == LAYERS
     for layer, record in zip(LAYERS, tuned, strict=True):
-        (case,) = workloads.cases(workloads.load(layer), layout="NCHW4c")
+        (case,) = workloads.instances(workloads.load(layer), layout="NCHW4c")
         assert case.explain().ranking[0].tuned and tuple(case.plan().steps) == record.steps
     lines = (tmp_path / "log").read_text().splitlines()
     starts, ends, workers = zip(*sorted([*map(float, line.split())] for line in lines), strict=True)

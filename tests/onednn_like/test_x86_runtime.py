@@ -31,7 +31,7 @@ LAYERS = {
 
 def prepared(problem, dtype="float32", direction="forward", **options):
     """A plan, and a function that runs it and gives the values."""
-    (case,) = workloads.cases(workloads.load(problem), dtype, direction=direction)
+    (case,) = workloads.instances(workloads.load(problem), dtype, direction=direction)
     plan = case.plan(**options)
     inputs = case.inputs(plan)
     return case, plan, lambda: plan(**inputs).numpy()

@@ -75,7 +75,7 @@ def test_any_openmp_team_gives_the_bits_of_one_thread(team):
         {LOAD_OPENMP}
         from plugdnn import workloads
 
-        for case in workloads.cases(workloads.load({list(LAYERS.values())}), "float32"):
+        for case in workloads.instances(workloads.load({list(LAYERS.values())}), "float32"):
             for limit in (None, 0):
                 shared = case.plan(threads=3, workspace_limit=limit)
                 alone, inputs = case.plan(threads=1, algo=shared.algo), case.inputs(shared)

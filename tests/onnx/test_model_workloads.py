@@ -56,7 +56,7 @@ def test_layers_are_read_with_their_shapes_counts_and_dtypes(saved):
         ("mix", "mb156ic13oc2", 1),
         ("fc", "mb3ic104oc4", 1),
     ]
-    x, w, out = workloads.cases(layers)[1].dtypes
+    x, w, out = workloads.instances(layers)[1].dtypes
     assert (x.name, w.name, out.name) == ("quint8", "qint8", "quint8")
     assert (x.has_zero_point, w.has_zero_point, w.per_channel) == (True, False, True)
 

@@ -42,7 +42,7 @@ class SharedArguments:
     ] = False
     as_json: AsJson = False
 
-    def cases(self) -> list[workloads.Case]:
+    def instances(self) -> list[workloads.LayerInstance]:
         layers = workloads.load(self.workload, self.batch)
         if self.activation is not None:
             is_none = self.activation.strip().lower() == "none"
@@ -50,12 +50,12 @@ class SharedArguments:
             layers = [replace(layer, activation=activation) for layer in layers]
         qualifiers = self.layout, self.direction, self.processor.name
         dtypes: list[str | None] = [*self.dtype] if self.dtype else [None]
-        by_dtype = [workloads.cases(layers, dtype, *qualifiers) for dtype in dtypes]
+        by_dtype = [workloads.instances(layers, dtype, *qualifiers) for dtype in dtypes]
         if not by_dtype[0]:
             raise dnn.ArgumentError(
                 f"no layer of this workload has the direction {self.direction}."
             )
-        return [case for alike in zip(*by_dtype, strict=True) for case in alike]
+        return [instance for alike in zip(*by_dtype, strict=True) for instance in alike]
 
     @property
     def processor(self) -> Device:

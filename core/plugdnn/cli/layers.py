@@ -13,7 +13,7 @@ from plugdnn.cli.arguments import SharedArguments
 from plugdnn.cli.cache import store
 from plugdnn.cli.output import print_json, print_table, with_progress
 from plugdnn.cli.running import Runner
-from plugdnn.workloads import Case
+from plugdnn.workloads import LayerInstance
 
 Record = dict[str, Any]
 MISMATCH = 1
@@ -22,16 +22,16 @@ MISMATCH = 1
 def explain(given: SharedArguments) -> None:
     """Rank the algorithms for each layer, and give every objection. Runs nothing."""
 
-    def explained(case: Case) -> Iterator[Record]:
+    def explained(instance: LayerInstance) -> Iterator[Record]:
         for pattern in given.patterns:
-            text = case.explain(algo=pattern, **given.options)
+            text = instance.explain(algo=pattern, **given.options)
             fields = ("algo", "variants", "steps", "workspace_bytes", "tuned", "remark")
             ranking = [{name: getattr(each, name) for name in fields} for each in text.ranking]
             if not ranking and not text.objections:
-                case.plan(algo=pattern)  # It raises the error that lists the names there are.
+                instance.plan(algo=pattern)  # It raises the error that lists the names there are.
             yield {"ranking": ranking, "objections": text.objections, "text": str(text)}
 
-    records = _for_each_case(given, "explaining", explained)
+    records = _for_each_instance(given, "explaining", explained)
     if given.as_json:
         _print_document(given, records)
     else:
@@ -45,12 +45,12 @@ def check(
     """Compare every algorithm that applies with the reference. Exits 1 on a mismatch."""
     options = given.options | {"exact": False, "reproducible": False}
 
-    def checked(case: Case) -> Iterator[Record]:
-        runner = Runner(case, options)
+    def checked(instance: LayerInstance) -> Iterator[Record]:
+        runner = Runner(instance, options)
         for algo in runner.applicable(given.patterns, variants) or given.patterns:
             yield _attempt(runner, algo, timed=False)
 
-    records = _for_each_case(given, "checking", checked)
+    records = _for_each_instance(given, "checking", checked)
     counts = {
         status: sum(record["status"] == status for record in records)
         for status in ("ok", "failed", "skipped")
@@ -96,15 +96,15 @@ def tune(given: SharedArguments) -> None:
 
 
 def _measure(given: SharedArguments, verb: str, strategy: str, every: bool) -> list[Record]:
-    def measured(case: Case) -> Iterator[Record]:
-        runner = Runner(case, given.options | {"strategy": strategy}, sampled=True)
+    def measured(instance: LayerInstance) -> Iterator[Record]:
+        runner = Runner(instance, given.options | {"strategy": strategy}, sampled=True)
         algos = (every and runner.applicable(given.patterns)) or given.patterns
         for algo in algos:
             series = (algo or "best").partition(":")[0] if every else algo or "best"
             record = _attempt(runner, algo, timed=True)
-            yield record | {"series": series, "operations": case.layer.operations}
+            yield record | {"series": series, "operations": instance.layer.operations}
 
-    records = _for_each_case(given, verb, measured)
+    records = _for_each_instance(given, verb, measured)
     totals = _totals(records, by_dtype=bool(given.dtype))
     if given.as_json:
         _print_document(given, records, totals=totals)
@@ -161,29 +161,29 @@ def _attempt(runner: Runner, algo: str | None, timed: bool) -> Record:
         return record | {"status": "failed", "reason": f"{type(error).__name__}: {error}"}
 
 
-def _for_each_case(
-    given: SharedArguments, verb: str, run: Callable[[Case], Iterable[Record]]
+def _for_each_instance(
+    given: SharedArguments, verb: str, run: Callable[[LayerInstance], Iterable[Record]]
 ) -> list[Record]:
     records = []
-    for case in with_progress(given.cases(), verb, _name):
-        names = [dtype.name.removeprefix("q") for dtype in case.dtypes]
+    for instance in with_progress(given.instances(), verb, _name):
+        names = [dtype.name.removeprefix("q") for dtype in instance.dtypes]
         is_usual = names == [names[0], names[0].removeprefix("u"), names[0]]
         facts = {
-            "layer": _name(case),
-            "problem": str(case.layer),
-            "operator": case.function.name,
-            "count": case.layer.count,
+            "layer": _name(instance),
+            "problem": str(instance.layer),
+            "operator": instance.function.name,
+            "count": instance.layer.count,
             "dtype": names[0] if is_usual else ":".join(names),
         }
         try:
-            records += [facts | record for record in run(case)]
+            records += [facts | record for record in run(instance)]
         except dnn.Error as error:
-            raise type(error)(f"{printable(_name(case))}: {error}") from None
+            raise type(error)(f"{printable(_name(instance))}: {error}") from None
     return records
 
 
-def _name(case: Case) -> str:
-    return case.layer.name or str(case.layer)
+def _name(instance: LayerInstance) -> str:
+    return instance.layer.name or str(instance.layer)
 
 
 def _verdict(record: Record) -> str:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from plugdnn import ArgumentError
-from plugdnn.workloads.cases import DIRECTIONS, Case, cases
+from plugdnn.workloads.instances import DIRECTIONS, LayerInstance, instances
 from plugdnn.workloads.layers import Layer, merged
 from plugdnn.workloads.networks import NETWORKS
 from plugdnn.workloads.problem_strings import parse_problem
 from plugdnn.workloads.shape_files import read_shape_file
 
-__all__ = ["DIRECTIONS", "NETWORKS", "Case", "Layer", "Workload", "cases", "load"]
+__all__ = ["DIRECTIONS", "NETWORKS", "Layer", "LayerInstance", "Workload", "instances", "load"]
 
 Workload = str | os.PathLike[str] | Layer
 

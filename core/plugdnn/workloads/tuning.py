@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from plugdnn import ArgumentError, Error, PerformanceWarning, backend, workloads
-from plugdnn.workloads import Case, Workload
+from plugdnn.workloads import LayerInstance, Workload
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ def tune(
     # Results are kept by these, so the workers' own defaults must not come into it.
     terms = asdict(backend.get_options().updated(options).resolved()) | {"strategy": "profile"}
     layers = workloads.load(workload, batch)
-    cases = workloads.cases(layers, dtype, layout, direction, device)
+    instances = workloads.instances(layers, dtype, layout, direction, device)
     if executor is None:
-        return [_keep(*_tune_one(case, terms)) for case in cases]
-    futures = [executor.submit(_tune_one, case, terms) for case in cases]
+        return [_keep(*_tune_one(instance, terms)) for instance in instances]
+    futures = [executor.submit(_tune_one, instance, terms) for instance in instances]
     try:
         for future in as_completed(futures):
             if future.exception() is None:
@@ -73,16 +73,18 @@ def _keep(layer: TunedLayer, results: list[backend.TuningResult]) -> TunedLayer:
     return layer
 
 
-def _tune_one(case: Case, terms: dict[str, Any]) -> tuple[TunedLayer, list[backend.TuningResult]]:
+def _tune_one(
+    instance: LayerInstance, terms: dict[str, Any]
+) -> tuple[TunedLayer, list[backend.TuningResult]]:
     """With the results for the layer and its sub-problems, since a worker has its own cache."""
-    name, device = case.layer.name or str(case.layer), backend.get_device(case.device)
+    name, device = instance.layer.name or str(instance.layer), backend.get_device(instance.device)
     try:
         with backend.tuning_turn(device) as results:
-            plan = case.plan(**terms)
+            plan = instance.plan(**terms)
     except Error as error:
         raise type(error)(f"{name}: {error}") from None
     own = [result for result in results if "inside=" not in result.options]
     if not own:
         raise MemoryError(f"{name}: {device} has too little free memory to tune it. Free some.")
-    steps, count = tuple(plan.steps), case.layer.count
+    steps, count = tuple(plan.steps), instance.layer.count
     return TunedLayer(name, count, plan.algo, steps, own[-1].seconds, own[-1].device), results

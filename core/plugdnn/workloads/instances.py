@@ -1,4 +1,4 @@
-"""Case: a layer in one direction, dtype and layout on one device, with seeded random data."""
+"""A layer in one direction, dtype and layout on one device, with seeded random data."""
 
 from __future__ import annotations
 
@@ -28,14 +28,14 @@ _POOL = 1_000_003  # Large tensors repeat their random values with this period, 
 _LARGEST = 1 << 32  # elements of one tensor
 
 
-def cases(
+def instances(
     layers: Iterable[Layer],
     dtype: object = None,
     layout: str = "any",
     direction: str = "forward",
     device: object = "cpu",
-) -> list[Case]:
-    """A case for each layer that has this direction: only conv and inner_product go backward.
+) -> list[LayerInstance]:
+    """An instance for each layer that has this direction: only conv and inner_product go backward.
 
     `dtype` is a name such as "float16" or "uint8", or three, for x, w and the output, as in
     "uint8:int4:float32". By default it is the layer's own, or else float32.
@@ -52,7 +52,9 @@ def cases(
             f"gradients take floats; got {dtype}. Use float32, float16 or bfloat16."
         )
     return [
-        Case(layer, _dtypes(layer, names), str(layout or "any").strip(), spelt, str(device))
+        LayerInstance(
+            layer, _dtypes(layer, names), str(layout or "any").strip(), spelt, str(device)
+        )
         for layer in layers
         if spelt == "forward" or layer.operator in ("conv", "inner_product")
     ]
@@ -103,8 +105,8 @@ def _scaled(form: dnn.DType, size: Any, axis: int = 0) -> dnn.DType:
 
 
 @dataclass(frozen=True)
-class Case:
-    """`case.plan()` gives a plan, which takes `**case.inputs(plan)` and gives `case.expected()`."""
+class LayerInstance:
+    """`plan()` gives a plan, which takes `**inputs(plan)` and gives `expected()`."""
 
     layer: Layer
     dtypes: DTypes
