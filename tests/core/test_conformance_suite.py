@@ -12,7 +12,8 @@ import pytest
 
 from core.toys import Toy, ToyKernel
 from plugdnn import testing
-from plugdnn.backend import Native, array_at
+from plugdnn.backend import Native, array_at, values_at
+from plugdnn.testing.cases import BROADCASTS
 
 SMALL = {
     "dims": [1, 2],
@@ -59,6 +60,16 @@ def with_sx_one_unit_off(problem, _):
     return problem.with_operands(x=replace(problem.x, dtype=x))
 
 
+def with_noise(size):
+    """As a transform's rounding does, it adds a share of x's largest value to every output."""
+
+    def add(problem, at, workspace):
+        out = array_at(at["out"], problem.out)
+        out += size * np.abs(values_at(at["x"], problem.x)).max()
+
+    return faulty(add)
+
+
 TURNS = count()
 FAULTS = {
     "one level off": (lambda: faulty(nudge), ["qint8"], "out is wrong"),
@@ -101,6 +112,46 @@ def test_a_fault_is_caught_with_a_way_to_run_it_again(fault, install):
     recipe = str(raised.value).partition("To run it again:\n")[2].replace("\n  ", "\n").strip()
     with pytest.raises(AssertionError, match=message):
         exec(recipe, {})
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("huge", "relative error"),
+        ("infinite", "relative error"),
+        ("nan", "it is nan, not"),
+        ("zeros", "do not give exactly the bias"),
+    ],
+)
+def test_an_output_that_depends_on_other_windows_is_caught(install, values, message):
+    name = install(with_noise(1e-7)).name
+    floats = {"dtypes": "float32", "out_dtypes": "float32", "layouts": {"out": "NCW"}}
+    floats |= SMALL | {"dims": 1, "sizes": 30, "cases": 4}
+    testing.check(name, values="random", **floats)
+    with pytest.raises(AssertionError, match=message):
+        testing.check(name, values=values, **floats)
+    testing.check(name, values=values, options={"accumulation": "relaxed"}, **floats)
+
+
+def test_a_window_of_padding_must_give_exactly_the_bias(install):
+    x, w = testing.Array((1, 2, 1)), testing.Array((3, 2, 1))
+    toy = install(faulty(nudge))
+    given = {"x": x, "w": w, "bias": testing.Array((3,)), "padding": 1, "values": "zeros"}
+    with pytest.raises(AssertionError, match=r"exactly the bias; at \(0, 0, 0\)"):
+        testing.check_case(toy.name, testing.Case("conv", **given))
+
+
+def test_the_draws_reach_the_corners():
+    cases = testing.check("reference.matmul.numpy", cases=150).cases
+    arrays = [array for case in cases for array in case.arrays.values()]
+    assert {array.view for array in arrays} >= set(BROADCASTS)
+    tails = [case.arguments.get("post_ops", []) for case in cases]
+    activations = [case.arguments.get("activation") for case in cases]
+    assert any(first in rest for first, rest in zip(activations, tails, strict=True))
+    assert any("binary1" in case.arrays for case in cases)
+    outs = [case.arrays["out"] for case in cases]
+    one_row = [out for out in outs if len(out.shape) > 3 and out.shape[-2] == 1]
+    assert len({out.layout for out in one_row}) > 3
 
 
 def test_a_multiplier_that_is_off_in_its_last_place_is_caught(install):

@@ -6,7 +6,7 @@ import random
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from plugdnn.testing.cases import VIEWS, Array
+from plugdnn.testing.cases import Array
 from plugdnn.testing.expressions import random_expression
 
 if TYPE_CHECKING:
@@ -17,7 +17,16 @@ OPERATORS = (
 )  # fmt: skip
 # Their usual Domain. The longer axes span several vectors, or several tiles of attention.
 DEFAULTS: dict[str, Any] = {
-    "views": ("dense", "dense", "dense", "sliced", *VIEWS),
+    "views": (
+        *("dense",) * 4,
+        "sliced",
+        "sliced",
+        "misaligned",
+        "strided",
+        "reversed",
+        "broadcast",
+    ),
+    "values": (*("random",) * 8, "extremes", "lowest", "highest", "nan"),
     "rows": (1, 2, 3, 5, 8, 13, 16, 17, 33, 64, 70, 130, 300),
     "in_channels": (*range(1, 10), 12, 16, 16, 17, 24, 32, 32, 33, 48, 64, 64, 67, 96, 128),
     "kernels": (1, 2, 2, 3, 3, 3, 4, 5),

@@ -11,8 +11,9 @@ import numpy as np
 import plugdnn as dnn
 from plugdnn.backend import Context, Problem, QuantisedFamily, get_dtype, pose
 
-VALUES = ("random", "extremes", "lowest", "highest", "nan")
-VIEWS = ("dense", "misaligned", "strided", "reversed", "broadcast", "sliced")
+VALUES = ("random", "extremes", "lowest", "highest", "nan", "huge", "infinite", "zeros")
+BROADCASTS = ("broadcast", "broadcast_first", "broadcast_last", "constant")
+VIEWS = ("dense", "misaligned", "strided", "reversed", "sliced", *BROADCASTS)
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,6 +22,7 @@ class Array:
 
     `shape` is logical; `out` needs none. Without a `layout` it has the algorithm's own.
     `zero_point` is a value, or True for a random one. `axis` has a scale for each index.
+    A broadcast `view` has stride 0 on its middle, first or last axis, and a "constant" one on all.
     """
 
     shape: tuple[int, ...] = ()
@@ -52,7 +54,9 @@ class Case:
     """An operator and its keyword arguments, with an Array for each tensor, `out` included.
 
     `z="out"` is the sum in place. `values` says how the first two inputs are filled: "random",
-    "extremes" (each the lowest or the highest), all "lowest", all "highest", or with one "nan".
+    or for integers "extremes" (each the lowest or the highest), all "lowest" or all "highest", or
+    for floats with one "nan". A float first input may also have one "huge" or "infinite" value, or
+    "zeros" over whole windows.
     """
 
     def __init__(

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import plugdnn as dnn
 from plugdnn.backend import (
@@ -23,8 +22,8 @@ from plugdnn.backend import (
 )
 from plugdnn.testing import auxiliary_data, auxiliary_draws
 from plugdnn.testing.cases import Array, Case
+from plugdnn.testing.windows import Values, spoilt
 
-Values = NDArray[Any]
 _LARGEST_INT32 = 1 << 13
 
 
@@ -128,6 +127,8 @@ def sample(case: Case) -> Sample:
     if near_ties:
         _bring_near_ties(factors, dtypes, values, rng)
     _tie_scales(case, problem, dtypes)
+    if dtypes[first := factors[0]].is_float:
+        values[first] = spoilt(values[first], case.values, problem, rng)
     return Sample(case, dtypes, values)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import plugdnn as dnn
 from plugdnn.backend import get_dtype
 from plugdnn.testing import auxiliary_draws
-from plugdnn.testing.cases import VALUES, VIEWS, Array, Case
+from plugdnn.testing.cases import BROADCASTS, VALUES, Array, Case
 
 FLOATS = ("float32", "float16", "bfloat16")
 _BYTES = ("qint8", "quint8")
@@ -29,6 +29,7 @@ _EXACT = (
     dnn.Eltwise("linear", 0.75, -0.25),
     dnn.Eltwise("hardswish", 0.25, 0.5),
 )
+_REPEATABLE = tuple(activation for activation in _EXACT if activation != "square")
 _TRANSCENDENTAL = ("sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "elu", "softplus", "mish", "exp")
 _SQUARED = dnn.Eltwise("pow", 0.5, 2)
 # These turn a float sum's rounding error into a large one, so they go with integer sums only.
@@ -50,8 +51,12 @@ class Domain:
     zero_points: Sequence[str] = ("x", "w", "z", "out")  # the operands that may have one
     per_channel: Sequence[bool] = (False, True)
     layouts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # else any that it takes
-    views: Sequence[str] = ("dense", "dense", *VIEWS[:-1])
-    values: Sequence[str] = (*("random",) * 7, *VALUES)
+    views: Sequence[str] = (
+        *("dense",) * 5,
+        *("misaligned", "strided", "reversed") * 2,
+        *BROADCASTS,
+    )
+    values: Sequence[str] = (*("random",) * 5, *VALUES)
     batches: Sequence[int] = (1, 1, 2, 3, 5)
     rows: Sequence[int] = (*range(1, 10), 13, 16, 17, 33, 70)  # an inner product's batch, too
     in_channels: Sequence[int] = _CHANNELS  # in one group; in all, when it is depthwise
@@ -71,6 +76,8 @@ class Domain:
         *(None,) * 18, *_EXACT, *_TRANSCENDENTAL, _SQUARED, "round", "sqrt", "log"
     )  # fmt: skip
     binaries: Sequence[str | None] = (*(None,) * 60, *_ARITHMETIC * 2, *_JUMPING[3:])
+    repeats: Sequence[int] = (1, 1, 1, 1, 2, 2, 3)  # of a Binary, or of an exact activation
+    unit_axes: Sequence[bool] = (False, False, False, True)  # whether many sizes are 1
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -118,6 +125,9 @@ class Draw:
         self.x_type, _, w_type = self.pick(domain.dtypes or usual).partition("/")
         self.w_type = w_type or self.x_type
         self.is_float = _is_float(self.x_type)
+        self.values, self.has_unit_axes = self.pick(domain.values), self.pick(domain.unit_axes)
+        # Only with no rounded step after it does a window of zeros give exactly the bias.
+        self.has_empty_windows = self.is_float and self.values == "zeros"
 
     def case(self) -> Case:
         family = self.operator.partition("_")[0]
@@ -133,8 +143,15 @@ class Draw:
         if family not in drawers:
             raise ValueError(f"only built-in operators are drawn. Give {self.operator} a Case.")
         arguments = drawers[family]()
-        seed, values = self.rng.randrange(1 << 20), self.pick(self.domain.values)
-        return Case(self.operator, seed=seed, values=values, **arguments).completed()
+        seed = self.rng.randrange(1 << 20)
+        return Case(self.operator, seed=seed, values=self.values, **arguments).completed()
+
+    def favouring(self, choices: Sequence[Any], favourite: Any, now: bool) -> Any:
+        """Any of the choices or, `now`, the favourite if it is among them."""
+        return favourite if now and favourite in choices else self.pick(choices)
+
+    def size(self, choices: Sequence[int]) -> int:
+        return int(self.favouring(choices, 1, self.has_unit_axes and self.rng.random() < 0.5))
 
     def array(self, role: str, shape: Sequence[int], dtype: str, axis: int | None = None) -> Array:
         if not dtype.startswith("q"):
@@ -156,10 +173,17 @@ class Draw:
 
     def space(self, dims: int, largest: Sequence[int]) -> tuple[int, ...]:
         sizes = self.domain.sizes or range(1, largest[dims - 1] + 1)
-        return tuple(self.axes(sizes, dims)[axis] for axis in range(dims))
+        are_single = not any(isinstance(size, tuple) for size in sizes)
+        return tuple(
+            self.size(sizes) if self.has_unit_axes and are_single else self.axes(sizes, dims)[axis]
+            for axis in range(dims)
+        )
 
     def padding(self, dims: int) -> Any:
-        before, after = (self.axes(self.domain.paddings, dims) for _ in range(2))
+        choices = list(self.domain.paddings)
+        if self.has_empty_windows:  # so that some windows are all padding
+            choices += [n for n in choices if isinstance(n, int) and n > 1] * 4
+        before, after = (self.axes(choices, dims) for _ in range(2))
         if words := [item for item in before if isinstance(item, str)]:
             return words[0]
         uneven = self.rng.random() < 0.25 and all(isinstance(n, int) for n in before + after)
@@ -168,7 +192,8 @@ class Draw:
     def convolution(self) -> dict[str, Any]:
         domain, pick = self.domain, self.pick
         dims = pick([count for count in domain.dims if count])
-        groups, ins, outs = pick(domain.groups), pick(domain.in_channels), pick(domain.out_channels)
+        groups = pick(domain.groups)
+        ins, outs = self.size(domain.in_channels), self.size(domain.out_channels)
         if isinstance(groups, str):
             groups, ins, outs = ins, 1, pick(domain.multipliers)
         window: dict[str, Any] = {
@@ -178,7 +203,7 @@ class Draw:
             "groups": groups,
             "flip": pick(domain.flips),
         }
-        shape = (pick(domain.batches), groups * ins, *self.space(dims, (45, 15, 7)))
+        shape = (self.size(domain.batches), groups * ins, *self.space(dims, (45, 15, 7)))
         x, kernel = self.array("x", shape, self.x_type), self.axes(domain.kernels, dims)
         w = self.array("w", (groups * outs, ins, *kernel), self.w_type, 0)
         if self.operator == "conv_transpose":
@@ -194,8 +219,8 @@ class Draw:
     def inner_product(self) -> dict[str, Any]:
         domain, pick = self.domain, self.pick
         features = (pick(domain.in_channels), *self.space(pick(domain.dims), (9, 4, 3)))
-        x = self.array("x", (pick(domain.rows), *features), self.x_type)
-        w = self.array("w", (pick(domain.out_channels), *features), self.w_type, 0)
+        x = self.array("x", (self.size(domain.rows), *features), self.x_type)
+        w = self.array("w", (self.size(domain.out_channels), *features), self.w_type, 0)
         dy = replace(x, shape=(x.shape[0], w.shape[0]))
         if self.operator == "inner_product":
             return self.fused({"x": x, "w": w}, 1)
@@ -203,10 +228,15 @@ class Draw:
 
     def matmul(self) -> dict[str, Any]:
         domain, pick = self.domain, self.pick
-        rows, terms, columns = map(pick, (domain.rows, domain.in_channels, domain.out_channels))
-        batch = [pick(domain.batches) for _ in range(pick(domain.dims))]
+        rows = self.favouring(domain.rows, 1, self.has_unit_axes and self.rng.random() < 0.8)
+        terms, columns = pick(domain.in_channels), self.size(domain.out_channels)
+        # Around an axis of size 1, it takes several larger ones to make their order matter.
+        tries = range(4 if self.has_unit_axes else 1)
+        dims = max(pick(domain.dims) for _ in tries)
+        batch = [max(pick(domain.batches) for _ in tries[:2]) for _ in range(dims)]
         a_batch, b_batch = ([pick((n, n, n, 1)) for n in batch] for _ in range(2))
         b_batch = b_batch[pick((0, len(batch), self.rng.randint(0, len(batch)))) :]
+        a_batch = a_batch[pick((0, 0, 0, self.rng.randint(0, len(batch)))) :]
         a_shape, b_shape = (*a_batch, rows, terms), (*b_batch, terms, columns)
         a = self.array("x", pick((a_shape,) * 15 + ((terms,),)), self.x_type)
         b = self.array("w", b_shape, self.w_type, len(b_shape) - 1)
@@ -216,7 +246,7 @@ class Draw:
 
     def image(self) -> tuple[int, ...]:
         space = self.space(self.pick(self.domain.dims), (45, 15, 7))
-        return (self.pick(self.domain.batches), self.pick(self.domain.in_channels), *space)
+        return (self.size(self.domain.batches), self.size(self.domain.in_channels), *space)
 
     def relayout(self) -> dict[str, Any]:
         shape, axis = self.image(), self.pick((None, None, 0, 1))
@@ -259,22 +289,38 @@ class Draw:
             dtype = kind if "int" in kind and has_integer_bias else pick(floats)
             dtype = "int32" if is_raw and "int" not in dtype else dtype
             size = shape if kind == "full" else (shape[channel_axis],)
+            if kind == "full" and len(shape) > 1 and pick((True, False)):
+                size = tuple(n if i == channel_axis else pick((n, 1)) for i, n in enumerate(shape))
             bias = Array(size, dtype, axis=0 if scaled and dtype == "qint32" else None)
-        activation, z, post_ops = pick(domain.activations), pick(domain.residuals), None
+        activation, z, binary = (
+            self.favouring(choices, None, self.has_empty_windows)
+            for choices in (domain.activations, domain.residuals, domain.binaries)
+        )
         if is_raw:
             return {**arguments, "bias": bias, "out": out} | {
                 "activation": activation if activation == "relu" else None
             }
         if z == "z":
-            z = self.array("z", shape, pick((out.dtype,) * 5 + floats))  # type: ignore[assignment]
+            z = self.array("z", shape, pick((out.dtype,) * 5 + floats))
         activation = None if self.is_float and activation in _JUMPING else activation
-        binary = pick(domain.binaries)
+        repeats, post_ops = pick(domain.repeats), []
         if binary and not (self.is_float and binary in _JUMPING):
-            per_channel = [n if axis == channel_axis else 1 for axis, n in enumerate(shape)]
-            size = pick((shape, tuple(per_channel), tuple(pick((n, 1)) for n in shape)))
-            tensor = self.array("z", size, pick((*floats, "float32", "qint8")))
+            for _ in range(min(repeats, 2)):
+                size = self.broadcasting(shape, channel_axis)
+                dtype = pick((*floats, "float32", "qint8"))
+                post_ops.append(dnn.Binary(binary, self.array("z", size, dtype)))
             # The activation goes last, so that nothing magnifies a transcendental one's error.
-            post_ops = [dnn.Binary(binary, tensor), *filter(None, [activation])]
+            post_ops += filter(None, [activation])
             activation = "relu" if "relu" in domain.activations and pick((0, 0, 1)) else None
-        tail = {"bias": bias, "z": z, "activation": activation, "post_ops": post_ops}
+        elif activation in _REPEATABLE:
+            others = [each for each in domain.activations if each in _REPEATABLE]
+            post_ops = [pick((activation, activation, pick(others))) for _ in range(repeats - 1)]
+        tail = {"bias": bias, "z": z, "activation": activation, "post_ops": post_ops or None}
         return {**arguments, **tail, "out": out}
+
+    def broadcasting(self, shape: tuple[int, ...], channel_axis: int) -> tuple[int, ...]:
+        """A shape that broadcasts to this one."""
+        per_channel = tuple(n if axis == channel_axis else 1 for axis, n in enumerate(shape))
+        some = tuple(self.pick((n, 1)) for n in shape)
+        trailing = some[self.rng.randint(0, len(shape)) :]
+        return self.pick((shape, per_channel, some, some, trailing))

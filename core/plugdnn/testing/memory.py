@@ -12,7 +12,7 @@ import numpy as np
 import plugdnn as dnn
 from plugdnn.backend import Device, Operand, array_at, as_layout, pack, unpack
 from plugdnn.testing.cases import Array
-from plugdnn.testing.data import Values
+from plugdnn.testing.windows import Values
 
 POISON = 0xFF  # NaN in every float type
 _MARGIN = 256
@@ -37,8 +37,11 @@ def operand_of(array: Array, dtype: dnn.DType, groups: int) -> Operand:
         strides = [dense.itemsize * math.prod(wider[axis + 1 :]) for axis in range(len(shape))]
     elif array.view == "reversed":
         strides = [stride if axis % 3 == 1 else -stride for axis, stride in enumerate(strides)]
-    elif array.view == "broadcast" and strides:
-        strides[len(strides) // 2] = 0
+    elif array.view == "constant":
+        strides = [0] * len(strides)
+    elif array.view.startswith("broadcast") and strides:
+        axes = {"broadcast_first": 0, "broadcast": len(strides) // 2, "broadcast_last": -1}
+        strides[axes[array.view]] = 0
     return dense.with_strides(strides)
 
 

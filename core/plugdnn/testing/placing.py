@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from plugdnn.backend import Algorithm, Context, Layout, Problem, as_layout, get_operator, objections
-from plugdnn.testing.cases import Array, Case
+from plugdnn.testing.cases import BROADCASTS, Array, Case
 from plugdnn.testing.domain import Domain
 from plugdnn.testing.memory import operand_of
 
@@ -50,7 +50,7 @@ class Placer:
         for name, array in case.arrays.items():
             layout = array.layout if name in chosen else self._odd_layout(name, array, rng)
             view = rng.choice(domain.views)
-            view = "dense" if view == "broadcast" and name == "out" else view
+            view = "dense" if view in BROADCASTS and name == "out" else view
             for attempt in dict.fromkeys(
                 [replace(array, layout=layout, view=view), replace(array, view=view)]
             ):
@@ -81,7 +81,7 @@ class Placer:
 
     def _odd_layout(self, name: str, array: Array, rng: random.Random) -> str | None:
         rank, problem = len(array.shape), self._problem
-        if rank < 2:
+        if rank < 2 or rank < problem.operands[name].rank:  # Only a plain one may gain axes.
             return array.layout
         logical, shuffled = tuple(range(rank)), tuple(rng.sample(range(rank), rank))
         twice = (1, rng.choice((2, 4))), (0, rng.choice((3, 4)))
@@ -91,8 +91,20 @@ class Placer:
             Layout(logical, ((1, rng.choice((4, 8, 32))),)),
             Layout(rng.choice((logical, shuffled)), twice),
         ]
+        if 1 in array.shape:  # Kernels merge axes, and those of size 1 may lie anywhere.
+            layouts += [Layout(shuffled), Layout(_with_unit_axes_moved(array.shape, rng))] * 2
         is_weights = problem.operands[name].layout.for_weights or problem.operator == "relayout"
         if is_weights and (problem.weight_groups or 1) > 1:
             blocks = rng.choice(((), ((2, 4), (1, 4))))
             layouts += [Layout(tuple(range(rank + 1)), blocks, True, True)] * 3
         return str(rng.choice(layouts))
+
+
+def _with_unit_axes_moved(shape: tuple[int, ...], rng: random.Random) -> tuple[int, ...]:
+    """Another order of axes for the memory of a logical or channels-last array."""
+    usual = rng.choice((Layout.logical, Layout.channels_last))(len(shape)).order
+    order = [axis for axis in usual if shape[axis] != 1]
+    for axis in usual:
+        if shape[axis] == 1:
+            order.insert(rng.randint(0, len(order)), axis)
+    return tuple(order)

@@ -19,34 +19,36 @@ from plugdnn.backend import (
     Operand,
     PostOp,
     Problem,
+    WeightGradient,
     get_operator,
     mismatch,
 )
 from plugdnn.testing import auxiliary_draws
-from plugdnn.testing.data import Sample, Values
+from plugdnn.testing.data import Sample
 from plugdnn.testing.memory import Placed, operand_of
+from plugdnn.testing.windows import Values, exactly_the_bias, holding_outliers
 
 _LEAST_MAGNITUDE = 0.1  # Samples are scaled for results of about 1.
 
 
 @dataclass(frozen=True)
-class Terms:
+class Subject:
     """What is tested, and how."""
 
     algorithm: Algorithm
     device: Device
     guard_pages: bool = False
-    spreads_nan: bool = False
+    may_spread: bool = False  # whether a pixel may change outputs whose window lacks it
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Bench:
+class Harness:
     """A sample in device memory, with its expected results."""
 
-    def __init__(self, sample: Sample, terms: Terms) -> None:
-        self._case, self._terms = sample.case, terms
+    def __init__(self, sample: Sample, subject: Subject) -> None:
+        self._case, self._subject = sample.case, subject
         self._guard = (
-            ("after", "after", "before")[sample.case.seed % 3] if terms.guard_pages else None
+            ("after", "after", "before")[sample.case.seed % 3] if subject.guard_pages else None
         )
         groups = sample.case.posed()[0].weight_groups or 1
         self._operands = {
@@ -58,11 +60,18 @@ class Bench:
         # A broadcast view keeps only some of the values that it is given.
         self._values = {name: self._placed[name].values() for name in sample.values}
         self._problem, self._expected = replace(sample, values=self._values).expected()
+        self._unjudged = self._exact = np.zeros(self._problem.out.shape, bool)
+        if self._problem.x.dtype.is_float and isinstance(self._problem, Fused | WeightGradient):
+            if sample.case.values in ("huge", "infinite"):
+                # Sums with an outlier may overflow, and their size would hide all other errors.
+                self._unjudged = holding_outliers(self._problem, self._values)
+            elif sample.case.values == "zeros" and self._problem.out.dtype.is_float:
+                self._exact = exactly_the_bias(self._problem, self._values)
         self.function = dnn.operator(sample.case.operator)
 
     def _place(self, name: str) -> Placed:
         values = self._values.get("z" if name == "out" and self._case.in_place else name)
-        return Placed(self._operands[name], values, self._terms.device, self._guard)
+        return Placed(self._operands[name], values, self._subject.device, self._guard)
 
     def keywords(self) -> dict[str, Any]:
         """The call's arguments, with a fresh output."""
@@ -70,8 +79,8 @@ class Bench:
         if self._case.in_place:
             self._placed["z"] = self._placed["out"]
         tensors = {name: placed.tensor for name, placed in self._placed.items()}
-        self._terms.device.synchronize()
-        return self._case.keywords(tensors) | dict(self._terms.options)
+        self._subject.device.synchronize()
+        return self._case.keywords(tensors) | dict(self._subject.options)
 
     def call(self, algo: str) -> None:
         self._judge(self.function(**self.keywords(), algo=algo))
@@ -91,7 +100,7 @@ class Bench:
         if not own_workspace:
             return self._judge(plan(**arguments))
         scratch = Operand((plan.workspace_bytes,), dnn.uint8, Layout.logical(1))
-        workspace = Placed(scratch, None, self._terms.device, self._guard)
+        workspace = Placed(scratch, None, self._subject.device, self._guard)
         result = self._judge(plan(**arguments, workspace=workspace.tensor.array))
         if damage := workspace.damage(written=True):
             raise AssertionError(f"the workspace: {damage}")
@@ -110,23 +119,27 @@ class Bench:
         return results["out"]
 
     def _mismatch(self, name: str, actual: Values) -> str | None:
-        problem, terms = self._problem, self._terms
+        problem, subject = self._problem, self._subject
         expected, dtype = np.asarray(self._expected[name]), problem.operands[name].dtype
         levels = max(
-            get_operator(problem.operator).allowed_levels(problem), not terms.algorithm.exact
+            get_operator(problem.operator).allowed_levels(problem), not subject.algorithm.exact
         )
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
-        if terms.spreads_nan and any(
+        if subject.may_spread and any(
             np.isnan(v.astype(np.float32)).any() for v in self._values.values()
         ):
             spread = np.isnan(got) if dtype.is_float else got == dtype.lowest
             got = np.where(spread, wanted, got)
-        tf32 = terms.options.get("allow_tf32", False)
+        if name == "out" and self._unjudged.any():
+            got, wanted = np.where(self._unjudged, 0, got), np.where(self._unjudged, 0, wanted)
+        tf32 = subject.options.get("allow_tf32", False)
         wrong = mismatch(got, wanted, dtype, levels, magnitude=_LEAST_MAGNITUDE, allow_tf32=tf32)
         same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
         gaps = np.abs(np.subtract(got, wanted, out=np.zeros_like(got), where=~same))
         if not wrong and not levels and _is_defined_to_the_bit(problem) and gaps.any():
             wrong = f"{np.count_nonzero(gaps)} of {gaps.size} floats lack the defined bits"
+        if not wrong and name == "out" and (gaps := gaps * self._exact).any():
+            wrong = f"{np.count_nonzero(gaps)} windows of zeros do not give exactly the bias"
         if not wrong:
             return None
         worst = tuple(map(int, np.unravel_index(np.argmax(gaps), gaps.shape)))

@@ -19,10 +19,9 @@ from plugdnn.testing.cases import Case
 from plugdnn.testing.data import sample
 from plugdnn.testing.domain import Domain, listed
 from plugdnn.testing.placing import Placer
-from plugdnn.testing.runs import Bench, Terms
+from plugdnn.testing.runs import Harness, Subject
 
 _DRAWS_PER_CASE = 40
-_SPREADING = ("winograd", "fft")
 
 
 @dataclass
@@ -57,13 +56,13 @@ def check(
     """
     suite = _Suite(algo, variants, device, guard_pages, options, verbose)
     domain, rng, report = (
-        replace(domain or Domain.usual(suite.terms.algorithm.operator), **narrowing),
+        replace(domain or Domain.usual(suite.subject.algorithm.operator), **narrowing),
         random.Random(seed),
         suite.report,
     )
     for _ in range(_DRAWS_PER_CASE * max(cases, 10)):
         try:
-            placer = suite.placer(domain.draw(suite.terms.algorithm.operator, rng))
+            placer = suite.placer(domain.draw(suite.subject.algorithm.operator, rng))
         except (dnn.ShapeError, dnn.DTypeError) as error:
             objections = [f"invalid draw: {error}"]
         else:
@@ -114,36 +113,40 @@ class _Suite:
         place = get_device(device or algorithm.device or "cpu")
         if guard_pages and place.kind != "cpu":
             raise ValueError(f"guard pages need host memory; the device is {place}.")
-        spreads_nan = any(word in algo for word in _SPREADING)
         self._options = dict(options or {})
         admitted = {"reproducible": algorithm.reproducible} | self._options
-        self.terms = Terms(algorithm, place, guard_pages, spreads_nan, admitted)
+        may_spread = "fft" in algo or admitted.get("accumulation") == "relaxed"
+        self.subject = Subject(algorithm, place, guard_pages, may_spread, admitted)
         self.report, self._algo, self._variants, self._verbose = Report(), algo, variants, verbose
 
     def placer(self, case: Case) -> Placer:
-        posed = case.posed(self.terms.device.name, algo=self._algo, **self.terms.options)
-        return Placer(self.terms.algorithm, case, *posed)
+        posed = case.posed(self.subject.device.name, algo=self._algo, **self.subject.options)
+        return Placer(self.subject.algorithm, case, *posed)
 
     def run(self, case: Case) -> list[str]:
         """Check a placed case, or give the objections to it."""
         data, report = sample(case), self.report
-        bench = Bench(data, self.terms)
-        explanation = bench.function.explain(**bench.keywords(), algo=self._algo)
+        if self.subject.may_spread and case.values in ("huge", "infinite", "zeros"):
+            data = sample(Case(case.operator, seed=case.seed, **case.arguments))
+        harness = Harness(data, self.subject)
+        explanation = harness.function.explain(**harness.keywords(), algo=self._algo)
         if not explanation.ranking:
-            return explanation.objections[self.terms.algorithm.name]
+            return explanation.objections[self.subject.algorithm.name]
         if not (labels := self._chosen(explanation.ranking[0].variants)):
             return [f"offers none of the variants {self._variants}"]
         batch = (*next(iter(case.arrays.values())).shape, 1)[0]
-        other = Bench(
-            data.at_batch(batch + 2 if batch == 1 or case.seed % 2 else batch - 1), self.terms
+        other = Harness(
+            data.at_batch(batch + 2 if batch == 1 or case.seed % 2 else batch - 1), self.subject
         )
         for label in labels:
             with self._attempt("call", label, case, may_decline=True):
-                bench.call(label)
+                harness.call(label)
             with self._attempt("plan", label, case, may_decline=False):
-                plan = bench.plan(label)
-                first, second = (bench.run(plan, own_workspace) for own_workspace in (True, False))
-                if self.terms.algorithm.reproducible and first.tobytes() != second.tobytes():
+                plan = harness.plan(label)
+                first, second = (
+                    harness.run(plan, own_workspace) for own_workspace in (True, False)
+                )
+                if self.subject.algorithm.reproducible and first.tobytes() != second.tobytes():
                     raise AssertionError("two runs gave different bits, but it is `reproducible`")
             with self._attempt("other batch", label, case, may_decline=False):
                 other.run(plan, own_workspace=False)
@@ -161,10 +164,10 @@ class _Suite:
 
     @contextmanager
     def _attempt(self, way: str, label: str, case: Case, may_decline: bool) -> Iterator[None]:
-        terms = self.terms
+        subject = self.subject
         again = (
-            f"check_case({label!r}, {case!r}, device={terms.device.name!r}"
-            f"{', guard_pages=True' * terms.guard_pages}"
+            f"check_case({label!r}, {case!r}, device={subject.device.name!r}"
+            f"{', guard_pages=True' * subject.guard_pages}"
             f"{f', options={self._options!r}' * bool(self._options)})"
         )
         if self._verbose:
