@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from plugdnn.testing.cases import Array
 from plugdnn.testing.expressions import random_expression
-
-if TYPE_CHECKING:
-    from plugdnn.testing.domain import Draw
 
 OPERATORS = (
     "elementwise", "pool", "reduce", "resize", "normalize", "softmax", "attention", "gather"
@@ -43,12 +40,30 @@ _ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 _LONG = (200, 384, 768, 1031, 4100)
 
 
+class Drawing(Protocol):
+    """What these draws use of domain.py's Draw, which imports this file."""
+
+    domain: Any
+    rng: random.Random
+    x_type: str
+
+    @property
+    def pick(self) -> Callable[[Sequence[Any]], Any]: ...
+    def array(
+        self, role: str, shape: Sequence[int], dtype: str, axis: int | None = ...
+    ) -> Array: ...
+    def axes(self, choices: Sequence[Any], dims: int) -> tuple[Any, ...]: ...
+    def space(self, dims: int, largest: Sequence[int]) -> tuple[int, ...]: ...
+    def padding(self, dims: int) -> Any: ...
+    def image(self) -> tuple[int, ...]: ...
+
+
 class AuxiliaryDraw:
     """Each public method gives the arguments of the operator that it is named after."""
 
-    def __init__(self, draw: Draw) -> None:
+    def __init__(self, draw: Drawing) -> None:
         self._draw, self._domain, self._pick = draw, draw.domain, draw.pick
-        self._rng: random.Random = draw.rng
+        self._rng = draw.rng
         self._type = draw.x_type
 
     def elementwise(self) -> dict[str, Any]:
