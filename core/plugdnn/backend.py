@@ -40,6 +40,7 @@ from plugdnn.operators.fused import Fused
 from plugdnn.operators.post_ops import BINARY, ELTWISE, PostOp
 from plugdnn.operators.products import MatrixProduct
 from plugdnn.operators.relayout import Conversion, conversion
+from plugdnn.operators.transcendental import COARSE
 from plugdnn.operators.window import Window
 from plugdnn.runtime.function import bind, last_resort
 from plugdnn.runtime.request import pose
@@ -65,6 +66,7 @@ from plugdnn.tuning.store import (
 __all__ = [
     "BACKEND_VERSION",
     "BINARY",
+    "COARSE",
     "ELTWISE",
     "Algorithm",
     "AttentionProblem",

@@ -91,11 +91,13 @@ INLINE vfloat centred(vint stored, const struct view *view) {
 OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int count) {
     const float alpha = op->alpha, beta = op->beta, inverse = 1 / sy;
 #define APPLY(kind) \
-    for (int i = 0; i < count; i++) t[i] = eltwise(kind, t[i] * sy, alpha, beta) * inverse
+    for (int i = 0; i < count; i++) \
+        t[i] = is_coarse(kind) ? eltwise(kind, t[i], alpha, beta) : eltwise(kind, t[i] * sy, alpha, beta) * inverse
 #define CASE(kind) case kind: APPLY(kind); break;
     switch (op->kind) {
-        CASE(OP_LEAKY_RELU) CASE(OP_HARDSWISH) CASE(OP_SIGMOID) CASE(OP_SILU) CASE(OP_GELU)
-        CASE(OP_GELU_TANH) CASE(OP_TANH)
+        CASE(OP_LEAKY_RELU) CASE(OP_HARDSWISH) CASE(OP_SIGMOID) CASE(OP_TANH)
+        CASE(OP_COARSE_GELU) CASE(OP_COARSE_GELU_TANH) CASE(OP_COARSE_SILU)
+        CASE(OP_FLOAT_SIGMOID) CASE(OP_FLOAT_SILU) CASE(OP_FLOAT_GELU) CASE(OP_FLOAT_GELU_TANH)
     default: APPLY(op->kind);
     }
 #undef CASE

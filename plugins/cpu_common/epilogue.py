@@ -11,7 +11,7 @@ import numpy as np
 from plugdnn import DType
 from plugdnn.backend import Fused, PostOp
 
-from .job import Job, stored_as
+from .job import Job, KernelModule, stored_as
 
 CHANNEL_PADDING = 64  # Kernels read whole vectors of per-channel values.
 _SAFE_SCALE = 2.0**90  # Any int32 times this, twice over, is still finite in float32.
@@ -62,8 +62,13 @@ class EpilogueViews:
         problem, job = self._problem, self._job
         scales = np.ones(problem.out_channels + CHANNEL_PADDING, np.float32)
         steps = [
-            (getattr(job.module.lib, f"OP_{name.upper()}"), alpha, beta, self.view(operand))
-            for name, alpha, beta, operand in problem.post_ops
+            (
+                opcode(job.module, f"OP_{name.upper()}", problem.out.dtype.is_float),
+                alpha,
+                beta,
+                self.view(operand),
+            )
+            for name, alpha, beta, operand in problem.defined_post_ops
         ]
         if not problem.is_raw:
             with np.errstate(all="ignore"):
@@ -93,6 +98,12 @@ class EpilogueViews:
             return {}
         lowest, highest = clip_bounds(problem.post_ops, problem.out.dtype)
         return {"simple": True, "lowest": lowest, "highest": highest}
+
+
+def opcode(module: KernelModule, name: str, float_version: bool) -> int:
+    """An enumerator's value. Where bits are not defined, an activation may have a quicker one."""
+    code: int = getattr(module.lib, name)
+    return getattr(module.lib, name.replace("OP_", "OP_FLOAT_"), code) if float_version else code
 
 
 def stays_finite(problem: Fused) -> bool:

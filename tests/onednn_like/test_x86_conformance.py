@@ -8,6 +8,7 @@ import pytest
 
 import plugdnn as dnn
 from onednn_like import builds, domains
+from operators import activation_bits
 from plugdnn_onednn_like.x86 import depthwise, machine
 
 
@@ -63,3 +64,13 @@ def test_under_address_sanitizer(name, tmp_path):
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     subprocess.run([sys.executable, domains.__file__, name, library], env=environment, check=True)
+
+
+def test_activations_have_their_defined_bits(isa):
+    # Sizes differ, for the same reason as the seeds above.
+    where = "cpu", "onednn_like.*", 2048 + 64 * machine.INSTRUCTION_SETS.index(isa)
+    for activation in activation_bits.ACTIVATIONS:
+        activation_bits.check_defined(activation, *where)
+        activation_bits.check_float(activation, "float32", *where)
+    for case in activation_bits.COARSE_CASES:
+        activation_bits.check_coarse(*case, *where)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from plugdnn.operators.post_ops import BINARY, ELTWISE, PostOp
+from plugdnn.operators.post_ops import BINARY, ELTWISE, PostOp, activate, defined_steps
+from plugdnn.operators.transcendental import COARSE
 from plugdnn.tensors.dtypes import DType, Values
 
 
@@ -61,18 +62,19 @@ def finish(
         t = t + bias.astype(real) / sy
     if "z" in values:
         t = t + centred(values["z"], dtypes["z"]).astype(real) * (dtypes["z"].scale / sy)
-    for step in post_ops:
+    for step in defined_steps(post_ops, out):
         alpha, beta = real(step.alpha), real(step.beta)
         if step.name == "clip":
             t = ELTWISE["clip"](t, alpha / sy, beta / sy)
+            continue
+        if step.name in COARSE:
+            t = COARSE[step.name].function(np.asarray(t), alpha)
             continue
         r = np.asarray(t * sy)
         if step.operand:
             r = BINARY[step.name](r, dequantise(values[step.operand], dtypes[step.operand], real))
         else:
-            r = ELTWISE[step.name](
-                r.astype(np.float64) if step.is_transcendental else r, alpha, beta
-            )
+            r = activate(step.name, r, alpha, beta, defined=not out.is_float)
         t = np.asarray(r, real) * (real(1) / sy)
     t = np.asarray(t)
     return t.astype(out.unpacked) if out.is_float else saturate(np.rint(t), out)

@@ -76,4 +76,4 @@ class Epilogue(Operator):
         return problem.map(lambda o: sample_scales(o, rng, 4 / 2 ** min(o.dtype.bits, 14)))
 
     def allowed_levels(self, problem: Tail) -> int:
-        return int(any(step.is_transcendental for step in problem.post_ops))
+        return int(not problem.has_defined_epilogue)

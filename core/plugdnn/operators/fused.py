@@ -13,7 +13,7 @@ import numpy as np
 from plugdnn.errors import ArgumentError, DTypeError, LayoutError, ShapeError
 from plugdnn.operators import arithmetic
 from plugdnn.operators.base import Operator, Problem, batched, named, sample_scales
-from plugdnn.operators.post_ops import Binary, Eltwise, PostOp
+from plugdnn.operators.post_ops import Binary, Eltwise, PostOp, defined_steps
 from plugdnn.tensors import dtypes
 from plugdnn.tensors.dtypes import DType, Values
 from plugdnn.tensors.operand import Operand
@@ -28,6 +28,19 @@ class Fused(Problem):
     """
 
     post_ops: tuple[PostOp, ...] = ()
+
+    @property
+    def defined_post_ops(self) -> tuple[PostOp, ...]:
+        """The post_ops that give the defined bits. They depend on out's scale, so ask in `bind`.
+
+        A GELU or SiLU may have become "coarse_gelu", "coarse_gelu_tanh" or "coarse_silu".
+        """
+        return defined_steps(self.post_ops, self.out.dtype)
+
+    @property
+    def has_defined_epilogue(self) -> bool:
+        """Whether equal sums give equal bits on every device."""
+        return not (self.out.dtype.is_float and any(s.is_transcendental for s in self.post_ops))
 
     @property
     def w(self) -> Operand:
@@ -263,7 +276,7 @@ class FusedOperator(Operator):
         )
 
     def allowed_levels(self, problem: Fused) -> int:
-        return int(not problem.is_integer or any(s.is_transcendental for s in problem.post_ops))
+        return int(not (problem.is_integer and problem.has_defined_epilogue))
 
 
 def apply_tail(problem: Fused, sums: Values, values: Mapping[str, Values]) -> Values:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plugdnn.errors import ArgumentError
-from plugdnn.tensors.dtypes import Values
+from plugdnn.operators.transcendental import COARSE, DEFINED
+from plugdnn.tensors.dtypes import DType, Values
 
 
 class PostOp(NamedTuple):
@@ -55,7 +56,7 @@ EXACT: dict[str, Callable[[Values, Any, Any], Any]] = {
     "sqrt": lambda x, a, b: np.sqrt(x),
     "square": lambda x, a, b: x * x,
 }
-# The reference computes these in float64. A kernel's quantised result may be one level off.
+# The true functions, in float64. Quantised outputs take those of transcendental.py instead.
 TRANSCENDENTAL: dict[str, Callable[[Values, Any, Any], Any]] = {
     "elu": lambda x, a, b: np.where(x > 0, x, a * np.expm1(x)),
     "sigmoid": lambda x, a, b: _sigmoid(x),
@@ -88,6 +89,31 @@ BINARY: dict[str, Callable[[Values, Values], Any]] = {
 }
 RELU = PostOp("clip", 0.0, math.inf)
 
+
+def activate(name: str, x: Values, alpha: float, beta: float, defined: bool) -> Any:
+    """A transcendental function has its defined bits if `defined`, and its true value if not."""
+    real, function = x.dtype.type, ELTWISE[name]
+    if name in TRANSCENDENTAL and defined:
+        function = DEFINED[name]
+    elif name in TRANSCENDENTAL:
+        x = x.astype(np.float64)
+    return function(x, real(alpha), real(beta))
+
+
+def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
+    """The steps, with the last but for clips in its coarse form if out's levels allow that."""
+    last = max((i for i, step in enumerate(steps) if step.name != "clip"), default=None)
+    if last is None or out.is_float or (name := f"coarse_{steps[last].name}") not in COARSE:
+        return tuple(steps)
+    # silu(x, a) is silu(a x, 1) / a, so its levels are in effect a times as wide.
+    scale = float(out.scale) * (steps[last].alpha if name == "coarse_silu" else 1)
+    if not COARSE[name].finest_scale <= scale <= _LARGEST_FLOAT:
+        return tuple(steps)
+    coarse = PostOp(name, float(np.float32(COARSE[name].slope * scale)))
+    return (*steps[:last], coarse, *steps[last + 1 :])
+
+
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _SIXTH = float(np.float32(1) / 6)
 _DEFAULTS: dict[str, tuple[float, ...]] = {  # of the parameters that each one has
     "clip": (-math.inf, math.inf),

@@ -8,7 +8,11 @@ INLINE float32x4_t clamp(float32x4_t v, float32x4_t lowest, float32x4_t highest)
     return vminq_f32(vmaxq_f32(v, lowest), highest);
 }
 
+#define at_least vmaxq_f32
+#define at_most vminq_f32
 #define nearest_int vcvtnq_s32_f32
+#define fused_multiply_add(a, b, sum) vfmaq_f32(sum, a, b)
+#define multiply_add fused_multiply_add
 
 INLINE uint8x8_t load_word(const void *from) {
     uint32_t word;

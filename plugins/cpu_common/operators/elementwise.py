@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from plugdnn.backend import Context, ElementwiseProblem, Kernel, Launch, Loop, Primitive, Setup
 
+from ..epilogue import opcode
 from ..job import BoundOnDemand, Job, KernelModule
 from .base import TiledOperator, described, loops_over, strides_of, threads_of, walk_of
 
@@ -154,7 +155,13 @@ def _compiled(module: KernelModule, problem: ElementwiseProblem) -> _Program:
         compiler.emit(_Instruction("COPY", (result,)))
     targets = _registers(code)
     rows = [
-        (getattr(module.lib, op), target, [targets[arg] for arg in args], *parameters, value)
+        (
+            opcode(module, op, out.is_float),
+            target,
+            [targets[arg] for arg in args],
+            *parameters,
+            value,
+        )
         for (op, args, parameters, value), target in zip(code, targets, strict=True)
     ]
     count, width = max(targets) + 1, 8 if compiler.integers else 4

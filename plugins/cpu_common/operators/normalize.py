@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from plugdnn.backend import Context, Launch, Loop, NormalizeProblem
 
+from ..epilogue import opcode
 from ..job import Job
 from .base import (
     TiledOperator,
@@ -53,7 +54,7 @@ class Normalize(TiledOperator):
         }
         for name, alpha, beta, _ in problem.post_ops:
             fields |= {
-                "activation": getattr(lib, f"OP_{name.upper()}"),
+                "activation": opcode(job.module, f"OP_{name.upper()}", float_version=True),
                 "alpha": alpha,
                 "beta": beta,
             }

@@ -253,6 +253,9 @@ OUTLINE void map_activation(int kind, float a, float b, struct float_rows to, st
     case OP_SIGMOID: MAP(eltwise(OP_SIGMOID, X(0), a, b)); break;
     case OP_SILU: MAP(eltwise(OP_SILU, X(0), a, b)); break;
     case OP_GELU: MAP(eltwise(OP_GELU, X(0), a, b)); break;
+    case OP_FLOAT_SIGMOID: MAP(eltwise(OP_FLOAT_SIGMOID, X(0), a, b)); break;
+    case OP_FLOAT_SILU: MAP(eltwise(OP_FLOAT_SILU, X(0), a, b)); break;
+    case OP_FLOAT_GELU: MAP(eltwise(OP_FLOAT_GELU, X(0), a, b)); break;
     default: MAP(eltwise(kind, X(0), a, b));
     }
 }

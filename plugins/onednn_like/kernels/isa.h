@@ -39,6 +39,24 @@ typedef __m128i vbits;
 #define nearest_int(v) ((vint)SIMD(cvtps_epi32)(v))
 
 #if LANES > 4
+#define fused_multiply_add multiply_add
+#else
+#define fused_multiply_add(a, b, sum) ((vfloat)emulated_fma(a, b, sum))
+// In doubles the product is exact, but the sum is rounded twice. That can go wrong only where it
+// lands half-way between two floats, or among the subnormals, where no caller needs the last bit.
+INLINE __m128 emulated_fma(__m128 a, __m128 b, __m128 c) {
+    const __m128d low = _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+    const __m128d high = _mm_cvtps_pd(_mm_movehl_ps(a, a)) * _mm_cvtps_pd(_mm_movehl_ps(b, b)) +
+                         _mm_cvtps_pd(_mm_movehl_ps(c, c));
+    const __m128i dropped = _mm_slli_epi32((__m128i)_mm_shuffle_ps((__m128)low, (__m128)high, 0x88), 3);
+    if (__builtin_expect(_mm_movemask_epi8(_mm_cmpeq_epi32(dropped, _mm_set1_epi32(INT32_MIN))), 0))
+        return (__m128){__builtin_fmaf(a[0], b[0], c[0]), __builtin_fmaf(a[1], b[1], c[1]),
+                        __builtin_fmaf(a[2], b[2], c[2]), __builtin_fmaf(a[3], b[3], c[3])};
+    return _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
+}
+#endif
+
+#if LANES > 4
 INLINE vhalf load_half_vector(const void *from) {
     vhalf half;
     __builtin_memcpy(&half, from, sizeof half);

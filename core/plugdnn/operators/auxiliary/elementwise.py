@@ -59,6 +59,11 @@ def default_dtype(expression: Expression, inputs: list[DType]) -> DType:
     return {"bool": dtypes.bool_, "integer": dtypes.int64, "real": dtypes.float32}[kind]
 
 
+def _has_defined_activations(problem: ElementwiseProblem) -> bool:
+    has_doubles = any(operand.dtype.name == "float64" for _, operand in problem.inputs)
+    return not (problem.out.dtype.is_float or has_doubles)
+
+
 class Elementwise(AuxiliaryOperator):
     """Compute an expression of the inputs x0, x1, ..., such as "relu(x0 * x1 + 0.5)"."""
 
@@ -105,12 +110,16 @@ class Elementwise(AuxiliaryOperator):
             else arithmetic.dequantise(values[name], operand.dtype, real)
             for name, operand in problem.inputs
         ]
-        result = np.broadcast_to(program.evaluate(problem.program, inputs, real), out.shape)
+        result = program.evaluate(problem.program, inputs, real, _has_defined_activations(problem))
+        result = np.broadcast_to(result, out.shape)
         is_integer = out.dtype.kind == "integer"
         return {
             "out": result.astype(out.dtype.unpacked) if is_integer else stored(result, out.dtype)
         }
 
     def allowed_levels(self, problem: ElementwiseProblem) -> int:
-        inexact = {*program.APPROXIMATE, *TRANSCENDENTAL}
+        inexact = {
+            *program.APPROXIMATE,
+            *(() if _has_defined_activations(problem) else TRANSCENDENTAL),
+        }
         return int(any(step.op in inexact for step in problem.program))

@@ -11,7 +11,7 @@ import numpy as np
 
 from plugdnn.errors import DTypeError
 from plugdnn.operators.auxiliary.expression import Expression, Instruction
-from plugdnn.operators.post_ops import ELTWISE, TRANSCENDENTAL, Eltwise
+from plugdnn.operators.post_ops import ELTWISE, Eltwise, activate
 from plugdnn.tensors import dtypes
 from plugdnn.tensors.dtypes import DType, Values
 
@@ -92,8 +92,13 @@ def compiled(expression: Expression, inputs: tuple[Kind, ...], output: Kind) -> 
     return compiler.finish(compiler.convert(compiler.expression(expression), output))
 
 
-def evaluate(program: Program, inputs: Sequence[Values], real: Any = np.float32) -> Values:
-    """The definition. Each step is rounded by itself, with no fused multiply-add."""
+def evaluate(
+    program: Program, inputs: Sequence[Values], real: Any = np.float32, defined: bool = False
+) -> Values:
+    """The definition. Each step is rounded by itself, with no fused multiply-add.
+
+    Transcendental activations have their defined bits if `defined`, and else their true values.
+    """
     results: list[Values] = []
     for op, integer, places, parameters in program:
         args = [results[place] for place in places]
@@ -104,8 +109,7 @@ def evaluate(program: Program, inputs: Sequence[Values], real: Any = np.float32)
         elif op in APPROXIMATE:
             result = APPROXIMATE[op](*(arg.astype(np.float64) for arg in args))
         elif op in ELTWISE:
-            x = args[0].astype(np.float64) if op in TRANSCENDENTAL else args[0]
-            result = ELTWISE[op](x, *map(real, parameters))
+            result = activate(op, args[0], parameters[0], parameters[1], defined)
         else:
             result = (COMPARISONS.get(op) or PRIMITIVES[op])(*args)
         results.append(np.asarray(result).astype(np.int64 if integer else real, copy=False))

@@ -4,7 +4,7 @@
 // The including kernel's settings define SRC, DST, BIAS and RESIDUAL (types, or none),
 // POST_OPS (a List of PostOp) and OPERAND_TYPES (a List with each binary step's Type).
 #pragma once
-#include "common/common.cuh"
+#include "common/activations.cuh"
 
 constexpr int MOST_POST_OPS = 32;
 
@@ -18,7 +18,6 @@ struct EpilogueArguments {
   float alpha[MOST_POST_OPS], beta[MOST_POST_OPS];
 };
 
-#include "post_ops.cuh"  // enum PostOp and is_binary, generated from the core's lists
 #include "settings.cuh"
 
 constexpr bool INTEGER_SUMS = !is_float(SRC);
@@ -42,67 +41,6 @@ inline float scaled_bias(const EpilogueArguments& epilogue, Bits<BIAS> bits) {
   return is_float(DST) ? as_float<BIAS>(bits) : __fdiv_rn(as_float<BIAS>(bits), epilogue.out_scale);
 }
 
-// Unlike fmaxf and fminf, these keep NaN.
-inline float larger(float a, float b) {
-#if __CUDA_ARCH__ >= 800
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return a > b || a != a ? a : b;
-#endif
-}
-inline float smaller(float a, float b) {
-#if __CUDA_ARCH__ >= 800
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-#else
-  return a < b || a != a ? a : b;
-#endif
-}
-inline float clamp(float x, float low, float high) { return smaller(larger(x, low), high); }
-inline float affine(float x, float a, float b) { return __fadd_rn(__fmul_rn(a, x), b); }
-inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
-inline float softplus(float x) { return larger(x, 0) + log1pf(expf(-fabsf(x))); }
-
-// For a binary step, `a` is the other operand.
-template <int OP> inline float evaluate(float x, float a, float b) {
-  switch (OP) {
-    case op_leaky_relu: case op_prelu: return x > 0 ? x : __fmul_rn(a, x);
-    case op_hardswish: return __fmul_rn(__fmul_rn(x, clamp(__fadd_rn(x, 3), 0, 6)), 1.0f / 6);
-    case op_scaled_hardswish: return __fmul_rn(x, clamp(affine(x, a, b), 0, 1));
-    case op_hardsigmoid: return clamp(affine(x, a, b), 0, 1);
-    case op_linear: return affine(x, a, b);
-    case op_round: return rintf(x);
-    case op_abs: return fabsf(x);
-    case op_sqrt: return __fsqrt_rn(x);
-    case op_square: return __fmul_rn(x, x);
-    case op_elu: return x > 0 ? x : a * expm1f(x);
-    case op_sigmoid: return sigmoid(x);
-    case op_silu: return x * sigmoid(a * x);
-    case op_gelu: return 0.5f * x * erfcf(-0.70710678f * x);
-    case op_gelu_tanh: return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));
-    case op_softplus: return softplus(a * x) / a;
-    case op_mish: return x * tanhf(softplus(x));
-    case op_pow: return x != x ? x : a * powf(x, b);
-    case op_tanh: return tanhf(x);
-    case op_exp: return expf(x);
-    case op_log: return logf(x);
-    case op_add: return __fadd_rn(x, a);
-    case op_sub: return __fsub_rn(x, a);
-    case op_mul: return __fmul_rn(x, a);
-    case op_div: return __fdiv_rn(x, a);
-    case op_min: return smaller(x, a);
-    case op_max: return larger(x, a);
-    case op_ge: return x >= a;
-    case op_gt: return x > a;
-    case op_le: return x <= a;
-    case op_lt: return x < a;
-    case op_eq: return x == a;
-    case op_ne: return x != a;
-    default: __trap(); return x;
-  }
-}
-
 struct Place {
   const char* base;
   i64 offset;
@@ -122,7 +60,7 @@ inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places p
     const float b = epilogue.beta[FIRST];
     // ReLU's alpha is 0 too, but ptxas cannot see that: see round_to_bytes.
     if constexpr (OP == op_relu) t = larger(t, is_float(DST) ? 0 : a);
-    else if constexpr (OP == op_clip) t = clamp(t, a, b);
+    else if constexpr (OP == op_clip || is_coarse(OP)) t = evaluate<OP, DST>(t, a, b);
     else {
       if constexpr (is_binary(OP)) {
         constexpr Type T = Type(OPERAND_TYPES::at(FIRST));
@@ -130,7 +68,7 @@ inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places p
         a = __fmul_rn(centred<T>(load_bits<T>(place.base, place.offset), __float_as_int(b)), a);
       }
       if (!is_float(DST)) t = __fmul_rn(t, epilogue.out_scale);
-      t = evaluate<OP>(t, a, b);
+      t = evaluate<OP, DST>(t, a, b);
       if (!is_float(DST)) t = __fmul_rn(t, epilogue.out_inverse);
     }
     return apply_post_ops<FIRST + 1, END>(t, epilogue, place_of);

@@ -20,8 +20,11 @@ def post_op_name(step: PostOp) -> str:
 
 
 def types_and_steps(problem: Fused) -> dict[str, object]:
-    """The settings that epilogue.cuh asks of the kernel that includes it."""
-    steps = problem.post_ops
+    """The settings that epilogue.cuh asks of the kernel that includes it.
+
+    They depend on the output's scale, so a kernel asks for them each time that it is bound.
+    """
+    steps = problem.defined_post_ops
     return {
         "SRC": type_of(problem.x),
         "DST": type_of(problem.out),
@@ -77,7 +80,7 @@ def epilogue_arguments(problem: Fused, weights: ChannelScaling, x: DType) -> dic
     sy = np.float32(1 if problem.is_raw else out.scale)
     alphas, betas = [], []
     with np.errstate(all="ignore"):
-        for step in problem.post_ops:
+        for step in problem.defined_post_ops:
             alpha, beta = np.float32(step.alpha), np.float32(step.beta)
             if step.operand:
                 dtype = problem.operands[step.operand].dtype

@@ -57,16 +57,18 @@ inline u32 pack_bytes(const float* t, const EpilogueArguments& epilogue) {
     const u32 levels = round_to_bytes<true>(values), offset = -lowest(DST);
     return OUT_ZERO ? (levels + (zero + offset) * 0x01010101) ^ offset * 0x01010101 : levels;
   } else {
+    // With a zero point, signed bytes are made as unsigned ones, for which NaN's 0 is the lowest value.
+    constexpr int OFFSET = DST == s8 && OUT_ZERO ? 128 : 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float value = is_nibble(DST) ? smaller(t[i], highest(DST) - zero) : t[i];
       if (CONVERSION_RELU && DST == s8) value = fmaxf(value, 0);  // F2IP does this for nothing.
       else if (DST == s4) value = fmaxf(value, lowest(DST) - zero);
-      else if (MAY_BE_NAN && (DST == s8 || OUT_ZERO)) value = fmaxf(value, -512.0f);
+      else if (MAY_BE_NAN && DST == s8 && !OUT_ZERO) value = fmaxf(value, -512.0f);
       // The zero point is added after rounding, which adding and taking away 1.5 * 2^23 does.
-      values[i] = OUT_ZERO ? __fadd_rn(__fadd_rn(value, 0x1.8p23f), float(zero) - 0x1.8p23f) : value;
+      values[i] = OUT_ZERO ? __fadd_rn(__fadd_rn(value, 0x1.8p23f), float(zero + OFFSET) - 0x1.8p23f) : value;
     }
-    return round_to_bytes<UNSIGNED_DST>(values);
+    return round_to_bytes<UNSIGNED_DST || OFFSET>(values) ^ OFFSET * 0x01010101u;
   }
 }
 

@@ -132,7 +132,7 @@ def _geometry(problem: Problem, sums: Contraction) -> dict[str, Any]:
 
 def source_for(problem: Problem, sums: Contraction) -> Source:
     operands, out = problem.operands, problem.operands[sums.out]
-    steps = problem.post_ops if isinstance(problem, Fused) else ()
+    steps = problem.defined_post_ops if isinstance(problem, Fused) else ()
     settings = {
         "SRC": type_of(operands[sums.x]),
         "WEI": type_of(operands.get(sums.w or "")),

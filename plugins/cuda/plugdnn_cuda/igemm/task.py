@@ -75,7 +75,7 @@ class Task:
         }
         return {
             "scales": tuple(name for name, present in zero_points.items() if present),
-            "post_ops": tuple(map(post_op_name, problem.post_ops)),
+            "post_ops": tuple(map(post_op_name, problem.defined_post_ops)),
         }
 
     def fit(self, desc: KernelDesc, **changes: Any) -> KernelDesc:

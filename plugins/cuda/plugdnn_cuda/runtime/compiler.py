@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from plugdnn import DeviceError
-from plugdnn.backend import BINARY, ELTWISE, cache_directory, replacing
+from plugdnn.backend import BINARY, COARSE, ELTWISE, cache_directory, replacing
 
 _PACKAGE = Path(__file__).parent.parent
 FORMAT_VERSION = 1  # A cached file is a SHA-256 of the cubin, then the cubin.
 _OPTIONS = ("-std=c++17", "-default-device", "-diag-suppress=177,550")
 _DIGEST_BYTES = 32
-ACTIVATIONS = ("relu", *ELTWISE)  # ReLU is a clip that gets code of its own.
+ACTIVATIONS = ("relu", *ELTWISE, *COARSE)  # ReLU is a clip that gets code of its own.
 _ALWAYS_GENERATED = {
     "post_ops.cuh": f"enum PostOp {{ op_{', op_'.join((*ACTIVATIONS, *BINARY))} }};\n"
     f"constexpr bool is_binary(int op) {{ return op >= {len(ACTIVATIONS)}; }}\n"
