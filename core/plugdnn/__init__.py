@@ -28,6 +28,7 @@ from plugdnn.tensors.dtypes import (
     float64,
     int8,
     int32,
+    int64,
     qint4,
     qint8,
     qint32,
@@ -39,10 +40,16 @@ from plugdnn.tensors.tensor import Spec, Tensor
 from plugdnn.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from plugdnn.graph.model import Model
+    from plugdnn.loading import load
     from plugdnn.workloads.tuning import tune
 
 # These are built on the engine, so each is imported when it is first used.
-_LAZY = {"tune": "plugdnn.workloads.tuning"}
+_LAZY = {
+    "Model": "plugdnn.graph.model",
+    "load": "plugdnn.loading",
+    "tune": "plugdnn.workloads.tuning",
+}
 
 conv = _function("conv")
 conv_transpose = _function("conv_transpose")
@@ -55,12 +62,50 @@ matmul = _function("matmul")
 relayout = _function("relayout")
 
 __all__ = [
-    "ArgumentError", "Binary", "DType", "DTypeError", "DeviceError", "Eltwise", "Error", "Function",
-    "LayoutError", "NoAlgorithmError", "PerformanceWarning", "Plan", "ShapeError", "Spec", "Tensor",
-    "algos", "bfloat16", "conv", "conv_backward_data", "conv_backward_weights", "conv_transpose",
-    "float16", "float32", "float64", "inner_product", "inner_product_backward_data",
-    "inner_product_backward_weights", "int8", "int32", "matmul", "operator", "options", "plugins",
-    "qint4", "qint8", "qint32", "quint4", "quint8", "relayout", "tune", "uint8",
+    "ArgumentError",
+    "Binary",
+    "DType",
+    "DTypeError",
+    "DeviceError",
+    "Eltwise",
+    "Error",
+    "Function",
+    "LayoutError",
+    "Model",
+    "NoAlgorithmError",
+    "PerformanceWarning",
+    "Plan",
+    "ShapeError",
+    "Spec",
+    "Tensor",
+    "algos",
+    "bfloat16",
+    "conv",
+    "conv_backward_data",
+    "conv_backward_weights",
+    "conv_transpose",
+    "float16",
+    "float32",
+    "float64",
+    "inner_product",
+    "inner_product_backward_data",
+    "inner_product_backward_weights",
+    "int8",
+    "int32",
+    "int64",
+    "load",
+    "matmul",
+    "operator",
+    "options",
+    "plugins",
+    "qint4",
+    "qint8",
+    "qint32",
+    "quint4",
+    "quint8",
+    "relayout",
+    "tune",
+    "uint8",
 ]  # fmt: skip
 
 

@@ -34,6 +34,7 @@ SIGNATURES = {
     "Spec": "shape, dtype, layout='any', device='cpu'",
     "Eltwise": "name, alpha=None, beta=None",
     "Binary": "name, tensor",
+    "load": "path, device='cpu', dtype=None",
     "operator": "name",
     "options": "**changes",
     "algos": "",
@@ -43,8 +44,9 @@ SIGNATURES = {
     **dict.fromkeys(["qint4", "quint4", "qint8", "quint8", "qint32"], QUANTISED),
 }
 OTHER_NAMES = """
-    float64 float32 float16 bfloat16 int8 uint8 int32 DType Function Plan PerformanceWarning
+    float64 float32 float16 bfloat16 int8 uint8 int32 int64 DType Model Function Plan
     Error ArgumentError DeviceError DTypeError LayoutError NoAlgorithmError ShapeError
+    PerformanceWarning
 """
 PINNED = Path(__file__).with_name("samples") / "api.txt"
 

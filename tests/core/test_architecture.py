@@ -18,7 +18,7 @@ def imports():
     """The graph of imports, without those that `plugdnn` makes only for type checkers."""
     graph = grimp.build_graph("plugdnn", *PLUGINS, include_external_packages=True, cache_dir=None)
     for module in graph.find_modules_directly_imported_by("plugdnn"):
-        if module.startswith(("plugdnn.graph", "plugdnn.workloads")):
+        if module.startswith(("plugdnn.graph", "plugdnn.loading", "plugdnn.workloads")):
             graph.remove_import(importer="plugdnn", imported=module)
     return graph
 

@@ -14,6 +14,7 @@ from plugdnn.extension.device import Buffer, Device
 from plugdnn.extension.timing import median_seconds
 from plugdnn.tensors.arrays.numpy import aligned_empty
 from plugdnn.tensors.dtypes import Values
+from plugdnn.tensors.operand import ALIGNMENT
 
 _TIMING_SECONDS = 0.05
 _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
@@ -47,6 +48,11 @@ class Cpu(Device):
         array = aligned_empty(values.shape, values.dtype)
         array[...] = values
         return array
+
+    def table(self, values: Values) -> Buffer:
+        is_usable = values.flags.c_contiguous and values.ctypes.data % ALIGNMENT == 0
+        array = values if is_usable else self.upload(values)
+        return Buffer(array, self.library.address(array))
 
     def copy(self, target: int, source: int, nbytes: int, stream: int = 0) -> None:
         ctypes.memmove(target, source, nbytes)

@@ -25,6 +25,8 @@ class Device(ABC):
     kind: ClassVar[str]
     array_module: ClassVar[str]  # whose arrays hold its memory: "numpy" or "cupy"
     cache_bytes = 0  # Timing rotates over buffers until they outgrow this.
+    compiles = False  # whether building a kernel mostly waits for a compiler, without the GIL
+    replays = False  # whether `record` makes launches cheaper
 
     def __init__(self, index: int) -> None:
         """Raises DeviceError if the machine has no such device."""
@@ -66,6 +68,19 @@ class Device(ABC):
         """Uninitialised memory that outlives a call, as for packed weights."""
         array = self.library.allocator((nbytes,), (0,), np.dtype(np.uint8), self.name)()
         return Buffer(array, self.library.address(array))
+
+    def table(self, values: Values) -> Buffer:
+        """Constants in C order, ready for any stream. They may share memory with `values`."""
+        array = self.upload(np.asarray(values, order="C"))
+        return Buffer(array, self.library.address(array))
+
+    def zero(self, buffer: Buffer) -> None:
+        """Clear a buffer from `allocate`, ahead of later work on stream 0."""
+        buffer.array.fill(0)
+
+    def record(self, run: Callable[[int], object]) -> Callable[[int], object]:
+        """A function of a stream that repeats the launches that `run` makes on one."""
+        return run
 
     def synchronize(self) -> None:
         """Wait for all work on the device."""

@@ -18,7 +18,6 @@ class PackingKernel(Kernel[P]):
     reads them as they lie. A subclass calls `__init__` last, since that may call `packers`.
     """
 
-    zeroed = False  # whether `packers` count on memory that holds zeros, when they run only once
     packs_itself = False  # whether `launches` pack weights that are not constant, as they go
 
     def __init__(self, setup: Setup[P], nbytes: int) -> None:
@@ -26,8 +25,8 @@ class PackingKernel(Kernel[P]):
         self.weights: Buffer | None = None
         if nbytes and name in setup.constants:
             self.weights, self.packed = setup.context.device.allocate(nbytes), (name,)
-            if self.zeroed:
-                self.weights.array.fill(0)
+            # Zeros in the gaps make equal weights equal bytes, so that plans can share them.
+            setup.context.device.zero(self.weights)
             pointers = dict.fromkeys(problem.operands, 0) | dict(setup.constants)
             in_sequence(self.packers(problem))(pointers, self.weights.address, 0)
 

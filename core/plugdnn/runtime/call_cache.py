@@ -139,7 +139,7 @@ def _step_for(request: Request, problem: Problem) -> Step:
 
 def request_to_plan(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
     request = parse_call(operator, args, kwargs)
-    planner.refuse_during_capture(request)
+    planner.refuse_during_capture(request.context.device)
     if request.context.options.strategy == "profile":
         forget_untuned()
     return request

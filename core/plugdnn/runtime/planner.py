@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from plugdnn.errors import DeviceError
 from plugdnn.extension.algorithm import Context
-from plugdnn.extension.device import Buffer
+from plugdnn.extension.device import Buffer, Device
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.operators.relayout import conversion
@@ -49,8 +49,7 @@ def build(request: Request, problem: Problem) -> tuple[Step, dict[str, Buffer]]:
     return step, {name: buffer for name, buffer in constants.items() if name not in step.packed}
 
 
-def refuse_during_capture(request: Request) -> None:
-    device = request.context.device
+def refuse_during_capture(device: Device) -> None:
     libraries = {device.library, *active_libraries(device.name)}
     if any(device.is_capturing(library.stream(device.name)()) for library in libraries):
         raise DeviceError(

@@ -12,6 +12,7 @@ import numpy as np
 from plugdnn.errors import NoAlgorithmError
 from plugdnn.extension.algorithm import Context, Kernel, Setup, Stage, Wire, Wrapper
 from plugdnn.extension.device import Buffer
+from plugdnn.extension.packing import PackingKernel
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.operators.relayout import conversion
@@ -41,8 +42,14 @@ class Step:
 
     @delaying_fork()
     def __init__(
-        self, choice: Choice, problem: Problem, constants: Mapping[str, int], context: Context
+        self,
+        choice: Choice,
+        problem: Problem,
+        constants: Mapping[str, int],
+        context: Context,
+        share: Callable[[Buffer], Buffer] = lambda buffer: buffer,
     ) -> None:
+        """`share` may swap weights that were just packed for an earlier copy of them."""
         self.choice, self.context = choice, context
         problem = _in_layouts_of(choice.problem, problem) or problem
         self._kernel: Kernel | None = None
@@ -51,14 +58,22 @@ class Step:
         self._first_bound: tuple[Problem, Bound] | None = None
         self.packed: Collection[str]
         if isinstance(choice.algorithm, Wrapper):
-            self._build_stages(choice.algorithm.stages(problem, choice.variant, context), constants)
+            stages = choice.algorithm.stages(problem, choice.variant, context)
+            self._build_stages(stages, constants, share)
         else:
             self._kernel = choice.algorithm.build(
                 Setup(problem, choice.variant, context, constants)
             )
             self.packed = set(self._kernel.packed) & set(constants)
+            if isinstance(self._kernel, PackingKernel) and self._kernel.weights:
+                self._kernel.weights = share(self._kernel.weights)
 
-    def _build_stages(self, stages: Sequence[Stage], constants: Mapping[str, int]) -> None:
+    def _build_stages(
+        self,
+        stages: Sequence[Stage],
+        constants: Mapping[str, int],
+        share: Callable[[Buffer], Buffer],
+    ) -> None:
         device, known, made, used = self.context.device, dict(constants), {}, set()
         for stage_id, stage in _numbered(stages):
             choice = self.choice.children[stage.key]
@@ -68,9 +83,14 @@ class Step:
                     known[stage.wire(name).source] = buffer.address
                 pointers = _addresses(stage, stage.problem.operands, known)
                 run_once(at_run_time(stage.problem), pointers, self.context, choice)
+                source = stage.wire("out").source
+                made[source] = share(made[source])
+                known[source] = made[source].address
                 continue
             fixed = [name for name, operand in stage.problem.inputs if operand.constant]
-            child = Step(choice, stage.problem, _addresses(stage, fixed, known), self.context)
+            child = Step(
+                choice, stage.problem, _addresses(stage, fixed, known), self.context, share
+            )
             self._children[stage_id] = child
             used |= {stage.wire(name).source for name in fixed if name not in child.packed}
         device.synchronize()  # Packing may still be reading the buffers that are about to be freed.

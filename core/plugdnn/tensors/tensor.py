@@ -227,6 +227,13 @@ def operand_of(tensor: Tensor) -> Operand:
     return placed.with_strides(facts.strides).in_memory_order()
 
 
+def array_operand(value: Any, name: str) -> Operand:
+    """The Operand of an array or Tensor, which must be one that can be read as it is."""
+    tensor = as_tensor(value, name)
+    tensor._library.check_usable(tensor.array, name)
+    return operand_of(tensor)
+
+
 def _layout_of(array_shape: tuple[int, ...], layout: str | None) -> Layout:
     if layout is None:
         return Layout.logical(len(array_shape))

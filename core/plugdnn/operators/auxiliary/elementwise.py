@@ -41,15 +41,19 @@ class ElementwiseProblem(Problem):
 
     @property
     def program(self) -> program.Program:
-        kinds = tuple(program.kind_of(operand.dtype) for _, operand in self.inputs)
-        return program.compiled(self.expression, kinds, program.kind_of(self.out.dtype))
+        dtypes = [operand.dtype for _, operand in self.inputs]
+        return elementwise_program(self.expression, dtypes, self.out.dtype)
 
     @property
     def operations(self) -> int:
         return self.out.size * len(self.expression.instructions)
 
 
-def default_dtype(expression: Expression, inputs: list[DType]) -> DType:
+def elementwise_program(expression: Expression, inputs: list[DType], out: DType) -> program.Program:
+    return program.compiled(expression, tuple(map(program.kind_of, inputs)), program.kind_of(out))
+
+
+def elementwise_dtype(expression: Expression, inputs: list[DType]) -> DType:
     """The widest input of the result's kind."""
     kind = program.result_kind(expression, tuple(map(program.kind_of, inputs)))
     alike = {d for d in inputs if program.kind_of(d) == kind and not d.is_quantised}
@@ -92,7 +96,7 @@ class Elementwise(AuxiliaryOperator):
             for name, operand in zip(INPUTS, x, strict=False)
         }
         largest = max(x, key=lambda operand: (operand.size, operand.rank))
-        out = largest.like(shape, default_dtype(parsed, [operand.dtype for operand in x]))
+        out = largest.like(shape, elementwise_dtype(parsed, [operand.dtype for operand in x]))
         return ElementwiseProblem(
             inputs=named(**inputs),
             outputs=named(out=batched_if(out, is_batched)),

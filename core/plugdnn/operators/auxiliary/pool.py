@@ -66,7 +66,7 @@ class PoolProblem(Problem):
         return PoolSpans(start + skipped * step, taps, padded if self.count_padding else taps, step)
 
 
-def pooled_size(size: Any, extent: int, stride: int, padding: Sizes, ceil_mode: bool) -> Any:
+def pooled_size(size: Any, extent: Any, stride: Any, padding: Any, ceil_mode: bool) -> Any:
     """The outputs along an axis. In ceil mode, no window starts in the padding after it."""
     before, after = padding
     if ceil_mode:

@@ -57,7 +57,7 @@ class ReduceProblem(Problem):
         return tuple(0 if axis in self.axes else next(kept) for axis in range(self.x.rank))
 
 
-def default_dtype(kind: str, x: DType) -> DType:
+def reduce_dtype(kind: str, x: DType) -> DType:
     if x.is_float or kind in ("max", "min") or (kind == "mean" and x.is_quantised):
         return x
     return dtypes.float32 if x.is_quantised or kind == "mean" else dtypes.int64
@@ -89,7 +89,7 @@ class Reduce(AuxiliaryOperator):
         is_batched = x.rank > 0 and 0 not in reduced
         return ReduceProblem(
             inputs=named(x=batched_if(x, is_batched)),
-            outputs=named(out=batched_if(x.like(shape, default_dtype(kind, x.dtype)), is_batched)),
+            outputs=named(out=batched_if(x.like(shape, reduce_dtype(kind, x.dtype)), is_batched)),
             kind=kind,
             axes=reduced,
         )

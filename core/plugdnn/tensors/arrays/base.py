@@ -33,6 +33,8 @@ class ArrayLibrary(ABC):
     hand_over: Callable[[Any], Any] | None = None
     # Refuses an array that must not be written, or notes that it is about to be.
     claim: Callable[[Any], None] | None = None
+    # Whether memory that is taken while a CUDA graph is captured stays that graph's.
+    allocates_for_graphs = False
 
     @abstractmethod
     def facts(self, array: Any) -> ArrayFacts: ...

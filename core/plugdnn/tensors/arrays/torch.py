@@ -23,6 +23,8 @@ from plugdnn.tensors.operand import dense_strides
 
 
 class PyTorch(ArrayLibrary):
+    allocates_for_graphs = True
+
     def __init__(self) -> None:
         self.torch = import_module("torch")
         self.claim = self.torch.autograd.graph.increment_version

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -50,6 +51,7 @@ H100 = Hardware((9, 0), 132, 228 << 10)
 class Cuda(Device):
     kind = "cuda"
     array_module = "cupy"
+    compiles = replays = True
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
@@ -79,6 +81,11 @@ class Cuda(Device):
         # number of kernels levels off as shapes go by.
         self._functions: dict[Source, Any] = {}
         self._lock = threading.Lock()
+        self._compiling: dict[Source, threading.Lock] = {}
+        # CUDA refuses to synchronise a device while one of its streams is being captured.
+        self._recording = threading.RLock()
+        with self._gpu:
+            self._recording_stream = cupy.cuda.Stream(non_blocking=True)
 
     @classmethod
     def default_index(cls) -> int:
@@ -105,9 +112,14 @@ class Cuda(Device):
     def function(self, source: Source) -> Any:
         """A compiled and loaded kernel."""
         if source not in self._functions:
-            binary = compile_cached(source, self.hardware.architecture)
-            with self._lock, self.current():
-                self._functions[source] = self.reclaiming(lambda: self._load(binary, source.entry))
+            # A model's layers are built side by side, and many need the same kernel.
+            with self._compiling.setdefault(source, threading.Lock()):
+                if source not in self._functions:
+                    binary = compile_cached(source, self.hardware.architecture)
+                    with self._lock, self.current():
+                        load = partial(self._load, binary, source.entry)
+                        self._functions[source] = self.reclaiming(load)
+            self._compiling.pop(source, None)
         return self._functions[source]
 
     def _load(self, binary: bytes, entry: str) -> Any:
@@ -160,15 +172,44 @@ class Cuda(Device):
             with self.current():
                 driver.call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
 
+    def zero(self, buffer: Buffer) -> None:
+        with self.current():
+            driver.call("cuMemsetD8Async", buffer.address, 0, buffer.array.nbytes, 0)
+
+    def record(self, run: Callable[[int], object]) -> Callable[[int], object]:
+        """As a CUDA graph."""
+        with self._recording, self._gpu:
+            stream = self._recording_stream
+            stream.begin_capture()
+            try:
+                run(stream.ptr)
+            finally:
+                graph = stream.end_capture()
+        launch, executable = driver.api().cuGraphLaunch, driver.api().CUgraphExec(graph.graphExec)
+
+        def replay(stream: int, _: object = graph) -> None:
+            if launch(executable, stream)[0]:
+                # The thread has no current device, or another one.
+                with self.current():
+                    driver.call("cuGraphLaunch", executable, stream)
+
+        return replay
+
+    def is_recording(self, stream: int) -> bool:
+        """Whether this is `record`'s own stream, whose caller keeps the launches alive."""
+        return stream == self._recording_stream.ptr  # type: ignore[no-any-return]
+
     def synchronize(self) -> None:
-        with self._gpu:
+        with self._recording, self._gpu:
             self._gpu.synchronize()
             if self._pool.free_bytes() > _MOST_IDLE_BYTES:
                 self._pool.free_all_blocks()
 
     def is_capturing(self, stream: int) -> bool:
-        with self.current():
-            status, capture = driver.api().cuStreamIsCapturing(stream)
+        status, capture = driver.api().cuStreamIsCapturing(stream)
+        if status:  # The thread may have no current device.
+            with self.current():
+                status, capture = driver.api().cuStreamIsCapturing(stream)
         # The default stream cannot be asked while a stream that it would wait for is capturing.
         if status and status.name != "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT":
             raise driver.failure("cuStreamIsCapturing", status)

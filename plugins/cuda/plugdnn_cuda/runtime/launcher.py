@@ -69,7 +69,7 @@ class Launcher:
         self._latest: _Prepared = None, None, 0, None
 
     def __call__(self, pointers: Mapping[str, int], workspace: int, stream: int) -> None:
-        if self._unkept and self._gpu.is_capturing(stream):
+        if self._unkept and self._gpu.is_capturing(stream) and not self._gpu.is_recording(stream):
             _captured_tables.update((table.address, table) for table in self._unkept)
             self._unkept = ()
         key = self._addresses(pointers), workspace, stream

@@ -1,0 +1,26 @@
+"""Which nodes give the same bits on every device."""
+
+from __future__ import annotations
+
+from plugdnn import Eltwise
+from plugdnn.backend import APPROXIMATE, TRANSCENDENTAL, elementwise_program
+from plugdnn.graph.ir import PRODUCTS, Node
+
+
+def is_exact(node: Node) -> bool:
+    """Sums of floats are not, since their order is the kernel's own."""
+    if node.op in PRODUCTS:
+        steps = [s.name for op in node["post_ops"] if isinstance(op, Eltwise) for s in op.steps()]
+        return not node.x.dtype.is_float and _has_defined_bits(steps, node)
+    if node.op == "elementwise":
+        dtypes = [each.dtype for each in node.inputs.values()]
+        program = elementwise_program(node["expression"], dtypes, node.dtype)
+        return _has_defined_bits([step.op for step in program], node)
+    if node.op in ("pool", "reduce"):
+        return node["kind"] in ("max", "min", "max_abs") or not node.x.dtype.is_float
+    return node.op not in ("normalize", "softmax", "attention", "foreign")
+
+
+def _has_defined_bits(functions: list[str], node: Node) -> bool:
+    undefined = {*APPROXIMATE} if node.dtype.is_quantised else {*APPROXIMATE, *TRANSCENDENTAL}
+    return undefined.isdisjoint(functions)

@@ -1,0 +1,237 @@
+"""Runs a graph on a device. The first call of each kind prepares what the later ones reuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import plugdnn as dnn
+from plugdnn.backend import (
+    ArrayLibrary,
+    Context,
+    Device,
+    LruCache,
+    Operand,
+    Options,
+    array_operand,
+    cached_property,
+    delaying_fork,
+    library_of,
+    metadata_key,
+    printable,
+    refuse_during_capture,
+)
+from plugdnn.graph.execution import arguments
+from plugdnn.graph.execution.binding import Binder, Sizes, Weights
+from plugdnn.graph.execution.launching import Arenas, NativeCall
+from plugdnn.graph.execution.regions import Order, Region, inverse
+from plugdnn.graph.execution.schedule import schedule, stride_name
+from plugdnn.graph.execution.stages import Stage, stages
+from plugdnn.graph.ir import Graph, Node
+from plugdnn.graph.sizes import symbols
+
+# call(arrays, their addresses) gives the results.
+Call = Callable[[Sequence[Any], list[int]], list[Any]]
+# Is told of each native call with its addresses, and of each foreign node, before it runs.
+Observer = Callable[[NativeCall | Node, list[int]], None]
+_MOST_BOUND_NODES = 60_000  # over all the sizes that are remembered
+
+
+class Executor:
+    def __init__(self, graph: Graph, device: Device, arenas: Arenas | None = None) -> None:
+        self.graph, self.device = graph, device
+        self._weights, self._arenas = Weights(device), arenas or Arenas()
+        self._binders: LruCache[Hashable, Binder] = LruCache(16)
+        self._calls: LruCache[Hashable, Call] = LruCache(
+            min(max(_MOST_BOUND_NODES // max(len(graph.nodes), 1), 16), 512)
+        )
+
+    def __call__(self, arrays: Sequence[Any], options: Options) -> list[Any]:
+        """The outputs, in order. Quantised ones come as their stored levels."""
+        key: list[Hashable] = [options.key]
+        addresses = []
+        for array, node in zip(arrays, self.graph.inputs, strict=True):
+            seen, address = metadata_key(array, node.name)
+            key.append(seen)
+            addresses.append(address)
+        call = self._calls.get(tuple(key))
+        if call is None:
+            call = self._calls.put(tuple(key), self._prepare(arrays, options))
+        return call(arrays, addresses)
+
+    def observe(self, arrays: Sequence[Any], options: Options, observer: Observer) -> None:
+        """Run once, and show each part to the observer while its inputs are there."""
+        self._run_stages(self._sizes(arrays)[0], options, self._on_device(arrays), [], observer)
+
+    @delaying_fork()
+    def _prepare(self, arrays: Sequence[Any], options: Options) -> Call:
+        sizes, operands = self._sizes(arrays)
+        if any(
+            self._needs_upload(array, node)
+            for array, node in zip(arrays, self.graph.inputs, strict=True)
+        ):
+            return partial(self._run_from_host, options)
+        if any(node.op == "foreign" for node in self.graph.nodes):
+            return partial(self._run_stages, sizes, options)
+        return self._native_call(operands, sizes, self._library(arrays), options)
+
+    def _sizes(self, arrays: Sequence[Any]) -> tuple[dict[str, int], list[Operand]]:
+        inputs = self.graph.inputs
+        operands = [
+            array_operand(array, printable(n.name)) for array, n in zip(arrays, inputs, strict=True)
+        ]
+        arguments.check_dtypes(inputs, operands)
+        return arguments.solve_sizes(inputs, [operand.shape for operand in operands], {}), operands
+
+    def _library(self, arrays: Sequence[Any]) -> ArrayLibrary:
+        return library_of(_bare(arrays[0])) if arrays else self.device.library
+
+    def _native_call(
+        self,
+        operands: Sequence[Operand],
+        values: Mapping[str, int],
+        library: ArrayLibrary,
+        options: Options,
+    ) -> NativeCall:
+        refuse_during_capture(self.device)
+        orders = tuple(map(arguments.dense_order, operands))
+        strides = {
+            stride_name(index, axis): stride
+            for index, operand in enumerate(operands)
+            if orders[index] is None
+            for axis, stride in enumerate(operand.logical_strides)
+        }
+        binder = self._binders.get_or_make(orders, partial(self._binder, orders))
+        sizes, context = Sizes({**values, **strides}), Context(self.device, options.resolved())
+        bound = binder.bind(
+            sizes, {i: operand.alignment for i, operand in enumerate(operands)}, context
+        )
+        allocators = [self._allocator(region, sizes, library) for region in binder.schedule.outputs]
+        return NativeCall(bound, allocators, library, self.device, self._arenas)
+
+    def _binder(self, orders: Sequence[Order | None]) -> Binder:
+        return Binder(schedule(self.graph, orders, self.device.replays), self._weights)
+
+    def _allocator(self, region: Region, sizes: Sizes, library: ArrayLibrary) -> Callable[[], Any]:
+        order = region.order
+        stored_shape = sizes.of(region.permuted(order).shape)
+        return library.allocator(
+            stored_shape, inverse(order), region.dtype.storage, self.device.name
+        )
+
+    def _needs_upload(self, array: Any, node: Node) -> bool:
+        where = library_of(_bare(array)).facts(_bare(array)).device
+        if where not in ("cpu", self.device.name):
+            raise dnn.DeviceError(
+                f"the input {printable(node.name)} is on {where}, but the model is on "
+                f'{self.device}. Move the input, or use model.to("{where}").'
+            )
+        return where != self.device.name
+
+    def _on_device(self, arrays: Sequence[Any]) -> list[Any]:
+        tensors = (
+            array if isinstance(array, dnn.Tensor) else dnn.Tensor(array) for array in arrays
+        )
+        moved = (tensor.to(self.device.name) for tensor in tensors)
+        return [
+            t if isinstance(a, dnn.Tensor) else t.array for a, t in zip(arrays, moved, strict=True)
+        ]
+
+    def _run_from_host(self, options: Options, arrays: Sequence[Any], _: list[int]) -> list[Any]:
+        results = self(self._on_device(arrays), options)
+        if not self._needs_upload(arrays[0], self.graph.inputs[0]):
+            return results
+        return [dnn.Tensor(result).to("cpu").array for result in results]
+
+    @cached_property
+    def _stages(self) -> list[tuple[Stage, Executor]]:
+        if not any(node.op == "foreign" for node in self.graph.nodes):
+            graph = self.graph
+            return [(Stage(graph, [*graph.inputs], [*graph.outputs.values()], [], []), self)]
+        return [
+            (stage, Executor(stage.graph, self.device, self._arenas))
+            for stage in stages(self.graph)
+        ]
+
+    @cached_property
+    def _symbols(self) -> list[str]:
+        used = tuple((node.shape, *node.attributes.values()) for node in self.graph.nodes)
+        return sorted(symbols(used))
+
+    def _run_stages(
+        self,
+        sizes: Mapping[str, int],
+        options: Options,
+        arrays: Sequence[Any],
+        _: list[int],
+        observer: Observer | None = None,
+    ) -> list[Any]:
+        for margin, reason in self.graph.requirements:
+            if symbols(margin) <= sizes.keys() and Sizes(sizes).of(margin) < 0:
+                raise dnn.ShapeError(
+                    f"the model cannot run with {Sizes(sizes).told(margin)}: {reason}."
+                )
+        values, library = dict(zip(self.graph.inputs, arrays, strict=True)), self._library(arrays)
+        for stage, executor in self._stages:
+            if stage.writes:
+                given = [values[node] for node in stage.reads]
+                call, addresses = executor._stage_call(given, sizes, library, options)
+                if observer:
+                    observer(call, addresses.copy())
+                values |= zip(stage.writes, call(given, addresses), strict=True)
+            for node in stage.foreign:
+                if observer:
+                    observer(node, [])
+                sizes = self._run_foreign(node, values, sizes)
+            for node in stage.finished:
+                values.pop(node, None)
+        return [values[node] for node in self.graph.outputs.values()]
+
+    def _stage_call(
+        self,
+        arrays: Sequence[Any],
+        sizes: Mapping[str, int],
+        library: ArrayLibrary,
+        options: Options,
+    ) -> tuple[NativeCall, list[int]]:
+        """A stage cannot read all its sizes off its inputs, so those are part of its key."""
+        seen = [metadata_key(array, "") for array in arrays]
+        key = library, options.key, *(k for k, _ in seen), *(sizes[name] for name in self._symbols)
+        if not isinstance(call := self._calls.get(key), NativeCall):
+            with delaying_fork():
+                call = self._native_call(
+                    [array_operand(a, "") for a in arrays], sizes, library, options
+                )
+            self._calls.put(key, call)
+        return call, [address for _, address in seen]
+
+    def _run_foreign(
+        self, node: Node, values: dict[Node, Any], sizes: Mapping[str, int]
+    ) -> Mapping[str, int]:
+        """Adds its results to `values`, and gives the sizes with those that they define."""
+        given = [
+            each.data if each.is_constant else _logical(values[each])
+            for each in node.inputs.values()
+        ]
+        arrays = node["call"](given, sizes)
+        results = self.graph.users[node]
+        made = [arrays[result["index"]] for result in results]
+        made = [np.asarray(array) if isinstance(array, np.generic) else array for array in made]
+        operands = [array_operand(array, printable(node.name)) for array in made]
+        arguments.check_dtypes(results, operands)
+        values |= zip(results, made, strict=True)
+        return arguments.solve_sizes(results, [o.shape for o in operands], sizes, "result of")
+
+
+def _bare(array: Any) -> Any:
+    return array.array if isinstance(array, dnn.Tensor) else array
+
+
+def _logical(array: Any) -> Any:
+    """A framework knows nothing of a Tensor's layout."""
+    if isinstance(array, dnn.Tensor):
+        return dnn.relayout(array, "ABCDEFGH"[: len(array.shape)]).array
+    return array

@@ -1,0 +1,151 @@
+"""A warm call: take an arena, put in the caller's addresses, and launch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plugdnn.backend import ArrayLibrary, Device, Launch, LruCache
+from plugdnn.graph.execution.binding import BoundSchedule
+
+_MOST_STREAMS = 16
+_PER_THREAD_STREAM = 2  # CUDA's handle, which means another stream in each thread
+_FEWEST_REPLAYED = 3
+Launches = list[tuple[Launch, dict[str, int], int]]
+
+
+class Arena(NamedTuple):
+    array: Any
+    address: int
+    nbytes: int
+
+
+def new_arena(library: ArrayLibrary, nbytes: int, device: Device) -> Arena:
+    """From the caller's library, which frees it in the order of the stream that it was taken on."""
+    array = library.allocator((nbytes + 64,), (0,), np.dtype(np.uint8), device.name)()
+    address = library.address(array)
+    return Arena(array, address + -address % 64, nbytes)
+
+
+class Arenas:
+    """The arenas that no call is using. All sizes share them, so they grow to the largest.
+
+    An arena comes back once its launches are queued, and so must stay with its stream.
+    """
+
+    def __init__(self) -> None:
+        self._idle: LruCache[Hashable, list[Arena]] = LruCache(_MOST_STREAMS)
+        self.captured: list[object] = []  # what callers' CUDA graphs may go on using
+
+    def idle(self, stream: int) -> list[Arena]:
+        key = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+        return self._idle.get_or_make(key, list)
+
+
+class Launcher:
+    """A bound schedule in one arena. Only the call that holds the arena uses it."""
+
+    def __init__(self, bound: BoundSchedule, arena: int) -> None:
+        self.launches: Launches = []
+        self._patches: list[tuple[dict[str, int], str, int, int]] = []
+        self._body: list[int] = []
+        self._runs = 0
+        for place, (_, plan, fixed, in_arena, external, workspace) in enumerate(bound.steps):
+            if plan is not None:
+                pointers = fixed | {name: arena + offset for name, offset in in_arena.items()}
+                self._patches += ((pointers, *each) for each in external)
+                self._body += [len(self.launches)] * (place in bound.body)
+                self.launches.append((plan.launch, pointers, arena + workspace))
+
+    def run(self, addresses: Sequence[int], stream: int) -> None:
+        for pointers, name, index, offset in self._patches:
+            pointers[name] = addresses[index] + offset
+        for launch, pointers, workspace in self.launches:
+            launch(pointers, workspace, stream)
+
+    def record_if_repeated(self, device: Device) -> None:
+        """Recording costs more than a run, so sizes that come only once go without."""
+        self._runs += 1
+        if self._runs == 2 and len(self._body) >= _FEWEST_REPLAYED:
+            body = slice(self._body[0], self._body[-1] + 1)
+            launches = self.launches[body]
+
+            def run_body(stream: int) -> None:
+                for launch, pointers, workspace in launches:
+                    launch(pointers, workspace, stream)
+
+            replay = device.record(run_body)
+
+            def replay_body(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+                replay(stream)
+
+            self.launches[body] = [(replay_body, {}, 0)]
+
+
+class NativeCall:
+    """Runs all calls whose arrays look alike."""
+
+    def __init__(
+        self,
+        bound: BoundSchedule,
+        allocators: Sequence[Callable[[], Any]],
+        library: ArrayLibrary,
+        device: Device,
+        arenas: Arenas,
+    ) -> None:
+        self.bound, self._allocators = bound, allocators
+        self._library, self._device, self._arenas = library, device, arenas
+        self._stream = library.stream(device.name)
+        self._launchers: LruCache[int, Launcher] = LruCache(2 * _MOST_STREAMS)
+
+    def __call__(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
+        library, device, stream = self._library, self._device, self._stream()
+        results = self.allocate_results(addresses)
+        if device.replays and device.is_capturing(stream):
+            self._run_captured(addresses, stream)
+        else:
+            arena = self._take(idle := self._arenas.idle(stream))
+            try:
+                launcher = self._launchers.get(arena.address)
+                if launcher is None:
+                    launcher = self._launchers.put(
+                        arena.address, Launcher(self.bound, arena.address)
+                    )
+                if device.replays:
+                    launcher.record_if_repeated(device)
+                launcher.run(addresses, stream)
+            finally:
+                idle.append(arena)
+        return results if library.hand_over is None else list(map(library.hand_over, results))
+
+    def allocate_results(self, addresses: list[int]) -> list[Any]:
+        """Their addresses join those of the inputs."""
+        results = [allocate() for allocate in self._allocators]
+        addresses += map(self._library.address, results)
+        return results
+
+    def new_arena(self, nbytes: int = 0) -> Arena:
+        return new_arena(self._library, max(nbytes, self.bound.arena_bytes), self._device)
+
+    def _take(self, idle: list[Arena]) -> Arena:
+        try:
+            arena = idle.pop()
+        except IndexError:
+            return self.new_arena()
+        if arena.nbytes >= self.bound.arena_bytes:
+            return arena
+        grown = arena.nbytes * 5 // 4  # Sizes that keep rising must not move it every time.
+        del arena
+        return self.new_arena(grown)
+
+    def _run_captured(self, addresses: Sequence[int], stream: int) -> None:
+        """The caller's graph may run on any stream at any time, so it gets an arena of its own."""
+        arena = self.new_arena()
+        Launcher(self.bound, arena.address).run(addresses, stream)
+        if not any(kept is self for kept in self._arenas.captured):
+            self._arenas.captured.append(self)
+        if not self._library.allocates_for_graphs:
+            self._arenas.captured.append(arena)

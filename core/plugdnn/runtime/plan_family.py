@@ -1,0 +1,137 @@
+"""One layer's plans for every size, for a front end that keeps track of its tensors itself."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from plugdnn.caching import LruCache
+from plugdnn.errors import NoAlgorithmError
+from plugdnn.extension.algorithm import Context
+from plugdnn.extension.device import Buffer, Device
+from plugdnn.extension.lookup import get_operator
+from plugdnn.forking import delaying_fork
+from plugdnn.operators.base import Problem
+from plugdnn.runtime.planner import selector_for
+from plugdnn.runtime.request import Request
+from plugdnn.runtime.steps import Step
+from plugdnn.selection.fallback_warning import warn_if_slow
+from plugdnn.tensors import storage
+from plugdnn.tensors.arrays import Launch
+from plugdnn.tensors.dtypes import DType, Values
+from plugdnn.tensors.layouts import Layout
+from plugdnn.tensors.operand import Operand
+
+T = TypeVar("T")
+_MOST_STEPS = 32
+
+
+class BoundPlan(NamedTuple):
+    """Run it as launch({**constants, other addresses}, workspace address, stream).
+
+    It owns the memory that its launch reads, so keep it as long as the launch is in use.
+    """
+
+    launch: Launch
+    workspace: int
+    constants: Mapping[str, int]
+    problem: Problem
+    steps: list[str]  # all that it runs, as for a Plan
+    owner: object
+
+
+class _Built(NamedTuple):
+    step: Step
+    unpacked: Mapping[str, Buffer]  # the constants that it reads as they are
+
+
+class PlanFamily:
+    """Builds a layer's kernels as new sizes need them. All share one copy of its packed weights.
+
+    `constants` has each constant's logical values, on the host, and its dtype. They are not
+    copied, and must never change.
+    """
+
+    def __init__(
+        self, operator: str, constants: Mapping[str, tuple[Values, DType]], device: Device
+    ) -> None:
+        self._operator, self._values, self._device = get_operator(operator), constants, device
+        self._operands = {
+            name: Operand(values.shape, dtype, Layout.logical(values.ndim), constant=True)
+            for name, (values, dtype) in constants.items()
+        }
+        self._steps: LruCache[Hashable, _Built] = LruCache(_MOST_STEPS)
+        self._unpacked: dict[str, Buffer] = {}
+        self._packed: list[weakref.ref[Any]] = []
+
+    def pose(
+        self, operands: Mapping[str, Operand], parameters: Mapping[str, Any], context: Context
+    ) -> Problem:
+        """The checked problem. `operands` has "out", and all the inputs that are not constant."""
+        request = Request(self._operator, parameters, {}, None, None, context)
+        return request.problem({**self._operands, **operands})
+
+    def bind(self, problem: Problem, context: Context) -> BoundPlan:
+        """It may choose, compile and pack, and so wait for the device."""
+        key = self._key(problem), context.options.key
+        built = self._steps.get(key) or self._steps.put(key, self._build(problem, context))
+        try:
+            launch, workspace = built.step.bind(problem)
+        except NoAlgorithmError:
+            built = self._steps.put(key, self._build(problem, context))
+            launch, workspace = built.step.bind(problem)
+        constants = {name: buffer.address for name, buffer in built.unpacked.items()}
+        return BoundPlan(launch, workspace, constants, problem, built.step.labels, built)
+
+    def _key(self, problem: Problem) -> Hashable:
+        """Equal for problems that one kernel serves well."""
+        layouts = tuple(str(operand.layout) for operand in problem.operands.values())
+        if self._operator.any_shape:
+            return layouts
+        # The best kernel for one row is not that for a thousand, so each factor of 4 has its own.
+        sizes = tuple(
+            ((o.shape[0] - 1).bit_length() + 1 >> 1, *o.shape[1:]) if o.batched else o.shape
+            for o in problem.operands.values()
+        )
+        return layouts, sizes, getattr(problem, "window", None)
+
+    @delaying_fork()
+    def _build(self, problem: Problem, context: Context) -> _Built:
+        selector = selector_for(context)
+        choice = selector.require(query := selector.query(problem))
+        warn_if_slow(choice, query, selector)
+        buffers = {name: self._unpacked.get(name) or self._upload(name) for name in self._values}
+        addresses = {name: buffer.address for name, buffer in buffers.items()}
+        step = Step(choice, problem, addresses, context, self._shared)
+        self._device.synchronize()
+        unpacked = {name: buffer for name, buffer in buffers.items() if name not in step.packed}
+        self._unpacked |= unpacked
+        return _Built(step, unpacked)
+
+    def _upload(self, name: str) -> Buffer:
+        return self._device.table(storage.pack(self._values[name][0], self._operands[name]))
+
+    def _shared(self, packed: Buffer) -> Buffer:
+        """An earlier buffer with the same bytes, if there is one. Comparing cannot be mistaken."""
+        library = self._device.library
+        alive = [array for array in (each() for each in self._packed) if array is not None]
+        for earlier in alive:
+            if earlier.shape == packed.array.shape:
+                self._device.synchronize()
+                if np.array_equal(library.to_numpy(earlier), library.to_numpy(packed.array)):
+                    return Buffer(earlier, library.address(earlier))
+        self._packed = [weakref.ref(array) for array in (*alive, packed.array)]
+        return packed
+
+
+def in_parallel(tasks: Sequence[Callable[[], T]], context: Context) -> list[T]:
+    """Do tasks that build plans, side by side where that means waiting for a compiler."""
+    if not context.device.compiles or context.options.strategy == "profile" or len(tasks) < 2:
+        return [task() for task in tasks]
+    with ThreadPoolExecutor(min(len(tasks), len(os.sched_getaffinity(0)))) as pool:
+        return list(pool.map(lambda task: task(), tasks))

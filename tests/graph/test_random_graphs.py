@@ -1,0 +1,49 @@
+"""Whatever the passes and the schedule do, a graph means the same."""
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from graph_support.building import assert_close, interpret, random_inputs
+from graph_support.random_graphs import random_graph
+from plugdnn.backend import get_device
+from plugdnn.graph.ir import rewrite
+from plugdnn.graph.passes import padding
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_with_the_passes_on_and_off(seed, rng, monkeypatch):
+    # Half are scheduled as for a GPU, with the caller's arrays kept out of the replayed part.
+    monkeypatch.setattr(get_device("cpu"), "replays", seed % 2 == 1)
+    graph = random_graph(seed)
+    models = dnn.Model.from_graph(graph), dnn.Model(rewrite(graph, padding.expand))
+    for sizes in {"n": 2, "w": 3}, {"n": 1, "w": 1}:
+        (x,) = random_inputs(graph, rng, **sizes)
+        expected = interpret(graph, [x])
+        for model in models:
+            for _ in range(2):
+                assert_close(model(x.copy()), expected)
+    channels_last = np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+    for alike in channels_last, x[..., ::-1].copy()[..., ::-1]:
+        assert_close(models[0](alike), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6))
+def test_on_a_gpu(seed, rng):
+    graph = random_graph(seed)
+    model = dnn.Model.from_graph(graph, "cuda")
+    for _ in range(3):
+        arrays = random_inputs(graph, rng, n=2, w=3)
+        assert_close(model(*arrays), interpret(graph, arrays))
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_in_float16_and_through_a_file(seed, rng, tmp_path):
+    graph = random_graph(seed, 8)
+    arrays = random_inputs(graph, rng, n=2, w=2)
+    model = dnn.Model.from_graph(graph, dtype="float16")
+    model.save(tmp_path / "model.safetensors")
+    assert_close(model(*arrays), interpret(graph, arrays), 1e-2)
+    loaded = dnn.load(tmp_path / "model.safetensors")
+    assert_close(loaded(*arrays), list(model.run({"x": arrays[0]}).values()), 0)
