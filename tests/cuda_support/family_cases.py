@@ -1,5 +1,6 @@
 """A few fixed, awkward cases for each further family: quick enough for compute-sanitizer."""
 
+from cuda_support.auxiliary_cases import AUXILIARY, attention
 from plugdnn.testing import Array, Case, check_case
 
 
@@ -96,7 +97,9 @@ OURS = {
         relayout((16, 32, 7, 7), "CHWN4", "NCHW32", "float16"),
     ],
 }
+OURS |= AUXILIARY
 CUDNN = {
+    "attention.cudnn": [attention("float16", 70, 70, 64, causal=True)],
     "conv.cudnn": [dense("float32", "NCHW", "OIHW", channels=(16, 32), activation="relu")],
     "conv.cudnn_fft": [dense("float32", "NHWC", "OHWI", channels=(16, 32))],
     "conv.cudnn_fused": [dense("float16", "NHWC", "OHWI", channels=(16, 32), activation="relu")],

@@ -3,7 +3,19 @@
 from collections.abc import Iterator
 
 from plugdnn.backend import Algorithm, Device, Operator, hookimpl
-from plugdnn_cuda import blocked, depthwise, direct, epilogue, igemm, lowering, relayout, vendor
+from plugdnn_cuda import (
+    attention,
+    auxiliary,
+    blocked,
+    depthwise,
+    direct,
+    epilogue,
+    igemm,
+    lowering,
+    normalize,
+    relayout,
+    vendor,
+)
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.device import Cuda
@@ -24,5 +36,6 @@ def plugdnn_operators() -> list[Operator]:
 
 @hookimpl
 def plugdnn_algos() -> Iterator[Algorithm]:
-    for family in (igemm, direct, epilogue, relayout, depthwise, blocked, lowering, vendor):
+    layers = igemm, direct, epilogue, relayout, depthwise, blocked, lowering
+    for family in (*layers, auxiliary, normalize, attention, vendor):
         yield from family.algorithms()

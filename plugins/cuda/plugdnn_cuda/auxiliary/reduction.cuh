@@ -1,0 +1,74 @@
+// Sums and extremes: within a thread, and then across the threads of a block.
+#pragma once
+#include "auxiliary/values.cuh"
+
+// The reduction of elements of type T. With LONG, sums have 64 bits.
+// A sum of quantised values still holds their zero points, and an extreme does not.
+template <Reduction HOW, Type T, bool LONG> struct Reducer {
+  using Value = either<is_float(T), either<LONG, double, float>, either<LONG, i64, int>>;
+
+  static Value identity() {
+    if constexpr (HOW == by_sum) return 0;
+    else if constexpr (is_float(T)) return __uint_as_float(HOW == by_min ? 0x7F800000 : 0xFF800000);
+    else return Value((1ull << (8 * sizeof(Value) - 1)) - (HOW == by_min));
+  }
+  static Value combine(Value a, Value b) {
+    if constexpr (HOW == by_sum && !is_float(T)) return u64(a) + u64(b);
+    else if constexpr (HOW == by_sum) return a + b;
+    else if constexpr (is_float(T)) return HOW == by_min ? smaller(a, b) : larger(a, b);
+    else return HOW == by_min ? min(a, b) : max(a, b);
+  }
+  // Element i goes to values[i] or, if there is only one of those, to that.
+  template <int M, int N, Access ACCESS>
+  static void take(Value (&values)[M], const Vector<T, N, ACCESS>& x, const Scaling& scaling) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      Value& value = values[i % M];
+      if constexpr (HOW == by_sum && size_of(T) == 1 && !LONG && ACCESS == adjacent && N >= 4) {
+        using Four = either<T == s8, int, u32>;
+        if (M > 1 || i % 4 == 0)
+          value = __dp4a(Four(x.packed.word[i / 4]), Four(M > 1 ? 1 << i % 4 * 8 : 0x01010101),
+                         Four(value));
+      } else if constexpr (is_float(T)) {
+        value = combine(value, HOW == by_max_abs ? fabsf(x.real(i, scaling)) : x.real(i, scaling));
+      } else {
+        const Value term = Value(x.integer(i)) - (HOW == by_sum ? 0 : scaling.zero);
+        value = combine(value, HOW == by_max_abs && term < 0 ? Value(-u64(term)) : term);
+      }
+    }
+  }
+  static Value centred(Value value, i64 count, const Scaling& scaling) {
+    if constexpr (HOW == by_sum && !is_float(T)) return value - count * scaling.zero;
+    else return value;
+  }
+};
+
+// Combines the values of all threads whose numbers differ only in the bits from `low` up to
+// `high`, both powers of two. Each that `wants` the result gets it. The order is fixed.
+template <int THREADS, int N, class Value, class Combine>
+inline void combine_threads(Value (&values)[N], int low, int high, Combine combine,
+                            bool wants = true) {
+  for (int distance = low; distance < min(high, 32); distance *= 2)
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      values[i] = combine(values[i], __shfl_xor_sync(~0u, values[i], distance));
+  const int step = max(low, 32);
+  if (high <= step) return;
+
+  __shared__ Value shared[N][THREADS];
+  __syncthreads();  // An earlier call may still be reading.
+#pragma unroll
+  for (int i = 0; i < N; ++i) shared[i][threadIdx.x] = values[i];
+  __syncthreads();
+  if (!wants) return;
+  const int first = threadIdx.x & ~(high - step);
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = shared[i][first];
+  for (int other = step; other < high; other += step)
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = combine(values[i], shared[i][first + other]);
+}
+
+struct Plus {
+  template <class Value> Value operator()(Value a, Value b) const { return a + b; }
+};

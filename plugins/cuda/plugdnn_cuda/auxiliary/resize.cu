@@ -1,0 +1,97 @@
+// Nearest and linear resizing. Coordinates are worked out here, with the reference's own
+// operations, so that a new size needs no table.
+//
+// Settings  Those of pixels.cuh. LINEAR. ROUNDING, for nearest.
+enum Rounding { in_floats, down, up, half_down, half_up };
+
+#include "auxiliary/pixels.cuh"
+
+// Output o lies at (o + centre) * over / under - centre + shift.
+struct ResizeAxis {
+  double centre, over, under, under_inverse, shift, last;
+  float float_centre, float_ratio;
+};
+
+struct Arguments {
+  Images images;
+  ResizeAxis axes[DIMS];
+};
+
+inline double source_of(Index output, const ResizeAxis& axis) {
+  const double product = __dmul_rn(__dadd_rn(output, axis.centre), axis.over);
+  const double estimate = __dmul_rn(product, axis.under_inverse);
+  const double quotient =
+      __fma_rn(__fma_rn(-estimate, axis.under, product), axis.under_inverse, estimate);
+  return __dadd_rn(__dsub_rn(quotient, axis.centre), axis.shift);
+}
+
+inline Coordinate nearest(Index output, const ResizeAxis& axis) {
+  if constexpr (ROUNDING == in_floats) {
+    const float centre =
+        output < 1 << 23 ? float(output) + axis.float_centre : float(output + axis.centre);
+    return min(Coordinate(__fmul_rn(centre, axis.float_ratio)), Coordinate(axis.last));
+  }
+  const double source = source_of(output, axis);
+  const double whole = ROUNDING == down        ? floor(source)
+                       : ROUNDING == up        ? ceil(source)
+                       : ROUNDING == half_down ? ceil(source - 0.5)
+                                               : floor(source + 0.5);
+  return fmin(fmax(whole, 0.0), axis.last);
+}
+
+// Two offsets, and the second one's weight. No weight is 0, which would spread an infinity.
+struct Taps {
+  i64 lower, upper;
+  float weight;
+};
+
+inline Taps taps_of(Index output, const ResizeAxis& axis, i64 stride) {
+  const double source = fmin(fmax(source_of(output, axis), 0.0), axis.last);
+  const Coordinate whole = source;
+  const float weight = source - whole;
+  const bool is_between = weight > 0 && weight < 1;
+  const i64 lower = (whole + (weight == 1)) * stride;
+  return {lower, is_between ? lower + stride : lower, is_between ? weight : 0.5f};
+}
+
+template <int AXIS>
+inline void interpolate(const View<AXES>& x, const char* from, const Taps* taps, float* values) {
+  if constexpr (AXIS == DIMS) {
+    Pixel pixel;
+    pixel.load(from, x.step);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) values[i] = pixel.real(i, x.scaling);
+  } else {
+    float upper[VECTOR];
+    interpolate<AXIS + 1>(x, from + taps[AXIS].lower, taps, values);
+    interpolate<AXIS + 1>(x, from + taps[AXIS].upper, taps, upper);
+    const float weight = taps[AXIS].weight, rest = __fsub_rn(1, weight);
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i)
+      values[i] = __fadd_rn(__fmul_rn(values[i], rest), __fmul_rn(upper[i], weight));
+  }
+}
+
+extern "C" __global__ __launch_bounds__(256) void resize(const __grid_constant__ Arguments a) {
+  const View<AXES>&x = a.images.x, &out = a.images.out;
+  const Position<AXES> at = a.images.position();
+  const char* from = a.images.origin(at);
+  Taps taps[DIMS];
+#pragma unroll
+  for (int d = 0; d < DIMS; ++d) {
+    if constexpr (LINEAR) taps[d] = taps_of(at.digit[2 + d], a.axes[d], x.stride[2 + d]);
+    else from += nearest(at.digit[2 + d], a.axes[d]) * x.stride[2 + d];
+  }
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  if (global_thread() >= Index(a.images.threads)) return;
+  if constexpr (LINEAR) {
+    float values[VECTOR];
+    interpolate<0>(x, from, taps, values);
+    store_reals<VECTOR, TO>(out, out.at(at), values);
+  } else {
+    Pixel pixel;
+    pixel.load(from, x.step);
+    store_converted<MOVES, TO>(out, out.at(at), pixel, x.scaling);
+  }
+}

@@ -1,0 +1,34 @@
+"""cuda.resize.vector: nearest and linear resizing."""
+
+from __future__ import annotations
+
+from plugdnn.backend import ResizeProblem
+from plugdnn_cuda.auxiliary.base import AuxiliaryAlgorithm, Dispatch
+from plugdnn_cuda.auxiliary.pixels import PixelWalk
+from plugdnn_cuda.runtime.device import Hardware
+
+_ROUNDINGS = {
+    "pytorch": "in_floats",
+    "floor": "down",
+    "ceil": "up",
+    "round_prefer_floor": "half_down",
+    "round_prefer_ceil": "half_up",
+}
+
+
+class Resize(AuxiliaryAlgorithm[ResizeProblem]):
+    name = "cuda.resize.vector"
+    summary = "A vector of channels for each thread, with coordinates worked out in the kernel"
+
+    def dispatches(
+        self, problem: ResizeProblem, variant: str, hardware: Hardware
+    ) -> list[Dispatch]:
+        pixels, sizes = PixelWalk(problem), problem.x.shape[2:]
+        for axis, size in enumerate(sizes):
+            centre, over, under, shift = problem.mapping(axis)
+            pixels.arguments.doubles(centre, over, under, 1 / under, shift, size - 1)
+            pixels.arguments.floats(centre, over / under)
+        is_linear = problem.mode == "linear"
+        rounding = _ROUNDINGS["floor" if is_linear else problem.rounding]
+        reach = max(sizes)
+        return [pixels.dispatch("auxiliary/resize.cu", reach, LINEAR=is_linear, ROUNDING=rounding)]
