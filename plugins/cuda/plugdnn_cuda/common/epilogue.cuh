@@ -76,17 +76,19 @@ inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places p
 }
 
 // The value before the post-ops. `sum` includes any integer bias, and z is centred.
-inline float before_post_ops(Sum sum, float multiplier, float bias, float z, const EpilogueArguments& epilogue) {
+inline float before_post_ops(Sum sum, float multiplier, float bias, float z,
+                             const EpilogueArguments& epilogue) {
   float t = sum;
   if (SCALED) t = __fmul_rn(t, multiplier);
   if (FLOAT_BIAS) t = __fadd_rn(t, bias);
   if (RESIDUAL == none) return t;
-  return __fadd_rn(t, is_float(RESIDUAL) && is_float(DST) ? z : __fmul_rn(z, epilogue.z_multiplier));
+  return __fadd_rn(t,
+                   is_float(RESIDUAL) && is_float(DST) ? z : __fmul_rn(z, epilogue.z_multiplier));
 }
 
 template <class Places>
-inline Bits<DST> apply_epilogue(Sum sum, float multiplier, float bias, float z, const EpilogueArguments& epilogue,
-                        Places place_of) {
+inline Bits<DST> apply_epilogue(Sum sum, float multiplier, float bias, float z,
+                                const EpilogueArguments& epilogue, Places place_of) {
   if constexpr (DST == s32) return POST_OPS::size ? max(int(sum), 0) : int(sum);
   else {
     float t = before_post_ops(sum, multiplier, bias, z, epilogue);

@@ -4,7 +4,8 @@
 #pragma once
 #include "common/epilogue.cuh"
 
-constexpr bool ENDS_IN_RELU = POST_OPS::size && POST_OPS::at(POST_OPS::size ? POST_OPS::size - 1 : 0) == op_relu;
+constexpr bool ENDS_IN_RELU =
+    POST_OPS::size && POST_OPS::at(POST_OPS::size ? POST_OPS::size - 1 : 0) == op_relu;
 constexpr bool is_clamp(int op) { return op == op_relu || op == op_clip; }
 constexpr bool only_clamps(int i = 0) {
   return i == POST_OPS::size || (is_clamp(POST_OPS::at(i)) && only_clamps(i + 1));
@@ -13,7 +14,8 @@ constexpr bool MAY_BE_NAN = !INTEGER_SUMS || FLOAT_BIAS || is_float(RESIDUAL) ||
 constexpr bool UNSIGNED_DST = DST == u8 || DST == u4;
 // A last ReLU costs little or nothing when it is left to the conversion.
 constexpr bool CONVERSION_RELU =
-    ENDS_IN_RELU && (size_of(DST) == 2 || (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
+    ENDS_IN_RELU &&
+    (size_of(DST) == 2 || (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
 
 // Two 16-bit floats in a word.
 inline u32 pack_halves(float low, float high) {
@@ -22,9 +24,11 @@ inline u32 pack_halves(float low, float high) {
   return from_float<DST>(low) | from_float<DST>(high) << 16;
 #else
   u32 word;
-  if (DST == f16 && CONVERSION_RELU) asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  if (DST == f16 && CONVERSION_RELU)
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   else if (DST == f16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  else if (CONVERSION_RELU) asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else if (CONVERSION_RELU)
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #endif
@@ -34,14 +38,19 @@ inline u32 pack_halves(float low, float high) {
 // If UNSIGNED, no value may come straight from a maximum with a literal 0. ptxas (13.0 to 13.5 at
 // least) folds that into F2IP.U8.RELU, an illegal instruction: only F2IP.S8 has a RELU form.
 template <bool UNSIGNED> inline u32 round_to_bytes(const float* t) {
-  const int whole[] = {__float2int_rn(t[0]), __float2int_rn(t[1]), __float2int_rn(t[2]), __float2int_rn(t[3])};
+  const int whole[] = {__float2int_rn(t[0]), __float2int_rn(t[1]), __float2int_rn(t[2]),
+                       __float2int_rn(t[3])};
   u32 high, word;
   if (UNSIGNED) {
     asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(whole[3]), "r"(whole[2]));
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(whole[1]), "r"(whole[0]), "r"(high));
+    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "r"(whole[1]), "r"(whole[0]), "r"(high));
   } else {
     asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(whole[3]), "r"(whole[2]));
-    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(whole[1]), "r"(whole[0]), "r"(high));
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "r"(whole[1]), "r"(whole[0]), "r"(high));
   }
   return word;
 }
@@ -51,13 +60,15 @@ inline u32 pack_bytes(const float* t, const EpilogueArguments& epilogue) {
   const int zero = OUT_ZERO ? epilogue.out_zero : 0;
   float values[4];
   if constexpr (CONVERSION_RELU && (OUT_ZERO || is_nibble(DST))) {
-    // Saturating at 0 is the ReLU. Capped beforehand, all four take their zero point in one addition.
+    // Saturating at 0 is the ReLU. Capped beforehand, all four take their zero point in one
+    // addition.
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = smaller(t[i], highest(DST) - zero);
     const u32 levels = round_to_bytes<true>(values), offset = -lowest(DST);
     return OUT_ZERO ? (levels + (zero + offset) * 0x01010101) ^ offset * 0x01010101 : levels;
   } else {
-    // With a zero point, signed bytes are made as unsigned ones, for which NaN's 0 is the lowest value.
+    // With a zero point, signed bytes are made as unsigned ones, for which NaN's 0 is the lowest
+    // value.
     constexpr int OFFSET = DST == s8 && OUT_ZERO ? 128 : 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -66,9 +77,11 @@ inline u32 pack_bytes(const float* t, const EpilogueArguments& epilogue) {
       else if (DST == s4) value = fmaxf(value, lowest(DST) - zero);
       else if (MAY_BE_NAN && DST == s8 && !OUT_ZERO) value = fmaxf(value, -512.0f);
       // The zero point is added after rounding, which adding and taking away 1.5 * 2^23 does.
-      values[i] = OUT_ZERO ? __fadd_rn(__fadd_rn(value, 0x1.8p23f), float(zero + OFFSET) - 0x1.8p23f) : value;
+      values[i] = OUT_ZERO
+                      ? __fadd_rn(__fadd_rn(value, 0x1.8p23f), float(zero + OFFSET) - 0x1.8p23f)
+                      : value;
     }
-    return round_to_bytes<UNSIGNED_DST || OFFSET>(values) ^ OFFSET * 0x01010101u;
+    return round_to_bytes < UNSIGNED_DST || OFFSET > (values) ^ OFFSET * 0x01010101u;
   }
 }
 
@@ -76,26 +89,30 @@ inline u32 pack_bytes(const float* t, const EpilogueArguments& epilogue) {
 inline u32 pack_nibbles(const float* t, const EpilogueArguments& epilogue) {
   const float even[] = {t[0], t[2], t[4], t[6]}, odd[] = {t[1], t[3], t[5], t[7]};
   const u32 low = pack_bytes(even, epilogue), high = pack_bytes(odd, epilogue);
-  return DST == u4 || CONVERSION_RELU ? low + 16 * high : (low & 0x0F0F0F0F) | (high << 4 & 0xF0F0F0F0);
+  return DST == u4 || CONVERSION_RELU ? low + 16 * high
+                                      : (low & 0x0F0F0F0F) | (high << 4 & 0xF0F0F0F0);
 }
 
 template <Type T, int N> using Run = Bytes<bytes_of(T, N)>;
 
 template <int BYTES> inline float residual_at(const Bytes<BYTES>& z, int i, int zero_point) {
   if constexpr (RESIDUAL == none) return 0;
-  else if constexpr (size_of(RESIDUAL) > 1) return centred<RESIDUAL>(z.template get<RESIDUAL>(i), zero_point);
+  else if constexpr (size_of(RESIDUAL) > 1)
+    return centred<RESIDUAL>(z.template get<RESIDUAL>(i), zero_point);
   else {  // A byte in the mantissa of 2^23 is that much more, which spares a slow conversion.
     constexpr int OFFSET = -lowest(RESIDUAL);
     const u32 bytes = is_nibble(RESIDUAL) ? z.word[i / 8] >> i % 2 * 4 & 0x0F0F0F0F : z.word[i / 4];
-    const u32 bits = __byte_perm(bytes ^ OFFSET * 0x01010101u, 0x4B000000, 0x7440 + bytes_of(RESIDUAL, i) % 4);
+    const u32 bits =
+        __byte_perm(bytes ^ OFFSET * 0x01010101u, 0x4B000000, 0x7440 + bytes_of(RESIDUAL, i) % 4);
     return __fsub_rn(__uint_as_float(bits), 0x1p23f + float(zero_point + OFFSET));
   }
 }
 
 // `totals` include any integer bias.
 template <int N>
-inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multiplier, const float* bias,
-                              const Run<RESIDUAL, N>& z, const EpilogueArguments& epilogue) {
+inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multiplier,
+                                         const float* bias, const Run<RESIDUAL, N>& z,
+                                         const EpilogueArguments& epilogue) {
   constexpr bool IN_WORDS = size_of(DST) < 4 && bytes_of(DST, N) % 4 == 0;
   Run<DST, N> outputs;
   float t[N];
@@ -103,10 +120,12 @@ inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multipl
   for (int i = 0; i < N; ++i) {
     const float residual = residual_at(z, i, epilogue.z_zero);
     if constexpr (!IN_WORDS)
-      outputs.template put<DST>(i, apply_epilogue(totals[i], multiplier[i], bias[i], residual, epilogue, NoOperands()));
+      outputs.template put<DST>(
+          i, apply_epilogue(totals[i], multiplier[i], bias[i], residual, epilogue, NoOperands()));
     else
       t[i] = apply_post_ops<0, POST_OPS::size - CONVERSION_RELU>(
-          before_post_ops(totals[i], multiplier[i], bias[i], residual, epilogue), epilogue, NoOperands());
+          before_post_ops(totals[i], multiplier[i], bias[i], residual, epilogue), epilogue,
+          NoOperands());
   }
   if constexpr (IN_WORDS) {
 #pragma unroll
