@@ -1,0 +1,190 @@
+"""dnn.Model as its user meets it."""
+
+import gc
+import os
+import pickle
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from graph_support.building import assert_close, conv, graph_of, interpret, linear, random_inputs
+from plugdnn.graph import ops
+from plugdnn.graph.ir import Requirement
+from plugdnn.graph.sizes import symbol
+
+N, W = symbol("n"), symbol("w")
+
+
+@pytest.fixture
+def graph(rng):
+    """Two inputs and two outputs, with a skip."""
+    x, z = ops.graph_input("x", (N, 16, 8, W), "float32"), ops.graph_input("z", (N, 4), "float32")
+    first = ops.elementwise("relu(x0)", conv(rng, x, 32))
+    image = ops.elementwise("x0 + x1", conv(rng, conv(rng, first, 64, 1), 32, 1), first)
+    pooled = linear(rng, ops.reduce(image, "mean", (2, 3)), 4)
+    return graph_of(image, ops.elementwise("x0 * x1", pooled, z))
+
+
+@pytest.fixture
+def model(graph):
+    return dnn.Model.from_graph(graph)
+
+
+def test_inputs_by_position_or_name(graph, model, rng):
+    x, z = random_inputs(graph, rng, n=2, w=5)
+    expected = interpret(graph, [x, z])
+    for results in (
+        model(x, z),
+        model(x, z=z),
+        model(z=z, x=x),
+        [*model.run({"z": z, "x": x}).values()],
+    ):
+        assert_close(results, expected)
+    assert model.inputs == {"x": (dnn.float32, ("n", 16, 8, "w")), "z": (dnn.float32, ("n", 4))}
+    assert model.outputs["y1"].shape == ("n", 4)
+    assert not model.fallbacks and not model.exact
+
+
+def test_results_are_the_callers_own_and_of_its_kind(graph, model, rng):
+    torch = pytest.importorskip("torch")
+    arrays = random_inputs(graph, rng, n=1, w=3)
+    results = model(*map(torch.from_numpy, arrays))
+    model(*random_inputs(graph, rng, n=1, w=3))
+    assert results[0].is_contiguous()
+    assert_close([result.numpy() for result in results], interpret(graph, arrays))
+
+
+def test_an_output_that_is_an_input_or_a_constant_is_a_copy():
+    x = ops.graph_input("x", (3,), "int64")
+    model, given = dnn.Model.from_graph(graph_of(x, ops.arange(3), x)), np.array([5, 6, 7])
+    for result in model(given):
+        result += 100
+    assert [result.tolist() for result in model(given)] == [[5, 6, 7], [0, 1, 2], [5, 6, 7]]
+
+
+def test_odd_arrays(graph, model, rng):
+    x, z = random_inputs(graph, rng, n=2, w=5)
+    shifted = np.empty(x.size + 1, "f4")[1:].reshape(x.shape)
+    shifted[...] = x
+    tagged = dnn.Tensor(x.transpose(0, 2, 3, 1).copy(), "NHWC")
+    for alike in shifted, tagged, np.repeat(x, 2, 3)[..., ::2]:
+        assert_close(model(alike, z), interpret(graph, [x, z]))
+    repeated = np.broadcast_to(x[:1], x.shape)
+    assert_close(model(repeated, z), interpret(graph, [repeated, z]))
+    assert [y.shape for y in model(x[:0], z[:0])] == [(0, 32, 8, 5), (0, 4)]
+
+
+X, Z = np.zeros((2, 16, 8, 5), "f4"), np.zeros((2, 4), "f4")
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda m: m(X), dnn.ArgumentError, "takes the inputs x, z; got 1 by position"),
+        (lambda m: m.run({"x": X, "y": Z}), dnn.ArgumentError, "got x, y"),
+        (
+            lambda m: m(X, Z.astype("f8")),
+            dnn.DTypeError,
+            "z is float64, but the model takes float32",
+        ),
+        (lambda m: m(X, Z.tolist()), dnn.DTypeError, "z must be a NumPy"),
+        (lambda m: m(X[0], Z), dnn.ShapeError, r"x has shape \(16, 8, 5\)"),
+        (lambda m: m(X, Z[:1]), dnn.ShapeError, r"z has shape \(1, 4\).*n = 2"),
+        (lambda m: m.to(dtype="int8"), dnn.DTypeError, "dnn.quantize"),
+    ],
+)
+def test_a_bad_call(model, call, error, message):
+    with pytest.raises(error, match=message):
+        call(model)
+
+
+def test_sizes_that_a_view_or_a_requirement_cannot_take():
+    x = ops.graph_input("x", (W,), "float32")
+    positions = ops.sliced(ops.constant(np.arange(8, dtype="f4")), 0, 0, W)
+    graph = graph_of(ops.reshape(ops.elementwise("x0 + x1", x, positions), (-1, 2)))
+    model = dnn.Model.from_graph(
+        replace(graph, requirements=(Requirement(W - 4, "it is too short"),))
+    )
+    assert model(np.zeros(4, "f4")).tolist() == [[0, 1], [2, 3]]
+    for length, reason in (2, "too short"), (5, "reshape"), (10, "slice"):
+        with pytest.raises(dnn.ShapeError, match=f"w = {length}: .*{reason}"):
+            model(np.zeros(length, "f4"))
+
+
+def test_many_threads_and_a_forked_child(graph, model, rng):
+    inputs = [random_inputs(graph, rng, n=1, w=1 + i % 3) for i in range(24)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda arrays: model(*arrays), inputs))
+    for arrays, result in zip(inputs, results, strict=True):
+        assert_close(result, model(*arrays), 0)
+    if not (child := os.fork()):
+        os._exit(not np.array_equal(model(*inputs[0])[0], results[0][0]))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_weights_are_held_once_for_all_sizes(rng):
+    x = ops.graph_input("x", (1, 512, 2, W), "float32")
+    model = dnn.Model.from_graph(graph_of(conv(rng, x, 512, 1)))
+    model(np.zeros((1, 512, 2, 20), "f4"))
+    tracemalloc.start()
+    try:
+        for width in range(21, 31):
+            model(np.zeros((1, 512, 2, width), "f4"))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 512 * 512 * 4
+    finally:
+        tracemalloc.stop()
+
+
+def test_explain_and_profile(graph, model, rng):
+    arrays = random_inputs(graph, rng, n=2, w=16)
+    explained = model.explain(*arrays)
+    assert [step.operator for step in explained.steps].count("conv") == 3
+    assert 0 < explained.live_bytes <= explained.arena_bytes <= 1.3 * explained.live_bytes
+    assert explained.seconds is None and "float32 -> float32" in str(explained)
+    assert all(step.seconds > 0 for step in model.profile(*arrays).steps)
+
+
+def test_options_come_from_the_call_or_else_from_where_it_was_made(graph, rng):
+    def algorithms(model):
+        return {
+            name.split(".")[0] for step in model.explain(*arrays).steps for name in step.algorithms
+        }
+
+    arrays = random_inputs(graph, rng, n=1, w=2)
+    with dnn.options(algo="reference.*"):
+        model = dnn.Model.from_graph(graph)
+    assert algorithms(model) == {"reference"}
+    with dnn.options(threads=1):
+        assert algorithms(model) != {"reference"}
+
+
+def positives(arrays, sizes):
+    return [arrays[0][arrays[0] > arrays[1]]]
+
+
+@pytest.fixture
+def with_a_fallback():
+    """The foreign node's result has a size that depends on the data."""
+    x = ops.elementwise("x0 - 1", ops.graph_input("x", (W,), "float32"))
+    zero, count = ops.constant(np.float32(0)), symbol("count")
+    (kept,) = ops.foreign("Compress", positives, [x, zero], [((count,), dnn.float32)], "keep")
+    graph = graph_of(ops.elementwise("x0 * x1", kept, ops.arange(count)), ops.arange(count + W), x)
+    return dnn.Model.from_graph(replace(graph, size_sources=(kept,)))
+
+
+def test_a_fallback_runs_between_stages(with_a_fallback, tmp_path):
+    assert with_a_fallback.fallbacks == ["keep (Compress)"]
+    for model in with_a_fallback, pickle.loads(pickle.dumps(with_a_fallback)):
+        for given, expected in ([3, 0, 5], [0, 4]), ([3, 4, 5], [0, 3, 8]), ([0, 0, 0], []):
+            product, indices, shifted = model(np.array(given, "f4"))
+            assert product.tolist() == expected and len(indices) == len(expected) + 3
+            assert (shifted + 1).tolist() == given
+    assert "(fallback)" in str(with_a_fallback.explain(np.ones(2, "f4")))
+    with pytest.raises(dnn.ArgumentError, match=r"cannot be saved.*keep \(Compress\)"):
+        with_a_fallback.save(tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())
