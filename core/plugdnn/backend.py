@@ -47,7 +47,7 @@ from plugdnn.operators.relayout import Conversion, conversion
 from plugdnn.operators.transcendental import COARSE
 from plugdnn.operators.window import Window
 from plugdnn.runtime.function import bind, last_resort
-from plugdnn.runtime.plan_family import BoundPlan, PlanFamily, in_parallel
+from plugdnn.runtime.plan_family import BoundPlan, PlanFamily, Planning
 from plugdnn.runtime.planner import refuse_during_capture
 from plugdnn.runtime.request import pose
 from plugdnn.selection.objections import objections
@@ -105,6 +105,7 @@ __all__ = [
     "Options",
     "PackingKernel",
     "PlanFamily",
+    "Planning",
     "PoolProblem",
     "PostOp",
     "Primitive",
@@ -142,7 +143,6 @@ __all__ = [
     "get_options",
     "guard",
     "hookimpl",
-    "in_parallel",
     "in_sequence",
     "last_resort",
     "library_of",

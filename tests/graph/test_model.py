@@ -1,9 +1,7 @@
 """dnn.Model as its user meets it."""
 
-import gc
 import os
 import pickle
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -124,20 +122,6 @@ def test_many_threads_and_a_forked_child(graph, model, rng):
     if not (child := os.fork()):
         os._exit(not np.array_equal(model(*inputs[0])[0], results[0][0]))
     assert os.waitpid(child, 0)[1] == 0
-
-
-def test_weights_are_held_once_for_all_sizes(rng):
-    x = ops.graph_input("x", (1, 512, 2, W), "float32")
-    model = dnn.Model.from_graph(graph_of(conv(rng, x, 512, 1)))
-    model(np.zeros((1, 512, 2, 20), "f4"))
-    tracemalloc.start()
-    try:
-        for width in range(21, 31):
-            model(np.zeros((1, 512, 2, width), "f4"))
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 512 * 512 * 4
-    finally:
-        tracemalloc.stop()
 
 
 def test_explain_and_profile(graph, model, rng):

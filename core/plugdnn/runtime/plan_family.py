@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,16 +11,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from plugdnn.caching import LruCache
-from plugdnn.errors import NoAlgorithmError
 from plugdnn.extension.algorithm import Context
+from plugdnn.extension.cpus import usable_cpus
 from plugdnn.extension.device import Buffer, Device
 from plugdnn.extension.lookup import get_operator
-from plugdnn.forking import delaying_fork
-from plugdnn.operators.base import Problem
+from plugdnn.operators.base import Operator, Problem
 from plugdnn.runtime.planner import selector_for
 from plugdnn.runtime.request import Request
 from plugdnn.runtime.steps import Step
 from plugdnn.selection.fallback_warning import warn_if_slow
+from plugdnn.selection.selector import Choice
 from plugdnn.tensors import storage
 from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.dtypes import DType, Values
@@ -50,6 +50,41 @@ class _Built(NamedTuple):
     unpacked: Mapping[str, Buffer]  # the constants that it reads as they are
 
 
+class Planning:
+    """One round of binding a network's layers. Those that are alike are posed and chosen once."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self._selector = context, selector_for(context)
+        self._problems: dict[Hashable, Problem] = {}
+        self._choices: dict[Problem, Choice] = {}
+        self._choosing = threading.Lock()
+
+    def problem(
+        self, operator: Operator, operands: Mapping[str, Operand], parameters: Mapping[str, Any]
+    ) -> Problem:
+        key = operator, *operands.items(), repr(parameters)
+        if (problem := self._problems.get(key)) is None:
+            request = Request(operator, parameters, {}, None, None, self.context)
+            problem = self._problems[key] = request.problem(operands)
+        return problem
+
+    def choice(self, problem: Problem) -> Choice:
+        query = self._selector.query(problem)
+        with self._choosing:
+            if (choice := self._choices.get(query.problem)) is None:
+                choice = self._choices[query.problem] = self._selector.require(query)
+                warn_if_slow(choice, query, self._selector)
+        return choice
+
+    def in_parallel(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
+        """Do tasks that build plans, side by side where that means waiting for a compiler."""
+        device, options = self.context
+        if not device.compiles or options.strategy == "profile" or len(tasks) < 2:
+            return [task() for task in tasks]
+        with ThreadPoolExecutor(min(len(tasks), len(usable_cpus()))) as pool:
+            return list(pool.map(lambda task: task(), tasks))
+
+
 class PlanFamily:
     """Builds a layer's kernels as new sizes need them. All share one copy of its packed weights.
 
@@ -70,41 +105,35 @@ class PlanFamily:
         self._packed: list[weakref.ref[Any]] = []
 
     def pose(
-        self, operands: Mapping[str, Operand], parameters: Mapping[str, Any], context: Context
+        self, operands: Mapping[str, Operand], parameters: Mapping[str, Any], planning: Planning
     ) -> Problem:
         """The checked problem. `operands` has "out", and all the inputs that are not constant."""
-        request = Request(self._operator, parameters, {}, None, None, context)
-        return request.problem({**self._operands, **operands})
+        return planning.problem(self._operator, {**self._operands, **operands}, parameters)
 
-    def bind(self, problem: Problem, context: Context) -> BoundPlan:
-        """It may choose, compile and pack, and so wait for the device."""
-        key = self._key(problem), context.options.key
-        built = self._steps.get(key) or self._steps.put(key, self._build(problem, context))
-        try:
-            launch, workspace = built.step.bind(problem)
-        except NoAlgorithmError:
-            built = self._steps.put(key, self._build(problem, context))
-            launch, workspace = built.step.bind(problem)
+    def bind(self, problem: Problem, planning: Planning) -> BoundPlan:
+        """It may compile and pack, and so wait for the device.
+
+        Each size gets the kernel that a plan for it would, so results never depend on which sizes
+        came before.
+        """
+        choice, context = planning.choice(problem), planning.context
+        key = context.options.key, choice.signature, self._fixed_sizes(problem)
+        if built := self._steps.get(key):
+            built = built._replace(step=built.step.for_choice(choice))
+        else:
+            built = self._steps.put(key, self._build(choice, problem, context))
+        launch, workspace = built.step.bind(problem)
         constants = {name: buffer.address for name, buffer in built.unpacked.items()}
         return BoundPlan(launch, workspace, constants, problem, built.step.labels, built)
 
-    def _key(self, problem: Problem) -> Hashable:
-        """Equal for problems that one kernel serves well."""
-        layouts = tuple(str(operand.layout) for operand in problem.operands.values())
+    def _fixed_sizes(self, problem: Problem) -> Hashable:
+        """What a kernel may have built in."""
         if self._operator.any_shape:
-            return layouts
-        # The best kernel for one row is not that for a thousand, so each factor of 4 has its own.
-        sizes = tuple(
-            ((o.shape[0] - 1).bit_length() + 1 >> 1, *o.shape[1:]) if o.batched else o.shape
-            for o in problem.operands.values()
-        )
-        return layouts, sizes, getattr(problem, "window", None)
+            return None
+        shapes = tuple(operand.shape[operand.batched :] for operand in problem.operands.values())
+        return shapes, getattr(problem, "window", None)
 
-    @delaying_fork()
-    def _build(self, problem: Problem, context: Context) -> _Built:
-        selector = selector_for(context)
-        choice = selector.require(query := selector.query(problem))
-        warn_if_slow(choice, query, selector)
+    def _build(self, choice: Choice, problem: Problem, context: Context) -> _Built:
         buffers = {name: self._unpacked.get(name) or self._upload(name) for name in self._values}
         addresses = {name: buffer.address for name, buffer in buffers.items()}
         step = Step(choice, problem, addresses, context, self._shared)
@@ -127,11 +156,3 @@ class PlanFamily:
                     return Buffer(earlier, library.address(earlier))
         self._packed = [weakref.ref(array) for array in (*alive, packed.array)]
         return packed
-
-
-def in_parallel(tasks: Sequence[Callable[[], T]], context: Context) -> list[T]:
-    """Do tasks that build plans, side by side where that means waiting for a compiler."""
-    if not context.device.compiles or context.options.strategy == "profile" or len(tasks) < 2:
-        return [task() for task in tasks]
-    with ThreadPoolExecutor(min(len(tasks), len(os.sched_getaffinity(0)))) as pool:
-        return list(pool.map(lambda task: task(), tasks))

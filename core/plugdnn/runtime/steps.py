@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -96,6 +97,16 @@ class Step:
         device.synchronize()  # Packing may still be reading the buffers that are about to be freed.
         self._constants = {source: buffer for source, buffer in made.items() if source in used}
         self.packed = set(constants) - used
+
+    def for_choice(self, choice: Choice) -> Step:
+        """The same kernels, for a choice with this one's signature. Binding then checks less."""
+        other = copy(self)
+        other.choice, other._first_bound = choice, None
+        other._children = {
+            stage_id: child.for_choice(choice.children[stage_id[0]])
+            for stage_id, child in self._children.items()
+        }
+        return other
 
     @property
     def labels(self) -> list[str]:

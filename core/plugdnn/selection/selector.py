@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import islice
@@ -45,6 +45,13 @@ class Choice:
         if self.main and self.main.algorithm.name == variant:  # It names what it wraps.
             variant = self.main.label
         return f"{self.algorithm.name}:{variant}" if variant else self.algorithm.name
+
+    @cached_property
+    def signature(self) -> Hashable:
+        """Equal for choices of the same kernels in the same layouts, whatever their sizes."""
+        layouts = tuple(str(operand.layout) for operand in self.problem.operands.values())
+        children = tuple((key, child.signature) for key, child in self.children.items())
+        return self.algorithm.name, self.variant, layouts, children
 
     @property
     def is_last_resort(self) -> bool:

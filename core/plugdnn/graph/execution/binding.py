@@ -17,8 +17,8 @@ from plugdnn.backend import (
     Layout,
     Operand,
     PlanFamily,
+    Planning,
     Problem,
-    in_parallel,
 )
 from plugdnn.graph import folding
 from plugdnn.graph.execution.memory import Lifetimes
@@ -93,10 +93,10 @@ class Binder:
 
     def check(self, sizes: Sizes, context: Context) -> None:
         """Pose every problem. Only where a size is open may it be the sizes that do not fit."""
-        describe = _Describer(sizes, defaultdict(lambda: 16))
+        describe, planning = _Describer(sizes, defaultdict(lambda: 16)), Planning(context)
         for step, family in zip(self.schedule.steps, self._families, strict=True):
             try:
-                _pose(step, family, describe, context)
+                _pose(step, family, describe, planning)
             except dnn.ShapeError:
                 shapes = tuple(region.shape for region in step.operands.values())
                 if not symbols((shapes, *step.parameters.values())):
@@ -108,12 +108,13 @@ class Binder:
             if sizes.of(margin) < 0:
                 raise dnn.ShapeError(f"the model cannot run with {sizes.told(margin)}: {reason}.")
         steps, describe = self.schedule.steps, _Describer(sizes, alignments)
+        planning = Planning(context)
         tasks = [
-            partial(_plan, step, family, describe, context)
+            partial(_plan, step, family, describe, planning)
             for step, family in zip(steps, self._families, strict=True)
         ]
         # Later sizes mostly find their kernels compiled, and threads would only slow them down.
-        plans = in_parallel(tasks, context) if self._is_first else [task() for task in tasks]
+        plans = planning.in_parallel(tasks) if self._is_first else [task() for task in tasks]
         self._is_first = False
 
         nbytes = [sizes.of(storage.nbytes) for storage in self._storages]
@@ -186,20 +187,22 @@ class _Describer:
         return operand
 
 
-def _pose(step: Step, family: PlanFamily, describe: _Describer, context: Context) -> Problem | None:
+def _pose(
+    step: Step, family: PlanFamily, describe: _Describer, planning: Planning
+) -> Problem | None:
     is_image = step.operator in _ON_IMAGES
     operands = {name: describe(region, is_image) for name, region in step.operands.items()}
     if operands["out"].size == 0:
         return None
     parameters = {name: describe.sizes.of(value) for name, value in step.parameters.items()}
     try:
-        return family.pose(operands, parameters, context)
+        return family.pose(operands, parameters, planning)
     except dnn.Error as error:
         raise type(error)(f"{step.node.op} {step.node.name!r}: {error}") from None
 
 
 def _plan(
-    step: Step, family: PlanFamily, describe: _Describer, context: Context
+    step: Step, family: PlanFamily, describe: _Describer, planning: Planning
 ) -> BoundPlan | None:
-    problem = _pose(step, family, describe, context)
-    return family.bind(problem, context) if problem else None
+    problem = _pose(step, family, describe, planning)
+    return family.bind(problem, planning) if problem else None
