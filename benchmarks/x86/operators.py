@@ -9,6 +9,7 @@ the time to bind a built kernel to a problem.
 """
 
 import argparse
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,6 +26,7 @@ from torch.nn import functional
 import plugdnn as dnn
 from plugdnn.backend import Setup, get_algorithm, median_seconds, mismatch, pose
 
+TURN_SECONDS = 0.003  # long enough that nearly all its runs are warm
 LEVELS = dnn.qint8(1 / 32)
 
 
@@ -214,7 +216,8 @@ def main() -> None:
         result, expected = dnn.Tensor(calls[0]()).numpy(), case.pytorch(*case.inputs).numpy()
         if wrong := mismatch(result, expected, dnn.float32):
             raise SystemExit(f"{case.name} is wrong: {wrong}")
-        times = median_seconds(calls, seconds=args.seconds)
+        repeats = math.ceil(TURN_SECONDS / median_seconds(calls[:1])[0])
+        times = median_seconds(calls, seconds=args.seconds, repeats=repeats)
         shown = "".join(f"{1e6 * each:9.1f}" for each in times)
         print(f"{case.name:42}{shown:45}{min(times[3:]) / times[0]:9.2f}", flush=True)
 

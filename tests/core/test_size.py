@@ -109,6 +109,8 @@ def test_more_than_2_to_the_31_elements(algo, device):
     if algo.endswith(".direct"):  # They take any layer, slowly.
         job = replace(job, layer=(8, 8, 64, 1, 1, 1))
     item = max(math.prod(shape) for name, shape in job.shapes(1).items() if name not in WEIGHTS)
+    if job.operator == "gather":  # Each index gives a row of the table.
+        item *= job.shapes(1)["table"][1]
     batch = (2**31 // item // PERIOD + 2) * PERIOD
     # One that declines this size must still take it a part at a time, unless it sums over it.
     sizes = [batch] if job.operator.endswith("backward_weights") else [batch, batch // 8, 768]

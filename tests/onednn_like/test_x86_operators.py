@@ -1,13 +1,18 @@
 """What the conformance draws do not ask of the operators between the layers."""
 
+import mmap
+
 import numpy as np
 import pytest
 
 import plugdnn as dnn
 from core.toys import assert_close, assert_same, channels_last
 from plugdnn.backend import Setup, conversion, get_algorithm, pose, values_at
+from plugdnn.runtime.planner import selector_for
+from plugdnn.tuning.trial import Trial
 from plugdnn_onednn_like.common.operators import base
 
+NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 RELAYOUT = "onednn_like.relayout.tiles"
 # For a size, the shapes of the inputs; and the other arguments.
 CALLS = {
@@ -61,6 +66,34 @@ def test_results_do_not_depend_on_the_threads(operator, rng, monkeypatch):
     alone = ours(operator, *inputs, **arguments, threads=1)
     for threads in (2, 5):
         assert_same(ours(operator, *inputs, **arguments, threads=threads), alone)
+
+
+@pytest.mark.parametrize("operator", CALLS)
+def test_offsets_beyond_32_bits(operator, rng):
+    shapes, arguments = CALLS[operator]
+    inputs = [rng.standard_normal(shape, np.float32) for shape in shapes(3)]
+    x, pitch = inputs[0], 1 << 31
+    unreserved = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE
+    room = mmap.mmap(-1, x.shape[2] * pitch, unreserved)
+    strides = (*x.strides[:2], pitch, x.strides[3])
+    far = np.ndarray(x.shape, x.dtype, room, strides=strides)
+    far[...] = x
+    expected = defined(operator, *inputs, **arguments)
+    assert_close(ours(operator, far, *inputs[1:], **arguments), expected)
+
+
+@pytest.mark.parametrize("operator", [*CALLS, "gather", "masked attention"])
+def test_the_tuner_has_valid_data_and_accepts_the_result(operator):
+    shapes, arguments = CALLS.get(operator.split()[-1], (lambda n: [(7, 20)], {}))
+    inputs = [dnn.Spec(shape, dnn.float32, "any") for shape in shapes(9)]
+    if operator == "gather":
+        inputs.insert(0, dnn.Spec((50,), "int64", "any"))
+    if operator == "masked attention":
+        inputs.append(dnn.Spec((1, 1, 27, 27), "bool", "any"))
+    name = operator.split()[-1]
+    problem, context = pose(name, *inputs, **arguments, algo=f"onednn_like.{name}.tiles")
+    choice = selector_for(context).require(problem.form())
+    assert Trial(problem.form(), context).seconds(choice) > 0
 
 
 @pytest.mark.parametrize("arranged", [np.asarray, channels_last])

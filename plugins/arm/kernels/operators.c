@@ -1,9 +1,6 @@
 // The operators between the layers, with NEON for the steps that the compiler would not find.
 #include "shared.h"
 
-#define at_least vmaxq_f32
-#define at_most vminq_f32
-#define fused(a, b, c) vfmaq_f32(c, a, b)
 #define larger_bytes vmaxq_u8
 #define PANEL_VECTORS 4
 

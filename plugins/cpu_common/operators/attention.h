@@ -35,7 +35,7 @@ INLINE void multiply_rows(int rows, const struct panel_product *p, ptrdiff_t fir
         EACH_OF(v, PANEL_VECTORS) queries[v] = load_float(b + v * LANES);
         EACH_OF(r, rows) {
             const vfloat factor = splat(a[r * row_step]);
-            EACH_OF(v, PANEL_VECTORS) sums[r][v] = fused(factor, queries[v], sums[r][v]);
+            EACH_OF(v, PANEL_VECTORS) sums[r][v] = multiply_add(factor, queries[v], sums[r][v]);
         }
         a += step;
     }
@@ -43,7 +43,8 @@ INLINE void multiply_rows(int rows, const struct panel_product *p, ptrdiff_t fir
     if (p->keep) EACH_OF(v, PANEL_VECTORS) {
             const vfloat keep = load_float(p->keep + v * LANES);
             EACH_OF(r, rows)
-            sums[r][v] = fused(load_float(to + r * QUERY_PANEL + v * LANES), keep, sums[r][v]);
+            sums[r][v] =
+                multiply_add(load_float(to + r * QUERY_PANEL + v * LANES), keep, sums[r][v]);
         }
     EACH_OF(r, rows)
     EACH_OF(v, PANEL_VECTORS) store_float(to + r * QUERY_PANEL + v * LANES, sums[r][v]);
@@ -81,7 +82,8 @@ INLINE void weigh_scores(struct panel_state *state, float *scores, ptrdiff_t key
         }
     EACH_OF(v, PANEL_VECTORS) {
         float *total = state->total + v * LANES;
-        store_float(total, fused(load_float(total), load_float(keep + v * LANES), totals[v]));
+        store_float(total,
+                    multiply_add(load_float(total), load_float(keep + v * LANES), totals[v]));
     }
 }
 

@@ -34,7 +34,7 @@ class TiledOperator(SharedAlgorithm):
     def native(self, problem: Problem, context: Context) -> Native:
         return Native(dtypes=whole_bytes(problem))
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Any, context: Context) -> Iterator[str]:
         for name, operand in problem.operands.items():
             if operand.dtype.name not in _ELEMENTS and operand.dtype.bits != 4:
                 yield f"has no kernel for {name} in {operand.dtype.name}"

@@ -41,13 +41,13 @@ INLINE void run_on_reals(const struct instruction *step, const struct float_rows
     const struct float_rows from[] = {registers[args[0]], registers[args[1]], registers[args[2]]};
     const vfloat low = splat(step->alpha), high = splat(step->beta);
     switch (op) {
-    case OP_ADD: MAP(clamp(X(0) + X(1), low, high)); break;
-    case OP_MUL: MAP(clamp(X(0) * X(1), low, high)); break;
-    case MUL_ADD: MAP(clamp(X(0) * X(1) + X(2), low, high)); break;
+    case OP_ADD: CHEAP_MAP(clamp(X(0) + X(1), low, high)); break;
+    case OP_MUL: CHEAP_MAP(clamp(X(0) * X(1), low, high)); break;
+    case MUL_ADD: CHEAP_MAP(clamp(X(0) * X(1) + X(2), low, high)); break;
     case OP_SUB: MAP(X(0) - X(1)); break;
     case OP_DIV: MAP(X(0) / X(1)); break;
     case OP_MIN ... OP_NE: MAP(binary(op, X(0), X(1))); break;
-    case COPY: MAP(X(0)); break;
+    case COPY: CHEAP_MAP(X(0)); break;
     case WHERE: MAP(choose(X(0) != 0, X(1), X(2))); break;
     case NEG: MAP(-X(0)); break;
     case FLOOR: MAP(floored(X(0))); break;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from plugdnn.backend import Context, ElementwiseProblem, Kernel, Launch, Loop, Primitive, Setup
@@ -14,6 +14,7 @@ from ..job import BoundOnDemand, Job, KernelModule
 from .base import TiledOperator, described, loops_over, strides_of, threads_of, walk_of
 
 _REGISTER_FILE_BYTES = 64 << 10
+_MOST_OPERATIONS = 160  # Each takes at most three of the 512 registers.
 _TILE = 1024  # values, so that a few registers stay in the L1 cache
 _TRANSPOSED_SIDE = 32
 _DEEPEST = 32  # steps that are compiled in one recursion
@@ -173,6 +174,11 @@ def _compiled(module: KernelModule, problem: ElementwiseProblem) -> _Program:
 
 class Elementwise(TiledOperator):
     summary = "Interprets the expression on tiles that stay in the L1 cache, or looks bytes up"
+
+    def objections(self, problem: ElementwiseProblem, context: Context) -> Iterator[str]:
+        yield from super().objections(problem, context)
+        if (count := len(problem.expression.instructions)) > _MOST_OPERATIONS:
+            yield f"has registers for {_MOST_OPERATIONS} operations; got {count}"
 
     def build(self, setup: Setup) -> Kernel:
         module = self.load()

@@ -33,11 +33,11 @@ INLINE struct standardiser standardiser_of(const struct normalize_job *job, floa
 
 INLINE struct moments moments_about(float centre, const char *from, ptrdiff_t count) {
     vfloat sums[4] = {{0}}, squares[4] = {{0}};
-#define ADD(i, deviation)                     \
-    {                                         \
-        const vfloat d = deviation;           \
-        sums[i] += d;                         \
-        squares[i] = fused(d, d, squares[i]); \
+#define ADD(i, deviation)                            \
+    {                                                \
+        const vfloat d = deviation;                  \
+        sums[i] += d;                                \
+        squares[i] = multiply_add(d, d, squares[i]); \
     }
     ptrdiff_t c = 0;
     for (; c + 4 * LANES <= count; c += 4 * LANES)
@@ -58,9 +58,10 @@ INLINE struct moments moments_about(float centre, const char *from, ptrdiff_t co
 // Whole vectors are read and written.
 INLINE void standardise(struct standardiser s, char *to, const char *from, const char *weight,
                         const char *bias, ptrdiff_t count) {
-    for (ptrdiff_t c = 0; c < 4 * count; c += sizeof(vfloat)) {
-        const vfloat v = fused(load_float(from + c) - s.centre, splat(s.factor), splat(s.offset));
-        store_float(to + c, fused(v, load_float(weight + c), load_float(bias + c)));
+    BY_FOURS for (ptrdiff_t c = 0; c < 4 * count; c += sizeof(vfloat)) {
+        const vfloat v =
+            multiply_add(load_float(from + c) - s.centre, splat(s.factor), splat(s.offset));
+        store_float(to + c, multiply_add(v, load_float(weight + c), load_float(bias + c)));
     }
 }
 
@@ -102,7 +103,7 @@ OUTLINE struct float_rows values_of(struct normalizer *n) {
     const struct float_rows from[] = {x, rows_of(n, &n->job->z, rows, n->residual)};
     const struct float_rows to = {(char *)n->values, 4 * pitch_of(n, columns)};
     if (n->is_dense) columns *= rows, rows = 1;
-    MAP(X(0) + X(1));
+    CHEAP_MAP(X(0) + X(1));
     return to;
 }
 
@@ -224,7 +225,7 @@ OUTLINE void normalize_channels_last(struct normalizer *n, ptrdiff_t task) {
             const vfloat centre = load_float(centres + c);
             for (ptrdiff_t r = 0; r < rows; r++) {
                 const vfloat d = load_float(v.data + r * v.stride + 4 * c) - centre;
-                sum += d, square = fused(d, d, square);
+                sum += d, square = multiply_add(d, d, square);
             }
             sums[c / LANES] += CONVERT(sum, VECTOR_OF(double));
             squares[c / LANES] += CONVERT(square, VECTOR_OF(double));
@@ -259,7 +260,7 @@ OUTLINE void normalize_channels_last(struct normalizer *n, ptrdiff_t task) {
             values_of(n), {(char *)centres}, {(char *)factors}, {(char *)offsets}};
         const struct float_rows to = results_of(n, &out);
         const ptrdiff_t rows = out.rows, columns = channels;
-        MAP(fused(X(0) - X(1), X(2), X(3)));
+        CHEAP_MAP(multiply_add(X(0) - X(1), X(2), X(3)));
         finish_results(n, &out, to);
     }
 }

@@ -1,5 +1,5 @@
 // The operators between the layers. A plugin includes this in a translation unit of its own for
-// each vector width, after its versions of the functions in vector.h and tiles.h.
+// each vector width, after its own versions of any functions that lie under an #ifndef.
 #pragma once
 
 #include "attention.h"

@@ -2,25 +2,14 @@
 //
 // A tile's pitch counts floats. It is a multiple of LANES, or else the tile is dense and has room
 // up to the next whole vector. Lanes beyond a block hold anything, and never reach an output.
-// The includer may bring its own version of any function under an #ifndef, as in vector.h.
 #pragma once
 
 #include "activations.h"
 #include "block.h"
 
 #define ALIGNED __attribute__((aligned(64)))
+#define BY_FOURS _Pragma("GCC unroll 4")
 #define EACH_OF(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
-
-// NaN in `v` survives.
-#ifndef at_least
-INLINE vfloat at_least(vfloat v, vfloat lowest) { return choose(v < lowest, lowest, v); }
-INLINE vfloat at_most(vfloat v, vfloat highest) { return choose(v > highest, highest, v); }
-#endif
-
-// a * b + c, in one rounding if the CPU has that. Not for results whose bits are defined.
-#ifndef fused
-#define fused(a, b, c) ((a) * (b) + (c))
-#endif
 
 // NaN on either side wins.
 INLINE vfloat maximum(vfloat a, vfloat b) { return (vfloat)((vint)at_least(a, b) | (b != b)); }
@@ -168,9 +157,27 @@ INLINE void dequantise_rows(float *tile, ptrdiff_t pitch, struct block b, int el
                             int zero_point) {
     const ptrdiff_t last = b.columns - LANES;
     for (; b.rows; b.rows--, tile += pitch, b.data += b.row_stride) {
-        for (ptrdiff_t c = 0; c < last; c += LANES)
+        BY_FOURS for (ptrdiff_t c = 0; c < last; c += LANES)
             store_float(tile + c, to_float(load_wide(b.data + c, element) - zero_point) * scale);
         store_float(tile + last, to_float(load_wide(b.data + last, element) - zero_point) * scale);
+    }
+}
+
+// Interleaves planes of floats, 2 to 4 of them, as an image's colours. The last rows are left.
+INLINE void interleave_planes(float **tile, struct block *b) {
+    typedef float four __attribute__((vector_size(16)));
+    const ptrdiff_t pitch = b->columns, third = MIN(2, pitch - 1), fourth = pitch - 1;
+    // Each pixel is stored as four floats, and the next overwrites those that are too many.
+    for (; b->rows > 4; b->rows -= 4, b->data += sizeof(four), *tile += 4 * pitch) {
+        four v[3][4];
+        const ptrdiff_t read[] = {0, 1, third, fourth};
+        EACH_OF(i, 4) memcpy(v[0] + i, b->data + read[i] * b->column_stride, sizeof(four));
+        EACH_OF(round, 2) EACH_OF(i, 2) {
+            const four x = v[round][i], y = v[round][i + 2];
+            v[round + 1][2 * i] = (four){x[0], y[0], x[1], y[1]};
+            v[round + 1][2 * i + 1] = (four){x[2], y[2], x[3], y[3]};
+        }
+        EACH_OF(i, 4) memcpy(*tile + i * pitch, v[2] + i, sizeof(four));
     }
 }
 
@@ -181,6 +188,8 @@ OUTLINE void load_reals(float *tile, ptrdiff_t pitch, struct block b, float scal
         if (b.element == I8) return dequantise_rows(tile, pitch, b, I8, scale, zero_point);
         if (b.element == U8) return dequantise_rows(tile, pitch, b, U8, scale, zero_point);
     }
+    if (b.element == F32 && b.row_stride == 4 && pitch == b.columns && pitch >= 2 && pitch <= 4)
+        interleave_planes(&tile, &b);
     load_block(tile, pitch, b);
     if (is_float(b.element)) return;
     EACH_TILE_VECTOR(tile, pitch, b) {
@@ -238,10 +247,12 @@ struct float_rows {
 
 // Stores `result` for each vector, where X(i) is that of the i-th of `from`.
 #define X(i) load_float(from[i].data + r * from[i].stride + c)
-#define MAP(result)                                                 \
-    for (ptrdiff_t r = 0; r < rows; r++)                            \
-        for (ptrdiff_t c = 0; c < 4 * columns; c += sizeof(vfloat)) \
-    store_float(to.data + r * to.stride + c, result)
+#define MAP(result) MAP_AS(, result)
+#define CHEAP_MAP(result) MAP_AS(BY_FOURS, result)
+#define MAP_AS(unrolled, result)                                         \
+    for (ptrdiff_t r = 0; r < rows; r++)                                 \
+    unrolled for (ptrdiff_t c = 0; c < 4 * columns; c += sizeof(vfloat)) \
+        store_float(to.data + r * to.stride + c, result)
 
 // The commonest activations get loops of their own, which keep their constants in registers.
 OUTLINE void map_activation(int kind, float a, float b, struct float_rows to, struct float_rows x,

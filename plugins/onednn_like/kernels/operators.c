@@ -1,7 +1,6 @@
 // The operators between the layers. The build compiles this file once for each vector width.
 #include "isa.h"
 
-#define fused multiply_add
 #define larger_bytes(a, b) ((sixteen_bytes)_mm_max_epu8((__m128i)(a), (__m128i)(b)))
 
 #if LANES > 4
