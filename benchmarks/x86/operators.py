@@ -206,7 +206,7 @@ def main() -> None:
     for case in (*elementwise_cases(), *image_cases(), *transformer_cases()):
         if args.words and not any(word in case.name for word in args.words):
             continue
-        calls = [
+        calls: list[Callable[[], Any]] = [
             ours(case, case.inputs, threads=args.threads),
             ours(case, quantised(case), threads=args.threads, out_dtype=LEVELS),
             binding(case),

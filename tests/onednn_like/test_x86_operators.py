@@ -9,6 +9,7 @@ import plugdnn as dnn
 from core.toys import assert_close, assert_same, channels_last
 from plugdnn.backend import Setup, conversion, get_algorithm, pose, values_at
 from plugdnn.runtime.planner import selector_for
+from plugdnn.runtime.steps import Step
 from plugdnn.tuning.trial import Trial
 from plugdnn_onednn_like.common.operators import base
 
@@ -92,8 +93,9 @@ def test_the_tuner_has_valid_data_and_accepts_the_result(operator):
         inputs.append(dnn.Spec((1, 1, 27, 27), "bool", "any"))
     name = operator.split()[-1]
     problem, context = pose(name, *inputs, **arguments, algo=f"onednn_like.{name}.tiles")
-    choice = selector_for(context).require(problem.form())
-    assert Trial(problem.form(), context).seconds(choice) > 0
+    selector = selector_for(context)
+    choice = selector.require(selector.query(problem))
+    assert Trial(problem.form(), context, Step).seconds(choice) > 0
 
 
 @pytest.mark.parametrize("arranged", [np.asarray, channels_last])
