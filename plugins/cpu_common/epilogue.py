@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from plugdnn import DType
-from plugdnn.backend import Fused, PostOp
+from plugdnn.backend import Fused, Loop, PostOp, merge_axes
 
 from .job import Job, KernelModule, stored_as
 
@@ -128,13 +128,7 @@ def _merged_positions(
     shape: Sequence[int], strides: Mapping[str, Sequence[int]], channel_axis: int | None
 ) -> tuple[list[int], dict[str, list[int]]]:
     """The position axes' sizes and strides, with neighbours joined where every operand allows."""
-    sizes: list[int] = []
-    merged: dict[str, list[int]] = {name: [] for name in strides}
-    for axis, size in enumerate(shape):
-        if axis == channel_axis or size == 1:
-            continue
-        joins = bool(sizes) and all(merged[n][-1] == s[axis] * size for n, s in strides.items())
-        sizes[len(sizes) - joins :] = [size * sizes[-1] if joins else size]
-        for name, each in merged.items():
-            each[len(each) - joins :] = [strides[name][axis]]
-    return sizes or [1], {name: each or [0] for name, each in merged.items()}
+    positions = [1 if axis == channel_axis else size for axis, size in enumerate(shape)]
+    loops = merge_axes(positions, *strides.values()) or [Loop(1, (0,) * len(strides))]
+    merged = {name: [loop.strides[i] for loop in loops] for i, name in enumerate(strides)}
+    return [loop.size for loop in loops], merged

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from plugdnn.backend import Context, Fused, Kernel, Launch, Native, Problem, Setup
+from plugdnn.backend import Context, Fused, Kernel, Launch, Native, Setup
 
 from .epilogue import EpilogueViews
 from .job import BoundOnDemand, Job, SharedAlgorithm, threads_for, unknown_dtypes, whole_bytes
@@ -13,18 +13,17 @@ from .job import BoundOnDemand, Job, SharedAlgorithm, threads_for, unknown_dtype
 _GRAIN = 1 << 15  # outputs that are worth a thread
 
 
-class StandaloneEpilogue(SharedAlgorithm):
+class StandaloneEpilogue(SharedAlgorithm[Fused]):
     summary = "Applies a bias and a tail to sums, in one vectorised pass"
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Fused, context: Context) -> Native:
         return Native(dtypes=whole_bytes(problem))
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Fused, context: Context) -> Iterator[str]:
         yield from unknown_dtypes(problem)
 
-    def build(self, setup: Setup) -> Kernel:
-        def bind(problem: Problem) -> Launch:
-            assert isinstance(problem, Fused)
+    def build(self, setup: Setup[Fused]) -> Kernel[Fused]:
+        def bind(problem: Fused) -> Launch:
             job = Job(self.load())
             views = EpilogueViews(problem, job, extra=["x"])
             fields = {

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn.backend import Algorithm, Context, Kernel, Launch, Operand, Problem, usable_cpus
+from plugdnn.backend import Algorithm, Context, Fused, Kernel, Launch, Operand, Problem, usable_cpus
 
+P = TypeVar("P", bound=Problem)
+F = TypeVar("F", bound=Fused)
 _ELEMENTS = {
     "float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64",
     "int32": "I32", "int8": "I8", "uint8": "U8", "int4": "I4", "uint4": "U4",
@@ -44,12 +45,13 @@ class Job:
             self._names.append(name)
         return self._names.index(name)
 
-    def keep(self, owner: object) -> None:
-        self._owned.append(owner)
-
     def new(self, ctype: str, fields: object) -> Any:
         self._owned.append(made := self.module.ffi.new(ctype, fields))
         return made
+
+    def keep(self, owner: object) -> None:
+        """Has it live as long as the launch."""
+        self._owned.append(owner)
 
     def pointer(self, ctype: str, values: NDArray[Any]) -> Any:
         """A pointer to a contiguous array, which then lives as long as the launch."""
@@ -68,17 +70,17 @@ class Job:
         return launch
 
 
-class BoundOnDemand(Kernel):
+class BoundOnDemand(Kernel[P]):
     """A kernel that packs nothing, so that binding is all there is to do."""
 
-    def __init__(self, bind: Callable[[Problem], Launch]) -> None:
+    def __init__(self, bind: Callable[[P], Launch]) -> None:
         self._bind = bind
 
-    def bind(self, problem: Problem) -> Launch:
+    def bind(self, problem: P) -> Launch:
         return self._bind(problem)
 
 
-class SharedAlgorithm(Algorithm):
+class SharedAlgorithm(Algorithm[P]):
     """An algorithm that both plugins offer. `load` is not called until a kernel is built."""
 
     def __init__(
@@ -117,10 +119,3 @@ def unknown_dtypes(problem: Problem) -> list[str]:
 def threads_for(work: int, grain: int, context: Context) -> int:
     """As many threads as have `grain` of the work each."""
     return max(1, min(context.options.threads, work // grain))
-
-
-def aligned_zeros(count: int, dtype: Any) -> NDArray[Any]:
-    """A vector that starts on a cache line, as for packed weights."""
-    size = count * np.dtype(dtype).itemsize
-    room = np.zeros(size + 64, np.uint8)
-    return np.frombuffer(room.data, dtype, count, -room.ctypes.data % 64)

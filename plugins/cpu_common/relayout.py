@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plugdnn.backend import Context, Conversion, Kernel, Launch, Operand, Problem, Setup
+from plugdnn.backend import Context, Conversion, Kernel, Launch, Operand, Setup, merge_axes
 
 from .job import BoundOnDemand, Job, SharedAlgorithm, threads_for, unknown_dtypes
 
@@ -32,13 +32,13 @@ class Loop(NamedTuple):
 Box = tuple[Loop, list[Loop]]  # the first element's offsets, and the loops
 
 
-class Relayout(SharedAlgorithm):
+class Relayout(SharedAlgorithm[Conversion]):
     summary = "Reorders, converts and quantises in one vectorised pass over cache-sized tiles"
 
-    def native(self, problem: Problem, context: Context) -> None:
+    def native(self, problem: Conversion, context: Context) -> None:
         return None
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Conversion, context: Context) -> Iterator[str]:
         if not _only_moves(problem):
             yield from unknown_dtypes(problem)
         for name, operand in problem.operands.items():
@@ -53,11 +53,10 @@ class Relayout(SharedAlgorithm):
             layouts = f"{problem.x.layout} and {problem.out.layout}"
             yield f"needs a few blocks that divide one another; got {layouts}"
 
-    def build(self, setup: Setup) -> Kernel:
+    def build(self, setup: Setup[Conversion]) -> Kernel[Conversion]:
         return BoundOnDemand(lambda problem: self._bind(problem, setup.context))
 
-    def _bind(self, problem: Problem, context: Context) -> Launch:
-        assert isinstance(problem, Conversion)
+    def _bind(self, problem: Conversion, context: Context) -> Launch:
         job, out = Job(self.load()), problem.out
         lib = job.module.lib
         halves = [Loop(2, 4, 4)] * (out.itemsize == 8)
@@ -77,7 +76,7 @@ class Relayout(SharedAlgorithm):
         return job.launch(job.module.relayout, "relayout_job", fields)
 
 
-def _only_moves(problem: Problem) -> bool:
+def _only_moves(problem: Conversion) -> bool:
     """Whether it copies a dtype that it cannot convert. One of 64 bits moves as two halves."""
     name = problem.x.dtype.name
     return name == problem.out.dtype.name and name in ("bool", "int64", "float64")
@@ -153,11 +152,10 @@ def _cover(x: Operand, out: Operand) -> Iterator[Box]:
 
 def _tiled(loops: Sequence[Loop]) -> list[Loop]:
     """Merged and in out's order, ending with the loops along which each side is densest."""
-    merged: list[Loop] = []
-    for loop in sorted((each for each in loops if each.length > 1), key=lambda e: -abs(e.target)):
-        if merged and merged[-1][1:] == tuple(stride * loop.length for stride in loop[1:]):
-            loop = loop._replace(length=loop.length * merged.pop().length)
-        merged.append(loop)
+    lengths, *strides = zip(
+        Loop(1), *sorted(loops, key=lambda loop: -abs(loop.target)), strict=True
+    )
+    merged = [Loop(length, *steps) for length, steps in merge_axes(lengths, *strides)]
     *outer, columns = [Loop(1)] * (2 - len(merged)) + merged
     read = min(reversed(outer), key=lambda loop: abs(loop.source) or math.inf)
     rows = read if 0 < abs(read.source) < abs(columns.source) else outer[-1]

@@ -75,7 +75,8 @@ extern const struct family *const WINOGRAD;  // variant: tiles in a task, a mult
 ptrdiff_t packed_bytes(const struct job *job);
 ptrdiff_t scratch_bytes(const struct job *job);
 
-void pack_weights(const struct job *job, uintptr_t weights, uintptr_t packed);
+// Writes the packed weights to its workspace.
+extern const job_runner RUN_PACKING;
 
 // The workspace holds the packed weights, unless the job has them, and then the scratch.
 extern const job_runner RUN_CONVOLUTION;

@@ -26,8 +26,10 @@ static void pack_unit(const void *context, ptrdiff_t unit, int thread) {
     p->job->family->pack(p->job, p->w, unit, (struct header *)to, to + HEADER_BYTES);
 }
 
-void pack_weights(const struct job *job, uintptr_t weights, uintptr_t packed) {
-    const struct packing packing = {job, (const uint8_t *)weights, (char *)packed, unit_bytes(job)};
+static void pack_weights(const void *convolution, const uintptr_t *pointers, char *packed) {
+    const struct job *job = convolution;
+    const uint8_t *w = (const uint8_t *)pointers[job->filter.slot];
+    const struct packing packing = {job, w, packed, unit_bytes(job)};
     parallel_for(job->threads, job->family->units(job), pack_unit, &packing);
 }
 
@@ -36,11 +38,12 @@ static void run_convolution(const void *convolution, const uintptr_t *pointers, 
     const uint8_t *x = (const uint8_t *)pointers[job->x_slot];
     struct call call = {job, pointers, x, job->packed, unit_bytes(job), workspace};
     if (!job->packed) {
-        pack_weights(job, pointers[job->filter.slot], (uintptr_t)workspace);
+        pack_weights(job, pointers, workspace);
         call.packed = workspace;
         call.scratch += packed_bytes(job);
     }
     job->family->run(&call);
 }
 
+const job_runner RUN_PACKING = pack_weights;
 const job_runner RUN_CONVOLUTION = run_convolution;

@@ -6,8 +6,6 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from plugdnn.backend import (
     Algorithm,
     Context,
@@ -17,12 +15,13 @@ from plugdnn.backend import (
     Launch,
     Layout,
     Native,
-    Problem,
+    PackingKernel,
     Setup,
+    packing_workspace,
 )
 
 from . import machine
-from .common.job import Job, aligned_zeros, threads_for, unknown_dtypes, whole_bytes
+from .common.job import F, Job, threads_for, unknown_dtypes, whole_bytes
 from .epilogue import epilogue_fields
 from .geometry import Fields, convolution_filter, convolution_sizes
 
@@ -33,7 +32,7 @@ ARITHMETIC = {"smlal": "ARM_NEON", "sdot": "ARM_DOTPROD", "smmla": "ARM_I8MM", "
 _GRAIN = 1 << 17  # operations that are worth a thread
 
 
-class ArmAlgorithm(Algorithm):
+class ArmAlgorithm(Algorithm[F]):
     """An algorithm that one `struct family` of the library runs."""
 
     family: str  # its name in api.h
@@ -44,11 +43,11 @@ class ArmAlgorithm(Algorithm):
         """In which x and out are dense."""
 
     @abstractmethod
-    def sizes(self, problem: Any) -> Fields:
+    def sizes(self, problem: F) -> Fields:
         """The fields of a job from `images` to `width`, and `batch.matrices`."""
 
     @abstractmethod
-    def weights(self, problem: Any, job: Job) -> Fields:
+    def weights(self, problem: F, job: Job) -> Fields:
         """The job's `filter` and, if it has many, its `batch`."""
 
     def settings(self, variant: str) -> tuple[str, int]:
@@ -61,7 +60,7 @@ class ArmAlgorithm(Algorithm):
     def unavailable(self) -> str | None:
         return machine.unavailable()
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: F, context: Context) -> Iterator[str]:
         name, dtype = problem.inputs[0][0], problem.x.dtype
         if dtype.is_float and not (self.takes_floats and dtype.name == "float32"):
             wanted = "8-bit integers" + " or float32" * self.takes_floats
@@ -69,7 +68,7 @@ class ArmAlgorithm(Algorithm):
         else:
             yield from unknown_dtypes(problem)
 
-    def shape(self, problem: Fused, variant: str, context: Context) -> Fields:
+    def shape(self, problem: F, variant: str, context: Context) -> Fields:
         """The fields of a job that its memory follows from. A problem's form is enough."""
         loaded, layout = machine.load(), self.layout(problem)
         arithmetic, number = self.settings(variant)
@@ -86,50 +85,52 @@ class ArmAlgorithm(Algorithm):
             **self.sizes(problem),
         }
 
-    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
-        assert isinstance(problem, Fused)
-        ffi, lib = machine.load()[:2]
-        job = ffi.new("struct job *", self.shape(problem, variant, context))
-        return int(lib.scratch_bytes(job) + (0 if problem.w.constant else lib.packed_bytes(job)))
+    def sized_job(self, problem: F, variant: str, context: Context) -> Any:
+        """A `struct job` with only those fields."""
+        return machine.load().ffi.new("struct job *", self.shape(problem, variant, context))
 
-    def build(self, setup: Setup) -> Kernel:
+    def workspace(self, problem: F, variant: str, context: Context) -> int:
+        lib, job = machine.load().lib, self.sized_job(problem, variant, context)
+        return packing_workspace(problem, lib.packed_bytes(job)) + int(lib.scratch_bytes(job))
+
+    def build(self, setup: Setup[F]) -> Kernel[F]:
         return _FamilyKernel(self, setup)
 
 
-class _FamilyKernel(Kernel):
-    """Packs constant weights once. Others are packed into the workspace on each run."""
+class _FamilyKernel(PackingKernel[F]):
+    packs_itself = True
 
-    def __init__(self, algorithm: ArmAlgorithm, setup: Setup) -> None:
-        problem = setup.problem
-        assert isinstance(problem, Fused)
+    def __init__(self, algorithm: ArmAlgorithm[F], setup: Setup[F]) -> None:
         self._algorithm, self._variant, self._context = algorithm, setup.variant, setup.context
-        self._packed = None
-        if problem.w.constant:
-            self.packed = (name := problem.inputs[1][0],)
-            job = Job(machine.load())
-            lib, packing = job.module.lib, job.new("struct job *", self._fields(problem, job))
-            self._packed = aligned_zeros(lib.packed_bytes(packing), np.uint8)
-            lib.pack_weights(packing, setup.constants[name], self._packed.ctypes.data)
+        job = algorithm.sized_job(setup.problem, setup.variant, setup.context)
+        super().__init__(setup, machine.load().lib.packed_bytes(job))
 
-    def _fields(self, problem: Fused, job: Job) -> Fields:
+    def _fields(self, problem: F, job: Job) -> Fields:
         shape = self._algorithm.shape(problem, self._variant, self._context)
         return shape | self._algorithm.weights(problem, job)
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Fused)
+    def packers(self, problem: F) -> list[Launch]:
+        job = Job(machine.load())
+        (x, _), (w, _) = problem.inputs[:2]
+        fields = self._fields(problem, job)
+        fields["x_slot"], fields["filter"]["slot"] = job.slot(x), job.slot(w)
+        return [job.launch(job.module.lib.RUN_PACKING, "job", fields)]
+
+    def launches(self, problem: F, weights: int) -> list[Launch]:
         job = Job(machine.load())
         (x, _), (w, _) = problem.inputs[:2]
         fields = self._fields(problem, job)
         fields |= {"x_slot": job.slot(x), "x_zero_point": problem.x.dtype.zero_point}
-        if self._packed is None:
-            fields["filter"]["slot"] = job.slot(w)
+        if weights:
+            fields["packed"] = job.module.ffi.cast("char *", weights)
+            job.keep(self.weights)
         else:
-            fields["packed"] = job.pointer("char", self._packed)
+            fields["filter"]["slot"] = job.slot(w)
         fields |= self._algorithm.epilogue(problem, job)
-        return job.launch(job.module.lib.RUN_CONVOLUTION, "job", fields)
+        return [job.launch(job.module.lib.RUN_CONVOLUTION, "job", fields)]
 
 
-class ConvolutionAlgorithm(ArmAlgorithm):
+class ConvolutionAlgorithm(ArmAlgorithm[Convolution]):
     """Takes weights in any layout, the epilogue's operands in any strides, and z also like out."""
 
     def sizes(self, problem: Convolution) -> Fields:
@@ -138,8 +139,7 @@ class ConvolutionAlgorithm(ArmAlgorithm):
     def weights(self, problem: Convolution, job: Job) -> Fields:
         return {"filter": convolution_filter(problem, job)}
 
-    def native(self, problem: Problem, context: Context) -> Native:
-        assert isinstance(problem, Fused)
+    def native(self, problem: Convolution, context: Context) -> Native:
         layout, w = self.layout(problem), problem.w
         if layout.rank != problem.x.rank:  # It objects to that.
             return Native()
@@ -152,9 +152,8 @@ class ConvolutionAlgorithm(ArmAlgorithm):
         return Native(layouts, whole_bytes(problem), in_channels=block, out_channels=block)
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: Convolution, free: Collection[str], context: Context
     ) -> Mapping[str, Layout]:
-        assert isinstance(problem, Fused)
         layout = self.layout(problem)
         if layout.rank != problem.x.rank:  # It objects to that.
             return {}
@@ -162,9 +161,10 @@ class ConvolutionAlgorithm(ArmAlgorithm):
         return {"w": weights, **dict.fromkeys(("x", "z", "out"), layout)}
 
 
-def square_window_objections(problem: Problem, sizes: Sequence[int], stride: int) -> Iterator[str]:
+def square_window_objections(
+    problem: Convolution, sizes: Sequence[int], stride: int
+) -> Iterator[str]:
     """For kernels that are compiled for a few square filters and one stride."""
-    assert isinstance(problem, Convolution)
     window = problem.window
     if len(window.kernel) != 2:
         yield f"needs a convolution in 2 dimensions; got {len(window.kernel)}"

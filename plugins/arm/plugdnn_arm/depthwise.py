@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
+from plugdnn.backend import Context, Convolution, Fused, Layout
 
 from . import machine
 from .algorithm import NCHW44, ConvolutionAlgorithm, square_window_objections
-from .geometry import convolution_sizes, has_plain_weights
+from .geometry import has_plain_weights, three_axes
 
 _MOST_STAGED_PIXELS = 1 << 22  # 256 MiB for each thread
 # Staging copies the pixels that a window steps over. igemm, with one channel in each group, spends
@@ -27,8 +27,7 @@ class Depthwise(ConvolutionAlgorithm):
     def layout(self, problem: Fused) -> Layout:
         return Layout.channels_last(problem.x.rank)
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         if problem.w.shape[1] != 1:
             yield f"needs one input channel in each group; got {problem.w.shape[1]}"
@@ -40,8 +39,7 @@ class Depthwise(ConvolutionAlgorithm):
                 f"{_MOST_STAGED_PIXELS} pixels; got {pixels}"
             )
 
-    def rank(self, problem: Problem, context: Context) -> float:
-        assert isinstance(problem, Convolution)
+    def rank(self, problem: Convolution, context: Context) -> float:
         multiplier = problem.out_channels // problem.window.groups
         outputs, pixels = _patch(problem)
         if multiplier >= _LANES or pixels > _PIXELS_FOR_A_PRODUCT * outputs * problem.terms:
@@ -51,8 +49,7 @@ class Depthwise(ConvolutionAlgorithm):
             return self.priority - 4
         return self.priority
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
-        assert isinstance(problem, Convolution)
+    def variants(self, problem: Convolution, context: Context) -> list[str]:
         if not problem.is_integer:
             return ["fmla"]
         if not machine.has_dotprod() or not has_plain_weights(problem):
@@ -65,11 +62,10 @@ class Depthwise(ConvolutionAlgorithm):
 
 def _patch(problem: Convolution) -> tuple[int, int]:
     """The outputs of the smallest patch that family.h cuts, and about how many pixels it stages."""
-    sizes = convolution_sizes(problem)
-    height, width = sizes["height"], sizes["width"]
-    rows = min(height.outputs, max((height.reach(1) - 1) // height.stride, 4))
+    _, height, width = three_axes(problem)
+    rows = min(height.outputs, max(height.reach // height.stride, 4))
     columns = min(width.outputs, 64)
-    return rows * columns, height.reach(rows) * width.reach(-(-columns // 8) * 8)
+    return rows * columns, height.span(rows) * width.span(-(-columns // 8) * 8)
 
 
 class Chanwise(ConvolutionAlgorithm):
@@ -87,8 +83,7 @@ class Chanwise(ConvolutionAlgorithm):
     def settings(self, variant: str) -> tuple[str, int]:
         return "smlal", 0
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         yield from square_window_objections(problem, (2, 3, 5), self._stride)
         ins, outs = problem.w.shape[1], problem.out_channels // problem.window.groups

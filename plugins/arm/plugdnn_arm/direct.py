@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
+from plugdnn.backend import Context, Convolution, Fused, Layout
 
 from . import machine
 from .algorithm import NCHW, ConvolutionAlgorithm, square_window_objections
@@ -29,18 +29,16 @@ class Direct(ConvolutionAlgorithm):
     def settings(self, variant: str) -> tuple[str, int]:
         return self._arithmetic, variant == "large_group"
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         yield from square_window_objections(problem, (2, 3, 5, 7), self._stride)
 
-    def rank(self, problem: Problem, context: Context) -> float:
-        assert isinstance(problem, Convolution)
+    def rank(self, problem: Convolution, context: Context) -> float:
         ins, outs = problem.w.shape[1], problem.out_channels // problem.window.groups
         has_few_channels = min(ins, outs) <= 4 or ins * outs <= 128
         return self.priority if has_few_channels else self.priority - 20
 
-    def variants(self, problem: Problem, context: Context) -> tuple[str, str]:
-        assert isinstance(problem, Convolution)
+    def variants(self, problem: Convolution, context: Context) -> tuple[str, str]:
         if problem.window.groups >= context.options.threads:
             return "large_group", "small_group"
         return "small_group", "large_group"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn.backend import Convolution, Fused, Operand
+from plugdnn.backend import Axis, Convolution, Fused, Operand, spatial_axes
 
 from .common.job import Job
 
@@ -17,36 +17,26 @@ Offsets = NDArray[np.intp]
 Fields = dict[str, Any]
 
 
-class Axis(NamedTuple):
-    """A `struct axis`."""
+def three_axes(problem: Convolution) -> list[Axis]:
+    """A convolution in fewer than 3 dimensions has outer axes of size 1."""
+    axes = spatial_axes(problem.window, problem.x.shape[2:], problem.out.shape[2:])
+    return [*[Axis()] * (3 - len(axes)), *axes]
 
-    size: int = 1
-    outputs: int = 1
-    kernel: int = 1
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
 
-    def reach(self, outputs: int) -> int:
-        """How many inputs this many consecutive outputs reach over."""
-        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+def axis_fields(axes: Sequence[Axis]) -> Fields:
+    """A job's `depth`, `height` and `width`."""
+    structs = [(a.size, a.outputs, a.taps, a.stride, a.dilation, a.before) for a in axes]
+    return dict(zip(("depth", "height", "width"), structs, strict=True))
 
 
 def convolution_sizes(problem: Convolution) -> Fields:
-    """A convolution in fewer than 3 dimensions has outer axes of size 1."""
     window = problem.window
-    befores = (before for before, _ in window.padding)
-    sizes = problem.x.shape[2:], problem.out.shape[2:]
-    axes = list(map(Axis, *sizes, window.kernel, window.stride, window.dilation, befores))
-    depth, height, width = [Axis()] * (3 - len(axes)) + axes
     return {
         "images": problem.x.shape[0],
         "groups": window.groups,
         "in_channels": problem.in_channels // window.groups,
         "out_channels": problem.out_channels // window.groups,
-        "depth": depth,
-        "height": height,
-        "width": width,
+        **axis_fields(three_axes(problem)),
         "batch": {"matrices": 1},
     }
 

@@ -7,21 +7,29 @@ from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
-from plugdnn.backend import Context, Convolution, Fused, Layout, Native, Problem
+from plugdnn.backend import Axis, Context, Convolution, Fused, Layout, Native
 
 from . import machine
 from .algorithm import ArmAlgorithm, ConvolutionAlgorithm
-from .common.job import Job, whole_bytes
+from .common.job import F, Job, whole_bytes
 from .epilogue import epilogue_fields
-from .geometry import Axis, Fields, Offsets, axis_offsets, filter_fields, flattened
+from .geometry import (
+    Fields,
+    Offsets,
+    axis_fields,
+    axis_offsets,
+    filter_fields,
+    flattened,
+    three_axes,
+)
 
 
-class _Gemm(ArmAlgorithm):
+class _Gemm(ArmAlgorithm[F]):
     family = "IGEMM"
     priority = 60
     takes_floats = True
 
-    def variants(self, problem: Problem, context: Context) -> Iterator[str]:
+    def variants(self, problem: F, context: Context) -> Iterator[str]:
         if problem.x.dtype.is_float:
             yield "fmla"
             return
@@ -32,7 +40,7 @@ class _Gemm(ArmAlgorithm):
         yield "smlal"
 
 
-class ImplicitGemm(_Gemm, ConvolutionAlgorithm):
+class ImplicitGemm(_Gemm[Convolution], ConvolutionAlgorithm):
     name = "arm.conv.igemm"
     summary = "Channels-last implicit GEMM of any geometry, on SMMLA, SDOT, plain NEON or float32"
 
@@ -41,18 +49,17 @@ class ImplicitGemm(_Gemm, ConvolutionAlgorithm):
 
     def sizes(self, problem: Convolution) -> Fields:
         sizes = super().sizes(problem)
-        axes = [sizes[name] for name in ("depth", "height", "width")]
-        if all(axis._replace(dilation=1) == Axis(axis.size, axis.size) for axis in axes):
+        if all(axis.is_pointwise for axis in three_axes(problem)):
             # A pointwise filter: all pixels make one long row, whose windows are quick to find.
             sizes |= _one_row(problem.x.size // problem.in_channels)
         return sizes
 
 
 def _one_row(pixels: int, images: int = 1) -> Fields:
-    return {"images": images, "depth": Axis(), "height": Axis(), "width": Axis(pixels, pixels)}
+    return {"images": images, **axis_fields([Axis(), Axis(), Axis(pixels, pixels)])}
 
 
-class Matmul(_Gemm):
+class Matmul(_Gemm[Fused]):
     """a's rows are the pixels of a pointwise convolution, and each of b's matrices is a filter."""
 
     name = "arm.matmul.gemm"
@@ -61,13 +68,13 @@ class Matmul(_Gemm):
     def layout(self, problem: Fused) -> Layout:
         return Layout.logical(problem.out.rank)
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: Fused, context: Context) -> Native:
         dtypes = whole_bytes(problem) | ({"b": "float32"} if problem.x.dtype.is_float else {})
         layouts = {name: Layout.logical(problem.operands[name].rank) for name in ("a", "out")}
         return Native(layouts, dtypes)
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: Fused, free: Collection[str], context: Context
     ) -> Mapping[str, Layout]:
         return {name: Layout.logical(problem.operands[name].rank) for name in free}
 

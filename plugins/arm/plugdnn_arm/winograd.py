@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from plugdnn.backend import Context, Convolution, Fused, Layout, Problem
+from plugdnn.backend import Context, Convolution, Fused, Layout
 
 from . import machine
 from .algorithm import NCHW, NCHW44, ConvolutionAlgorithm, square_window_objections
@@ -29,8 +29,7 @@ class Winograd(ConvolutionAlgorithm):
     def settings(self, variant: str) -> tuple[str, int]:
         return self._arithmetic, _TILES[variant]
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         yield from square_window_objections(problem, (3,), 1)
         # The transforms give 4 times the sum, in int32.
@@ -38,18 +37,16 @@ class Winograd(ConvolutionAlgorithm):
         if (ins := problem.w.shape[1]) > most:
             yield f"needs at most {most} input channels in a group to stay exact; got {ins}"
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Convolution, context: Context) -> float:
         """SMLAL does 9 of the direct sum's products, where SDOT does 16 with no transforms."""
-        assert isinstance(problem, Convolution)
         ins, outs = problem.w.shape[1], problem.out_channels // problem.window.groups
         # Transforming the filter costs about as much as multiplying it by 40 pixels.
         least_pixels = 16 if problem.w.constant else 256
         pays = min(ins, outs) >= 32 and problem.out.size >= least_pixels * problem.out_channels
         return self.priority if pays and not machine.has_dotprod() else self.priority - 25
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
+    def variants(self, problem: Convolution, context: Context) -> list[str]:
         """More tiles use each weight more often, so long as their transforms stay in L2."""
-        assert isinstance(problem, Convolution)
         batch, _, height, width = problem.out.shape
         share = batch * -(-height // 2) * -(-width // 2) // context.options.threads
         fitting = _L2_BYTES // (16 * 2 * problem.w.shape[1])
@@ -65,8 +62,7 @@ class WinogradNCHW44(Winograd):
     def layout(self, problem: Fused) -> Layout:
         return NCHW44
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        assert isinstance(problem, Convolution)
+    def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
         groups = problem.window.groups
         ins, outs = problem.w.shape[1], problem.out_channels // groups

@@ -28,7 +28,7 @@ _ELEMENTS = {
 }  # fmt: skip
 
 
-class TiledOperator(SharedAlgorithm):
+class TiledOperator(SharedAlgorithm[Any]):
     """It packs nothing, so one kernel can be bound to any sizes, strides and scales."""
 
     def native(self, problem: Problem, context: Context) -> Native:

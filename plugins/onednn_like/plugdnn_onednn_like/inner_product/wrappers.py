@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -22,10 +23,11 @@ from plugdnn.backend import (
     conversion,
 )
 
+from ..common.job import P
 from .matrices import as_data, matrix_of, paired, rows_first, transposed, wide_copy
 
 
-class _AsMatmul(Wrapper):
+class _AsMatmul(Wrapper[P]):
     priority = 50
     paired_names: tuple[str, str]  # the operands that have features: the data, and the weights
 
@@ -53,7 +55,7 @@ class _AsMatmul(Wrapper):
     def remark(self, problem: Problem, variant: str, context: Context) -> str:
         return paired(problem, *self.paired_names).remark
 
-    def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
+    def stages(self, problem: P, variant: str, context: Context) -> Sequence[Stage]:
         wanted = dict(zip(self.paired_names, paired(problem, *self.paired_names)[:2], strict=True))
         matrices, wires, before, after = {}, {}, [], []
         for name, given in problem.operands.items():
@@ -73,9 +75,13 @@ class _AsMatmul(Wrapper):
                 after.append(Stage(name, copy, {"x": wire, "out": Wire(name)}))
         return [*before, *self.products(problem.with_operands(**matrices), wires), *after]
 
-    def products(self, flat: Problem, wires: Mapping[str, Wire]) -> list[Stage]:
+    @abstractmethod
+    def products(self, flat: P, wires: Mapping[str, Wire]) -> list[Stage]:
         """The stages for a problem whose operands are all matrices or vectors."""
-        assert isinstance(flat, Fused)
+
+
+class _AsFusedMatmul(_AsMatmul[Fused]):
+    def products(self, flat: Fused, wires: Mapping[str, Wire]) -> list[Stage]:
         (a_name, a), (b_name, b), *epilogue = flat.inputs
         inputs = (("a", a), ("b", self.factor(b)), *epilogue)
         product = _matmul(inputs, flat.out, flat.device, flat.post_ops)
@@ -96,7 +102,7 @@ def _matmul(
     )
 
 
-class Forward(_AsMatmul):
+class Forward(_AsFusedMatmul):
     name = "onednn_like.inner_product.gemm"
     summary = "One matmul on any device, with no copy if x and w agree in the order of features"
     paired_names = ("x", "w")
@@ -105,19 +111,18 @@ class Forward(_AsMatmul):
         return transposed(weights)
 
 
-class DataGradient(_AsMatmul):
+class DataGradient(_AsFusedMatmul):
     name = "onednn_like.inner_product_backward_data.gemm"
     summary = "dy times w, as one matmul on any device"
     paired_names = ("out", "w")
 
 
-class WeightsGradient(_AsMatmul):
+class WeightsGradient(_AsMatmul[WeightGradient]):
     name = "onednn_like.inner_product_backward_weights.gemm"
     summary = "dy's transpose times x, as one matmul on any device, and another for the bias"
     paired_names = ("x", "out")
 
-    def products(self, flat: Problem, wires: Mapping[str, Wire]) -> list[Stage]:
-        assert isinstance(flat, WeightGradient)
+    def products(self, flat: WeightGradient, wires: Mapping[str, Wire]) -> list[Stage]:
         # b stays `batched`, which tells a matmul that a copy of it would grow with the batch.
         product = _matmul((("a", transposed(flat.dy)), ("b", flat.x)), flat.out, flat.device)
         ends = {"a": wires["dy"], "b": wires["x"], "out": wires["out"]}

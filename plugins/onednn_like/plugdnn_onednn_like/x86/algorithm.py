@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,13 @@ from plugdnn.backend import (
     Launch,
     Layout,
     Native,
+    PackingKernel,
     Problem,
     Setup,
 )
 
 from ..common.epilogue import CHANNEL_PADDING, EpilogueViews
-from ..common.job import Job, aligned_zeros, threads_for, unknown_dtypes, whole_bytes
+from ..common.job import F, Job, P, threads_for, unknown_dtypes, whole_bytes
 from . import machine
 from .sizes import ceil_div, round_up
 
@@ -88,7 +90,7 @@ class KernelConfig:
         return size and size + 64
 
 
-class X86Algorithm(Algorithm):
+class X86Algorithm(Algorithm[P]):
     """Reads operands of any plain strides, and is fastest with channels last."""
 
     technique: str
@@ -99,35 +101,32 @@ class X86Algorithm(Algorithm):
     def unavailable(self) -> str | None:
         return machine.unavailable()
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: P, context: Context) -> Native:
         return Native(dtypes=whole_bytes(problem))
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: P, free: Collection[str], context: Context
     ) -> Mapping[str, Layout]:
         return {name: Layout.channels_last(problem.operands[name].rank) for name in free}
 
-    def objections(self, problem: Problem, context: Context) -> Iterator[str]:
+    def objections(self, problem: P, context: Context) -> Iterator[str]:
         yield from unknown_dtypes(problem)
         if problem.x.dtype.name == "float64":
             yield "sums in float32 or int32; got float64"
         yield from self.shape_objections(problem)
 
-    def shape_objections(self, problem: Any) -> Iterator[str]:
+    def shape_objections(self, problem: P) -> Iterator[str]:
         yield from ()
 
     @abstractmethod
-    def configure(self, problem: Any, variant: str, context: Context) -> KernelConfig:
+    def configure(self, problem: P, variant: str, context: Context) -> KernelConfig:
         """Its packed weights must not depend on the batch, or on operands that are not constant."""
 
-    def workspace(self, problem: Problem, variant: str, context: Context) -> int:
+    def workspace(self, problem: P, variant: str, context: Context) -> int:
         return self.configure(problem, variant, context).workspace
 
-    def remark(self, problem: Problem, variant: str, context: Context) -> str:
+    def remark(self, problem: P, variant: str, context: Context) -> str:
         return f"uses {machine.current().isa}"
-
-    def build(self, setup: Setup) -> Kernel:
-        return FusedKernel(self, setup)
 
 
 def launch_of(config: KernelConfig, job: Job, runner: str, **fields: object) -> Launch:
@@ -137,29 +136,34 @@ def launch_of(config: KernelConfig, job: Job, runner: str, **fields: object) -> 
     return job.launch(getattr(machine.current().kernels, runner), config.struct, fields)
 
 
-class FusedKernel(Kernel):
-    def __init__(self, algorithm: X86Algorithm, setup: Setup) -> None:
-        self._algorithm, self._variant, self._context = algorithm, setup.variant, setup.context
-        self._weights = None
-        problem, name = setup.problem, setup.problem.inputs[1][0]
-        assert isinstance(problem, Fused)
-        config = algorithm.configure(problem, setup.variant, setup.context)
-        if name in setup.constants and config.packed_bytes:
-            weights = aligned_zeros(config.packed_bytes, np.uint8)
-            pointers = dict.fromkeys(problem.operands, 0) | dict(setup.constants)
-            self._launch(problem, config, f"pack_{config.runner}")(pointers, weights.ctypes.data, 0)
-            if config.packs_halves:
-                floats = weights.view(np.float32)
-                weights = aligned_zeros(floats.size, problem.w.dtype.storage)
-                weights[...] = floats
-            self._weights, self.packed = weights, (name,)
+class FusedAlgorithm(X86Algorithm[F]):
+    """One that multiplies by weights, and applies an epilogue."""
 
-    def bind(self, problem: Problem) -> Launch:
-        assert isinstance(problem, Fused)
-        config = self._algorithm.configure(problem, self._variant, self._context)
-        return self._launch(problem, config, config.runner)
+    def build(self, setup: Setup[F]) -> Kernel[F]:
+        return _FusedKernel(self, setup)
 
-    def _launch(self, problem: Fused, config: KernelConfig, runner: str) -> Launch:
+
+class _FusedKernel(PackingKernel[F]):
+    zeroed = packs_itself = True
+
+    def __init__(self, algorithm: FusedAlgorithm[F], setup: Setup[F]) -> None:
+        self._configure = partial(algorithm.configure, variant=setup.variant, context=setup.context)
+        config = self._configure(setup.problem)
+        super().__init__(setup, config.packed_bytes)
+        if self.weights is not None and config.packs_halves:
+            floats = self.weights.array.view(np.float32)
+            self.weights = setup.context.device.allocate(config.packed_bytes // 2)
+            self.weights.array.view(setup.problem.w.dtype.storage)[...] = floats
+
+    def packers(self, problem: F) -> list[Launch]:
+        config = self._configure(problem)
+        return [self._launch(problem, config, f"pack_{config.runner}", 0)]
+
+    def launches(self, problem: F, weights: int) -> list[Launch]:
+        config = self._configure(problem)
+        return [self._launch(problem, config, config.runner, weights)]
+
+    def _launch(self, problem: Fused, config: KernelConfig, runner: str, weights: int) -> Launch:
         job = Job(machine.current().module)
         (x_name, x), (w_name, w) = problem.inputs[:2]
         job.slot(x_name)
@@ -172,10 +176,11 @@ class FusedKernel(Kernel):
             "w_element": job.module.element(w),
             "w_zero_points": job.pointer("int32_t", zero_points),
         }
-        if self._weights is None:
-            factors["w_slot"] = job.slot(w_name)
+        if weights:
+            factors["packed"] = job.module.ffi.cast("char *", weights)
+            job.keep(self.weights)
         else:
-            factors["packed"] = job.pointer("char", self._weights)
+            factors["w_slot"] = job.slot(w_name)
         epilogue = EpilogueViews(problem, job, config.one_channel).epilogue()
         epilogues = {
             name: EpilogueViews(other, job).epilogue() for name, other in config.epilogues.items()

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from plugdnn.backend import Context, Fused, Operand
 
+from ..common.job import F
 from . import machine
-from .algorithm import KernelConfig, LaneType, X86Algorithm, lane_type_for, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, lane_type_for, threads
 from .geometry import Geometry, Repeat
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
@@ -120,7 +121,7 @@ def is_matrix(conv: Geometry, x: Operand) -> bool:
     """Whether the rows of the GEMM are all of x, in the order in which it lies."""
     line = conv.axes[2]
     dense = line.x_stride == conv.in_channels * x.itemsize
-    return dense and conv.taps == 1 and line.is_pointwise and line.outputs == conv.pixels
+    return dense and conv.taps == 1 and line.sizes.is_pointwise and line.outputs == conv.pixels
 
 
 def _cut_outputs(p: Product, blocks: Blocks, turns: int, team: int) -> Product:
@@ -166,7 +167,7 @@ def _scratch(p: Product, makes_panels: bool) -> dict[str, int]:
     }
 
 
-class GemmAlgorithm(X86Algorithm):
+class GemmAlgorithm(FusedAlgorithm[F]):
     """Runs gemm.h. Its variants are Blocks."""
 
     keeps_halves = False  # A plan's 16-bit weights are widened on each run, not when packed.

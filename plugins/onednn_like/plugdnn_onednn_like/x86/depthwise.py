@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from plugdnn.backend import Context, Convolution, Layout, Problem
+from plugdnn.backend import Context, Convolution, Layout
 
 from . import geometry, machine
-from .algorithm import KernelConfig, X86Algorithm, lane_type_for, threads
+from .algorithm import FusedAlgorithm, KernelConfig, lane_type_for, threads
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
 _RING_BYTES = 24 << 10  # most of L1
@@ -54,12 +54,12 @@ def _transpose_scratch(problem: Convolution, conv: geometry.Geometry, rows: int)
     dense_planes = (down.x_stride, across.x_stride) == (across.inputs, 1)
     if not dense_planes or out.logical_strides != out.dense(Layout.logical(4)).logical_strides:
         return {}
-    pixels = {"panel": down.reach(rows) * across.inputs, "fresh": rows * across.outputs}
+    pixels = {"panel": down.sizes.span(rows) * across.inputs, "fresh": rows * across.outputs}
     scratch = {name: count * out.shape[1] for name, count in pixels.items()}
     return scratch if sum(scratch.values()) <= _TRANSPOSED_BYTES else {}
 
 
-class Depthwise(X86Algorithm):
+class Depthwise(FusedAlgorithm[Convolution]):
     technique = "depthwise"
     summary = "Groups of 1, 2, 4 or 8 channels with any filter, in float or exact 8-bit integers"
     priority = 60
@@ -69,11 +69,11 @@ class Depthwise(X86Algorithm):
         yield from geometry.depthwise_objections(problem.window, problem.x, problem.out, members)
         yield from geometry.phase_objections(problem)
 
-    def rank(self, problem: Problem, context: Context) -> float:
+    def rank(self, problem: Convolution, context: Context) -> float:
         return self.priority if (problem.weight_groups or 1) > 1 else 45
 
     def configure(self, problem: Convolution, variant: str, context: Context) -> KernelConfig:
-        cpu, phases, channels = machine.current(), geometry.phases(problem), problem.x.shape[1]
+        cpu, phases, channels = machine.current(), geometry.of_phases(problem), problem.x.shape[1]
         members = phases[0].in_channels
         team = threads(problem, context, weight=3)
         in_place = problem.x.dtype.name == "float32" and problem.x.logical_strides[1] == 4
@@ -95,7 +95,7 @@ class Depthwise(X86Algorithm):
         bands = 1 if tasks % team == 0 or tasks >= 8 * team else team
         tallest = _ROWS if len(phases) == 1 else max(2, _BAND_BYTES // (8 * width * columns))
         rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), tallest))
-        reach = max(min(conv.axes[2].reach(columns), across.inputs) for conv in phases)
+        reach = max(min(conv.axes[2].sizes.span(columns), across.inputs) for conv in phases)
         line_bytes = odd_lines(4 * width * reach) * staged
         sliding_rows = _sliding_rows(problem, phases, team)
         fields = {

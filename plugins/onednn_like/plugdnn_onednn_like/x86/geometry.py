@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import product
 from typing import NamedTuple
 
-from plugdnn.backend import Convolution, Operand, Window
+from plugdnn.backend import Axis, Convolution, Operand, Window, phases, spatial_axes
 
 MOST_PHASES = 4096
 
 
-class Axis(NamedTuple):
-    """A `struct axis`."""
+class StridedAxis(NamedTuple):
+    """A `struct axis`: the sizes of the core's Axis, and the strides of x, w and out along it."""
 
     inputs: int = 1
     outputs: int = 1
@@ -26,12 +25,8 @@ class Axis(NamedTuple):
     position_stride: int = 0
 
     @property
-    def is_pointwise(self) -> bool:
-        return (self.taps, self.stride, self.before, self.inputs) == (1, 1, 0, self.outputs)
-
-    def reach(self, outputs: int) -> int:
-        """How many inputs lie between the first and last that these outputs read."""
-        return (outputs - 1) * self.stride + max(self.taps - 1, 0) * self.dilation + 1
+    def sizes(self) -> Axis:
+        return Axis(*self[:6])
 
 
 class Geometry(NamedTuple):
@@ -40,7 +35,7 @@ class Geometry(NamedTuple):
     batch: int
     in_channels: int
     out_channels: int
-    axes: tuple[Axis, ...]
+    axes: tuple[StridedAxis, ...]
     x_batch_stride: int
     x_channel_stride: int
     w_offset: int
@@ -59,7 +54,7 @@ class Geometry(NamedTuple):
 
     def in_long_lines(self) -> Geometry:
         """With outer axes folded into the last, as far as a 1x1 filter and the strides allow."""
-        whole = Axis(
+        whole = StridedAxis(
             self.batch, self.batch,
             x_stride=self.x_batch_stride, position_stride=self.position_batch_stride,
         )  # fmt: skip
@@ -69,7 +64,7 @@ class Geometry(NamedTuple):
                 line.x_stride * line.inputs,
                 line.position_stride * line.inputs,
             )
-            if not (line.is_pointwise and axis.is_pointwise):
+            if not (line.sizes.is_pointwise and axis.sizes.is_pointwise):
                 break
             if line.inputs == 1 and axis.inputs > 1:
                 line = axis
@@ -78,7 +73,7 @@ class Geometry(NamedTuple):
                 line = line._replace(inputs=size, outputs=size)
             else:
                 break
-            outer[index] = Axis()
+            outer[index] = StridedAxis()
         return self._replace(batch=outer[0].outputs, axes=(*outer[1:], line))
 
 
@@ -93,70 +88,55 @@ class Repeat(NamedTuple):
     channel: int = 0
 
 
+def _strided(
+    axes: Sequence[Axis],
+    groups: int,
+    x: Operand,
+    w: Operand,
+    out: Operand,
+    positions: Sequence[int],
+) -> Geometry:
+    """`positions` has out's strides for N and space."""
+    x_strides, w_strides = x.logical_strides, w.logical_strides
+    strided, w_offset, first_position = [StridedAxis()] * (3 - len(axes)), 0, 0
+    for axis, x_step, w_step, step in zip(
+        axes, x_strides[2:], w_strides[2:], positions[1:], strict=True
+    ):
+        w_offset += axis.first_tap * w_step
+        first_position += axis.first_out * step
+        strided.append(
+            StridedAxis(
+                axis.size, axis.outputs, axis.taps, axis.stride,
+                axis.dilation if axis.taps > 1 else 1, axis.before,
+                x_step, axis.tap_step * w_step, axis.out_step * step,
+            )
+        )  # fmt: skip
+    return Geometry(
+        x.shape[0], x.shape[1] // groups, out.shape[1] // groups, tuple(strided),
+        x_strides[0], x_strides[1], w_offset, w_strides[1], w_strides[0],
+        first_position, positions[0],
+    )  # fmt: skip
+
+
 def forward(
     window: Window, x: Operand, w: Operand, out: Operand, positions: Sequence[int]
 ) -> Geometry:
     """The forward convolution. `positions` has out's strides for N and space."""
-    x_strides, w_strides = x.logical_strides, w.logical_strides
-    axes, w_offset = [], 0
-    for a, taps in enumerate(window.kernel):
-        step = w_strides[2 + a]
-        w_offset += window.flip * (taps - 1) * step
-        axes.append(
-            Axis(
-                x.shape[2 + a], out.shape[2 + a], taps, window.stride[a],
-                window.dilation[a] if taps > 1 else 1, window.padding[a][0],
-                x_strides[2 + a], -step if window.flip else step, positions[1 + a],
-            )
-        )  # fmt: skip
-    return Geometry(
-        x.shape[0], x.shape[1] // window.groups, out.shape[1] // window.groups,
-        (*[Axis()] * (3 - len(axes)), *axes),
-        x_strides[0], x_strides[1], w_offset, w_strides[1], w_strides[0], 0, positions[0],
-    )  # fmt: skip
+    axes = spatial_axes(window, x.shape[2:], out.shape[2:])
+    return _strided(axes, window.groups, x, w, out, positions)
 
 
-def phases(problem: Convolution) -> list[Geometry]:
-    """The forward convolutions that make up a problem.
-
-    A transposed convolution has one for each remainder of an output's coordinates by the stride,
-    since all outputs with the same remainders meet the same taps.
-    """
+def of_phases(problem: Convolution) -> list[Geometry]:
+    """The forward convolutions that make up a problem."""
     space = problem.out.shape[2:]
     positions = [math.prod(space[a:]) for a in range(len(space) + 1)]
-    whole = forward(problem.window, problem.x, problem.w, problem.out, positions)
-    if not problem.is_transposed:
-        return [whole]
-    return [
-        whole._replace(
-            axes=tuple(axis for axis, _, _ in parts),
-            w_offset=whole.w_offset + sum(offset for _, offset, _ in parts),
-            first_position=sum(position for _, _, position in parts),
-            w_in_stride=whole.w_out_stride,
-            w_out_stride=whole.w_in_stride,
-        )
-        for parts in product(*map(_transposed, whole.axes))
+    convs = [
+        _strided(axes, problem.window.groups, problem.x, problem.w, problem.out, positions)
+        for axes in phases(problem)
     ]
-
-
-def _transposed(axis: Axis) -> Iterator[tuple[Axis, int, int]]:
-    """Each phase of an axis, with the offsets of its first tap and its first output."""
-    stride, dilation = axis.stride, axis.dilation
-    shared = math.gcd(stride, dilation)
-    for phase in range(min(stride, axis.outputs)):
-        shift = phase + axis.before
-        taps = [k for k in range(axis.taps) if (shift - k * dilation) % stride == 0]
-        last = taps[-1] if taps else 0  # It reads the earliest input, so it goes first.
-        part = axis._replace(
-            outputs=len(range(phase, axis.outputs, stride)),
-            taps=len(taps),
-            stride=1,
-            dilation=dilation // shared if len(taps) > 1 else 1,
-            before=(last * dilation - shift) // stride,
-            w_stride=-axis.w_stride * (stride // shared),
-            position_stride=axis.position_stride * stride,
-        )
-        yield part, last * axis.w_stride, phase * axis.position_stride
+    if not problem.is_transposed:
+        return convs
+    return [c._replace(w_in_stride=c.w_out_stride, w_out_stride=c.w_in_stride) for c in convs]
 
 
 def phase_objections(problem: Convolution) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from plugdnn.backend import Context, Kernel, Launch, Problem, Setup, WeightGradient
+from plugdnn.backend import Context, Kernel, Launch, Setup, WeightGradient
 
 from ..common.job import BoundOnDemand, Job
 from . import geometry, machine
@@ -29,10 +29,9 @@ def _geometry(problem: WeightGradient) -> tuple[geometry.Geometry, dict[str, obj
     return geometry.forward(*operands, [batch_stride, *space]), fields
 
 
-class _Gradient(X86Algorithm):
-    def build(self, setup: Setup) -> Kernel:
-        def bind(problem: Problem) -> Launch:
-            assert isinstance(problem, WeightGradient)
+class _Gradient(X86Algorithm[WeightGradient]):
+    def build(self, setup: Setup[WeightGradient]) -> Kernel[WeightGradient]:
+        def bind(problem: WeightGradient) -> Launch:
             config = self.configure(problem, setup.variant, setup.context)
             job = Job(machine.current().module)
             job.slot("x")
@@ -59,7 +58,7 @@ class WeightGradientGemm(_Gradient):
     summary = "The weight and bias gradients as a GEMM that sums over pixels, in a fixed order"
     priority = 50
 
-    def variants(self, problem: Problem, context: Context) -> Iterator[str]:
+    def variants(self, problem: WeightGradient, context: Context) -> Iterator[str]:
         yield from _BLOCKS
 
     def configure(self, problem: WeightGradient, variant: str, context: Context) -> KernelConfig:
@@ -103,7 +102,7 @@ class DepthwiseWeightGradient(_Gradient):
         (conv, fields), cpu = _geometry(problem), machine.current()
         across, size, team = conv.axes[2], cpu.panel_bytes, threads(problem, context, weight=4)
         pixels = min(across.outputs, ceil_div(_LINE_PIXELS, across.stride))
-        reach, panels = across.reach(pixels), ceil_div(problem.weight_groups, cpu.panel)
+        reach, panels = across.sizes.span(pixels), ceil_div(problem.weight_groups, cpu.panel)
         in_place = problem.x.dtype.name == "float32" and problem.weight_groups % cpu.panel == 0
         in_place &= conv.x_channel_stride == 4 == problem.dy.logical_strides[1]
         most = _SUMS_BYTES // ((conv.taps + 1) * size)

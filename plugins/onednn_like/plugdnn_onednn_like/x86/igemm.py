@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from plugdnn.backend import Context, Convolution, Fused, Problem
+from plugdnn.backend import Context, Convolution, Fused
 
 from . import geometry
 from .algorithm import KernelConfig
@@ -13,7 +13,7 @@ from .blocking import LEAN, Feed, GemmAlgorithm
 _STEM_CHANNELS = 4
 
 
-class ImplicitGemm(GemmAlgorithm):
+class ImplicitGemm(GemmAlgorithm[Convolution]):
     technique = "igemm"
     summary = "Any convolution in float or exact 8-bit integers, as a GEMM with the tail fused"
     priority = 50
@@ -21,13 +21,12 @@ class ImplicitGemm(GemmAlgorithm):
     def shape_objections(self, problem: Convolution) -> Iterator[str]:
         yield from geometry.phase_objections(problem)
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
-        assert isinstance(problem, Convolution)
-        return self.blocks_for(problem, geometry.phases(problem)[0])
+    def variants(self, problem: Convolution, context: Context) -> list[str]:
+        return self.blocks_for(problem, geometry.of_phases(problem)[0])
 
     def configure(self, problem: Convolution, variant: str, context: Context) -> KernelConfig:
         groups = geometry.groups(problem.window, problem.x, problem.w, problem.out)
-        return self.gemm(problem, geometry.phases(problem), [groups], variant, context)
+        return self.gemm(problem, geometry.of_phases(problem), [groups], variant, context)
 
 
 class Stem(ImplicitGemm):

@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from plugdnn.backend import Context, Layout, MatrixProduct, Native, Operand, Problem
+from plugdnn.backend import Context, Layout, MatrixProduct, Native, Operand
 
 from ..common.job import whole_bytes
-from .algorithm import KernelConfig, LaneType, X86Algorithm, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, threads
 from .blocking import TALL, USUAL, GemmAlgorithm
-from .geometry import Axis, Geometry, Repeat
+from .geometry import Geometry, Repeat, StridedAxis
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
 _FEW_ROWS = 16
@@ -54,24 +54,23 @@ def _gemm_geometry(problem: MatrixProduct) -> tuple[Geometry, list[Repeat]]:
             turn = Repeat(count, a_strides[axis], b_strides[axis], matrices * own, positions)
             repeats.insert(0, turn)
         positions, matrices = positions * count, matrices * b.shape[axis]
-    line = Axis(rows, rows, x_stride=row_stride, position_stride=1)
-    axes = (Axis(), Axis(), line)
+    line = StridedAxis(rows, rows, x_stride=row_stride, position_stride=1)
+    axes = (StridedAxis(), StridedAxis(), line)
     return Geometry(1, b.shape[-2], b.shape[-1], axes, 0, a_step, 0, b_in, b_out, 0, 0), repeats
 
 
-class PackedGemm(GemmAlgorithm):
+class PackedGemm(GemmAlgorithm[MatrixProduct]):
     technique = "gemm"
     summary = "Packed GEMM in float or exact 8-bit integers, with the tail fused"
     priority = 50
     keeps_halves = True
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: MatrixProduct, free: Collection[str], context: Context
     ) -> Mapping[str, Layout]:
         return {name: Layout.logical(problem.operands[name].rank) for name in free}
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
-        assert isinstance(problem, MatrixProduct)
+    def variants(self, problem: MatrixProduct, context: Context) -> list[str]:
         variants = self.blocks_for(problem, _gemm_geometry(problem)[0])
         # Where tasks pack a large b for themselves, more rows share that work.
         first = str(TALL) if problem.w.batched else variants[0]
@@ -86,18 +85,18 @@ class PackedGemm(GemmAlgorithm):
         return replace(config, one_channel=problem.w.rank == 1, packs_each_run=packs)
 
 
-class Dots(X86Algorithm):
+class Dots(FusedAlgorithm[MatrixProduct]):
     technique = "dots"
     summary = "For 1 to 16 rows: streams the weights once, as narrow as they are stored"
     priority = 60
 
-    def native(self, problem: Problem, context: Context) -> Native:
+    def native(self, problem: MatrixProduct, context: Context) -> Native:
         b = problem.operands["b"]
         layout = Layout.logical(2) if _lies_by_rows(b) else _by_columns(b)
         return Native({"b": layout}, whole_bytes(problem))
 
     def preferred_layouts(
-        self, problem: Problem, free: Collection[str], context: Context
+        self, problem: MatrixProduct, free: Collection[str], context: Context
     ) -> Mapping[str, Layout]:
         layouts = {name: Layout.logical(problem.operands[name].rank) for name in free}
         return layouts | {name: _by_columns(problem.operands[name]) for name in {"b"} & {*free}}
@@ -108,8 +107,7 @@ class Dots(X86Algorithm):
         if problem.w.batched:
             yield "stages whole rows of a, and these are as long as the batch"
 
-    def rank(self, problem: Problem, context: Context) -> float:
-        assert isinstance(problem, MatrixProduct)
+    def rank(self, problem: MatrixProduct, context: Context) -> float:
         rows, b = math.prod(problem.x.shape[:-1]), problem.w
         # Packed float32 is no larger, and its GEMM reuses each weight better.
         most = 8 if b.itemsize == 2 else 4

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plugdnn.backend import Context, Convolution, Operand, Problem
+from plugdnn.backend import Context, Convolution, Operand
 
 from . import geometry, machine
-from .algorithm import KernelConfig, LaneType, X86Algorithm, lane_type_for, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, lane_type_for, threads
 from .blocking import share_out
 from .sizes import ceil_div, odd_lines, round_up
 
@@ -40,7 +40,7 @@ def _largest(operand: Operand) -> int:
     return (1 << dtype.bits) - 1
 
 
-class Winograd(X86Algorithm):
+class Winograd(FusedAlgorithm[Convolution]):
     technique = "winograd"
     summary = "3x3 in fewer multiplications: F(4,3) or F(2,3) in float, and exact F(2,3) in int16"
     priority = 60
@@ -63,14 +63,12 @@ class Winograd(X86Algorithm):
         if channels > most:
             yield f"needs at most {most} input channels to {reason}; got {channels}"
 
-    def variants(self, problem: Problem, context: Context) -> list[str]:
-        assert isinstance(problem, Convolution)
+    def variants(self, problem: Convolution, context: Context) -> list[str]:
         if problem.is_integer or problem.window.stride != (1, 1):
             return ["f2"]
         return sorted(_SIDES, key=lambda variant: _cost(problem, _SIDES[variant]))
 
-    def rank(self, problem: Problem, context: Context) -> float:
-        assert isinstance(problem, Convolution)
+    def rank(self, problem: Convolution, context: Context) -> float:
         side = _SIDES[self.variants(problem, context)[0]]
         return self.priority if _cost(problem, side) < _direct_cost(problem) else 40
 
@@ -93,7 +91,7 @@ class Winograd(X86Algorithm):
         # Tiles with an outlier are summed directly, from the weights as they were given.
         keeps_taps = problem.w.constant and not problem.is_integer
         fields = {
-            "conv": geometry.phases(problem)[0],
+            "conv": geometry.of_phases(problem)[0],
             "form": form,
             "keeps_taps": keeps_taps,
             "k_lanes": k_lanes,
