@@ -20,8 +20,8 @@ BENCHMARKED := arm cuda x86
 C_FOLDERS := benchmarks plugins/cuda
 C_FILES = $(shell find $(C_FOLDERS) -name build -prune -o \
 	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
-# With these, the tests emulate the instruction sets that this CPU lacks.
-EMULATORS := $(if $(IS_ARM),,libsimde-dev qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
+# With these, the tests emulate the instruction sets that this CPU lacks, and try a second compiler.
+EMULATORS := $(if $(IS_ARM),,libsimde-dev clang qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 APT := $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
 export ORT_DISABLE_TELEMETRY := 1

@@ -1,4 +1,4 @@
-"""Other builds of the kernels' template: emulated, and under the sanitizers."""
+"""Other builds of the kernels' template: emulated, by Clang, and under the sanitizers."""
 
 import ctypes
 import runpy
@@ -19,7 +19,7 @@ def native(isa):
     return machine.Machine(isa, kernels) if kernels else None
 
 
-def compile_template(isa, folder, flags=()):
+def compile_template(isa, folder, flags=(), compiler="cc"):
     """A library with one instruction set's kernels, through SIMDe if this CPU lacks it."""
     recipe = runpy.run_path(str(PLUGIN / "build_kernels.py"))
     enabling = recipe["INSTRUCTION_SETS"][isa][2]
@@ -31,7 +31,7 @@ def compile_template(isa, folder, flags=()):
         enabling = recipe["INSTRUCTION_SETS"]["avx2"][2] + EMULATION
     kernels, common = (PLUGIN / recipe[name] for name in ("KERNELS", "COMMON"))
     library = folder / f"{isa}.so"
-    command = ["cc", "-shared", "-fPIC", "-pthread", f"-I{kernels}", f"-I{common}", "-o", library]
+    command = [compiler, "-shared", "-fPIC", "-pthread", f"-I{kernels}", f"-I{common}", "-o", library]
     command += [*recipe["template_flags"](isa), *enabling, *flags]
     sources = [kernels / "template.c", kernels / "operators.c", *common.rglob("*.c")]
     subprocess.run([*command, *sources, "-lm", "-ldl"], check=True)

@@ -8,7 +8,7 @@ PLUGIN=$(dirname "$CROSS")
 CHECKOUT=$(dirname "$(dirname "$PLUGIN")")
 CACHE=${PLUGDNN_ARM_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/plugdnn-arm}
 HOST_PYTHON=${PYTHON:-python3}
-CROSS_CC=aarch64-linux-gnu-gcc
+CROSS_CC=${PLUGDNN_ARM_CC:-aarch64-linux-gnu-gcc}
 TOOL_PACKAGES=(qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 UNAVAILABLE=69 # The exit status when this machine lacks something that cannot be installed unasked.
 

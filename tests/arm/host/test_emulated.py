@@ -34,5 +34,10 @@ def test_under_address_sanitizer(emulate):
 
 
 @pytest.mark.slow
+def test_built_by_clang(emulate):
+    assert_passed(emulate("max", *PYTEST, PLUGDNN_ARM_CC="clang --target=aarch64-linux-gnu"))
+
+
+@pytest.mark.slow
 def test_the_slow_ones_under_qemu(emulate):
     assert_passed(emulate("max", *PYTEST, "-m", "slow"))

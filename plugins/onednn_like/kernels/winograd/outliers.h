@@ -31,8 +31,9 @@ INLINE vint magnitude_bits(vint values) { return values & INT32_MAX; }
 
 // Takes in a vector of the tile's pixel at this row and column, which are constants.
 INLINE void raise_peaks(struct peaks *peaks, int form, int row, int column, vint values) {
-    const unsigned i = row - centre_start(form), j = column - centre_start(form);
-    vint *peak = i < centre_side(form) && j < centre_side(form) ? &peaks->centre[i][j] : &peaks->rest;
+    const int i = row - centre_start(form), j = column - centre_start(form);
+    const int is_central = MIN(i, j) >= 0 && MAX(i, j) < centre_side(form);
+    vint *peak = is_central ? &peaks->centre[i][j] : &peaks->rest;
     *peak = larger_int(*peak, magnitude_bits(values));
 }
 
