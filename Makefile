@@ -17,7 +17,7 @@ TYPED := $(filter-out %.egg-info,$(TYPED)) $(wildcard benchmarks/*.py)
 # These folders of benchmarks have scripts of the same names, so mypy reads them apart.
 BENCHMARKED := arm cuda x86
 # The folders whose C and CUDA files clang-format checks.
-C_FOLDERS := benchmarks plugins/cuda
+C_FOLDERS := benchmarks plugins/cuda plugins/arm plugins/cpu_common plugins/onednn_like tests/onednn_like
 C_FILES = $(shell find $(C_FOLDERS) -name build -prune -o \
 	\( -name '*.[ch]' -o -name '*.cu' -o -name '*.cuh' \) -print)
 # With these, the tests emulate the instruction sets that this CPU lacks, and try a second compiler.

@@ -101,8 +101,8 @@ OUTLINE void transpose_8bits(char *to, ptrdiff_t to_stride, const char *from, pt
             EACH_LINE memcpy(&v[0][i], from + (r + i) * stride + c, BYTE_SIDE);
 #pragma GCC unroll 4
             for (int round = 0; round < 4; round++)
-                EACH_LINE v[round + 1][i] = SHUFFLE(v[round][i / 2], v[round][i / 2 + 8],
-                                                              zip + (uint8_t)(i % 2 * 8));
+                EACH_LINE v[round + 1][i] =
+                    SHUFFLE(v[round][i / 2], v[round][i / 2 + 8], zip + (uint8_t)(i % 2 * 8));
             EACH_LINE memcpy(to + (c + i) * to_stride + r, &v[4][i], BYTE_SIDE);
         }
 #undef EACH_LINE
@@ -185,13 +185,16 @@ OUTLINE void move_transposed(int32_t *tile, ptrdiff_t pitch, const struct block 
     int32_t transposed[SIDE * SIDE];
     for (ptrdiff_t c = 0; c < b->columns; c += SIDE)
         for (ptrdiff_t r = 0; r < b->rows; r += SIDE) {
-            struct block part = {b->data + r * b->row_stride + c * b->column_stride, b->element,
-                                 MIN(SIDE, b->columns - c), MIN(SIDE, b->rows - r),
-                                 b->column_stride, b->row_stride};
+            struct block part = {b->data + r * b->row_stride + c * b->column_stride,
+                                 b->element,
+                                 MIN(SIDE, b->columns - c),
+                                 MIN(SIDE, b->rows - r),
+                                 b->column_stride,
+                                 b->row_stride};
             int32_t *corner = tile + r * pitch + c;
             if (suits_transpose_8bits(&part)) {
-                const struct block bytes = {(char *)transposed, b->element, part.columns, part.rows,
-                                            SIDE, 1};
+                const struct block bytes = {(char *)transposed, b->element, part.columns,
+                                            part.rows,          SIDE,       1};
                 if (storing) {
                     store_rows(corner, pitch, &bytes);
                     transpose_8bits(part.data, part.row_stride, bytes.data, SIDE, bytes.rows,

@@ -1,7 +1,7 @@
-// The epilogue, to the bit: from sums to stored outputs, as plugdnn.operators.arithmetic defines it.
+// From sums to stored outputs, to the bit, as plugdnn.operators.arithmetic defines it.
 //
-// A kernel leaves a patch of sums in cache and calls apply_epilogue. If the epilogue is `simple`, it may
-// instead finish two vectors at a time in registers, with simple_channels and simple_epilogue.
+// A kernel leaves a patch of sums in cache and calls apply_epilogue. A `simple` epilogue may
+// instead take two vectors at a time in registers, with simple_channels and simple_epilogue.
 // Each element of z is read just before that element of out is written, so they may be one array.
 #pragma once
 
@@ -23,7 +23,8 @@ INLINE int present(const struct view *view) { return view->slot >= 0; }
 // Where a row starts, under a simple epilogue.
 INLINE char *simple_address(const struct view *view, const uintptr_t *pointers, ptrdiff_t position,
                             ptrdiff_t channel) {
-    return (char *)pointers[view->slot] + position * view->strides[0] + channel * view->channel_stride;
+    return (char *)pointers[view->slot] + position * view->strides[0] +
+           channel * view->channel_stride;
 }
 
 // All that a simple epilogue needs for 2 * LANES channels, all of which must exist.
@@ -33,17 +34,21 @@ struct simple_channels {
     int float_bias, z_element, zero_point, element;
 };
 
-INLINE struct simple_channels simple_channels(const struct epilogue *epilogue, const uintptr_t *pointers,
-                                              ptrdiff_t channel) {
+INLINE struct simple_channels simple_channels(const struct epilogue *epilogue,
+                                              const uintptr_t *pointers, ptrdiff_t channel) {
     struct simple_channels s = {
-        .lowest = splat(epilogue->lowest), .highest = splat(epilogue->highest),
+        .lowest = splat(epilogue->lowest),
+        .highest = splat(epilogue->highest),
         .z_scale = splat(epilogue->z.scale / epilogue->out.scale),
-        .z_zero_point = splat_int(epilogue->z.zero_point), .z_element = epilogue->z.element,
+        .z_zero_point = splat_int(epilogue->z.zero_point),
+        .z_element = epilogue->z.element,
         .float_bias = present(&epilogue->bias) && epilogue->bias.element == F32,
-        .zero_point = epilogue->out.zero_point, .element = epilogue->out.element};
+        .zero_point = epilogue->out.zero_point,
+        .element = epilogue->out.element};
     for (int half = 0; half < 2; half++, channel += LANES) {
         s.scale[half] = load_float(epilogue->scales + channel);
-        if (present(&epilogue->bias)) s.bias[half] = load_int((int32_t *)pointers[epilogue->bias.slot] + channel);
+        if (present(&epilogue->bias))
+            s.bias[half] = load_int((int32_t *)pointers[epilogue->bias.slot] + channel);
         if (s.float_bias && s.element != F32)
             s.bias[half] = (vint)((vfloat)s.bias[half] / epilogue->out.scale);
     }
@@ -52,7 +57,7 @@ INLINE struct simple_channels simple_channels(const struct epilogue *epilogue, c
 
 // The sums are float bits unless `integer`. `z` is NULL if there is none.
 INLINE void simple_epilogue(const struct simple_channels *s, int integer, vint first, vint second,
-                          const char *z, char *out) {
+                            const char *z, char *out) {
     vfloat t[2];
 #pragma GCC unroll 2
     for (int half = 0; half < 2; half++) {
@@ -63,7 +68,8 @@ INLINE void simple_epilogue(const struct simple_channels *s, int integer, vint f
         if (z && s->z_element == F32) {
             t[half] += load_float(z + half * sizeof(vfloat)) * s->z_scale;
         } else if (z) {
-            vint levels = s->z_element == I8 ? load_i8(z + half * LANES) : load_u8(z + half * LANES);
+            vint levels =
+                s->z_element == I8 ? load_i8(z + half * LANES) : load_u8(z + half * LANES);
             t[half] += to_float(levels - s->z_zero_point) * s->z_scale;
         }
         t[half] = clamp(t[half], s->lowest, s->highest);
@@ -74,13 +80,14 @@ INLINE void simple_epilogue(const struct simple_channels *s, int integer, vint f
 }
 
 // The part of an operand that a patch covers. The patch must lie along the last position axis.
-INLINE struct block block_of(const struct epilogue *epilogue, const struct view *view, const uintptr_t *pointers,
-                             struct patch p) {
+INLINE struct block block_of(const struct epilogue *epilogue, const struct view *view,
+                             const uintptr_t *pointers, struct patch p) {
     char *data = (char *)pointers[view->slot] + p.channel * view->channel_stride;
     for (int axis = epilogue->rank - 1; axis > 0; p.position /= epilogue->sizes[axis--])
         data += p.position % epilogue->sizes[axis] * view->strides[axis];
-    return (struct block){data + p.position * view->strides[0], view->element, p.rows, p.channels,
-                          p.step * view->strides[epilogue->rank - 1], view->channel_stride};
+    return (struct block){
+        data + p.position * view->strides[0],       view->element,       p.rows, p.channels,
+        p.step * view->strides[epilogue->rank - 1], view->channel_stride};
 }
 
 INLINE vfloat centred(vint stored, const struct view *view) {
@@ -90,9 +97,11 @@ INLINE vfloat centred(vint stored, const struct view *view) {
 // Each of the usual activations has a loop of its own, with no choice left inside it.
 OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int count) {
     const float alpha = op->alpha, beta = op->beta, inverse = 1 / sy;
-#define APPLY(kind) \
-    for (int i = 0; i < count; i++) \
-        t[i] = is_coarse(kind) ? eltwise(kind, t[i], alpha, beta) : eltwise(kind, t[i] * sy, alpha, beta) * inverse
+#define APPLY(kind)                                           \
+    for (int i = 0; i < count; i++)                           \
+    t[i] = is_coarse(kind) ? eltwise(kind, t[i], alpha, beta) \
+                           : eltwise(kind, t[i] * sy, alpha, beta) * inverse
+    // clang-format off
 #define CASE(kind) case kind: APPLY(kind); break;
     switch (op->kind) {
         CASE(OP_LEAKY_RELU) CASE(OP_HARDSWISH) CASE(OP_SIGMOID) CASE(OP_TANH)
@@ -100,6 +109,7 @@ OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int co
         CASE(OP_FLOAT_SIGMOID) CASE(OP_FLOAT_SILU) CASE(OP_FLOAT_GELU) CASE(OP_FLOAT_GELU_TANH)
     default: APPLY(op->kind);
     }
+// clang-format on
 #undef CASE
 #undef APPLY
 }
@@ -120,10 +130,11 @@ INLINE void store_levels(struct block b, const vfloat *t, int zero_point) {
                             zero_point, b.element == I8);
 }
 
-// Finishes a patch of at most EPILOGUE_TILE values in `t`, which has rows of `width` vectors. The sums
-// are in `t` already, or else in rows of `sums_pitch` values that are whole vectors.
-OUTLINE void epilogue_tile(const struct epilogue *epilogue, const uintptr_t *pointers, const int32_t *sums,
-                         ptrdiff_t sums_pitch, vfloat *t, int width, struct patch p) {
+// Finishes a patch of at most EPILOGUE_TILE values in `t`, which has rows of `width` vectors. The
+// sums are in `t` already, or else in rows of `sums_pitch` values that are whole vectors.
+OUTLINE void epilogue_tile(const struct epilogue *epilogue, const uintptr_t *pointers,
+                           const int32_t *sums, ptrdiff_t sums_pitch, vfloat *t, int width,
+                           struct patch p) {
     vint other[EPILOGUE_TILE / LANES], *whole = (vint *)t;
     const int count = p.rows * width, pitch = width * LANES;
     const struct view *bias = &epilogue->bias, *z = &epilogue->z, *out = &epilogue->out;
@@ -199,18 +210,21 @@ OUTLINE void epilogue_tile(const struct epilogue *epilogue, const uintptr_t *poi
 }
 
 // Any epilogue. The sums are `source`, an operand, or else lie at `sums` in rows of `pitch` values.
-OUTLINE void general_epilogue(const struct epilogue *epilogue, const uintptr_t *pointers, const struct view *source,
-                            const int32_t *sums, ptrdiff_t pitch, struct patch all) {
+OUTLINE void general_epilogue(const struct epilogue *epilogue, const uintptr_t *pointers,
+                              const struct view *source, const int32_t *sums, ptrdiff_t pitch,
+                              struct patch all) {
     vfloat t[EPILOGUE_TILE / LANES];
     const ptrdiff_t line = epilogue->sizes[epilogue->rank - 1];
     for (ptrdiff_t c = 0; c < all.channels; c += EPILOGUE_WIDTH) {
-        struct patch p = {.step = all.step, .channel = all.channel + c,
+        struct patch p = {.step = all.step,
+                          .channel = all.channel + c,
                           .channels = MIN(EPILOGUE_WIDTH, all.channels - c)};
         const int width = ceil_div(p.channels, LANES);
         for (ptrdiff_t r = 0; r < all.rows; r += p.rows) {
             p.position = all.position + r * all.step;
             p.rows = MIN(all.rows - r, EPILOGUE_TILE / LANES / width);
-            if (epilogue->rank > 1 && p.rows > 1) p.rows = MIN(p.rows, ceil_div(line - p.position % line, p.step));
+            if (epilogue->rank > 1 && p.rows > 1)
+                p.rows = MIN(p.rows, ceil_div(line - p.position % line, p.step));
             if (!source && p.channels % LANES == 0) {
                 epilogue_tile(epilogue, pointers, sums + r * pitch + c, pitch, t, width, p);
                 continue;
@@ -225,24 +239,28 @@ OUTLINE void general_epilogue(const struct epilogue *epilogue, const uintptr_t *
     }
 }
 
-INLINE void simple_epilogue_rows(const struct epilogue *epilogue, const uintptr_t *pointers, const int32_t *sums,
-                               ptrdiff_t pitch, struct patch p, int integer, int has_z) {
+INLINE void simple_epilogue_rows(const struct epilogue *epilogue, const uintptr_t *pointers,
+                                 const int32_t *sums, ptrdiff_t pitch, struct patch p, int integer,
+                                 int has_z) {
     const struct simple_channels s = simple_channels(epilogue, pointers, p.channel);
-    const ptrdiff_t out_step = p.step * epilogue->out.strides[0], z_step = p.step * epilogue->z.strides[0];
+    const ptrdiff_t out_step = p.step * epilogue->out.strides[0],
+                    z_step = p.step * epilogue->z.strides[0];
     char *out = simple_address(&epilogue->out, pointers, p.position, p.channel);
     const char *z = has_z ? simple_address(&epilogue->z, pointers, p.position, p.channel) : NULL;
     for (ptrdiff_t r = 0; r < p.rows; r++, sums += pitch)
         simple_epilogue(&s, integer, load_int(sums), load_int(sums + LANES),
-                      has_z ? z + r * z_step : NULL, out + r * out_step);
+                        has_z ? z + r * z_step : NULL, out + r * out_step);
 }
 
 // Finishes a patch whose sums, int32 or float, lie in rows of `pitch` values. They are only read.
-OUTLINE void apply_epilogue(const struct epilogue *epilogue, const uintptr_t *pointers, const void *patch_sums,
-                        ptrdiff_t pitch, struct patch p) {
+OUTLINE void apply_epilogue(const struct epilogue *epilogue, const uintptr_t *pointers,
+                            const void *patch_sums, ptrdiff_t pitch, struct patch p) {
     const int32_t *sums = patch_sums;
     for (; epilogue->simple && p.channels >= 2 * LANES; sums += 2 * LANES) {
-        if (!epilogue->integer) simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 0, present(&epilogue->z));
-        else if (present(&epilogue->z)) simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 1, 1);
+        if (!epilogue->integer)
+            simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 0, present(&epilogue->z));
+        else if (present(&epilogue->z))
+            simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 1, 1);
         else simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 1, 0);
         p.channel += 2 * LANES;
         p.channels -= 2 * LANES;

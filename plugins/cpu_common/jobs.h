@@ -17,6 +17,8 @@ void set_usable_cpus(const int *cpus, int count);
 // Floats come first. U16 is for moving 16-bit floats untouched.
 enum element { F32, F16, BF16, F64, I32, I8, U8, U16, I4, U4 };
 
+// Python looks these up by the names in the core's list. Those from OP_ADD on take an operand.
+// clang-format off
 enum post_op_kind {
     OP_CLIP, OP_LEAKY_RELU, OP_HARDSWISH, OP_SCALED_HARDSWISH, OP_HARDSIGMOID, OP_LINEAR, OP_ROUND,
     OP_ABS, OP_SQRT, OP_SQUARE, OP_ELU, OP_SIGMOID, OP_SILU, OP_GELU, OP_GELU_TANH, OP_SOFTPLUS,
@@ -27,6 +29,7 @@ enum post_op_kind {
     OP_ADD, OP_SUB, OP_MUL, OP_DIV, OP_MIN, OP_MAX, OP_PRELU, OP_GE, OP_GT, OP_LE, OP_LT, OP_EQ,
     OP_NE
 };
+// clang-format on
 
 // An operand as a matrix: a row for each position of the output, a column for each channel.
 struct view {

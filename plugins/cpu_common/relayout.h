@@ -80,7 +80,8 @@ INLINE void convert_tile(const struct relayout_job *job, int kind, int32_t *tile
             } else if (kind == COPY_LEVELS) {
                 vint lowest = lowest_of(to.element) - zero_point;
                 vint highest = highest_of(to.element) - zero_point;
-                v = choose_int(v < lowest, lowest, choose_int(v > highest, highest, v)) + zero_point;
+                v = choose_int(v < lowest, lowest, choose_int(v > highest, highest, v)) +
+                    zero_point;
             } else {
                 vfloat real = (vfloat)v;
                 if (!is_float(from.element)) real = to_float(v) * (vfloat)PARAMETERS(from, scales);
@@ -100,8 +101,8 @@ OUTLINE void relayout_tile(const struct relayout_run *run, const struct relayout
     const ptrdiff_t rows = t->rows.count, columns = t->columns.count;
     struct block from = {(char *)run->pointers[0], job->from.element, rows, columns, t->rows.from,
                          t->columns.from};
-    struct block to = {(char *)run->pointers[1], job->to.element, rows, columns, t->rows.to,
-                       t->columns.to};
+    struct block to = {
+        (char *)run->pointers[1], job->to.element, rows, columns, t->rows.to, t->columns.to};
     if (from.element < I4) from.data += t->start.from;
     if (to.element < I4) to.data += t->start.to;
 
@@ -109,7 +110,8 @@ OUTLINE void relayout_tile(const struct relayout_run *run, const struct relayout
         const int size = size_of(to.element);
         if (from.column_stride == size && to.column_stride == size && columns * size >= SHORT_ROW) {
             for (ptrdiff_t r = 0; r < rows; r++)
-                memcpy(to.data + r * to.row_stride, from.data + r * from.row_stride, columns * size);
+                memcpy(to.data + r * to.row_stride, from.data + r * from.row_stride,
+                       columns * size);
             return;
         }
         if (suits_transpose_8bits(&from) && from.column_stride == 1 && to.row_stride == 1)

@@ -25,17 +25,17 @@ typedef VECTOR_OF(uint32_t) vuint;
 
 // Lane i of the result is lane order[i] of `first` followed by `second`. Keep `order` constant.
 #ifdef __clang__
-#define SHUFFLE(first, second, order)                                                 \
-    ({                                                                                \
-        const __auto_type low_ = first; \
-        const __auto_type high_ = second; \
-        const __auto_type order_ = order;                                             \
-        enum { COUNT_ = sizeof low_ / sizeof low_[0] };                               \
-        __typeof__(low_ + high_) lanes_;                                              \
-        _Pragma("unroll") for (int i_ = 0; i_ < COUNT_; i_++) {                       \
-            lanes_[i_] = (order_[i_] < COUNT_ ? low_ : high_)[order_[i_] % COUNT_];   \
-        }                                                                             \
-        lanes_;                                                                       \
+#define SHUFFLE(first, second, order)                                               \
+    ({                                                                              \
+        const __auto_type low_ = first;                                             \
+        const __auto_type high_ = second;                                           \
+        const __auto_type order_ = order;                                           \
+        enum { COUNT_ = sizeof low_ / sizeof low_[0] };                             \
+        __typeof__(low_ + high_) lanes_;                                            \
+        _Pragma("unroll") for (int i_ = 0; i_ < COUNT_; i_++) {                     \
+            lanes_[i_] = (order_[i_] < COUNT_ ? low_ : high_)[order_[i_] % COUNT_]; \
+        }                                                                           \
+        lanes_;                                                                     \
     })
 #else
 #define SHUFFLE __builtin_shuffle
@@ -83,16 +83,16 @@ INLINE vint nearest_int(vfloat v) { return (vint)((vuint)(v + 0x1.8p23f) - 0x4B4
 #endif
 
 // These widen or narrow LANES elements. Narrowing takes values that are in range.
-#define DEFINE_LOAD(name, type)                \
-    INLINE vint name(const void *from) {       \
-        VECTOR_OF(type) narrow;                \
-        memcpy(&narrow, from, sizeof narrow);  \
-        return CONVERT(narrow, vint);          \
+#define DEFINE_LOAD(name, type)               \
+    INLINE vint name(const void *from) {      \
+        VECTOR_OF(type) narrow;               \
+        memcpy(&narrow, from, sizeof narrow); \
+        return CONVERT(narrow, vint);         \
     }
-#define DEFINE_STORE(name, type)                               \
-    INLINE void name(void *to, vint v) {                       \
-        VECTOR_OF(type) narrow = CONVERT(v, VECTOR_OF(type));  \
-        memcpy(to, &narrow, sizeof narrow);                    \
+#define DEFINE_STORE(name, type)                              \
+    INLINE void name(void *to, vint v) {                      \
+        VECTOR_OF(type) narrow = CONVERT(v, VECTOR_OF(type)); \
+        memcpy(to, &narrow, sizeof narrow);                   \
     }
 #ifndef load_i8
 DEFINE_LOAD(load_i8, int8_t)

@@ -20,17 +20,23 @@
     EMULATED type emulated_##name(type a, type b, type c) { return simde_mm512_##name(a, b, c); }
 
 // SIMDe 0.7 lacks the conversions, which are their AVX2 forms on each half.
-#define BY_HALVES(name, To, From, Half, ...)                                     \
-    EMULATED To emulated_##name(From whole) {                                    \
-        union { From whole; char bytes[sizeof(From) + 16]; } from = {whole};     \
-        union { To whole; char bytes[sizeof(To)]; } to;                          \
-        for (int i = 0; i < 2; i++) {                                            \
-            Half half;                                                           \
-            memcpy(&half, from.bytes + i * sizeof(From) / 2, sizeof half);       \
-            const __auto_type done = _mm256_##name(half, ##__VA_ARGS__);         \
-            memcpy(to.bytes + i * sizeof done, &done, sizeof done);              \
-        }                                                                        \
-        return to.whole;                                                         \
+#define BY_HALVES(name, To, From, Half, ...)                               \
+    EMULATED To emulated_##name(From whole) {                              \
+        union {                                                            \
+            From whole;                                                    \
+            char bytes[sizeof(From) + 16];                                 \
+        } from = {whole};                                                  \
+        union {                                                            \
+            To whole;                                                      \
+            char bytes[sizeof(To)];                                        \
+        } to;                                                              \
+        for (int i = 0; i < 2; i++) {                                      \
+            Half half;                                                     \
+            memcpy(&half, from.bytes + i * sizeof(From) / 2, sizeof half); \
+            const __auto_type done = _mm256_##name(half, ##__VA_ARGS__);   \
+            memcpy(to.bytes + i * sizeof done, &done, sizeof done);        \
+        }                                                                  \
+        return to.whole;                                                   \
     }
 
 OF_TWO(simde__m512, min_ps)

@@ -54,13 +54,13 @@ struct job {
     struct batch batch;
     const char *packed;  // NULL if the weights come with each run
 
-    struct view bias;  // an int32 for each channel, from which sums start; the epilogue leaves it out
+    struct view bias;  // an int32 for each channel, where sums start; the epilogue leaves it out
     struct epilogue epilogue;
     enum epilogue_kind epilogue_kind;
     bool hardswish;
     float lowest, highest;  // bounds of t, for all but EPILOGUE_GENERAL
 
-    // The epilogue sees an NCHW44 operand as 4 channels. Each further block lies this much further on.
+    // The epilogue sees an NCHW44 operand as 4 channels. Each later block is this much further on.
     int slots;
     const ptrdiff_t *block_skips;
 };

@@ -73,7 +73,7 @@ INLINE ptrdiff_t reach(const struct axis *axis, ptrdiff_t outputs) {
 
 INLINE bool is_within(ptrdiff_t index, ptrdiff_t size) { return (size_t)index < (size_t)size; }
 
-// Of `count` indices from `first`, those from `begin` to `end` lie in an axis. The rest are padding.
+// Of `count` indices from `first`, those from `begin` to `end` lie in an axis, not its padding.
 struct span {
     ptrdiff_t begin, end;
 };

@@ -1,6 +1,6 @@
 // What every kernel file needs: the intrinsics, the jobs, attributes and a few helpers.
 //
-// A kernel family is one INLINE function, called with constants. Its UNROLLED loops then vanish,
+// A kernel family is one INLINE function, called with constants. Its unrolled loops then vanish,
 // and its arrays of vectors become registers.
 #pragma once
 
@@ -24,19 +24,20 @@
 
 // Before version 16, Clang declares these intrinsics only if the whole file may use them.
 #if defined(__clang__) && __clang_major__ < 16
-#define ADD_PRODUCTS(instruction, sums, a, b, lane)                  \
-    ({                                                               \
-        int32x4_t sums_ = sums;                                      \
+#define ADD_PRODUCTS(instruction, sums, a, b, lane)                     \
+    ({                                                                  \
+        int32x4_t sums_ = sums;                                         \
         __asm__(instruction : "+w"(sums_) : "w"(a), "w"(b), "i"(lane)); \
-        sums_;                                                       \
+        sums_;                                                          \
     })
 #undef vdotq_laneq_s32
-#define vdotq_laneq_s32(sums, a, b, lane) ADD_PRODUCTS("sdot %0.4s, %1.16b, %2.4b[%3]", sums, a, b, lane)
+#define vdotq_laneq_s32(sums, a, b, lane) \
+    ADD_PRODUCTS("sdot %0.4s, %1.16b, %2.4b[%3]", sums, a, b, lane)
 #define vdotq_s32(sums, a, b) ADD_PRODUCTS("sdot %0.4s, %1.16b, %2.16b", sums, a, b, 0)
 #define vmmlaq_s32(sums, a, b) ADD_PRODUCTS("smmla %0.4s, %1.16b, %2.16b", sums, a, b, 0)
 #endif
 
-#define UNROLLED _Pragma("GCC unroll 32")
+#define UNROLLED_FOR(...) _Pragma("GCC unroll 32") for (__VA_ARGS__)
 
 // Hides a pointer's value from the optimiser. A run of loads then keeps its post-increment form,
 // where GCC would otherwise spend an addition on each address.
@@ -106,11 +107,11 @@ INLINE void interleave_bytes(int8x16_t columns[4], const int8x16_t rows[4]) {
 // Transposes 16 by 16 bytes.
 INLINE void transpose_bytes(int8x16_t v[16]) {
     int8x16_t quarters[4][4];
-    UNROLLED for (int i = 0; i < 4; i++) interleave_bytes(quarters[i], v + 4 * i);
-    UNROLLED for (int q = 0; q < 4; q++) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) interleave_bytes(quarters[i], v + 4 * i);
+    UNROLLED_FOR (int q = 0; q < 4; q++) {
         int32x4_t words[4];
-        UNROLLED for (int i = 0; i < 4; i++) words[i] = (int32x4_t)quarters[i][q];
+        UNROLLED_FOR (int i = 0; i < 4; i++) words[i] = (int32x4_t)quarters[i][q];
         transpose_words(words);
-        UNROLLED for (int i = 0; i < 4; i++) v[4 * q + i] = (int8x16_t)words[i];
+        UNROLLED_FOR (int i = 0; i < 4; i++) v[4 * q + i] = (int8x16_t)words[i];
     }
 }

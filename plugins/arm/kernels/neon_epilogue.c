@@ -1,7 +1,7 @@
 // The common epilogues, 16 lanes at a time and to the bit.
 //
 // The lanes are 16 channels (NHWC), 16 pixels (NCHW) or 4 of each (NCHW44). Only their scales
-// differ, so one loop serves all three. Each vector of z is read before its place in out is written.
+// differ, so one loop serves all three. A vector of z is read before its place in out is written.
 #include "neon_epilogue.h"
 
 #include "shared.h"
@@ -24,12 +24,15 @@ void starting_sums(const struct call *call, const struct header *header, ptrdiff
     const struct view *bias = &call->job->bias;
     memset(start, 0, BLOCK * sizeof *start);
     if (present(bias)) {
-        const char *from = (const char *)call->pointers[bias->slot] + channel * bias->channel_stride;
+        const char *from =
+            (const char *)call->pointers[bias->slot] + channel * bias->channel_stride;
         if (channels == BLOCK && bias->channel_stride == 4) memcpy(start, from, 4 * BLOCK);
-        else for (int c = 0; c < channels; c++) memcpy(start + c, from + c * bias->channel_stride, 4);
+        else
+            for (int c = 0; c < channels; c++)
+                memcpy(start + c, from + c * bias->channel_stride, 4);
     }
     const uint32_t zero_point = signed_zero_point(call->job);
-    UNROLLED for (int c = 0; c < BLOCK; c += 4) {
+    UNROLLED_FOR (int c = 0; c < BLOCK; c += 4) {
         const uint32x4_t sums = (uint32x4_t)vld1q_s32(header->weight_sums + c);
         vst1q_s32(start + c, (int32x4_t)((uint32x4_t)vld1q_s32(start + c) - sums * zero_point));
     }
@@ -41,7 +44,7 @@ INLINE void add_residual(float32x4_t t[4], const uint8_t *z, uint8_t flip, int8x
     const int8x16_t levels = (int8x16_t)(vld1q_u8(z) ^ flip);
     const int16x8_t centred[2] = {vsubl_s8(vget_low_s8(levels), vget_low_s8(zero_point)),
                                   vsubl_high_s8(levels, zero_point)};
-    UNROLLED for (int h = 0; h < 2; h++) {
+    UNROLLED_FOR (int h = 0; h < 2; h++) {
         t[2 * h] += vcvtq_f32_s32(vmovl_s16(vget_low_s16(centred[h]))) * ratio;
         t[2 * h + 1] += vcvtq_f32_s32(vmovl_high_s16(centred[h])) * ratio;
     }
@@ -71,7 +74,7 @@ INLINE void requantise(const struct job *job, const struct lanes *lanes, struct 
     do {
         const int32x4x4_t acc = TAKE(s32, 4, sums);
         float32x4_t t[4];
-        UNROLLED for (int q = 0; q < 4; q++) t[q] = vcvtq_f32_s32(acc.val[q]) * own.scale[q];
+        UNROLLED_FOR (int q = 0; q < 4; q++) t[q] = vcvtq_f32_s32(acc.val[q]) * own.scale[q];
         if (has_z) add_residual(t, v.z, z_flip, z_zero_point, ratio), v.z += v.step;
         int16x8_t low = nearest_levels(t), high = nearest_levels(t + 2);
         if (narrowing == WITHIN_BOUNDS) {
@@ -91,7 +94,7 @@ INLINE void requantise(const struct job *job, const struct lanes *lanes, struct 
 static void epilogue_raw(const struct job *job, struct vectors v) {
     const int32x4_t lowest = vdupq_n_s32(job->epilogue.post_op_count ? 0 : INT32_MIN);
     for (int32_t *out = (int32_t *)v.out; v.count--; out += v.step, v.sums += BLOCK)
-        UNROLLED for (int c = 0; c < BLOCK; c += 4)
+        UNROLLED_FOR (int c = 0; c < BLOCK; c += 4)
             vst1q_s32(out + c, vmaxq_s32(vld1q_s32(v.sums + c), lowest));
 }
 
@@ -106,16 +109,19 @@ static void flexible_epilogue(const struct job *job, const struct lanes *lanes, 
 
     for (ptrdiff_t offset = 0; v.count--; offset += v.step, v.sums += BLOCK) {
         float32x4_t t[4];
-        UNROLLED for (int q = 0; q < 4; q++) t[q] = to_float(load_int(v.sums + 4 * q)) * own.scale[q];
-        if (has_bias) UNROLLED for (int q = 0; q < 4; q++) t[q] += own.bias[q];
+        UNROLLED_FOR (int q = 0; q < 4; q++)
+            t[q] = to_float(load_int(v.sums + 4 * q)) * own.scale[q];
+        if (has_bias)
+            UNROLLED_FOR (int q = 0; q < 4; q++) t[q] += own.bias[q];
         if (v.z) add_residual(t, v.z + offset, z_flip, z_zero_point, ratio);
-        if (hardswish) UNROLLED for (int q = 0; q < 4; q++)
-            t[q] = eltwise(OP_HARDSWISH, t[q] * out.scale, 0, 0) * inverse;
-        UNROLLED for (int q = 0; q < 4; q++) t[q] = clamp(t[q], lowest, highest);
+        if (hardswish)
+            UNROLLED_FOR (int q = 0; q < 4; q++)
+                t[q] = eltwise(OP_HARDSWISH, t[q] * out.scale, 0, 0) * inverse;
+        UNROLLED_FOR (int q = 0; q < 4; q++) t[q] = clamp(t[q], lowest, highest);
         if (out.element == F32) {
-            UNROLLED for (int q = 0; q < 4; q++) store_float((float *)v.out + offset + 4 * q, t[q]);
+            UNROLLED_FOR (int q = 0; q < 4; q++) store_float((float *)v.out + offset + 4 * q, t[q]);
         } else {
-            UNROLLED for (int q = 0; q < 4; q += 2)
+            UNROLLED_FOR (int q = 0; q < 4; q += 2)
                 store_quantised((char *)v.out + offset + 4 * q, t[q], t[q + 1], out.zero_point,
                                 out.element == I8);
         }
@@ -123,24 +129,26 @@ static void flexible_epilogue(const struct job *job, const struct lanes *lanes, 
 }
 
 INLINE void epilogue_floats(const struct job *job, const struct lanes *lanes, struct vectors v,
-                          bool has_z) {
+                            bool has_z) {
     const float32x4_t lowest = splat(job->lowest), highest = splat(job->highest);
-    const float *sums = (const float *)v.sums, *end = sums + v.count * BLOCK, *z = (const float *)v.z;
+    const float *sums = (const float *)v.sums, *end = sums + v.count * BLOCK,
+                *z = (const float *)v.z;
     float32x4_t bias[4];  // Adding -0 changes nothing, not even the sign of a zero.
-    UNROLLED for (int q = 0; q < 4; q++)
+    UNROLLED_FOR (int q = 0; q < 4; q++)
         bias[q] = present(&job->epilogue.bias) ? lanes->bias[q] : vdupq_n_f32(-0.0f);
     for (float *out = (float *)v.out; sums != end; out += v.step, z += has_z * v.step) {
         const float32x4x4_t acc = TAKE(f32, 4, sums);
         float32x4_t t[4];
-        UNROLLED for (int q = 0; q < 4; q++) t[q] = acc.val[q] + bias[q];
-        if (has_z) UNROLLED for (int q = 0; q < 4; q++) t[q] += vld1q_f32(z + 4 * q);
-        UNROLLED for (int q = 0; q < 4; q++) t[q] = clamp(t[q], lowest, highest);
-        UNROLLED for (int q = 0; q < 4; q++) vst1q_f32(out + 4 * q, t[q]);
+        UNROLLED_FOR (int q = 0; q < 4; q++) t[q] = acc.val[q] + bias[q];
+        if (has_z)
+            UNROLLED_FOR (int q = 0; q < 4; q++) t[q] += vld1q_f32(z + 4 * q);
+        UNROLLED_FOR (int q = 0; q < 4; q++) t[q] = clamp(t[q], lowest, highest);
+        UNROLLED_FOR (int q = 0; q < 4; q++) vst1q_f32(out + 4 * q, t[q]);
     }
 }
 
 static void epilogue_vectors(const struct job *job, const struct lanes *lanes,
-                           const struct vectors *v) {
+                             const struct vectors *v) {
     const int element = job->epilogue.out.element;
     if (job->epilogue_kind == EPILOGUE_SATURATE) {
         if (element == I8) requantise(job, lanes, *v, TO_INT8, false);
@@ -167,11 +175,11 @@ INLINE void set_lanes(struct lanes *lanes, const struct call *call, ptrdiff_t ch
                       enum layout layout) {
     const struct epilogue *epilogue = &call->job->epilogue;
     const int step = layout == NHWC ? 4 : 0;
-    UNROLLED for (int q = 0; q < 4; q++)
+    UNROLLED_FOR (int q = 0; q < 4; q++)
         lanes->scale[q] = four_of(epilogue->scales + channel + q * step, layout == NCHW);
     if (!present(&epilogue->bias)) return;
     const float *bias = (const float *)call->pointers[epilogue->bias.slot] + channel;
-    UNROLLED for (int q = 0; q < 4; q++)
+    UNROLLED_FOR (int q = 0; q < 4; q++)
         lanes->bias[q] = four_of(bias + q * step, layout == NCHW) / epilogue->out.scale;
 }
 
@@ -179,14 +187,15 @@ INLINE struct vectors vectors_at(const struct call *call, const int32_t *sums, p
                                  ptrdiff_t count, ptrdiff_t step) {
     const struct view *z = &call->job->epilogue.z, *out = &call->job->epilogue.out;
     const uint8_t *first_z =
-        present(z) ? (const uint8_t *)call->pointers[z->slot] + element * size_of(z->element) : NULL;
+        present(z) ? (const uint8_t *)call->pointers[z->slot] + element * size_of(z->element)
+                   : NULL;
     uint8_t *first_out = (uint8_t *)call->pointers[out->slot] + element * size_of(out->element);
     return (struct vectors){sums, first_z, first_out, count, step};
 }
 
 // A run's outputs, which adjoin in memory. What is left after the whole vectors goes by a copy.
 INLINE void epilogue_adjoining(const struct call *call, const int32_t *sums, const struct run *run,
-                             enum layout layout) {
+                               enum layout layout) {
     const struct job *job = call->job;
     const ptrdiff_t depth = layout == NCHW44 ? 4 : 1, count = run->pixels * depth;
     const ptrdiff_t plane = run->image * job->groups * job->out_channels + run->channel;
@@ -202,12 +211,13 @@ INLINE void epilogue_adjoining(const struct call *call, const int32_t *sums, con
     uint8_t z[BLOCK] = {0};
     int32_t out[BLOCK];
     if (rest.z) memcpy(z, rest.z, left);
-    epilogue_vectors(job, &lanes, &(struct vectors){rest.sums, rest.z ? z : NULL, (uint8_t *)out, 1});
+    epilogue_vectors(job, &lanes,
+                     &(struct vectors){rest.sums, rest.z ? z : NULL, (uint8_t *)out, 1});
     memcpy(rest.out, out, left * size_of(job->epilogue.out.element));
 }
 
 static void shared_epilogue(const struct call *call, const int32_t *sums, ptrdiff_t pitch,
-                             const struct run *run, int channels) {
+                            const struct run *run, int channels) {
     const struct job *job = call->job;
     const struct patch patch = {run->image * out_pixels(job) + run->pixel, 1, run->pixels,
                                 run->channel, channels};
@@ -228,7 +238,7 @@ void epilogue_quads(const struct call *call, const int32_t *sums, const struct r
 }
 
 static void epilogue_regrouped(const struct call *call, const int32_t *sums, struct run run,
-                             int channels) {
+                               int channels) {
     int32_t transposed[BLOCK * MOST_COLUMNS];
     if (call->job->layout == NCHW) {
         transpose(transposed, 4 * MOST_COLUMNS, sums, 4 * BLOCK, run.pixels, channels);
@@ -244,7 +254,7 @@ static void epilogue_regrouped(const struct call *call, const int32_t *sums, str
 }
 
 void epilogue_channels(const struct call *call, const int32_t *sums, const struct run *run,
-                     int channels) {
+                       int channels) {
     const struct job *job = call->job;
     const bool is_general = job->epilogue_kind == EPILOGUE_GENERAL;
     if (job->layout == NHWC && channels == BLOCK && !is_general) {

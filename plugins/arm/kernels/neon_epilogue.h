@@ -17,7 +17,7 @@ struct run {
 // sums[pixels][16], of which the first `channels` count, in any layout.
 // Unless that is NHWC, a run has at most MOST_COLUMNS pixels.
 void epilogue_channels(const struct call *call, const int32_t *sums, const struct run *run,
-                     int channels);
+                       int channels);
 
 // sums[pixels] of one channel, in NCHW. They must be readable up to a multiple of 16.
 void epilogue_plane(const struct call *call, const int32_t *sums, const struct run *run);

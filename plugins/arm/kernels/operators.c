@@ -9,13 +9,13 @@
 INLINE ptrdiff_t look_up_vectors(uint8_t *to, const uint8_t *from, ptrdiff_t count,
                                  const uint8_t *table) {
     uint8x16x4_t quarters[4];
-    UNROLLED for (int i = 0; i < 4; i++) quarters[i] = vld1q_u8_x4(table + 64 * i);
+    UNROLLED_FOR (int i = 0; i < 4; i++) quarters[i] = vld1q_u8_x4(table + 64 * i);
     ptrdiff_t c = 0;
     for (; c + 16 <= count; c += 16) {
         const uint8x16_t bytes = vld1q_u8(from + c);
         uint8x16_t found = vqtbl4q_u8(quarters[0], bytes);
-        UNROLLED for (int i = 1; i < 4; i++) found =
-            vqtbx4q_u8(found, quarters[i], bytes - (uint8_t)(64 * i));
+        UNROLLED_FOR (int i = 1; i < 4; i++)
+            found = vqtbx4q_u8(found, quarters[i], bytes - (uint8_t)(64 * i));
         vst1q_u8(to + c, found);
     }
     return c;

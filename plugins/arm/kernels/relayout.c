@@ -25,7 +25,8 @@ static void transpose_task(const void *context, ptrdiff_t task, int thread) {
     }
     const uint8_t *x = t->from;
     uint8_t *out = t->to;
-    for (const struct loop *loop = t->box->loops + t->box->loop_count - 2; loop-- != t->box->loops;) {
+    for (const struct loop *loop = t->box->loops + t->box->loop_count - 2;
+         loop-- != t->box->loops;) {
         x += task % loop->count * loop->from, out += task % loop->count * loop->to;
         task /= loop->count;
     }
@@ -36,9 +37,10 @@ static void transpose_task(const void *context, ptrdiff_t task, int thread) {
             const uint8_t *from = x + r + c * written.from;
             uint8_t *to = out + r * read.to + c;
             int8x16_t v[SIDE];
-            UNROLLED for (int i = 0; i < SIDE; i++) v[i] = (int8x16_t)take_strided(&from, written.from);
+            UNROLLED_FOR (int i = 0; i < SIDE; i++)
+                v[i] = (int8x16_t)take_strided(&from, written.from);
             transpose_bytes(v);
-            UNROLLED for (int i = 0; i < SIDE; i++, to += read.to) {
+            UNROLLED_FOR (int i = 0; i < SIDE; i++, to += read.to) {
                 OPAQUE(to);
                 vst1q_s8((int8_t *)to, v[i]);
             }
@@ -52,9 +54,12 @@ static bool transposed_bytes(const struct relayout_job *job, const struct box *b
     if (box->kind != COPY_BITS || (job->to.element != I8 && job->to.element != U8) ||
         read->from != 1 || written->to != 1 || MIN(read->count, written->count) < SIDE)
         return false;
-    const struct transposition t = {
-        box, read, written, (const uint8_t *)pointers[0] + box->start.from, (uint8_t *)pointers[1] + box->start.to,
-        {MAX(written->count / STRIP, 1), MAX(read->count / STRIP, 1)}};
+    const struct transposition t = {box,
+                                    read,
+                                    written,
+                                    (const uint8_t *)pointers[0] + box->start.from,
+                                    (uint8_t *)pointers[1] + box->start.to,
+                                    {MAX(written->count / STRIP, 1), MAX(read->count / STRIP, 1)}};
     ptrdiff_t tasks = t.strips[0] * t.strips[1];
     for (const struct loop *loop = box->loops; loop != inner; loop++) tasks *= loop->count;
     parallel_for(job->threads, tasks, transpose_task, &t);

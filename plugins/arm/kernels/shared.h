@@ -1,4 +1,4 @@
-// The epilogue and relayout that both CPU plugins share, with NEON for the steps that GCC scalarises.
+// The kernels that both CPU plugins share, with NEON for the steps that GCC scalarises.
 #pragma once
 
 #include "neon.h"

@@ -13,9 +13,11 @@ INLINE void put_eight(void *to, ptrdiff_t offset, int8x8_t values, bool wide) {
 
 // In both of these, the last vector overlaps the one before it.
 INLINE void fill(void *to, ptrdiff_t begin, ptrdiff_t end, int8_t value, bool wide) {
-    if (end - begin < 8) for (ptrdiff_t i = begin; i < end; i++) put_one(to, i, value, wide);
-    else for (ptrdiff_t i = begin; i < end; i += 8)
-        put_eight(to, MIN(i, end - 8), vdup_n_s8(value), wide);
+    if (end - begin < 8)
+        for (ptrdiff_t i = begin; i < end; i++) put_one(to, i, value, wide);
+    else
+        for (ptrdiff_t i = begin; i < end; i += 8)
+            put_eight(to, MIN(i, end - 8), vdup_n_s8(value), wide);
 }
 
 INLINE void copy(void *to, ptrdiff_t offset, const uint8_t *from, ptrdiff_t count, uint8_t flip,
@@ -43,7 +45,8 @@ INLINE void copy(void *to, ptrdiff_t offset, const uint8_t *from, ptrdiff_t coun
 INLINE void stage_row(const struct job *job, void *to, const uint8_t *plane, ptrdiff_t y,
                       ptrdiff_t left, ptrdiff_t count, int depth, bool wide) {
     const int8_t zero = signed_zero_point(job);
-    const struct span inside = span_within(left, count, is_within(y, job->height.in) * job->width.in);
+    const struct span inside =
+        span_within(left, count, is_within(y, job->height.in) * job->width.in);
     if (inside.begin < inside.end)
         copy(to, inside.begin * depth, plane + (y * job->width.in + left + inside.begin) * depth,
              (inside.end - inside.begin) * depth, sign_flip(job->x_element), wide);

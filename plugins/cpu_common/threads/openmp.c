@@ -4,7 +4,7 @@
 // would get half a core each at best. While they spin, they take our tasks instead.
 //
 // A region ends in a barrier for the whole team. So the team is used only if a member is seen on a
-// core just before. Once it loses time to other programs, it is left alone for much longer than that.
+// core just before. Once it loses time to other programs, it is left alone for much longer.
 //
 // Only the main thread does this. Each other thread would get a team of its own, and OpenMP stops
 // spinning once it has more threads than cores.
@@ -113,7 +113,7 @@ void work_with_team(struct task_loop *loop) {
     const int64_t start = now();
     // Our workers do not stand in. They would push members onto this core, to PyTorch's cost.
     if (start < openmp.paused_until) return work_on(loop, 0);
-    // The team keeps its size even for few tasks: libgomp ends the threads that a region leaves out.
+    // The team keeps its size even for few tasks: libgomp ends threads that a region leaves out.
     openmp.known_size = openmp.max_threads();
     openmp.parallel(take_part, &region, 0, 0);
 

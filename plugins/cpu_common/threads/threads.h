@@ -25,7 +25,7 @@ struct task_loop {
 // Claims and runs tasks until none is left. No two threads may pass the same `thread`.
 void work_on(struct task_loop *loop, int thread);
 
-// pool.c. Offers the loop to idle workers, as threads `first` and up, and returns how many it found.
+// pool.c. Offers the loop to idle workers, as threads `first` and up, and returns their number.
 struct worker;
 int offer_to_workers(struct task_loop *loop, int first, struct worker **workers);
 // Withdraws the offers that were not taken up, and waits for the workers that did start.

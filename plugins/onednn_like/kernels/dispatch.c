@@ -9,7 +9,8 @@ static_assert(FLOATS == 0 && WORDS == 1 && BYTES == 2, "LaneType; a K lane holds
 static_assert(FEED_DIRECT == 0 && FEED_STAGED == 1 && FEED_LINES == 2, "Feed");
 static_assert(F2 == 4 && F2_STRIDED == 5 && F4 == 6, "a form is the inputs that its tile spans");
 static_assert(ISA_AVX2 == 1 && ISA_AVX_VNNI == 2 && ISA_AVX512_VNNI == 3, "INSTRUCTION_SETS");
-static_assert(sizeof(ptrdiff_t) == 8 && sizeof(char *) == 8, "scratch tables count 8 bytes an entry");
+static_assert(sizeof(ptrdiff_t) == 8 && sizeof(char *) == 8,
+              "scratch tables count 8 bytes an entry");
 static_assert(sizeof(struct axis) == 9 * 8, "Axis");
 static_assert(sizeof(struct convolution) == 3 * sizeof(struct axis) + 10 * 8, "Geometry");
 static_assert(sizeof(struct repeat) == 6 * 8, "Repeat");

@@ -48,7 +48,8 @@ INLINE __m128 emulated_fma(__m128 a, __m128 b, __m128 c) {
     const __m128d low = _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
     const __m128d high = _mm_cvtps_pd(_mm_movehl_ps(a, a)) * _mm_cvtps_pd(_mm_movehl_ps(b, b)) +
                          _mm_cvtps_pd(_mm_movehl_ps(c, c));
-    const __m128i dropped = _mm_slli_epi32((__m128i)_mm_shuffle_ps((__m128)low, (__m128)high, 0x88), 3);
+    const __m128i dropped =
+        _mm_slli_epi32((__m128i)_mm_shuffle_ps((__m128)low, (__m128)high, 0x88), 3);
     if (__builtin_expect(_mm_movemask_epi8(_mm_cmpeq_epi32(dropped, _mm_set1_epi32(INT32_MIN))), 0))
         return (__m128){__builtin_fmaf(a[0], b[0], c[0]), __builtin_fmaf(a[1], b[1], c[1]),
                         __builtin_fmaf(a[2], b[2], c[2]), __builtin_fmaf(a[3], b[3], c[3])};
@@ -143,7 +144,7 @@ INLINE void store_quantised(char *to, vreals first, vreals second, int zero_poin
 // for 16, and on Intel's cores loads slow the products down.
 #define TILE_PANELS (LANES == 16 ? 2 : 1)
 #define WIDEST_TILE_ROWS MIN(TILE_ROWS, 6)
-#define UNROLLED _Pragma("GCC unroll 16")
+#define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
 
 typedef int16_t vwords __attribute__((vector_size(sizeof(vint))));
 
@@ -178,12 +179,16 @@ struct quantisation {
 };
 
 INLINE struct quantisation quantisation(const struct epilogue *epilogue) {
-    const int16_t zero_point = epilogue->out.zero_point, lowest = nearest_int(splat(epilogue->lowest))[0];
+    const int16_t zero_point = epilogue->out.zero_point,
+                  lowest = nearest_int(splat(epilogue->lowest))[0];
     const int is_signed = epilogue->out.element == I8;
-    return (struct quantisation){splat(epilogue->lowest), splat(epilogue->highest),
-                                (int16_t)(zero_point + 128 * is_signed) + (vwords){0},
-                                lowest + (vwords){0}, SIGNS * is_signed + (vbits){0},
-                                zero_point, is_signed};
+    return (struct quantisation){splat(epilogue->lowest),
+                                 splat(epilogue->highest),
+                                 (int16_t)(zero_point + 128 * is_signed) + (vwords){0},
+                                 lowest + (vwords){0},
+                                 SIGNS * is_signed + (vbits){0},
+                                 zero_point,
+                                 is_signed};
 }
 
 // Clamps, rounds and stores two rows of a panel, given as floats. They may be the same row.
@@ -192,7 +197,7 @@ INLINE void store_level_rows(char *first, char *second, const vint upper[2], con
 #if LANES > 4
     // All that is too low converts to INT32_MIN, and the lower bound is cheaper on words.
     vbits words[2];
-    UNROLLED for (int i = 0; i < 2; i++) {
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
         const vint *t = i ? lower : upper;
         words[i] = SIMD(packs_epi32)((vbits)nearest_int(at_most((vfloat)t[0], r->highest)),
                                      (vbits)nearest_int(at_most((vfloat)t[1], r->highest)));
@@ -202,7 +207,7 @@ INLINE void store_level_rows(char *first, char *second, const vint upper[2], con
     store_half_vector(first, half_of(bytes, 0));
     store_half_vector(second, half_of(bytes, 1));
 #else
-    UNROLLED for (int i = 0; i < 2; i++) {
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
         const vint *t = i ? lower : upper;
         store_quantised(i ? second : first, clamp((vfloat)t[0], r->lowest, r->highest),
                         clamp((vfloat)t[1], r->lowest, r->highest), r->zero_point, r->is_signed);
@@ -221,16 +226,17 @@ INLINE vint accumulate(int lane_type, vint sum, vint x, vint w) {
 #elif defined(EMULATED)
     if (lane_type == FLOATS) return (vint)multiply_add((vfloat)x, (vfloat)w, (vfloat)sum);
     return (vint)(lane_type == BYTES ? SIMD(dpbusd_epi32)((vbits)sum, (vbits)x, (vbits)w)
-                                : SIMD(dpwssd_epi32)((vbits)sum, (vbits)x, (vbits)w));
+                                     : SIMD(dpwssd_epi32)((vbits)sum, (vbits)x, (vbits)w));
 #else
 #define IN_PLACE(name) __asm__ volatile(name " %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w))
     vint product;
     if (lane_type == FLOATS) IN_PLACE("vfmadd231ps");
     else if (VNNI && lane_type == BYTES) IN_PLACE(VNNI_PREFIX "vpdpbusd");
     else if (VNNI) IN_PLACE(VNNI_PREFIX "vpdpwssd");
-    else __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
-                          : "+v"(sum), "=&v"(product)
-                          : "v"(x), "v"(w));
+    else
+        __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                         : "+v"(sum), "=&v"(product)
+                         : "v"(x), "v"(w));
 #undef IN_PLACE
     return sum;
 #endif
@@ -260,11 +266,14 @@ INLINE vint add_sums(int lane_type, vint a, vint b) {
 INLINE int32_t sum_of_lanes(int lane_type, vint v) {
     typedef uint32_t quad __attribute__((vector_size(16)));
     typedef float float_quad __attribute__((vector_size(16)));
-    union { vint whole; quad parts[LANES / 4]; } split = {v};
+    union {
+        vint whole;
+        quad parts[LANES / 4];
+    } split = {v};
     quad sum = split.parts[0];
 #define ADD(other) \
     sum = lane_type == FLOATS ? (quad)((float_quad)sum + (float_quad)(other)) : sum + (other)
-    UNROLLED for (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
+    UNROLLED_FOR (int i = 1; i < LANES / 4; i++) ADD(split.parts[i]);
     ADD(((quad){sum[2], sum[3], sum[0], sum[1]}));
     ADD(((quad){sum[1], sum[0], sum[3], sum[2]}));
 #undef ADD
@@ -292,8 +301,8 @@ INLINE vint larger_int(vint a, vint b) {
 
 INLINE int32_t largest_lane(vint v) {
     vint lanes;
-    UNROLLED EACH_LANE(i) lanes[i] = i;
-    UNROLLED for (int gap = LANES / 2; gap; gap /= 2) v = larger_int(v, permute(v, lanes ^ gap));
+    UNROLLED_FOR (int i = 0; i < LANES; i++) lanes[i] = i;
+    UNROLLED_FOR (int gap = LANES / 2; gap; gap /= 2) v = larger_int(v, permute(v, lanes ^ gap));
     return v[0];
 }
 

@@ -91,7 +91,8 @@ OUTLINE void stage(int lane_type, char *to, ptrdiff_t stride, const struct block
         }
         return;
     }
-    if (lane_type == BYTES && b->row_stride == 1 && suits_transpose_8bits(b) && !shift_step && !*shifts)
+    if (lane_type == BYTES && b->row_stride == 1 && suits_transpose_8bits(b) && !shift_step &&
+        !*shifts)
         return transpose_8bits(to, stride, b->data, b->column_stride, b->columns, b->rows);
     enum { SIDE = 32 };
     const int size = value_bytes(lane_type);
@@ -107,8 +108,10 @@ OUTLINE void stage(int lane_type, char *to, ptrdiff_t stride, const struct block
                 for (int32_t *v = wide + r * SIDE; v < wide + r * SIDE + part.columns; v += LANES)
                     store_int(
                         v, wrapping_add(load_int(v), splat_int(-shifts[(top + r) * shift_step])));
-            store_block((struct block){to + top * stride + left * size, lane_type == WORDS ? U16 : U8,
-                                       part.rows, part.columns, stride, size}, wide, SIDE);
+            store_block(
+                (struct block){to + top * stride + left * size, lane_type == WORDS ? U16 : U8,
+                               part.rows, part.columns, stride, size},
+                wide, SIDE);
         }
 }
 
@@ -122,9 +125,9 @@ INLINE void stage_x(const struct factors *f, char *to, ptrdiff_t stride, struct 
 OUTLINE void pack_weights(const struct factors *f, char *panel, ptrdiff_t first, struct block b,
                           ptrdiff_t channel) {
     if (f->lane_type == FLOATS)
-        return load_block(panel + first * PANEL_BYTES, PANEL,
-                          (struct block){b.data, b.element, b.columns, b.rows, b.column_stride,
-                                         b.row_stride});
+        return load_block(
+            panel + first * PANEL_BYTES, PANEL,
+            (struct block){b.data, b.element, b.columns, b.rows, b.column_stride, b.row_stride});
     enum { K_LANES = 64 };
     char rows[PANEL][4 * K_LANES];
     const int size = value_bytes(f->lane_type);
@@ -147,7 +150,7 @@ OUTLINE void pack_weights(const struct factors *f, char *panel, ptrdiff_t first,
 // One row of a panel, from weights whose output channels are contiguous: a line of floats, or as
 // WORDS, two lines of bytes that are `stride` apart and keep their zero points.
 INLINE void load_panel_row(vint row[2], const char *from, ptrdiff_t stride, int element) {
-    UNROLLED for (int j = 0; j < 2; j++, from += LANES * size_of(element)) {
+    UNROLLED_FOR (int j = 0; j < 2; j++, from += LANES * size_of(element)) {
         row[j] = load_wide(from, element);
         if (!is_float(element))
             row[j] = (row[j] & 0xFFFF) | (vint)((vuint)load_wide(from + stride, element) << 16);

@@ -13,9 +13,9 @@ INLINE ptrdiff_t look_up_vectors(uint8_t *to, const uint8_t *from, ptrdiff_t cou
     for (; c + 32 <= count; c += 32) {
         __m256i bytes = _mm256_loadu_si256((const __m256i *)(from + c)), halves[2] = {{0}};
         __m256i low = _mm256_and_si256(bytes, _mm256_set1_epi8(0x7F));
-        UNROLLED for (int i = 0; i < 8; i++, low = _mm256_sub_epi8(low, sixteen)) {
+        UNROLLED_FOR (int i = 0; i < 8; i++, low = _mm256_sub_epi8(low, sixteen)) {
             const __m256i index = _mm256_adds_epu8(low, guard);
-            UNROLLED for (int half = 0; half < 2; half++) {
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
                 const __m128i entries = _mm_loadu_si128((const __m128i *)table + 8 * half + i);
                 halves[half] |= _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(entries), index);
             }

@@ -1,12 +1,12 @@
 // What Python tells the x86 kernels. It follows jobs.h, and cffi reads it too.
 
-#define MAX_DEPTH 2048     // K lanes in one block of the sum
-#define MAX_REPEATS 6      // matmul's batch axes
-#define COLUMN_STEP 1088   // 256 floats, in an odd number of cache lines
+#define MAX_DEPTH 2048    // K lanes in one block of the sum
+#define MAX_REPEATS 6     // matmul's batch axes
+#define COLUMN_STEP 1088  // 256 floats, in an odd number of cache lines
 #define STACK_SCRATCH 65536
-#define STRIP_TILES 4      // Winograd stages this many tiles at once,
-#define STRIP_K_LANES 64     // this deep.
-#define FRESH_K_LANES 32     // It transforms so much of a panel, if it packs as it goes.
+#define STRIP_TILES 4     // Winograd stages this many tiles at once,
+#define STRIP_K_LANES 64  // this deep.
+#define FRESH_K_LANES 32  // It transforms so much of a panel, if it packs as it goes.
 
 // Products work on 32-bit K lanes: one float, two int16 less their zero points, or four bytes.
 enum lane_type { FLOATS, WORDS, BYTES };
@@ -65,7 +65,7 @@ struct product {
     ptrdiff_t step_bytes;  // of a panel, for one K lane of the sum
     ptrdiff_t packed_offset, matrix_bytes;
     ptrdiff_t packed_together;  // panels
-    int fetches_x;  // x is one dense matrix, and any weights stay in cache: fetch x ahead.
+    int fetches_x;    // x is one dense matrix, and any weights stay in cache: fetch x ahead.
     int fetches_out;  // Rather fetch the output ahead, if that is dense float32.
 };
 
@@ -113,7 +113,8 @@ struct depthwise_job {
     ptrdiff_t channels, w_channel_stride;
     ptrdiff_t block_rows, block_columns, block_channels, line_bytes;
     ptrdiff_t sliding_rows;  // in a task of the sliding kernels, or 0 if the filter does not suit
-    struct epilogue nhwc_epilogue;  // as if out were channels last; empty unless depthwise/nchw_transpose.h may run
+    // As if out were channels last. It is empty unless nchw_transpose.h may run.
+    struct epilogue nhwc_epilogue;
 };
 
 // A few rows of a, times weights whose columns or rows are contiguous, and `w_stride` apart.

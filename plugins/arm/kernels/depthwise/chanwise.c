@@ -44,13 +44,13 @@ INLINE void convolve_row(int size, int stride, struct row r) {
     const int32x4_t start = vld1q_s32(r.start);
     for (; r.pixels > 0; r.pixels -= PIXELS) {
         int32x4_t acc[PIXELS];
-        UNROLLED for (int p = 0; p < PIXELS; p++) acc[p] = start;
+        UNROLLED_FOR (int p = 0; p < PIXELS; p++) acc[p] = start;
         const int16_t *x = r.staged;
-        UNROLLED for (int line = 0; line < size; line++, x += r.pitch) {
+        UNROLLED_FOR (int line = 0; line < size; line++, x += r.pitch) {
             OPAQUE(x);
-            UNROLLED for (int k = 0; k < size; k++) {
+            UNROLLED_FOR (int k = 0; k < size; k++) {
                 const int16x8_t w = vld1q_s16(r.weights + 8 * (line * size + k));
-                UNROLLED for (int p = 0; p < PIXELS; p++) {
+                UNROLLED_FOR (int p = 0; p < PIXELS; p++) {
                     const int column = p * stride + k;
                     const int16x8_t pair = vld1q_s16(x + column / 2 * 8);
                     acc[p] = column % 2 ? vmlal_high_s16(acc[p], pair, w)
@@ -58,13 +58,13 @@ INLINE void convolve_row(int size, int stride, struct row r) {
                 }
             }
         }
-        UNROLLED for (int p = 0; p < PIXELS; p++) vst1q_s32(r.sums + p * CHANNELS, acc[p]);
+        UNROLLED_FOR (int p = 0; p < PIXELS; p++) vst1q_s32(r.sums + p * CHANNELS, acc[p]);
         r.staged += PIXELS * stride * CHANNELS, r.sums += PIXELS * CHANNELS;
     }
 }
 
-#define SPECIALISE(size)                                                                  \
-    static void row_##size##_s1(const struct row *r) { convolve_row(size, 1, *r); }       \
+#define SPECIALISE(size)                                                            \
+    static void row_##size##_s1(const struct row *r) { convolve_row(size, 1, *r); } \
     static void row_##size##_s2(const struct row *r) { convolve_row(size, 2, *r); }
 SPECIALISE(2)
 SPECIALISE(3)
@@ -89,11 +89,13 @@ static void run_task(const void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t top = patch.top * stride - job->height.before;
     const ptrdiff_t left = patch.left * stride - job->width.before;
     for (ptrdiff_t y = 0; y < reach(&job->height, patch.rows); y++)
-        stage_wide_row(job, staged + y * s->columns * CHANNELS, x, top + y, left, s->columns, CHANNELS);
+        stage_wide_row(job, staged + y * s->columns * CHANNELS, x, top + y, left, s->columns,
+                       CHANNELS);
 
     int32_t start[BLOCK], sums[(MOST_PIXELS + PIXELS) * CHANNELS];
     starting_sums(call, header, unit * CHANNELS, CHANNELS, start);
-    struct row row = {staged, weights_of(header), s->columns * CHANNELS, start, sums, patch.columns};
+    struct row row = {staged, weights_of(header), s->columns * CHANNELS, start,
+                      sums,   patch.columns};
     const ptrdiff_t at_once = rows_at_once(&s->tiling, MOST_PIXELS);
     for (ptrdiff_t first = 0; first < patch.rows; first += at_once) {
         const ptrdiff_t rows = MIN(at_once, patch.rows - first);
@@ -102,8 +104,9 @@ static void run_task(const void *context, ptrdiff_t task, int thread) {
             KERNELS[job->width.kernel][stride - 1](&row);
         }
         const ptrdiff_t pixel = (patch.top + first) * job->width.out + patch.left;
-        epilogue_quads(call, sums,
-                     &(struct run){plane / units(job), pixel, rows * patch.columns, unit * CHANNELS});
+        epilogue_quads(
+            call, sums,
+            &(struct run){plane / units(job), pixel, rows * patch.columns, unit * CHANNELS});
     }
 }
 

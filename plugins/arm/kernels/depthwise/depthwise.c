@@ -37,7 +37,8 @@ INLINE ptrdiff_t window_lines(const struct job *job, ptrdiff_t phase) {
 // The lines that this many rows of outputs read.
 INLINE ptrdiff_t patch_lines(const struct job *job, ptrdiff_t rows) {
     const ptrdiff_t last = (rows - 1) * job->height.stride, pitch = pitch_of(job);
-    return uses_sdot(job) ? last / pitch + window_lines(job, last % pitch) : reach(&job->height, rows);
+    return uses_sdot(job) ? last / pitch + window_lines(job, last % pitch)
+                          : reach(&job->height, rows);
 }
 
 // Of the weights for 8 channels at one phase.
@@ -115,9 +116,11 @@ OUTLINE struct source copy_row(const struct call *call, const struct window *w, 
     const uint8_t *from = call->x + first_pixel(job, w, y) * step;
     for (int c = 0; c < MIN(BLOCK, channels_of(job) - w->channel); c++) {
         const uint8_t *input = from + (w->channel + c) / job->out_channels * item;
-        if (item == 1) for (ptrdiff_t p = 0; p < count; p++) spare[p * BLOCK + c] = input[p * step];
-        else for (ptrdiff_t p = 0; p < count; p++)
-            memcpy(spare + 4 * (p * BLOCK + c), input + p * step, 4);
+        if (item == 1)
+            for (ptrdiff_t p = 0; p < count; p++) spare[p * BLOCK + c] = input[p * step];
+        else
+            for (ptrdiff_t p = 0; p < count; p++)
+                memcpy(spare + 4 * (p * BLOCK + c), input + p * step, 4);
     }
     return (struct source){spare, BLOCK * item};
 }
@@ -128,16 +131,16 @@ INLINE void stage_columns(int8_t **low, int8_t **high, struct source *s, int cou
     int8x16_t vectors[4];  // two for each half
     if (arithmetic == ARM_NEON) {
         const uint8x16_t middle = vdupq_n_u8(flip);
-        UNROLLED for (int i = 0; i < count; i++) {
+        UNROLLED_FOR (int i = 0; i < count; i++) {
             const uint8x16_t u = take_strided(&s->from, s->step);
             vectors[i] = flip ? (int8x16_t)vsubl_u8(vget_low_u8(u), vget_low_u8(middle))
                               : (int8x16_t)vmovl_s8(vget_low_s8((int8x16_t)u));
-            vectors[2 + i] = flip ? (int8x16_t)vsubl_high_u8(u, middle)
-                                  : (int8x16_t)vmovl_high_s8((int8x16_t)u);
+            vectors[2 + i] =
+                flip ? (int8x16_t)vsubl_high_u8(u, middle) : (int8x16_t)vmovl_high_s8((int8x16_t)u);
         }
     } else if (arithmetic == ARM_DOTPROD) {
         int8x16_t rows[4];
-        UNROLLED for (int r = 0; r < 4; r++)
+        UNROLLED_FOR (int r = 0; r < 4; r++)
             rows[r] = (int8x16_t)(take_strided(&s[r].from, s[r].step) ^ flip);
         interleave_bytes(vectors, rows);
     } else {
@@ -145,8 +148,8 @@ INLINE void stage_columns(int8_t **low, int8_t **high, struct source *s, int cou
         s->from += s->step;
     }
     const int each = arithmetic == ARM_NEON ? count : 2;
-    UNROLLED for (int v = 0; v < each; v++) vst1q_s8(*low + 16 * v, vectors[v]);
-    UNROLLED for (int v = 0; v < each; v++) vst1q_s8(*high + 16 * v, vectors[2 + v]);
+    UNROLLED_FOR (int v = 0; v < each; v++) vst1q_s8(*low + 16 * v, vectors[v]);
+    UNROLLED_FOR (int v = 0; v < each; v++) vst1q_s8(*high + 16 * v, vectors[2 + v]);
     *low += 16 * each, *high += 16 * each;
     OPAQUE(*low);
     OPAQUE(*high);
@@ -164,30 +167,31 @@ INLINE void stage_span(int8_t *line, ptrdiff_t line_bytes, struct source *source
 
 // Padding is the same for all channels, so where it has whole columns or lines it is written only
 // if the patch is `fresh`.
-INLINE void stage_lines(const struct staging *s, const struct window *w, ptrdiff_t lines, int8_t *to,
-                        bool fresh, enum arithmetic arithmetic, uint8_t flip) {
+INLINE void stage_lines(const struct staging *s, const struct window *w, ptrdiff_t lines,
+                        int8_t *to, bool fresh, enum arithmetic arithmetic, uint8_t flip) {
     const struct job *job = s->call->job;
     const struct source pad = {w->padding, 0};
     const struct span inside = w->inside;
     const ptrdiff_t line_bytes = s->line_bytes, pitch = s->pitch;
-    const ptrdiff_t item = item_bytes(job), step = job->groups * item, row_step = job->width.in * step;
+    const ptrdiff_t item = item_bytes(job), step = job->groups * item,
+                    row_step = job->width.in * step;
     const ptrdiff_t height = inside.begin < inside.end ? job->height.in : 0;
     const ptrdiff_t in_place = height ? rows_in_place(job, w) : 0;
-    const uintptr_t origin = (uintptr_t)s->call->x + first_pixel(job, w, 0) * step + w->channel * item;
+    const uintptr_t origin =
+        (uintptr_t)s->call->x + first_pixel(job, w, 0) * step + w->channel * item;
     const int line_rows = arithmetic == ARM_DOTPROD ? 4 : 1;
     uint8_t *spare = (uint8_t *)to + s->staged_bytes;
 
     for (ptrdiff_t top = w->top; lines--; top += pitch, to += line_bytes) {
         struct source sources[4], pads[4] = {pad, pad, pad, pad};
         if (line_rows == 1 && !fresh && !is_within(top, height)) continue;
-        UNROLLED for (int r = 0; r < line_rows; r++) {
+        UNROLLED_FOR (int r = 0; r < line_rows; r++) {
             const ptrdiff_t y = top + r;
             if (is_within(y, in_place))
                 sources[r] = (struct source){(uint8_t *)origin + y * row_step, step};
             else if (is_within(y, height))
                 sources[r] = copy_row(s->call, w, y, spare + r * s->spare_bytes);
-            else
-                sources[r] = pad;
+            else sources[r] = pad;
         }
         stage_span(to, line_bytes, sources, inside, arithmetic, flip);
         if (!fresh) continue;
@@ -216,14 +220,21 @@ static void convolve_patch(const struct staging *s, const struct window *w, stru
     const int channels = MIN(BLOCK, channels_of(job) - w->channel);
     int32_t start[BLOCK], sums[(MOST_PIXELS + PIXELS) * BLOCK] __attribute__((aligned(CACHE_LINE)));
     starting_sums(s->call, header, w->channel, channels, start);
-    struct rows rows = {
-        .staged = staged, .weights = weights_of(header),
-        .line_bytes = s->line_bytes, .weight_half_bytes = filter_bytes(job),
-        .line_step = s->line_bytes * (uses_sdot(job) ? 1 : height->dilation),
-        .pitch_shift = __builtin_ctzl(s->pitch),
-        .height = height->kernel, .extent = reach(height, 1), .row_stride = height->stride,
-        .width = width->kernel, .stride = width->stride, .dilation = width->dilation,
-        .start = start, .sums = sums, .pixels = patch.columns};
+    struct rows rows = {.staged = staged,
+                        .weights = weights_of(header),
+                        .line_bytes = s->line_bytes,
+                        .weight_half_bytes = filter_bytes(job),
+                        .line_step = s->line_bytes * (uses_sdot(job) ? 1 : height->dilation),
+                        .pitch_shift = __builtin_ctzl(s->pitch),
+                        .height = height->kernel,
+                        .extent = reach(height, 1),
+                        .row_stride = height->stride,
+                        .width = width->kernel,
+                        .stride = width->stride,
+                        .dilation = width->dilation,
+                        .start = start,
+                        .sums = sums,
+                        .pixels = patch.columns};
 
     const ptrdiff_t at_once = rows_at_once(&s->tiling, MOST_PIXELS);
     for (ptrdiff_t first = 0; first < patch.rows; first += at_once) {
@@ -247,7 +258,8 @@ static void run_task(const void *context, ptrdiff_t task, int thread) {
     uint8_t padding[4 * BLOCK];
     memset(padding, job->x_zero_point, sizeof padding);
 
-    struct window w = {.image = task / s->splits / patches, .padding = padding,
+    struct window w = {.image = task / s->splits / patches,
+                       .padding = padding,
                        .top = patch.top * job->height.stride - job->height.before,
                        .left = patch.left * job->width.stride - job->width.before};
     w.inside = span_within(w.left, s->columns, job->width.in);
@@ -271,7 +283,9 @@ static void run(const struct call *call) {
     parallel_for(job->threads, patches * s.splits, run_task, &s);
 }
 
-static ptrdiff_t weight_bytes(const struct job *job) { return pitch_of(job) * 2 * filter_bytes(job); }
+static ptrdiff_t weight_bytes(const struct job *job) {
+    return pitch_of(job) * 2 * filter_bytes(job);
+}
 
 static ptrdiff_t scratch(const struct job *job) {
     const struct staging s = staging_of(job);

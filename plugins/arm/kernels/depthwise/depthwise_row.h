@@ -22,7 +22,7 @@ TARGET INLINE void NAME(column)(int width, int stride, int j, SUMS acc[PIXELS][2
     if (vector % 2 == 0 && vector + 1 < vectors) load_pair(pair, x + 16 * vector);
     else if (vector % 2 == 0) load_vectors(pair, 1, x + 16 * vector);
     const int8x16_t *pixel = pair + vector % 2;
-    UNROLLED for (int k = 0; k < width; k++, w += VECTORS)
+    UNROLLED_FOR (int k = 0; k < width; k++, w += VECTORS)
         if (j >= k && (j - k) % stride == 0 && (j - k) / stride < PIXELS)
             MULTIPLY_ADD(acc[(j - k) / stride], pixel, w);
 }
@@ -34,10 +34,10 @@ TARGET INLINE void NAME(sweep)(int lines, int width, int stride, const int8_t *c
     SUMS acc[PIXELS][2];
     int8x16_t pairs[3][2];
     const int8_t *x[3] = {corner, corner + line_step, corner + 2 * line_step};
-    UNROLLED for (int l = 0; l < lines; l++) OPAQUE(x[l]);
-    UNROLLED for (int j = 0; j < (PIXELS - 1) * stride + width; j++) {
+    UNROLLED_FOR (int l = 0; l < lines; l++) OPAQUE(x[l]);
+    UNROLLED_FOR (int j = 0; j < (PIXELS - 1) * stride + width; j++) {
         if (j % stride == 0 && j / stride < PIXELS) NAME(open)(acc[j / stride], &start);
-        UNROLLED for (int l = 0; l < lines; l++)
+        UNROLLED_FOR (int l = 0; l < lines; l++)
             NAME(column)(width, stride, j, acc, pairs[l], x[l], w + l * width * VECTORS);
         const int done = j - (width - 1);
         if (done >= 0 && done % stride == 0)
@@ -51,7 +51,7 @@ TARGET INLINE void NAME(slide)(int width, int stride, SUMS acc[PIXELS][2], const
     int8x16_t pair[2], w[MOST_TAP_VECTORS];
     load_vectors(w, width * VECTORS, taps);
     OPAQUE(x);
-    UNROLLED for (int j = 0; j < (PIXELS - 1) * stride + width; j++)
+    UNROLLED_FOR (int j = 0; j < (PIXELS - 1) * stride + width; j++)
         NAME(column)(width, stride, j, acc, pair, x, w);
 }
 
@@ -63,7 +63,7 @@ TARGET INLINE void NAME(gather)(ptrdiff_t stride, const struct rows *r, SUMS acc
     do {
         int8x16_t w[VECTORS], pixel[VECTORS];
         load_vectors(w, VECTORS, tap);
-        UNROLLED for (int p = 0; p < PIXELS; p++) {
+        UNROLLED_FOR (int p = 0; p < PIXELS; p++) {
             load_vectors(pixel, VECTORS, x + p * stride * PIXEL_BYTES);
             MULTIPLY_ADD(acc[p], pixel, w);
         }
@@ -76,7 +76,7 @@ TARGET INLINE void NAME(by_lines)(int width, int stride, const struct rows *r, s
                                   const int8_t *x, const int8_t *taps, int32_t *sums) {
     SUMS acc[PIXELS][2];
     const int32_t *start = r->start;
-    UNROLLED for (int p = 0; p < PIXELS; p++) NAME(open)(acc[p], &start);
+    UNROLLED_FOR (int p = 0; p < PIXELS; p++) NAME(open)(acc[p], &start);
     do {
         // A wide filter goes in two parts, so that its taps fit beside the sums.
         const int first = width * VECTORS > MOST_TAP_VECTORS ? width / 2 : 0;
@@ -86,7 +86,7 @@ TARGET INLINE void NAME(by_lines)(int width, int stride, const struct rows *r, s
         else NAME(gather)(stride ? stride : r->stride, r, acc, x, taps);
         x += r->line_step, taps += (width ? width : r->width) * 16 * VECTORS;
     } while (--lines);
-    UNROLLED for (int p = 0; p < PIXELS; p++) NAME(close)(acc[p], sums + p * BLOCK);
+    UNROLLED_FOR (int p = 0; p < PIXELS; p++) NAME(close)(acc[p], sums + p * BLOCK);
 }
 
 // 8 channels of one row, whose window starts at this row of the line at `corner`.
@@ -99,7 +99,7 @@ TARGET INLINE void NAME(row)(int lines, int width, int stride, const struct rows
     load_vectors(w, lines * width * VECTORS, filter);
     do {
         // Or else GCC would keep the low half of each tap in a register of its own, and spill.
-        UNROLLED for (int i = 0; i < lines * width * VECTORS; i++) __asm__("" : "+w"(w[i]));
+        UNROLLED_FOR (int i = 0; i < lines * width * VECTORS; i++) __asm__("" : "+w"(w[i]));
         if (lines) NAME(sweep)(lines, width, stride, corner, r->line_step, w, r->start, sums);
         else NAME(by_lines)(width, stride, r, window_lines, corner, filter, sums);
         corner += PIXELS * (stride ? stride : r->stride) * 16 * VECTORS, sums += PIXELS * BLOCK;
@@ -120,10 +120,10 @@ TARGET INLINE void NAME(rows)(int lines, int width, int stride, struct rows r) {
     }
 }
 
-#define SPECIALISE(name, lines, width, stride)                                      \
-    TARGET static void NAME(name)(const struct rows *r) {                           \
+#define SPECIALISE(name, lines, width, stride)                                        \
+    TARGET static void NAME(name)(const struct rows *r) {                             \
         _Static_assert(lines * width * VECTORS <= MOST_TAP_VECTORS, "too many taps"); \
-        NAME(rows)(lines, width, stride, *r);                                       \
+        NAME(rows)(lines, width, stride, *r);                                         \
     }
 #if WHOLE_3X3
 SPECIALISE(3x3, 3, 3, 1)

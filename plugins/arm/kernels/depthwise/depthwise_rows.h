@@ -28,7 +28,7 @@ struct rows {
 typedef void (*rows_kernel)(const struct rows *);
 
 INLINE void load_vectors(int8x16_t *to, int count, const int8_t *from) {
-    UNROLLED for (int i = 0; i < count; i++) to[i] = vld1q_s8(from + 16 * i);
+    UNROLLED_FOR (int i = 0; i < count; i++) to[i] = vld1q_s8(from + 16 * i);
 }
 
 INLINE void load_pair(int8x16_t to[2], const int8_t *from) {
@@ -42,8 +42,8 @@ INLINE void load_pair(int8x16_t to[2], const int8_t *from) {
 #define PHASED false
 #define WHOLE_3X3 true
 #define SUMS int32x4_t
-#define MULTIPLY_ADD(acc, x, w)                                                                 \
-    acc[0] = vmlal_s16(acc[0], vget_low_s16((int16x8_t)x[0]), vget_low_s16((int16x8_t)w[0])),  \
+#define MULTIPLY_ADD(acc, x, w)                                                               \
+    acc[0] = vmlal_s16(acc[0], vget_low_s16((int16x8_t)x[0]), vget_low_s16((int16x8_t)w[0])), \
     acc[1] = vmlal_high_s16(acc[1], (int16x8_t)x[0], (int16x8_t)w[0])
 #include "depthwise/depthwise_row.h"
 

@@ -4,8 +4,8 @@
 //              output channels. Nothing is shared, so it suits more groups than threads.
 // Small group  For each image, the threads first pad every plane into one scratch, and then share
 //              out the output channels and bands of rows.
-// Zeros        The int16 form takes the weights' zero point off as it packs. SDOT multiplies them as
-//              stored, and takes zw * sum(x) off after; a filter of ones gives that sum.
+// Zeros        The int16 form takes the weights' zero point off as it packs. SDOT multiplies them
+//              as stored, and takes zw * sum(x) off after; a filter of ones gives that sum.
 #include "direct/direct_rows.h"
 #include "neon_epilogue.h"
 
@@ -35,8 +35,8 @@ static struct staging staging_of(const struct job *job) {
     // Columns past a row's end read on into the next row, and only the last needs room for that.
     const ptrdiff_t beyond = COLUMNS * job->width.stride + OVERREAD;
     s.group_bytes = round_up((job->in_channels * s.plane + beyond) * s.element, CACHE_LINE);
-    s.tiling = tiling_for(job, STAGE_BYTES / (job->in_channels * s.element *
-                                              reach(&job->width, patch_columns(job))));
+    s.tiling = tiling_for(
+        job, STAGE_BYTES / (job->in_channels * s.element * reach(&job->width, patch_columns(job))));
     return s;
 }
 
@@ -53,8 +53,8 @@ static void pack(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct
         for (ptrdiff_t input = 0; input < job->in_channels; input++)
             for (ptrdiff_t y = 0; y < size; y++)
                 for (ptrdiff_t x = 0; x < size; x++) {
-                    const int weight =
-                        take_weight(job, w, channel + o, input, y * size + x, header->weight_sums + o);
+                    const int weight = take_weight(job, w, channel + o, input, y * size + x,
+                                                   header->weight_sums + o);
                     const ptrdiff_t k = (input * size + y) * padded_width(job) + x;
                     if (uses_sdot(job)) {
                         int8_t *byte = (int8_t *)to + (k / 4 * OUTPUTS + o) * 4 + k % 4;
@@ -94,7 +94,8 @@ static void subtract_zero_points(const struct job *job, struct row row, ptrdiff_
 }
 
 // One patch of one unit of a group. Patches are the outer index, so that their input stays in L1.
-static void convolve(const struct staging *s, ptrdiff_t group, ptrdiff_t index, const char *staged) {
+static void convolve(const struct staging *s, ptrdiff_t group, ptrdiff_t index,
+                     const char *staged) {
     const struct job *job = s->call->job;
     const ptrdiff_t unit = index % group_units(job), stride = job->width.stride;
     const struct region patch = patch_of(job, &s->tiling, index / group_units(job));
@@ -106,8 +107,12 @@ static void convolve(const struct staging *s, ptrdiff_t group, ptrdiff_t index, 
 
     int32_t start[BLOCK], sums[OUTPUTS][SUMS_PITCH];
     starting_sums(s->call, header, channel, outputs, start);
-    struct row row = {.weights = weights_of(header), .pitch = s->pitch, .plane = s->plane,
-                      .inputs = job->in_channels, .start = start, .columns = patch.columns};
+    struct row row = {.weights = weights_of(header),
+                      .pitch = s->pitch,
+                      .plane = s->plane,
+                      .inputs = job->in_channels,
+                      .start = start,
+                      .columns = patch.columns};
     const ptrdiff_t at_once = rows_at_once(&s->tiling, SUMS_PITCH - COLUMNS);
     for (ptrdiff_t top = patch.top; top < patch.top + patch.rows; top += at_once) {
         const ptrdiff_t rows = MIN(at_once, patch.top + patch.rows - top);

@@ -16,10 +16,10 @@
 #include "igemm/gemm_by_lane.h"
 
 // With registers this scarce, GCC spills around the intrinsic, whose sum it may move elsewhere.
-#define FMLA_IN_PLACE(sums, w, x, lane)                                                        \
-    ({                                                                                         \
-        __asm__("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sums) : "w"(w), "w"(x), "i"(lane));       \
-        sums;                                                                                  \
+#define FMLA_IN_PLACE(sums, w, x, lane)                                                  \
+    ({                                                                                   \
+        __asm__("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sums) : "w"(w), "w"(x), "i"(lane)); \
+        sums;                                                                            \
     })
 
 #define NAME(name) fmla_##name
@@ -34,10 +34,12 @@ I8MM INLINE void smmla_step(int pairs, int quads, int32x4_t acc[TILE_ROWS / 2][B
                             const int8_t **next_a, const int8_t **next_b) {
     const int8_t *a = *next_a, *b = *next_b;
     const int8x16x3_t x = TAKE(s8, 3, a);
-    UNROLLED for (int j = 0; j < BLOCK / 2; j += 4) {
+    UNROLLED_FOR (int j = 0; j < BLOCK / 2; j += 4) {
         const int8x16x4_t w = TAKE(s8, 4, b);
-        if (j < 2 * quads) UNROLLED for (int q = 0; q < 4; q++) UNROLLED for (int i = 0; i < pairs; i++)
-            acc[i][j + q] = vmmlaq_s32(acc[i][j + q], x.val[i], w.val[q]);
+        if (j < 2 * quads)
+            UNROLLED_FOR (int q = 0; q < 4; q++)
+                UNROLLED_FOR (int i = 0; i < pairs; i++)
+                    acc[i][j + q] = vmmlaq_s32(acc[i][j + q], x.val[i], w.val[q]);
     }
     *next_a = a, *next_b = b;
 }
@@ -45,25 +47,26 @@ I8MM INLINE void smmla_step(int pairs, int quads, int32x4_t acc[TILE_ROWS / 2][B
 // An accumulator of SMMLA is 2 rows by 2 columns, so rows are zipped on the way in and out.
 I8MM INLINE void smmla_tile(int pairs, int quads, int steps, struct product p) {
     int32x4_t acc[TILE_ROWS / 2][BLOCK / 2];
-    UNROLLED for (int i = 0; i < pairs; i++) {
+    UNROLLED_FOR (int i = 0; i < pairs; i++) {
         const int32_t *upper = p.start + 2 * i * p.start_step, *lower = upper + p.start_step;
         OPAQUE(upper);
         OPAQUE(lower);
-        UNROLLED for (int q = 0; q < quads; q++) {
+        UNROLLED_FOR (int q = 0; q < quads; q++) {
             acc[i][2 * q] = low_halves(vld1q_s32(upper + 4 * q), vld1q_s32(lower + 4 * q));
             acc[i][2 * q + 1] = high_halves(vld1q_s32(upper + 4 * q), vld1q_s32(lower + 4 * q));
         }
     }
 
     const int8_t *a = p.a, *b = p.b, *end = a + TILE_ROWS * p.depth;
-    do UNROLLED for (int i = 0; i < steps; i++) smmla_step(pairs, quads, acc, &a, &b);
+    do
+        UNROLLED_FOR (int i = 0; i < steps; i++) smmla_step(pairs, quads, acc, &a, &b);
     while (a != end);
 
-    UNROLLED for (int i = 0; i < pairs; i++) {
+    UNROLLED_FOR (int i = 0; i < pairs; i++) {
         int32_t *upper = p.sums + 2 * i * BLOCK, *lower = upper + BLOCK;
-        UNROLLED for (int q = 0; q < quads; q++)
+        UNROLLED_FOR (int q = 0; q < quads; q++)
             vst1q_s32(upper + 4 * q, low_halves(acc[i][2 * q], acc[i][2 * q + 1]));
-        UNROLLED for (int q = 0; q < quads; q++)
+        UNROLLED_FOR (int q = 0; q < quads; q++)
             vst1q_s32(lower + 4 * q, high_halves(acc[i][2 * q], acc[i][2 * q + 1]));
     }
 }
@@ -76,17 +79,18 @@ INLINE void smlal_step(bool paired, bool is_first, int32x4_t acc[3][4], const in
     const int8x16x3_t x = vld1q_s8_x3(a);
     const int8x16x4_t w = vld1q_s8_x4(b);
     // Four chains at a time, so that an in-order core need not wait for each product.
-    UNROLLED for (int r = 0; r < 3; r++) {
+    UNROLLED_FOR (int r = 0; r < 3; r++) {
         int16x8_t products[4];
-        UNROLLED for (int j = 0; j < 4; j++) products[j] = vmull_high_s8(x.val[r], w.val[j]);
-        if (paired) UNROLLED for (int j = 0; j < 4; j++)
-            products[j] = vmlal_s8(products[j], vget_low_s8(x.val[r]), vget_low_s8(w.val[j]));
-        UNROLLED for (int j = 0; j < 4; j++)
+        UNROLLED_FOR (int j = 0; j < 4; j++) products[j] = vmull_high_s8(x.val[r], w.val[j]);
+        if (paired)
+            UNROLLED_FOR (int j = 0; j < 4; j++)
+                products[j] = vmlal_s8(products[j], vget_low_s8(x.val[r]), vget_low_s8(w.val[j]));
+        UNROLLED_FOR (int j = 0; j < 4; j++)
             acc[r][j] = is_first ? vpaddlq_s16(products[j]) : vpadalq_s16(acc[r][j], products[j]);
         if (paired) continue;
-        UNROLLED for (int j = 0; j < 4; j++)
+        UNROLLED_FOR (int j = 0; j < 4; j++)
             products[j] = vmull_s8(vget_low_s8(x.val[r]), vget_low_s8(w.val[j]));
-        UNROLLED for (int j = 0; j < 4; j++) acc[r][j] = vpadalq_s16(acc[r][j], products[j]);
+        UNROLLED_FOR (int j = 0; j < 4; j++) acc[r][j] = vpadalq_s16(acc[r][j], products[j]);
     }
 }
 
@@ -98,7 +102,7 @@ INLINE void smlal_block(bool paired, int row, int column, struct product p) {
     smlal_step(paired, true, acc, a, b);
     while ((a += TILE_ROWS * STEP) != end) smlal_step(paired, false, acc, a, b += BLOCK * STEP);
 
-    UNROLLED for (int r = 0; r < 3; r++) {
+    UNROLLED_FOR (int r = 0; r < 3; r++) {
         int32x4_t total =
             vpaddq_s32(vpaddq_s32(acc[r][0], acc[r][1]), vpaddq_s32(acc[r][2], acc[r][3]));
         int32x4_t start = vld1q_s32(p.start + (row + r) * p.start_step + column);
@@ -124,6 +128,7 @@ static void smlal_panel(const struct product *product) {
 }
 
 // A tile has `quads` of columns, and a turn of its loop takes `steps` of depth.
+// clang-format off
 #define TILES_OF(tile, quads, steps)                                   \
     {                                                                  \
         struct product p = *product;                                   \
@@ -140,8 +145,9 @@ static void smlal_panel(const struct product *product) {
 DOTPROD static void sdot_panel(const struct product *product) PANEL_OF(sdot_tile)
 I8MM static void smmla_panel(const struct product *product) PANEL_OF(smmla_tile)
 static void fmla_panel(const struct product *product) PANEL_OF(fmla_tile)
+    // clang-format on
 
-void multiply(enum arithmetic arithmetic, const struct product *product) {
+    void multiply(enum arithmetic arithmetic, const struct product *product) {
     static void (*const kernels[])(const struct product *) = {
         [ARM_NEON] = smlal_panel,
         [ARM_DOTPROD] = sdot_panel,

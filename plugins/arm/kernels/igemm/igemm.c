@@ -13,9 +13,9 @@ enum { BLOCK_PANELS = 8 };
 struct schedule {
     const struct call *call;
     struct segments segments;
-    ptrdiff_t depth;               // of a block
-    ptrdiff_t rows, blocks;        // of a series: all outputs, or an image's with its own filter
-    ptrdiff_t panels, splits;      // of a task, and how many tasks share a block of rows
+    ptrdiff_t depth;           // of a block
+    ptrdiff_t rows, blocks;    // of a series: all outputs, or an image's with its own filter
+    ptrdiff_t panels, splits;  // of a task, and how many tasks share a block of rows
 };
 
 // Adds the sum of each row of A.
@@ -24,9 +24,9 @@ INLINE void sum_rows(int step, const int8_t *a, ptrdiff_t rows, ptrdiff_t depth,
     for (ptrdiff_t row = 0; row < rows; row += TILE_ROWS) {
         int32x4_t acc[TILE_ROWS] = {0};
         for (ptrdiff_t k = 0; k < depth; k += step, a += step * TILE_ROWS)
-            UNROLLED for (int i = 0; i < vectors; i++)
+            UNROLLED_FOR (int i = 0; i < vectors; i++)
                 acc[i] = vpadalq_s16(acc[i], vpaddlq_s8(vld1q_s8(a + 16 * i)));
-        UNROLLED for (int i = 0; i < TILE_ROWS / 2; i++) {
+        UNROLLED_FOR (int i = 0; i < TILE_ROWS / 2; i++) {
             const int32x4_t two = step == 8 ? acc[i] : vpaddq_s32(acc[2 * i], acc[2 * i + 1]);
             int32_t *pair = sums + row + 2 * i;
             vst1_s32(pair, vadd_s32(vld1_s32(pair), vget_low_s32(vpaddq_s32(two, two))));
@@ -40,7 +40,7 @@ static void subtract_zero_points(const struct job *job, ptrdiff_t channel, int c
     for (int c = 0; c < channels; c++) zero_points[c] = weight_zero_point(job, channel + c);
     const int32x4x4_t zw = vld1q_s32_x4(zero_points);
     for (ptrdiff_t r = 0; r < rows; r++)
-        UNROLLED for (int q = 0; q < 4; q++, sums += 4)
+        UNROLLED_FOR (int q = 0; q < 4; q++, sums += 4)
             vst1q_s32(sums, vmlsq_n_s32(vld1q_s32(sums), zw.val[q], row_sums[r]));
 }
 
@@ -57,7 +57,8 @@ static void multiply_block(const struct schedule *s, const struct windows *windo
         const ptrdiff_t depth = MIN(s->depth, all - from);
         gather_windows(windows, from, depth, a);
         if (!job->filter.is_centred) {
-            if (step_of(job->arithmetic) == 8) sum_rows(8, (const int8_t *)a, rows, depth, row_sums);
+            if (step_of(job->arithmetic) == 8)
+                sum_rows(8, (const int8_t *)a, rows, depth, row_sums);
             else sum_rows(16, (const int8_t *)a, rows, depth, row_sums);
         }
 
@@ -124,4 +125,5 @@ static ptrdiff_t units(const struct job *job) {
 static ptrdiff_t weight_bytes(const struct job *job) { return segments_of(job).depth * BLOCK; }
 static ptrdiff_t no_scratch(const struct job *job) { return 0; }
 
-const struct family *const IGEMM = &(struct family){units, weight_bytes, pack_panel, no_scratch, run};
+const struct family *const IGEMM =
+    &(struct family){units, weight_bytes, pack_panel, no_scratch, run};

@@ -35,9 +35,11 @@ struct windows {
     struct segments segments;
     const uint8_t *x;  // the first image, at the group's first channel
     ptrdiff_t rows;
-    ptrdiff_t offsets[BLOCK_ROWS];  // of the first tap, which may lie in the padding
+    ptrdiff_t offsets[BLOCK_ROWS];         // of the first tap, which may lie in the padding
     bool crosses[BLOCK_ROWS / TILE_ROWS];  // Some window of this tile reaches into the padding.
-    struct { ptrdiff_t z, y, x; } corners[BLOCK_ROWS];  // unless no window of the job does
+    struct {
+        ptrdiff_t z, y, x;
+    } corners[BLOCK_ROWS];  // unless no window of the job does
 };
 
 // `first` counts outputs over all images.

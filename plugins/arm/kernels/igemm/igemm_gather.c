@@ -58,13 +58,13 @@ INLINE void put_words(uint8_t *to, int step, const uint8_t *const from[TILE_ROWS
     const uint64_t flips = 0x0101010101010101 * flip;
     uint64_t words[TILE_ROWS];
     if (bytes >= 8) {  // Read the 8 bytes that end here, and drop those already taken.
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
             words[r] = (load_bytes(from[r] + k - spare, 8) ^ flips) >> 8 * spare;
     } else {
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
             words[r] = load_bytes(from[r], count) ^ flips >> 8 * spare;
     }
-    UNROLLED for (int r = 0; r < TILE_ROWS; r++) memcpy(to + step * r, words + r, 8);
+    UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) memcpy(to + step * r, words + r, 8);
 }
 
 // Writes `bytes` of each of 6 rows into a tile, from this depth on.
@@ -72,21 +72,22 @@ INLINE void interleave(uint8_t *tile, size_t depth, int step, const uint8_t *con
                        ptrdiff_t bytes, uint8_t flip) {
     ptrdiff_t k = step == 16 ? depth & 8 : 0;
     if (k) put_words(place(tile, depth, step), step, from, 0, bytes, flip);
-    for (uint8_t *to = place(tile, depth + k, step); k <= bytes - 16; k += 16, to += 16 * TILE_ROWS) {
+    for (uint8_t *to = place(tile, depth + k, step); k <= bytes - 16;
+         k += 16, to += 16 * TILE_ROWS) {
         OPAQUE(to);
         int32x4_t rows[TILE_ROWS];
-        UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+        UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
             rows[r] = (int32x4_t)(vld1q_u8(from[r] + k) ^ flip);
         if (step == 16) {
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++) vst1q_u8(to + 16 * r, (uint8x16_t)rows[r]);
+            UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++) vst1q_u8(to + 16 * r, (uint8x16_t)rows[r]);
             continue;
         }
         uint8x16_t pairs[TILE_ROWS];
-        UNROLLED for (int i = 0; i < TILE_ROWS / 2; i++) {
+        UNROLLED_FOR (int i = 0; i < TILE_ROWS / 2; i++) {
             pairs[i] = (uint8x16_t)low_halves(rows[2 * i], rows[2 * i + 1]);
             pairs[TILE_ROWS / 2 + i] = (uint8x16_t)high_halves(rows[2 * i], rows[2 * i + 1]);
         }
-        UNROLLED for (int i = 0; i < TILE_ROWS; i += 2) {
+        UNROLLED_FOR (int i = 0; i < TILE_ROWS; i += 2) {
             TOGETHER(pairs[i], pairs[i + 1]);
             vst1q_u8(to + 16 * i, pairs[i]), vst1q_u8(to + 16 * i + 16, pairs[i + 1]);
         }
@@ -132,10 +133,10 @@ INLINE void gather_piece(const struct windows *w, const struct piece *p, const u
         const ptrdiff_t row = tile * TILE_ROWS;
         const uint8_t *from[TILE_ROWS];
         if (w->crosses[tile]) {
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+            UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
                 from[r] = piece_at_edge(w, row + r, p, padding, spare[r]);
         } else {
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+            UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
                 from[r] = (const uint8_t *)(base + w->offsets[row + r]);
         }
         interleave(to, offset, step, from, bytes, flip);
@@ -156,7 +157,8 @@ void gather_windows(const struct windows *w, ptrdiff_t from, ptrdiff_t depth, ui
         struct piece p = {.z = line / job->height.kernel * job->depth.dilation,
                           .y = line % job->height.kernel * job->height.dilation,
                           .x = tap % job->width.kernel * job->width.dilation,
-                          .skip = (from + done) % s.padded, .depth = done};
+                          .skip = (from + done) % s.padded,
+                          .depth = done};
         p.bytes = MIN(s.bytes - p.skip, used - done);
         p.offset = (((size_t)p.z * job->height.in + p.y) * job->width.in + p.x) * pixel_bytes(job) +
                    p.skip;
@@ -168,6 +170,6 @@ void gather_windows(const struct windows *w, ptrdiff_t from, ptrdiff_t depth, ui
     }
     if (used < depth)  // by half a step of 16
         for (ptrdiff_t row = 0; row < w->rows; row += TILE_ROWS)
-            UNROLLED for (int r = 0; r < TILE_ROWS; r++)
+            UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
                 memset(place(a + row * depth, used, 16) + 16 * r, 0, 8);
 }

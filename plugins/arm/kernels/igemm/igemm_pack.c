@@ -18,17 +18,18 @@ INLINE uint8_t *place(uint8_t *panel, size_t depth, ptrdiff_t column, size_t gra
 // 16 bytes of depth of the 4 columns from `column` on.
 INLINE void put_quad(uint8_t *to, int column, const int8x16_t columns[4], size_t granule) {
     int32x4_t v[4];
-    UNROLLED for (int j = 0; j < 4; j++) v[j] = (int32x4_t)columns[j];
+    UNROLLED_FOR (int j = 0; j < 4; j++) v[j] = (int32x4_t)columns[j];
     int32_t *first = (int32_t *)place(to, 0, column, granule);
     if (granule == 4) {
         transpose_words(v);
-        UNROLLED for (int k = 0; k < 4; k++) vst1q_s32(first + k * BLOCK, v[k]);
+        UNROLLED_FOR (int k = 0; k < 4; k++) vst1q_s32(first + k * BLOCK, v[k]);
     } else if (granule == 8) {
-        UNROLLED for (int j = 0; j < 4; j += 2) vst1q_s32(first + 2 * j, low_halves(v[j], v[j + 1]));
-        UNROLLED for (int j = 0; j < 4; j += 2)
+        UNROLLED_FOR (int j = 0; j < 4; j += 2)
+            vst1q_s32(first + 2 * j, low_halves(v[j], v[j + 1]));
+        UNROLLED_FOR (int j = 0; j < 4; j += 2)
             vst1q_s32(first + 2 * (BLOCK + j), high_halves(v[j], v[j + 1]));
     } else {
-        UNROLLED for (int j = 0; j < 4; j++) vst1q_s32(first + 4 * j, v[j]);
+        UNROLLED_FOR (int j = 0; j < 4; j++) vst1q_s32(first + 4 * j, v[j]);
     }
 }
 
@@ -36,29 +37,33 @@ INLINE void put_quad(uint8_t *to, int column, const int8x16_t columns[4], size_t
 INLINE void pack_along(struct slab s, ptrdiff_t inputs, size_t item, size_t granule, uint8_t flip) {
     for (int column = 0; column < BLOCK; column += 4) {
         const uint8_t *from[4];
-        UNROLLED for (int j = 0; j < 4; j++) from[j] = s.from + s.ins[0] + s.outs[column + j];
+        UNROLLED_FOR (int j = 0; j < 4; j++) from[j] = s.from + s.ins[0] + s.outs[column + j];
         uint8_t *to = place(s.to, s.depth, 0, granule);
         for (size_t k = 0; k < inputs * item; k += 16, to += 16 * BLOCK) {
             int8x16_t columns[4];
-            UNROLLED for (int j = 0; j < 4; j++) columns[j] = (int8x16_t)(vld1q_u8(from[j] + k) ^ flip);
+            UNROLLED_FOR (int j = 0; j < 4; j++)
+                columns[j] = (int8x16_t)(vld1q_u8(from[j] + k) ^ flip);
             put_quad(to, column, columns, granule);
         }
     }
 }
 
 // The same where the columns adjoin.
-INLINE void pack_across(struct slab s, ptrdiff_t inputs, size_t item, size_t granule, uint8_t flip) {
+INLINE void pack_across(struct slab s, ptrdiff_t inputs, size_t item, size_t granule,
+                        uint8_t flip) {
     const uint8_t *from = s.from + s.outs[0];
     uint8_t *to = place(s.to, s.depth, 0, granule);
     if (item == 4) {
-        for (ptrdiff_t i = 0; i < inputs; i++) memcpy(to + i * 4 * BLOCK, from + s.ins[i], 4 * BLOCK);
+        for (ptrdiff_t i = 0; i < inputs; i++)
+            memcpy(to + i * 4 * BLOCK, from + s.ins[i], 4 * BLOCK);
         return;
     }
     for (ptrdiff_t i = 0; i < inputs; i += 16, to += 16 * BLOCK) {
         int8x16_t v[16];
-        UNROLLED for (int k = 0; k < 16; k++) v[k] = (int8x16_t)(vld1q_u8(from + s.ins[i + k]) ^ flip);
+        UNROLLED_FOR (int k = 0; k < 16; k++)
+            v[k] = (int8x16_t)(vld1q_u8(from + s.ins[i + k]) ^ flip);
         transpose_bytes(v);
-        UNROLLED for (int column = 0; column < BLOCK; column += 4)
+        UNROLLED_FOR (int column = 0; column < BLOCK; column += 4)
             put_quad(to, column, v + column, granule);
     }
 }
@@ -76,12 +81,13 @@ INLINE void pack_slab(const struct filter *f, struct slab s, size_t item, size_t
         uint8_t *to = place(s.to, s.depth + i * item, 0, granule);
         const bool adjoin = f->ins_adjoin || each == 1;
         ptrdiff_t ins[8];
-        UNROLLED for (int k = 0; k < each; k++) ins[k] = s.ins[i + k];
+        UNROLLED_FOR (int k = 0; k < each; k++) ins[k] = s.ins[i + k];
         for (ptrdiff_t j = 0; j < s.columns; j++, to += granule) {
             const uint8_t *from = s.from + s.outs[j];
             uint64_t word = 0;
             if (adjoin) memcpy(&word, from + ins[0], bytes);
-            else UNROLLED for (int k = 0; k < each; k++) word |= (uint64_t)from[ins[k]] << 8 * k;
+            else
+                UNROLLED_FOR (int k = 0; k < each; k++) word |= (uint64_t)from[ins[k]] << 8 * k;
             word ^= 0x0101010101010101 * flip;
             memcpy(to, &word, bytes);
         }
@@ -95,22 +101,23 @@ INLINE void pack_slab(const struct filter *f, struct slab s, size_t item, size_t
 INLINE void sum_columns(const int8_t *panel, ptrdiff_t depth, int granule, int32_t sums[BLOCK]) {
     int32x4_t acc[16] = {0};
     for (const int8_t *end = panel + depth * BLOCK; panel != end; panel += granule * BLOCK)
-        UNROLLED for (int v = 0; v < granule; v++)
+        UNROLLED_FOR (int v = 0; v < granule; v++)
             acc[v] = vpadalq_s16(acc[v], vpaddlq_s8(vld1q_s8(panel + 16 * v)));
     if (granule > 8)
-        UNROLLED for (int v = 0; v < 8; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
+        UNROLLED_FOR (int v = 0; v < 8; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
     if (granule > 4)
-        UNROLLED for (int v = 0; v < 4; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
-    UNROLLED for (int q = 0; q < 4; q++) vst1q_s32(sums + 4 * q, acc[q]);
+        UNROLLED_FOR (int v = 0; v < 4; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
+    UNROLLED_FOR (int q = 0; q < 4; q++) vst1q_s32(sums + 4 * q, acc[q]);
 }
 
 static uint32_t find_overflows(const int8_t *panel, ptrdiff_t depth) {
     int8x8_t least[BLOCK] = {0};  // of the greater weight of each pair
     for (const int8_t *end = panel + depth * BLOCK; panel != end; panel += 16 * BLOCK)
-        UNROLLED for (int j = 0; j < BLOCK; j++)
-            least[j] = vmin_s8(least[j], vmax_s8(vld1_s8(panel + 16 * j), vld1_s8(panel + 16 * j + 8)));
+        UNROLLED_FOR (int j = 0; j < BLOCK; j++)
+            least[j] =
+                vmin_s8(least[j], vmax_s8(vld1_s8(panel + 16 * j), vld1_s8(panel + 16 * j + 8)));
     uint32_t overflows = 0;
-    UNROLLED for (int j = 0; j < BLOCK; j++) overflows |= (vminv_s8(least[j]) == INT8_MIN) << j;
+    UNROLLED_FOR (int j = 0; j < BLOCK; j++) overflows |= (vminv_s8(least[j]) == INT8_MIN) << j;
     return overflows;
 }
 
@@ -123,8 +130,11 @@ void pack_panel(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct 
     const int granule = granule_of(job->arithmetic);
     if (job->batch.matrix_offsets) w += job->batch.matrix_offsets[unit / panels / job->groups];
 
-    struct slab slab = {.outs = f->outs + channel, .ins = f->ins, .inputs = job->in_channels,
-                        .columns = MIN(BLOCK, job->out_channels - first), .to = to};
+    struct slab slab = {.outs = f->outs + channel,
+                        .ins = f->ins,
+                        .inputs = job->in_channels,
+                        .columns = MIN(BLOCK, job->out_channels - first),
+                        .to = to};
     for (ptrdiff_t tap = 0; tap < taps_of(job); tap++) {
         slab.from = w + f->taps[tap];
         slab.depth = tap / s.taps * s.padded + tap % s.taps * job->in_channels * item_bytes(job);

@@ -55,19 +55,21 @@ static void pack(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct
     for (ptrdiff_t input = 0; input < job->in_channels; input++) {
         int16x8_t g[2][9] = {0};
         for (int c = 0; c < channels; c++)
-            UNROLLED for (int tap = 0; tap < 9; tap++)
+            UNROLLED_FOR (int tap = 0; tap < 9; tap++)
                 g[c / 8][tap][c % 8] =
                     take_weight(job, w, channel + c, input, tap, header->weight_sums + c);
         for (int half = 0; half < 2; half++) {
             int16x8_t columns[3][4], u[4];
-            UNROLLED for (int x = 0; x < 3; x++)
+            UNROLLED_FOR (int x = 0; x < 3; x++)
                 times_2p(columns[x], g[half][x], g[half][3 + x], g[half][6 + x]);
-            UNROLLED for (int y = 0; y < 4; y++) {
+            UNROLLED_FOR (int y = 0; y < 4; y++) {
                 times_2p(u, columns[0][y], columns[1][y], columns[2][y]);
-                UNROLLED for (int x = 0; x < 4; x++) {
-                    const ptrdiff_t offset = ((4 * y + x) * padded_inputs(job) + input) * BLOCK + 8 * half;
+                UNROLLED_FOR (int x = 0; x < 4; x++) {
+                    const ptrdiff_t offset =
+                        ((4 * y + x) * padded_inputs(job) + input) * BLOCK + 8 * half;
                     if (uses_floats(job)) {
-                        vst1q_f32((float *)to + offset, vcvtq_f32_s32(vmovl_s16(vget_low_s16(u[x]))));
+                        vst1q_f32((float *)to + offset,
+                                  vcvtq_f32_s32(vmovl_s16(vget_low_s16(u[x]))));
                         vst1q_f32((float *)to + offset + 4, vcvtq_f32_s32(vmovl_high_s16(u[x])));
                     } else {
                         vst1q_s16((int16_t *)to + offset, u[x]);
@@ -86,14 +88,17 @@ INLINE void transform_inputs(const struct call *call, ptrdiff_t group, const str
     const ptrdiff_t step = position_bytes(job), channel_bytes = layout == NHWC ? 1 : plane;
     const uint8_t padding = job->x_zero_point, flip = sign_flip(job->x_element);
     for (ptrdiff_t i = 0; i < count; i++) {
-        const ptrdiff_t top = tiles[i].y - job->height.before, left = tiles[i].x - job->width.before;
+        const ptrdiff_t top = tiles[i].y - job->height.before,
+                        left = tiles[i].x - job->width.before;
         const struct span rows = span_within(top, 4, height), columns = span_within(left, 4, width);
         const uint32_t in_rows = (1 << 4 * rows.end) - (1 << 4 * rows.begin);
         const uint32_t in_columns = 0x1111 * ((1 << columns.end) - (1 << columns.begin));
         const struct tile_source source = {top * width + left, width, in_rows & in_columns};
         struct channel_block block = {
             .x = call->x + tiles[i].image * channels * plane + group * inputs * channel_bytes,
-            .pixel_step = layout == NHWC ? channels : layout == NCHW44 ? 4 : 1,
+            .pixel_step = layout == NHWC     ? channels
+                          : layout == NCHW44 ? 4
+                                             : 1,
             .channel_step = layout == NCHW44 ? 4 * plane : plane};
         char *to = v + (i - i % GROUP_TILES) * input_bytes(job) + i % GROUP_TILES * 16;
         for (ptrdiff_t c = 0; c < inputs; c += 8, block.x += 8 * channel_bytes) {
@@ -116,17 +121,17 @@ static void transform_batch(const struct call *call, ptrdiff_t group, const stru
 }
 
 // Inputs `lane` and `lane + 1` of a block.
-#define SMLAL_PAIR(lane)                                                                         \
-    {                                                                                            \
-        const int16x8x4_t w = TAKE(s16, 4, weights);                                             \
-        SMLAL_LANE(w.val[0], w.val[1], lane) SMLAL_LANE(w.val[2], w.val[3], lane + 1)            \
+#define SMLAL_PAIR(lane)                                                              \
+    {                                                                                 \
+        const int16x8x4_t w = TAKE(s16, 4, weights);                                  \
+        SMLAL_LANE(w.val[0], w.val[1], lane) SMLAL_LANE(w.val[2], w.val[3], lane + 1) \
     }
-#define SMLAL_LANE(low, high, lane)                                                              \
-    UNROLLED for (int t = 0; t < GROUP_TILES; t++) {                                             \
-        acc[t][0] = vmlal_laneq_s16(acc[t][0], vget_low_s16(low), x.val[t], lane);               \
-        acc[t][1] = vmlal_high_laneq_s16(acc[t][1], low, x.val[t], lane);                        \
-        acc[t][2] = vmlal_laneq_s16(acc[t][2], vget_low_s16(high), x.val[t], lane);              \
-        acc[t][3] = vmlal_high_laneq_s16(acc[t][3], high, x.val[t], lane);                       \
+#define SMLAL_LANE(low, high, lane)                                                 \
+    UNROLLED_FOR (int t = 0; t < GROUP_TILES; t++) {                                \
+        acc[t][0] = vmlal_laneq_s16(acc[t][0], vget_low_s16(low), x.val[t], lane);  \
+        acc[t][1] = vmlal_high_laneq_s16(acc[t][1], low, x.val[t], lane);           \
+        acc[t][2] = vmlal_laneq_s16(acc[t][2], vget_low_s16(high), x.val[t], lane); \
+        acc[t][3] = vmlal_high_laneq_s16(acc[t][3], high, x.val[t], lane);          \
     }
 
 // One position of all tiles. `m` is [tile][position][16 outputs].
@@ -139,18 +144,18 @@ OUTLINE void multiply_mk8(const int16_t *u, const int16_t *v, ptrdiff_t inputs, 
             const int16x8x4_t x = TAKE(s16, 4, v);
             SMLAL_PAIR(0) SMLAL_PAIR(2) SMLAL_PAIR(4) SMLAL_PAIR(6)
         } while (v != end);
-        UNROLLED for (int t = 0; t < GROUP_TILES; t++, m += TILE_SUMS) {
+        UNROLLED_FOR (int t = 0; t < GROUP_TILES; t++, m += TILE_SUMS) {
             OPAQUE(m);
-            UNROLLED for (int q = 0; q < 4; q++) vst1q_s32(m + 4 * q, acc[t][q]);
+            UNROLLED_FOR (int q = 0; q < 4; q++) vst1q_s32(m + 4 * q, acc[t][q]);
         }
     }
 }
 
-#define FMLA_LANE(lane)                                                                          \
-    UNROLLED for (int q = 0; q < 4; q++) {                                                       \
-        const float32x4_t w = vld1q_f32(weights + lane * BLOCK + 4 * q);                         \
-        UNROLLED for (int t = 0; t < GROUP_TILES; t++)                                           \
-            acc[t][q] = vfmaq_laneq_f32(acc[t][q], w, x[t], lane);                               \
+#define FMLA_LANE(lane)                                                  \
+    UNROLLED_FOR (int q = 0; q < 4; q++) {                               \
+        const float32x4_t w = vld1q_f32(weights + lane * BLOCK + 4 * q); \
+        UNROLLED_FOR (int t = 0; t < GROUP_TILES; t++)                   \
+            acc[t][q] = vfmaq_laneq_f32(acc[t][q], w, x[t], lane);       \
     }
 
 // The same in floats, which sum `exact_inputs` at a time.
@@ -163,15 +168,16 @@ OUTLINE void multiply_mk4(const float *u, const float *v, ptrdiff_t inputs, ptrd
             const float *end = v + GROUP_TILES * MIN(exact_inputs, inputs - done);
             do {
                 float32x4_t x[GROUP_TILES];
-                UNROLLED for (int t = 0; t < GROUP_TILES; t++) x[t] = vld1q_f32(v + 4 * t);
-                FMLA_LANE(0) FMLA_LANE(1) FMLA_LANE(2) FMLA_LANE(3)
-                v += 4 * GROUP_TILES, weights += 4 * BLOCK;
+                UNROLLED_FOR (int t = 0; t < GROUP_TILES; t++) x[t] = vld1q_f32(v + 4 * t);
+                FMLA_LANE(0)
+                FMLA_LANE(1) FMLA_LANE(2) FMLA_LANE(3) v += 4 * GROUP_TILES, weights += 4 * BLOCK;
             } while (v != end);
-            UNROLLED for (int t = 0; t < GROUP_TILES; t++) UNROLLED for (int q = 0; q < 4; q++) {
-                int32_t *to = m + t * TILE_SUMS + 4 * q;
-                const int32x4_t whole = vcvtq_s32_f32(acc[t][q]);
-                vst1q_s32(to, done ? vaddq_s32(vld1q_s32(to), whole) : whole);
-            }
+            UNROLLED_FOR (int t = 0; t < GROUP_TILES; t++)
+                UNROLLED_FOR (int q = 0; q < 4; q++) {
+                    int32_t *to = m + t * TILE_SUMS + 4 * q;
+                    const int32x4_t whole = vcvtq_s32_f32(acc[t][q]);
+                    vst1q_s32(to, done ? vaddq_s32(vld1q_s32(to), whole) : whole);
+                }
         }
     }
 }
@@ -181,16 +187,16 @@ static void transform_outputs(const int32_t *m, ptrdiff_t tiles, const int32_t *
                               int32_t *upper, int32_t *lower) {
     const int32x4x4_t from = vld1q_s32_x4(start);
     for (; tiles--; m += TILE_SUMS, upper += 2 * BLOCK, lower += 2 * BLOCK)
-        UNROLLED for (int q = 0; q < 4; q++) {
+        UNROLLED_FOR (int q = 0; q < 4; q++) {
             uint32x4_t rows[2][4];
-            UNROLLED for (int x = 0; x < 4; x++) {
+            UNROLLED_FOR (int x = 0; x < 4; x++) {
                 uint32x4_t column[4];
-                UNROLLED for (int y = 0; y < 4; y++)
+                UNROLLED_FOR (int y = 0; y < 4; y++)
                     column[y] = (uint32x4_t)vld1q_s32(m + (4 * y + x) * BLOCK + 4 * q);
                 rows[0][x] = column[0] + column[1] + column[2];
                 rows[1][x] = column[1] - column[2] + column[3];
             }
-            UNROLLED for (int y = 0; y < 2; y++) {
+            UNROLLED_FOR (int y = 0; y < 2; y++) {
                 const uint32x4_t *r = rows[y];
                 int32_t *to = (y ? lower : upper) + 4 * q;
                 vst1q_s32(to, vsraq_n_s32(from.val[q], (int32x4_t)(r[0] + r[1] + r[2]), 2));
@@ -200,8 +206,8 @@ static void transform_outputs(const int32_t *m, ptrdiff_t tiles, const int32_t *
 }
 
 static void epilogue_tiles(const struct call *call, const struct tile *tiles, ptrdiff_t count,
-                         const int32_t *m, const struct header *header, ptrdiff_t channel,
-                         int channels) {
+                           const int32_t *m, const struct header *header, ptrdiff_t channel,
+                           int channels) {
     const ptrdiff_t height = call->job->height.out, width = call->job->width.out;
     int32_t start[BLOCK], sums[2][2 * MOST_TILES * BLOCK];
     starting_sums(call, header, channel, channels, start);
@@ -239,12 +245,14 @@ static void run_task(const void *context, ptrdiff_t task, int thread) {
     for (ptrdiff_t unit = split * s->units; unit < end; unit++) {
         const struct header *header = header_of(s->call, group * group_units(job) + unit);
         for (int p = 0; p < POSITIONS; p++) {
-            const void *left = (const char *)weights_of(header) + p * u_step, *right = v + p * v_step;
-            if (uses_floats(job)) multiply_mk4(left, right, inputs, exact_inputs, count, m + p * BLOCK);
+            const void *left = (const char *)weights_of(header) + p * u_step,
+                       *right = v + p * v_step;
+            if (uses_floats(job))
+                multiply_mk4(left, right, inputs, exact_inputs, count, m + p * BLOCK);
             else multiply_mk8(left, right, inputs, count, m + p * BLOCK);
         }
         epilogue_tiles(s->call, tiles, count, m, header, group * job->out_channels + unit * BLOCK,
-                     MIN(BLOCK, job->out_channels - unit * BLOCK));
+                       MIN(BLOCK, job->out_channels - unit * BLOCK));
     }
 }
 
@@ -259,7 +267,9 @@ static void run(const struct call *call) {
 }
 
 static ptrdiff_t units(const struct job *job) { return job->groups * group_units(job); }
-static ptrdiff_t weight_bytes(const struct job *job) { return POSITIONS * BLOCK * input_bytes(job); }
+static ptrdiff_t weight_bytes(const struct job *job) {
+    return POSITIONS * BLOCK * input_bytes(job);
+}
 static ptrdiff_t scratch(const struct job *job) { return job->threads * thread_bytes(job); }
 
 const struct family *const WINOGRAD = &(struct family){units, weight_bytes, pack, scratch, run};

@@ -22,7 +22,8 @@ struct channel_block {
 // Lanes past the last channel may hold anything, since their weights are zero.
 INLINE uint8x8_t load_pixel(enum layout layout, const struct channel_block *b, ptrdiff_t pixel) {
     const uint8_t *from = b->x + pixel * b->pixel_step;
-    if (layout == NHWC) return b->count == 8 ? vld1_u8(from) : vcreate_u8(load_bytes(from, b->count));
+    if (layout == NHWC)
+        return b->count == 8 ? vld1_u8(from) : vcreate_u8(load_bytes(from, b->count));
     if (layout == NCHW44) {
         const uint8_t *second = from + (b->count > 4) * b->channel_step;
         return vcreate_u8(load_bytes(from, 4) | load_bytes(second, 4) << 32);
@@ -35,9 +36,9 @@ INLINE uint8x8_t load_pixel(enum layout layout, const struct channel_block *b, p
 // A row of 4 pixels from 8 planes, by a transposition.
 INLINE void load_planar_row(uint8x8_t pixels[4], const uint8_t *from, ptrdiff_t plane) {
     uint32x4_t words[2] = {vdupq_n_u32(0), vdupq_n_u32(0)};
-    UNROLLED for (int h = 0; h < 2; h++) {
+    UNROLLED_FOR (int h = 0; h < 2; h++) {
         uint32x4_t four = words[h];
-        UNROLLED for (int c = 0; c < 4; c++) four[c] = load_bytes(from + (4 * h + c) * plane, 4);
+        UNROLLED_FOR (int c = 0; c < 4; c++) four[c] = load_bytes(from + (4 * h + c) * plane, 4);
         words[h] = four;
     }
     const uint8x16_t even = vuzp1q_u8((uint8x16_t)words[0], (uint8x16_t)words[1]);
@@ -50,10 +51,11 @@ INLINE void load_planar_row(uint8x8_t pixels[4], const uint8_t *from, ptrdiff_t 
 INLINE void load_tile(uint8x8_t d[4][4], enum layout layout, const struct channel_block *b,
                       const struct tile_source *t, uint8_t padding) {
     if (t->inside == 0xFFFF && b->count == 8) {
-        UNROLLED for (int r = 0; r < 4; r++) {
+        UNROLLED_FOR (int r = 0; r < 4; r++) {
             const ptrdiff_t first = t->corner + r * t->width;
             if (layout == NCHW) load_planar_row(d[r], b->x + first, b->channel_step);
-            else UNROLLED for (int c = 0; c < 4; c++) d[r][c] = load_pixel(layout, b, first + c);
+            else
+                UNROLLED_FOR (int c = 0; c < 4; c++) d[r][c] = load_pixel(layout, b, first + c);
         }
         return;
     }
@@ -61,7 +63,7 @@ INLINE void load_tile(uint8x8_t d[4][4], enum layout layout, const struct channe
     for (int i = 0; i < POSITIONS; i++)
         edge[i] = t->inside >> i & 1 ? load_pixel(layout, b, t->corner + i / 4 * t->width + i % 4)
                                      : vdup_n_u8(padding);
-    UNROLLED for (int i = 0; i < POSITIONS; i++) d[i / 4][i % 4] = edge[i];
+    UNROLLED_FOR (int i = 0; i < POSITIONS; i++) d[i / 4][i % 4] = edge[i];
 }
 
 // Writes each position `step` bytes after the last: 8 int16, or two vectors of 4 floats that lie
@@ -69,15 +71,16 @@ INLINE void load_tile(uint8x8_t d[4][4], enum layout layout, const struct channe
 INLINE void transform_tile(char *to, ptrdiff_t step, const uint8x8_t d[4][4], uint8_t flip,
                            bool to_float) {
     int16x8_t rows[4][4];
-    UNROLLED for (int c = 0; c < 4; c++) {
+    UNROLLED_FOR (int c = 0; c < 4; c++) {
         int8x8_t v[4];
-        UNROLLED for (int r = 0; r < 4; r++) v[r] = (int8x8_t)(d[r][c] ^ flip);
+        UNROLLED_FOR (int r = 0; r < 4; r++) v[r] = (int8x8_t)(d[r][c] ^ flip);
         rows[0][c] = vsubl_s8(v[0], v[2]), rows[1][c] = vaddl_s8(v[1], v[2]);
         rows[2][c] = vsubl_s8(v[2], v[1]), rows[3][c] = vsubl_s8(v[3], v[1]);
     }
-    UNROLLED for (int r = 0; r < 4; r++) {
-        const int16x8_t *v = rows[r], done[4] = {v[0] - v[2], v[1] + v[2], v[2] - v[1], v[3] - v[1]};
-        UNROLLED for (int c = 0; c < 4; c++, to += step) {
+    UNROLLED_FOR (int r = 0; r < 4; r++) {
+        const int16x8_t *v = rows[r],
+                        done[4] = {v[0] - v[2], v[1] + v[2], v[2] - v[1], v[3] - v[1]};
+        UNROLLED_FOR (int c = 0; c < 4; c++, to += step) {
             OPAQUE(to);
             if (to_float) {
                 vst1q_f32((float *)to, vcvtq_f32_s32(vmovl_s16(vget_low_s16(done[c]))));

@@ -23,8 +23,8 @@ INLINE void pack_line(const struct depthwise_job *job, const struct convolution 
     const ptrdiff_t member = take_digit(&line, conv->in_channels);
     const struct tap tap = {{line / conv->axes[1].taps, line % conv->axes[1].taps}};
     w += tap_offset(conv, tap) + member * conv->w_in_stride;
-    struct block b = {w, job->factors.w_element, conv->axes[2].taps, width, conv->axes[2].w_stride,
-                      job->w_channel_stride};
+    struct block b = {w,     job->factors.w_element, conv->axes[2].taps,
+                      width, conv->axes[2].w_stride, job->w_channel_stride};
     // A transposed convolution's output channels are evenly spaced only within a group.
     if (conv->in_channels > 1) b.columns = conv->in_channels, b.column_stride = conv->w_out_stride;
     for (ptrdiff_t c = 0; c < width; c += b.columns, b.data += b.columns * job->w_channel_stride)
@@ -62,7 +62,7 @@ INLINE void stage_level_rows(char *to, ptrdiff_t stride, struct block b, int ele
     for (ptrdiff_t r = 0; r < b.rows; r++, to += stride, b.data += b.row_stride)
         for (ptrdiff_t next = 0; next < b.columns; next += PANEL) {
             const ptrdiff_t c = MIN(next, b.columns - PANEL);
-            UNROLLED for (int j = 0; j < PANEL; j += LANES) {
+            UNROLLED_FOR (int j = 0; j < PANEL; j += LANES) {
                 const vint levels = load_wide(b.data + c + j, element);
                 store_float(to + 4 * (c + j), to_float(levels - zero_point));
             }
@@ -87,7 +87,7 @@ OUTLINE void stage_floats(const struct factors *f, char *to, ptrdiff_t stride, s
 // Turns the staged line at `first` into a line for each member of a group.
 OUTLINE void spread_members(char *first, ptrdiff_t line_bytes, ptrdiff_t used, int members) {
     vint leaders;
-    EACH_LANE(i) leaders[i] = i & -members;
+    EACH_LANE (i) leaders[i] = i & -members;
     for (int member = members - 1; member >= 0; member--)
         for (char *v = first; v < first + used; v += sizeof(vint))
             store_int(v + member * line_bytes, permute(load_int(v), leaders + member));

@@ -31,17 +31,17 @@ INLINE void add_tap_products(vfloat (*totals)[2], int taps, const struct axis *a
     vfloat sums[3][2] = {0};
     for (x.first += input * x.step; count; count--, input += stride) {
         const vfloat slopes[2] = {load_float(dy.first), load_float(dy.first + sizeof(vfloat))};
-        UNROLLED for (int k = 0; k < taps; k++) {
+        UNROLLED_FOR (int k = 0; k < taps; k++) {
             if (!__builtin_expect((size_t)(input + k * dilation) < inputs, 1)) continue;
-            UNROLLED for (int j = 0; j < 2; j++)
+            UNROLLED_FOR (int j = 0; j < 2; j++)
                 sums[k][j] =
                     multiply_add(load_float(x.first + k * dilation * x.step + j * sizeof(vfloat)),
                                  slopes[j], sums[k][j]);
         }
         x.first += stride * x.step, dy.first += dy.step;
     }
-    UNROLLED for (int k = 0; k < taps; k++) UNROLLED for (int j = 0; j < 2; j++)
-        totals[k][j] += sums[k][j];
+    UNROLLED_FOR (int k = 0; k < taps; k++)
+        UNROLLED_FOR (int j = 0; j < 2; j++) totals[k][j] += sums[k][j];
 }
 
 // One line of the filter, for every panel.
@@ -77,9 +77,9 @@ static void depthwise_gradient_task(const void *context, ptrdiff_t task, int thr
 
     for (ptrdiff_t pixel = 0; pixel < pixels; pixel += p->block_rows) {
         const ptrdiff_t rows = MIN(p->block_rows, pixels - pixel);
-        EACH_STRETCH(s, conv, pixel, rows) {
-            const struct pixels dy =
-                as_pixels(dy_block(job, run->pointers, &s, channel, width), scratch + job->scratch.panel);
+        EACH_STRETCH (s, conv, pixel, rows) {
+            const struct pixels dy = as_pixels(dy_block(job, run->pointers, &s, channel, width),
+                                               scratch + job->scratch.panel);
             if (present(&job->dbias)) add_columns(totals, dy.first, dy.step, s.count, width);
             const ptrdiff_t input = input_at(across, s.index[2], 0), left = MAX(0, input);
             const ptrdiff_t inputs =
@@ -104,7 +104,8 @@ static void depthwise_gradient_task(const void *context, ptrdiff_t task, int thr
     }
 
     for (ptrdiff_t panel = 0; panel < panels; panel++) {
-        char *const dw = (char *)run->pointers[f->w_slot] + (channel + panel * PANEL) * job->groups.w;
+        char *const dw =
+            (char *)run->pointers[f->w_slot] + (channel + panel * PANEL) * job->groups.w;
         for (ptrdiff_t line = 0; line * across->taps < p->segments; line++) {
             const struct tap tap = {{line / conv->axes[1].taps, line % conv->axes[1].taps}};
             store_block(
@@ -116,7 +117,8 @@ static void depthwise_gradient_task(const void *context, ptrdiff_t task, int thr
     if (present(&job->dbias)) store_bias_gradient(job, run->pointers, totals, channel, width);
 }
 
-static void run_depthwise_gradient(const void *gradient, const uintptr_t *pointers, char *workspace) {
+static void run_depthwise_gradient(const void *gradient, const uintptr_t *pointers,
+                                   char *workspace) {
     const struct gradient_job *job = gradient;
     parallel_for(job->scratch.threads,
                  ceil_div(job->groups.count, job->product.block_panels * PANEL),

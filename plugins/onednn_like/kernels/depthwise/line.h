@@ -33,19 +33,21 @@ struct depthwise_line {
     int32_t *sums;  // of up to WAITING pixels, for EPILOGUE_LATER
 };
 
-#define EACH_OUTPUT UNROLLED for (int i = 0; i < PIXELS; i++) UNROLLED for (int j = 0; j < 2; j++)
+#define EACH_OUTPUT                           \
+    UNROLLED_FOR (int i = 0; i < PIXELS; i++) \
+        UNROLLED_FOR (int j = 0; j < 2; j++)
 
 // Up to three adjacent taps. Bit c of `present` says whether the c-th input from `x` exists.
 INLINE void adjacent_taps(vfloat sums[][2], const char *x, ptrdiff_t pixel_bytes, const char *w,
                           int taps, int stride, uint64_t present) {
     vfloat weights[3][2];
-    UNROLLED for (int k = 0; k < 2 * taps; k++)
+    UNROLLED_FOR (int k = 0; k < 2 * taps; k++)
         weights[k / 2][k % 2] = load_float(w + k * sizeof(vfloat));
-    UNROLLED for (int c = 0; c < (PIXELS - 1) * stride + taps; c++, x += pixel_bytes) {
+    UNROLLED_FOR (int c = 0; c < (PIXELS - 1) * stride + taps; c++, x += pixel_bytes) {
         if (!__builtin_expect(present >> c & 1, 1)) continue;
-        UNROLLED for (int j = 0; j < 2; j++) {
+        UNROLLED_FOR (int j = 0; j < 2; j++) {
             const vfloat value = load_float(x + j * sizeof(vfloat));
-            UNROLLED for (int i = 0; i < PIXELS; i++)
+            UNROLLED_FOR (int i = 0; i < PIXELS; i++)
                 if (c - i * stride >= 0 && c - i * stride < taps)
                     sums[i][j] = (vfloat)accumulate(FLOATS, (vint)sums[i][j], (vint)value,
                                                     (vint)weights[c - i * stride][j]);
@@ -74,11 +76,12 @@ INLINE void any_taps(vfloat sums[][2], const char *x, const struct depthwise_lin
 #define ADD_PRODUCT \
     sums[i][j] = multiply_add(load_float(x + i * step + j * sizeof(vfloat)), weights[j], sums[i][j])
             if (inside) {
-                EACH_OUTPUT ADD_PRODUCT;
+                EACH_OUTPUT
+                    ADD_PRODUCT;
             } else {
-                UNROLLED for (int i = 0; i < PIXELS; i++)
+                UNROLLED_FOR (int i = 0; i < PIXELS; i++)
                     if (i < count && (size_t)(input + i * a.stride) < (size_t)a.inputs)
-                        UNROLLED for (int j = 0; j < 2; j++) ADD_PRODUCT;
+                        UNROLLED_FOR (int j = 0; j < 2; j++) ADD_PRODUCT;
             }
 #undef ADD_PRODUCT
             w += PANEL_BYTES, x += a.dilation * l->pixel_bytes, input += a.dilation;
@@ -103,9 +106,11 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
     const struct epilogue *epilogue = &((const struct depthwise_job *)run->job)->epilogue;
     const struct axis *across = l->across;
     const struct patch p = l->patch;
-    const int integer = epilogue_kind == EPILOGUE_LATER ? epilogue->integer : epilogue_kind == EPILOGUE_LEVELS;
+    const int integer =
+        epilogue_kind == EPILOGUE_LATER ? epilogue->integer : epilogue_kind == EPILOGUE_LEVELS;
     const int is_long = !stride && integer && l->line_count * across->taps > EXACT_TERMS;
-    const ptrdiff_t pitch = round_up(p.channels, PANEL), out_step = p.step * epilogue->out.strides[0];
+    const ptrdiff_t pitch = round_up(p.channels, PANEL),
+                    out_step = p.step * epilogue->out.strides[0];
     const vfloat lowest = splat(epilogue->lowest), highest = splat(epilogue->highest);
     const int zero_point = epilogue->out.zero_point, is_signed = epilogue->out.element == I8;
     const float *scales = epilogue->scales + p.channel;
@@ -117,16 +122,21 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
         const ptrdiff_t input = input_at(across, l->column + first, 0);
         const struct range met = meeting(input, (count - 1) * stride + taps, 1, across->inputs);
         const uint64_t inputs = (1ul << met.end) - (1ul << met.begin);
-        char *out = simple_address(&epilogue->out, run->pointers, p.position + first * p.step, p.channel);
+        char *out =
+            simple_address(&epilogue->out, run->pointers, p.position + first * p.step, p.channel);
         const char *w = l->weights;
 
         for (ptrdiff_t next = 0; next < p.channels; next += PANEL, w += l->panel_bytes) {
             const ptrdiff_t channel = panel_start(next, p.channels);
             vfloat sums[PIXELS][2];
             vint long_sums[PIXELS][2];
-            EACH_OUTPUT sums[i][j] = epilogue_kind == EPILOGUE_FLOATS && bias
-                                         ? load_float(bias + channel + j * LANES) : splat(0);
-            if (is_long) EACH_OUTPUT long_sums[i][j] = splat_int(0);
+            EACH_OUTPUT
+                sums[i][j] = epilogue_kind == EPILOGUE_FLOATS && bias
+                                 ? load_float(bias + channel + j * LANES)
+                                 : splat(0);
+            if (is_long)
+                EACH_OUTPUT
+                    long_sums[i][j] = splat_int(0);
             for (const struct source_line *s = l->lines; s < l->lines + l->line_count; s++) {
                 const char *x = s->pixels + input * l->pixel_bytes + 4 * channel;
                 if (stride)
@@ -134,17 +144,23 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
                                        inputs);
                 else any_taps(sums, x, l, w + s->weights, input, count, is_long ? long_sums : NULL);
             }
-            if (integer) EACH_OUTPUT sums[i][j] = (vfloat)nearest_int(sums[i][j]);
-            if (is_long) EACH_OUTPUT sums[i][j] = (vfloat)long_sums[i][j];
+            if (integer)
+                EACH_OUTPUT
+                    sums[i][j] = (vfloat)nearest_int(sums[i][j]);
+            if (is_long)
+                EACH_OUTPUT
+                    sums[i][j] = (vfloat)long_sums[i][j];
             if (epilogue_kind == EPILOGUE_LEVELS)
-                UNROLLED for (int j = 0; j < 2; j++) {
+                UNROLLED_FOR (int j = 0; j < 2; j++) {
                     const vint added = bias ? load_int(bias + channel + j * LANES) : splat_int(0);
                     const vfloat scale = load_float(scales + channel + j * LANES);
-                    UNROLLED for (int i = 0; i < PIXELS; i++)
+                    UNROLLED_FOR (int i = 0; i < PIXELS; i++)
                         sums[i][j] = to_float(wrapping_add((vint)sums[i][j], added)) * scale;
                 }
-            if (epilogue_kind != EPILOGUE_LATER) EACH_OUTPUT sums[i][j] = clamp(sums[i][j], lowest, highest);
-            UNROLLED for (int i = 0; i < PIXELS; i++) {
+            if (epilogue_kind != EPILOGUE_LATER)
+                EACH_OUTPUT
+                    sums[i][j] = clamp(sums[i][j], lowest, highest);
+            UNROLLED_FOR (int i = 0; i < PIXELS; i++) {
                 char *to = epilogue_kind == EPILOGUE_LATER
                                ? (char *)(l->sums + (first % WAITING + i) * pitch + channel)
                                : out + i * out_step + channel * (integer ? 1 : 4);
@@ -152,29 +168,32 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
                 if (epilogue_kind == EPILOGUE_LEVELS)
                     store_quantised(to, sums[i][0], sums[i][1], zero_point, is_signed);
                 else
-                    UNROLLED for (int j = 0; j < 2; j++)
+                    UNROLLED_FOR (int j = 0; j < 2; j++)
                         store_float(to + j * sizeof(vfloat), sums[i][j]);
             }
         }
         const ptrdiff_t waiting = first % WAITING + count;
         if (epilogue_kind == EPILOGUE_LATER && (waiting == WAITING || first + count == p.rows))
             apply_epilogue(epilogue, run->pointers, l->sums, pitch,
-                       (struct patch){p.position + (first + count - waiting) * p.step, p.step,
-                                      waiting, p.channel, p.channels});
+                           (struct patch){p.position + (first + count - waiting) * p.step, p.step,
+                                          waiting, p.channel, p.channels});
     }
 }
 #undef EACH_OUTPUT
 
 typedef void (*line_kernel)(const struct run *, const struct depthwise_line *);
 
-#define DEFINE_LINE(kind, epilogue_kind)                                                              \
-    static void line_##kind##_##epilogue_kind(const struct run *run, const struct depthwise_line *l) { \
-        depthwise_tiles(run, l, kind, epilogue_kind);                                                 \
+#define DEFINE_LINE(kind, epilogue_kind)                                        \
+    static void line_##kind##_##epilogue_kind(const struct run *run,            \
+                                              const struct depthwise_line *l) { \
+        depthwise_tiles(run, l, kind, epilogue_kind);                           \
     }
 #define FOR_KIND(f, kind) f(kind, EPILOGUE_LATER) f(kind, EPILOGUE_FLOATS) f(kind, EPILOGUE_LEVELS)
+// clang-format off
 #define FOR_LINES(f)                                                              \
     FOR_KIND(f, ANY_TAPS) FOR_KIND(f, THREE_BY_1) FOR_KIND(f, THREE_BY_2) \
     FOR_KIND(f, MANY_BY_1) FOR_KIND(f, MANY_BY_2)
+// clang-format on
 #define NAME_LINE(kind, epilogue_kind) line_##kind##_##epilogue_kind,
 FOR_LINES(DEFINE_LINE)
 
@@ -183,11 +202,14 @@ INLINE line_kernel line_kernel_for(const struct epilogue *epilogue, const struct
     static const line_kernel kernels[] = {FOR_LINES(NAME_LINE)};
     const struct axis *across = &conv->axes[2];
     const int adjacent = across->taps <= MOST_ADJACENT && across->dilation == 1 &&
-                         across->stride <= 2 && (!epilogue->integer || tap_count(conv) <= EXACT_TERMS);
+                         across->stride <= 2 &&
+                         (!epilogue->integer || tap_count(conv) <= EXACT_TERMS);
     const int kind =
         !adjacent ? ANY_TAPS : (across->taps == 3 ? THREE_BY_1 : MANY_BY_1) + across->stride - 1;
-    const int destination = present(&epilogue->z) || channels < PANEL ? TO_SUMS : destination_of(epilogue);
-    const int epilogue_kind =
-        destination == TO_FLOATS ? EPILOGUE_FLOATS : destination == TO_LEVELS ? EPILOGUE_LEVELS : EPILOGUE_LATER;
+    const int destination =
+        present(&epilogue->z) || channels < PANEL ? TO_SUMS : destination_of(epilogue);
+    const int epilogue_kind = destination == TO_FLOATS   ? EPILOGUE_FLOATS
+                              : destination == TO_LEVELS ? EPILOGUE_LEVELS
+                                                         : EPILOGUE_LATER;
     return kernels[3 * kind + epilogue_kind];
 }

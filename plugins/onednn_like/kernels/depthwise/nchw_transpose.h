@@ -1,4 +1,4 @@
-// depthwise/sliding.h for channels-first bytes. A task transposes its band of x into scratch, slides along
+// sliding.h for channels-first bytes. A task transposes its band of x into scratch, slides along
 // that, and transposes the results into place. So a band's worth of workspace serves any image.
 //
 // Needs   Each plane of x is dense, and so is all of out.
@@ -30,9 +30,10 @@ static void nchw_transpose_task(const void *context, ptrdiff_t task, int thread)
     const ptrdiff_t channels = job->channels, plane = down->outputs * across->outputs;
     const ptrdiff_t top = MAX(0, input_at(down, s.index[1], 0));
     const ptrdiff_t end = MIN(down->inputs, input_at(down, s.index[1] + s.count - 1, 2) + 1);
-    transpose_8bits(inputs, channels,
-                    (char *)run->pointers[0] + s.image * conv->x_batch_stride + top * across->inputs,
-                    conv->x_channel_stride, channels, (end - top) * across->inputs);
+    transpose_8bits(
+        inputs, channels,
+        (char *)run->pointers[0] + s.image * conv->x_batch_stride + top * across->inputs,
+        conv->x_channel_stride, channels, (end - top) * across->inputs);
 
     // Where x, any weights, the bias and out would start, if all of each lay as its band does.
     uintptr_t pointers[4] = {(uintptr_t)inputs - top * across->inputs * channels};
@@ -40,7 +41,7 @@ static void nchw_transpose_task(const void *context, ptrdiff_t task, int thread)
     if (present(bias)) pointers[bias->slot] = run->pointers[bias->slot];
     sliding_levels_task(&(struct run){job, pointers, NULL, run->packed, run->part}, task, thread);
 
-    transpose_8bits(
-        (char *)run->pointers[out->slot] + s.image * channels * plane + s.index[1] * across->outputs,
-        plane, outputs, channels, s.count * across->outputs, channels);
+    transpose_8bits((char *)run->pointers[out->slot] + s.image * channels * plane +
+                        s.index[1] * across->outputs,
+                    plane, outputs, channels, s.count * across->outputs, channels);
 }

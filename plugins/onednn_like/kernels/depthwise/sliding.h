@@ -24,7 +24,7 @@ INLINE ptrdiff_t last_input(const struct axis *a) { return input_at(a, a->output
 INLINE void deal_fours(vint to[2], const void *panel) {
     const vint first = load_int(panel), second = load_int((const int32_t *)panel + LANES);
     vint even;
-    UNROLLED EACH_LANE(i) even[i] = i + i / 4 * 4;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) even[i] = i + i / 4 * 4;
     to[0] = SHUFFLE(first, second, even);
     to[1] = SHUFFLE(first, second, even + 4);
 }
@@ -41,7 +41,7 @@ INLINE void pack_sliding(int lane_type, vint to[SLIDING_K_LANES][2], const float
         for (int column = LEFT; column <= RIGHT; column++) {
             const vint top = w[column][j], middle = w[3 + column][j], bottom = w[6 + column][j];
             to[column][j] = lane_type == BYTES ? PAIR((top & 0xFF) | middle * 0x100, bottom & 0xFF)
-                                          : PAIR(top, middle);
+                                               : PAIR(top, middle);
         }
         to[BOTTOM_LEFT][j] = PAIR(0, w[6][j]);
         to[BOTTOM_REST][j] = PAIR(w[7][j], w[8][j]);
@@ -57,7 +57,7 @@ struct window {
 
     const char *lines[3];  // the next input column
     ptrdiff_t steps[3];
-    vwords bottom;         // of the last column
+    vwords bottom;           // of the last column
     vint next[2], after[2];  // the sums of the next two outputs
 
     // An output is finished over the two turns that follow its last tap. In one go, the chain of
@@ -71,7 +71,7 @@ INLINE void drain(struct window *s) {
     store_word_bytes(s->levels_out,
                      (vwords)SIMD(max_epi16)((vbits)s->levels, (vbits)s->lowest) + s->zero_point);
     vint whole[2];
-    UNROLLED for (int j = 0; j < 2; j++)
+    UNROLLED_FOR (int j = 0; j < 2; j++)
         whole[j] = nearest_int(at_most(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
     s->levels = (vwords)SIMD(packs_epi32)((vbits)whole[0], (vbits)whole[1]);
     s->levels_out = s->sums_out;
@@ -90,7 +90,7 @@ INLINE vint add_k_lanes(int lane_type, vint sum, vint x, vint w) {
 // Takes in one input column, as the taps of each column of the filter that `roles` has a bit for.
 INLINE void slide(struct window *s, int lane_type, int element, int inside, int roles, char *out) {
     vwords x[3];
-    UNROLLED for (int i = 0; i < 3; i++) {
+    UNROLLED_FOR (int i = 0; i < 3; i++) {
         x[i] = inside ? load_words(s->lines[i], lane_type == BYTES ? U8 : element) : s->padding;
         s->lines[i] += s->steps[i];
     }
@@ -99,10 +99,11 @@ INLINE void slide(struct window *s, int lane_type, int element, int inside, int 
         x[0] = (x[0] | x[1] << 8) ^ flip, x[1] = x[2] ^ flip;
     }
     if (roles & 1 << RIGHT) drain(s), s->sums_out = out;
-    UNROLLED for (int j = 0; j < 2; j++) {
+    UNROLLED_FOR (int j = 0; j < 2; j++) {
         const vint top = interleave(j, x[0], x[1]), bottom = interleave(j, s->bottom, x[2]);
 #define ADD(sum, column) add_k_lanes(lane_type, sum, top, s->w[column][j])
-#define ADD_BOTTOM(sum, taps) (lane_type == BYTES ? sum : add_k_lanes(lane_type, sum, bottom, s->w[taps][j]))
+#define ADD_BOTTOM(sum, taps) \
+    (lane_type == BYTES ? sum : add_k_lanes(lane_type, sum, bottom, s->w[taps][j]))
         if (roles & 1 << RIGHT) s->sums[j] = ADD_BOTTOM(ADD(s->next[j], RIGHT), BOTTOM_REST);
         if (roles & 1 << MIDDLE) s->next[j] = ADD(s->after[j], MIDDLE);
         if (roles & 1 << LEFT) s->after[j] = ADD_BOTTOM(ADD(s->bias[j], LEFT), BOTTOM_LEFT);
@@ -148,17 +149,19 @@ INLINE void slide_lines(const struct run *run, struct stretch first, int lane_ty
 
     for (ptrdiff_t next = 0; next < job->channels; next += PANEL, w += SLIDING_K_LANES) {
         const ptrdiff_t channel = panel_start(next, job->channels);
-        UNROLLED for (int i = 0; i < 2 * WEIGHT_SUM; i++) s.w[i / 2][i % 2] = w[i / 2][i % 2];
+        UNROLLED_FOR (int i = 0; i < 2 * WEIGHT_SUM; i++) s.w[i / 2][i % 2] = w[i / 2][i % 2];
         s.sums_out = s.levels_out = unwanted;
         s.bias[0] = s.bias[1] = splat_int(0);
-        if (present(&epilogue->bias)) deal_fours(s.bias, (int32_t *)run->pointers[epilogue->bias.slot] + channel);
-        UNROLLED for (int j = 0; j < 2; j++)
+        if (present(&epilogue->bias))
+            deal_fours(s.bias, (int32_t *)run->pointers[epilogue->bias.slot] + channel);
+        UNROLLED_FOR (int j = 0; j < 2; j++)
             s.bias[j] = wrapping_add(s.bias[j], w[WEIGHT_SUM][j] * -x_zero_level);
         deal_fours(s.scale, epilogue->scales + channel);
-        char *out = simple_address(&epilogue->out, run->pointers, position_of(conv, &first), channel);
+        char *out =
+            simple_address(&epilogue->out, run->pointers, position_of(conv, &first), channel);
         for (ptrdiff_t line = first.index[1]; line < first.index[1] + first.count;
              line++, out += down.position_stride * out_stride) {
-            UNROLLED for (int i = 0; i < 3; i++) {
+            UNROLLED_FOR (int i = 0; i < 3; i++) {
                 const ptrdiff_t input = input_at(&down, line, i);
                 s.lines[i] = within(&down, input) ? x + input * down.x_stride + channel : padding;
                 s.steps[i] = within(&down, input) ? across.x_stride : 0;
@@ -191,7 +194,8 @@ INLINE struct stretch sliding_lines(const struct run *run, ptrdiff_t task) {
     return (struct stretch){task, {0, first}, .count = MIN(most, lines - first)};
 }
 
-INLINE void slide_at_stride(const struct run *run, struct stretch first, int lane_type, int element) {
+INLINE void slide_at_stride(const struct run *run, struct stretch first, int lane_type,
+                            int element) {
     const struct convolution *conv = run->part;
     if (conv->axes[2].stride == 1) slide_lines(run, first, lane_type, element, 1);
     else slide_lines(run, first, lane_type, element, 2);

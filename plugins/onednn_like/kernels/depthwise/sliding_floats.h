@@ -23,7 +23,7 @@ struct band {
     ptrdiff_t out_step, out_line_bytes;
 };
 
-#define EACH_LINE UNROLLED for (int line = 0; line < lines; line++)
+#define EACH_LINE UNROLLED_FOR (int line = 0; line < lines; line++)
 
 // Takes in one input column, as the taps of each column of the filter that `roles` has a bit for.
 INLINE void slide_band(struct band *b, int lines, int stride, int inside, int roles) {
@@ -34,15 +34,17 @@ INLINE void slide_band(struct band *b, int lines, int stride, int inside, int ro
         sums[MIDDLE][line] = b->after[line];
         sums[RIGHT][line] = b->next[line];
     }
-    if (inside) UNROLLED for (int i = 0; i <= last; i++) {
-        const char *between = b->second + (i - 1) * b->line_bytes;
-        const vfloat x = load_float(i == 0 ? b->top : i == last ? b->bottom : between);
-        EACH_LINE UNROLLED for (int column = LEFT; column <= RIGHT; column++) {
-            const int tap = i - line * stride;
-            if (tap >= 0 && tap < 3 && roles >> column & 1)
-                sums[column][line] = multiply_add(x, b->w[tap][column], sums[column][line]);
+    if (inside)
+        UNROLLED_FOR (int i = 0; i <= last; i++) {
+            const char *between = b->second + (i - 1) * b->line_bytes;
+            const vfloat x = load_float(i == 0 ? b->top : i == last ? b->bottom : between);
+            EACH_LINE
+                UNROLLED_FOR (int column = LEFT; column <= RIGHT; column++) {
+                    const int tap = i - line * stride;
+                    if (tap >= 0 && tap < 3 && roles >> column & 1)
+                        sums[column][line] = multiply_add(x, b->w[tap][column], sums[column][line]);
+                }
         }
-    }
     b->top += b->top_step, b->second += b->step, b->bottom += b->bottom_step;
     EACH_LINE {
         if (roles & 1 << LEFT) b->after[line] = sums[LEFT][line];
@@ -68,9 +70,12 @@ INLINE void slide_bands(const struct run *run, struct stretch first, int lines, 
     const int has_top = within(&down, top), has_bottom = within(&down, top + last);
     const int ends_inside = within(&across, last_input(&across));
     const int full = 1 << LEFT | (stride == 1) << MIDDLE | 1 << RIGHT;
-    struct band b = {.lowest = splat(epilogue->lowest), .highest = splat(epilogue->highest),
-                     .top_step = has_top * across.x_stride, .step = across.x_stride,
-                     .bottom_step = has_bottom * across.x_stride, .line_bytes = down.x_stride,
+    struct band b = {.lowest = splat(epilogue->lowest),
+                     .highest = splat(epilogue->highest),
+                     .top_step = has_top * across.x_stride,
+                     .step = across.x_stride,
+                     .bottom_step = has_bottom * across.x_stride,
+                     .line_bytes = down.x_stride,
                      .out_step = across.position_stride * epilogue->out.strides[0],
                      .out_line_bytes = down.position_stride * epilogue->out.strides[0]};
 
@@ -78,9 +83,10 @@ INLINE void slide_bands(const struct run *run, struct stretch first, int lines, 
         const ptrdiff_t channel = MIN(next, job->channels - LANES), panel = next / PANEL;
         const float *w = (const float *)run->packed + panel * 9 * PANEL + channel -
                          panel_start(panel * PANEL, job->channels);
-        UNROLLED for (int tap = 0; tap < 9; tap++)
+        UNROLLED_FOR (int tap = 0; tap < 9; tap++)
             b.w[tap / 3][tap % 3] = load_float(w + tap * PANEL);
-        if (present(&epilogue->bias)) b.bias = load_float((float *)run->pointers[epilogue->bias.slot] + channel);
+        if (present(&epilogue->bias))
+            b.bias = load_float((float *)run->pointers[epilogue->bias.slot] + channel);
         b.top = has_top ? x + 4 * channel : zeros;
         b.second = x + 4 * channel + down.x_stride;
         b.bottom = has_bottom ? x + 4 * channel + last * down.x_stride : zeros;

@@ -23,33 +23,43 @@ INLINE void dot_tile(const struct dots_job *job, int element, int rows, int stre
     const ptrdiff_t bytes = job->depth * size_of(element), row_bytes = job->row_bytes;
     const char *w[MOST_DOT_COLUMNS];
     vint sums[3][MOST_DOT_COLUMNS];
-#define EACH_COLUMN UNROLLED for (int j = 0; j < streams; j++)
-#define EACH_ROW UNROLLED for (int i = 0; i < rows; i++)
-#define MULTIPLY(address)                                                               \
-    do {                                                                                \
-        vint values[3];                                                                 \
-        EACH_ROW values[i] = load_int(x + i * row_bytes);                               \
-        EACH_COLUMN {                                                                   \
-            const vint weights = load_dot_weights(address, element);                    \
-            EACH_ROW sums[i][j] = accumulate(lane_type, sums[i][j], values[i], weights);     \
-        }                                                                               \
-        x += sizeof(vint);                                                              \
+#define EACH_COLUMN UNROLLED_FOR (int j = 0; j < streams; j++)
+#define EACH_ROW UNROLLED_FOR (int i = 0; i < rows; i++)
+#define MULTIPLY(address)                                                           \
+    do {                                                                            \
+        vint values[3];                                                             \
+        EACH_ROW                                                                    \
+            values[i] = load_int(x + i * row_bytes);                                \
+        EACH_COLUMN {                                                               \
+            const vint weights = load_dot_weights(address, element);                \
+            EACH_ROW                                                                \
+                sums[i][j] = accumulate(lane_type, sums[i][j], values[i], weights); \
+        }                                                                           \
+        x += sizeof(vint);                                                          \
     } while (0)
-    EACH_COLUMN w[j] = columns[j];
-    EACH_ROW EACH_COLUMN sums[i][j] = (vint){0};
+    EACH_COLUMN
+        w[j] = columns[j];
+    EACH_ROW
+        EACH_COLUMN
+            sums[i][j] = (vint){0};
 
     ptrdiff_t k = 0;
     for (; k + 64 <= bytes; k += 64) {
         // A loop that loads whole lines runs far enough ahead by itself.
-        if (step < 64) EACH_COLUMN prefetch(w[j] + k + DOT_LOOKAHEAD);
-        UNROLLED for (int u = 0; u < per_line; u++) MULTIPLY(w[j] + k + u * step);
+        if (step < 64)
+            EACH_COLUMN
+                prefetch(w[j] + k + DOT_LOOKAHEAD);
+        UNROLLED_FOR (int u = 0; u < per_line; u++) MULTIPLY(w[j] + k + u * step);
     }
     if (k < bytes) {
         char rest[MOST_DOT_COLUMNS][64] = {0};
-        EACH_COLUMN memcpy(rest[j], w[j] + k, bytes - k);
+        EACH_COLUMN
+            memcpy(rest[j], w[j] + k, bytes - k);
         for (ptrdiff_t u = 0; k + u < bytes; u += step) MULTIPLY(rest[j] + u);
     }
-    EACH_ROW EACH_COLUMN results[i * job->block_columns + j] = sum_of_lanes(lane_type, sums[i][j]);
+    EACH_ROW
+        EACH_COLUMN
+            results[i * job->block_columns + j] = sum_of_lanes(lane_type, sums[i][j]);
 #undef EACH_COLUMN
 #undef EACH_ROW
 #undef MULTIPLY
@@ -89,14 +99,15 @@ INLINE void add_lines(const struct dots_job *job, int element, const char *x, co
                       ptrdiff_t stride, int32_t *sums) {
     const int lane_type = is_float(element) ? FLOATS : WORDS, k_lanes = DOT_LINES >> lane_type;
     vint weights[DOT_LINES][2];
-    UNROLLED for (int k = 0; k < k_lanes; k++)
+    UNROLLED_FOR (int k = 0; k < k_lanes; k++)
         load_panel_row(weights[k], w + (k << lane_type) * stride, stride, element);
     for (ptrdiff_t left = job->rows; left;
          left--, x += job->row_bytes, sums += job->block_columns) {
         vint sum[2] = {0};
-        UNROLLED for (int k = 0; k < k_lanes; k++) UNROLLED for (int j = 0; j < 2; j++)
-            sum[j] = accumulate(lane_type, sum[j], broadcast_k_lane(x + 4 * k), weights[k][j]);
-        UNROLLED for (int j = 0; j < 2; j++)
+        UNROLLED_FOR (int k = 0; k < k_lanes; k++)
+            UNROLLED_FOR (int j = 0; j < 2; j++)
+                sum[j] = accumulate(lane_type, sum[j], broadcast_k_lane(x + 4 * k), weights[k][j]);
+        UNROLLED_FOR (int j = 0; j < 2; j++)
             store_int(sums + j * LANES, add_sums(lane_type, sum[j], load_int(sums + j * LANES)));
     }
 }
@@ -113,7 +124,7 @@ INLINE void multiply_by_rows(const struct dots_job *job, int element, const char
             add_lines(job, element, x, w + column * size, stride, sums + column);
         for (; column < width; column += PANEL) {
             char edge[DOT_LINES][PANEL_BYTES];
-            UNROLLED for (int k = 0; k < DOT_LINES; k++) {
+            UNROLLED_FOR (int k = 0; k < DOT_LINES; k++) {
                 memset(edge[k], 0, PANEL * size);
                 if (k < left)
                     memcpy(edge[k], w + k * stride + column * size,
@@ -144,12 +155,18 @@ static void dots_task(const void *context, ptrdiff_t task, int thread) {
 
     for (ptrdiff_t row = 0; row < job->rows; row++)
         memset(x + row * job->row_bytes + used, 0, job->row_bytes - used);
-    stage_x(f, x, job->row_bytes, (struct block){(char *)run->pointers[0], f->x_element, job->rows,
-                                                 job->depth, job->x_row_stride, job->x_stride});
+    stage_x(f, x, job->row_bytes,
+            (struct block){(char *)run->pointers[0], f->x_element, job->rows, job->depth,
+                           job->x_row_stride, job->x_stride});
 
     switch (f->w_element) {
-#define CASE(element) case element: multiply_few(job, element, x, w, width, sums); break;
-        CASE(F32) CASE(F16) CASE(BF16) CASE(I8) CASE(U8)
+#define CASE(element) \
+    case element: multiply_few(job, element, x, w, width, sums); break;
+        CASE(F32)
+        CASE(F16)
+        CASE(BF16)
+        CASE(I8)
+        CASE(U8)
 #undef CASE
     }
 
@@ -167,12 +184,13 @@ static void dots_task(const void *context, ptrdiff_t task, int thread) {
         }
     }
     apply_epilogue(&job->epilogue, run->pointers, sums, job->block_columns,
-               (struct patch){0, 1, job->rows, first, width});
+                   (struct patch){0, 1, job->rows, first, width});
 }
 
 static void run_dots(const void *dots, const uintptr_t *pointers, char *workspace) {
     const struct dots_job *job = dots;
     const struct factors *f = &job->factors;
     parallel_for(job->scratch.threads, ceil_div(job->columns, job->block_columns), dots_task,
-                 &(struct run){job, pointers, workspace, f->packed ? f->packed : (char *)pointers[f->w_slot]});
+                 &(struct run){job, pointers, workspace,
+                               f->packed ? f->packed : (char *)pointers[f->w_slot]});
 }

@@ -11,11 +11,13 @@ struct depth {
 };
 
 INLINE ptrdiff_t depth_blocks(const struct product *p) {
-    return MAX(1, ceil_div(p->segments, p->block_segments) * ceil_div(p->k_lanes, p->block_k_lanes));
+    return MAX(1,
+               ceil_div(p->segments, p->block_segments) * ceil_div(p->k_lanes, p->block_k_lanes));
 }
 
 INLINE struct depth depth_block(const struct product *p, ptrdiff_t index) {
-    const ptrdiff_t k_lane = take_digit(&index, ceil_div(p->k_lanes, p->block_k_lanes)) * p->block_k_lanes;
+    const ptrdiff_t k_lane =
+        take_digit(&index, ceil_div(p->k_lanes, p->block_k_lanes)) * p->block_k_lanes;
     const ptrdiff_t segment = index * p->block_segments;
     return (struct depth){segment, MIN(p->block_segments, p->segments - segment), k_lane,
                           MIN(p->block_k_lanes, p->k_lanes - k_lane)};
@@ -23,7 +25,8 @@ INLINE struct depth depth_block(const struct product *p, ptrdiff_t index) {
 
 // The input channels in a block of the sum.
 INLINE struct range depth_channels(const struct product *p, int lane_type, struct depth d) {
-    return (struct range){d.k_lane << lane_type, MIN((d.k_lane + d.k_lanes) << lane_type, p->conv.in_channels)};
+    return (struct range){d.k_lane << lane_type,
+                          MIN((d.k_lane + d.k_lanes) << lane_type, p->conv.in_channels)};
 }
 
 struct tap {
@@ -139,8 +142,8 @@ INLINE void point_at(const char **entries, struct range outputs, const struct ax
              across->stride * across->x_stride, outputs.end - outputs.begin);
 }
 
-// Has them point into a staged copy instead, and returns its end. A run's last K lane may reach into
-// what follows, where the weights are zero.
+// Has them point into a staged copy instead, and returns its end. A run's last K lane may reach
+// into what follows, where the weights are zero.
 INLINE char *stage_runs(const struct factors *f, const struct convolution *conv,
                         const char **entries, struct range outputs, const char *line,
                         ptrdiff_t first, char *staged) {
@@ -175,7 +178,7 @@ OUTLINE ptrdiff_t gather(const struct factors *f, const struct product *p, const
     const char *padding = zeros;  // Bytes that are read in place keep their zero point.
     if (p->feed == FEED_DIRECT && x_zero(f)) padding = memset(staged, x_zero(f), 4 * d.k_lanes);
 
-    EACH_STRETCH(s, conv, pixel, rows) {
+    EACH_STRETCH (s, conv, pixel, rows) {
         struct tap tap = start;
         for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap)) {
             const char *line = line_at(conv, x, &s, tap),
@@ -188,8 +191,8 @@ OUTLINE ptrdiff_t gather(const struct factors *f, const struct product *p, const
                 point_at(entries, met, across, line, first);
                 for (ptrdiff_t i = met.end; i < s.count; i++) entries[i] = padding;
             } else if (p->feed == FEED_STAGED) {
-                stage_pixels(f, conv, staged + s.row * stride + 4 * segment * d.k_lanes, stride, line,
-                             first, across->stride, s.count, count);
+                stage_pixels(f, conv, staged + s.row * stride + 4 * segment * d.k_lanes, stride,
+                             line, first, across->stride, s.count, count);
             } else {
                 // Floats whose lines of taps are runs already are staged only at the borders.
                 const int runs = f->x_element == F32 && conv->x_channel_stride == 4 &&

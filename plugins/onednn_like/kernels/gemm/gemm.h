@@ -10,8 +10,9 @@
 #include "gemm/packing.h"
 
 // Applies the epilogue to a block of rows, in runs of evenly spaced positions.
-INLINE void epilogue_rows(const struct epilogue *epilogue, const uintptr_t *pointers, const int32_t *sums,
-                        ptrdiff_t pitch, const ptrdiff_t *positions, struct patch all) {
+INLINE void epilogue_rows(const struct epilogue *epilogue, const uintptr_t *pointers,
+                          const int32_t *sums, ptrdiff_t pitch, const ptrdiff_t *positions,
+                          struct patch all) {
     struct patch p = all;
     for (ptrdiff_t row = 0; row < all.rows; row += p.rows) {
         p.position = positions[row];
@@ -45,7 +46,7 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
     int32_t *const sums = (int32_t *)(scratch + job->scratch.sums);
     char *const fresh = scratch + job->scratch.panel;
     const ptrdiff_t out_stride = epilogue->out.strides[0];
-    EACH_STRETCH(s, conv, pixel, rows) {
+    EACH_STRETCH (s, conv, pixel, rows) {
         const ptrdiff_t position = turn.position + position_of(conv, &s);
         count_up(positions + s.row, position, step, s.count);
         count_up(offsets + s.row, position * out_stride, step * out_stride, s.count);
@@ -53,12 +54,16 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
 
     const int destination = destination_of(epilogue);
     struct output_op output_op = output_op_of(epilogue, offsets);
-    struct panel_product m = {table, rows, .x_zero = x_zero(f), .upcoming_share = PANEL_BYTES,
-                              .pitch = PANEL, .sums_gap = rows * PANEL};
+    struct panel_product m = {table,
+                              rows,
+                              .x_zero = x_zero(f),
+                              .upcoming_share = PANEL_BYTES,
+                              .pitch = PANEL,
+                              .sums_gap = rows * PANEL};
     // In place of weights, it may fetch the next task's outputs or inputs.
     const char *const x = (const char *)run->pointers[0] + turn.x, *next_rows = NULL;
-    const int fetches_out =
-        p->fetches_out && destination == TO_FLOATS && step * out_stride == (end - first) * PANEL_BYTES;
+    const int fetches_out = p->fetches_out && destination == TO_FLOATS &&
+                            step * out_stride == (end - first) * PANEL_BYTES;
     output_op.is_fetched = fetches_out && pixel;
     if ((fetches_out || p->fetches_x) && pixel + rows < pixels) {
         const ptrdiff_t row_bytes = fetches_out ? step * out_stride : conv->axes[2].x_stride;
@@ -74,8 +79,8 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
         const struct depth d = depth_block(p, block);
         const ptrdiff_t bytes = m.panel_gap = panel_bytes(f->lane_type, p, d);
         const ptrdiff_t start = packed_offset(f->lane_type, p, turn.matrix, block, d);
-        m.segments = gather(f, p, x, pixel, rows, d, table,
-                            scratch + job->scratch.staged, staged_stride(d));
+        m.segments =
+            gather(f, p, x, pixel, rows, d, table, scratch + job->scratch.staged, staged_stride(d));
         m.k_lanes = p->feed == FEED_STAGED ? d.segments * d.k_lanes : d.k_lanes;
         const int last = block == blocks - 1;
         const ptrdiff_t whole = last && destination != TO_SUMS ? conv->out_channels / PANEL : 0;
@@ -89,8 +94,9 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                 m.panel = run->packed + ((start + panel * bytes) >> job->halves);
                 m.upcoming = run->packed + ((start + next * bytes) >> job->halves);
                 if (job->halves) {
-                    load_block(fresh, 0, (struct block){(char *)m.panel, f->w_element, 1,
-                                                        m.panels * bytes / 4, 0, 2});
+                    load_block(fresh, 0,
+                               (struct block){(char *)m.panel, f->w_element, 1,
+                                              m.panels * bytes / 4, 0, 2});
                     m.panel = fresh;
                 }
             } else {
@@ -100,19 +106,22 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                 m.panel = m.upcoming = fresh + place * bytes;
             }
             m.sums = sums + (blocks > 1) * (panel - first) * m.sums_gap;
-            if (m.output_op) select_channels(&output_op, epilogue, run->pointers, turn.channel + channel, m.panels);
+            if (m.output_op)
+                select_channels(&output_op, epilogue, run->pointers, turn.channel + channel,
+                                m.panels);
             output_op.ahead = PANEL_BYTES;
             if (after == end)
                 output_op.ahead = rows * step * out_stride - (panel - first) * PANEL_BYTES;
             if (next_rows)
-                m.upcoming = next_rows + (panel - first) * m.segments * m.k_lanes * m.upcoming_share;
+                m.upcoming =
+                    next_rows + (panel - first) * m.segments * m.k_lanes * m.upcoming_share;
             if (p->narrow) multiply_narrow(f->lane_type, &m, conv->out_channels);
             else multiply_panels(f->lane_type, &m);
             if (!last || m.output_op) continue;
             for (ptrdiff_t n = 0, own = channel; n < m.panels; n++, own += PANEL)
                 epilogue_rows(epilogue, run->pointers, m.sums + n * m.sums_gap, PANEL, positions,
-                            (struct patch){0, step, rows, turn.channel + own,
-                                           MIN(PANEL, conv->out_channels - own)});
+                              (struct patch){0, step, rows, turn.channel + own,
+                                             MIN(PANEL, conv->out_channels - own)});
         }
     }
 }

@@ -9,19 +9,24 @@
 #include "gemm/microkernel.h"
 #include "gemm/packing.h"
 
-INLINE void store_bias_gradient(const struct gradient_job *job, const uintptr_t *pointers, void *sums,
-                                ptrdiff_t channel, ptrdiff_t count) {
+INLINE void store_bias_gradient(const struct gradient_job *job, const uintptr_t *pointers,
+                                void *sums, ptrdiff_t channel, ptrdiff_t count) {
     const struct view *dbias = &job->dbias;
     store_block((struct block){(char *)pointers[dbias->slot] + channel * dbias->channel_stride,
-                               dbias->element, 1, count, 0, dbias->channel_stride}, sums, 0);
+                               dbias->element, 1, count, 0, dbias->channel_stride},
+                sums, 0);
 }
 
 INLINE struct block dy_block(const struct gradient_job *job, const uintptr_t *pointers,
                              const struct stretch *s, ptrdiff_t channel, ptrdiff_t channels) {
     const struct convolution *conv = &job->product.conv;
-    return (struct block){(char *)pointers[1] + channel * job->dy_channel_stride + position_of(conv, s),
-                          job->factors.x_element, s->count, channels, conv->axes[2].position_stride,
-                          job->dy_channel_stride};
+    return (struct block){
+        (char *)pointers[1] + channel * job->dy_channel_stride + position_of(conv, s),
+        job->factors.x_element,
+        s->count,
+        channels,
+        conv->axes[2].position_stride,
+        job->dy_channel_stride};
 }
 
 // Copies the rows that a table names into a matrix.
@@ -58,7 +63,8 @@ INLINE void store_weights(const struct gradient_job *job, char *dw, struct depth
         for (ptrdiff_t i = 0; i < line; i++, sums += count)
             store_block((struct block){dw + tap_offset(conv, tap) + i * conv->axes[2].w_stride,
                                        job->factors.w_element, channels, count, conv->w_out_stride,
-                                       conv->w_in_stride}, sums, pitch);
+                                       conv->w_in_stride},
+                        sums, pitch);
 }
 
 static void weight_gradient_task(const void *context, ptrdiff_t task, int thread) {
@@ -96,16 +102,17 @@ static void weight_gradient_task(const void *context, ptrdiff_t task, int thread
     const int direct = f->w_element == F32 && conv->w_in_stride == 4 && d.k_lanes % PANEL == 0 &&
                        p->feed != FEED_LINES;
     struct output_op output_op = {.offsets = offsets};
-    struct panel_product m = {columns, channels, 1, .panel_gap = PANEL_BYTES, .sums_gap = PANEL,
-                              .pitch = pitch};
+    struct panel_product m = {columns,           channels,      1, .panel_gap = PANEL_BYTES,
+                              .sums_gap = PANEL, .pitch = pitch};
     const ptrdiff_t pixel_bytes = conv->axes[2].x_stride;
     if (p->fetches_x) m.upcoming_share = pixel_bytes / ceil_div(used, PANEL);
     for (ptrdiff_t pixel = 0; pixel < pixels; pixel += p->block_rows) {
         m.k_lanes = MIN(p->block_rows, pixels - pixel);
         m.resume = pixel > 0;
-        gather(f, p, source, pixel, m.k_lanes, d, rows, p->feed == FEED_LINES ? dy : x, COLUMN_STEP);
+        gather(f, p, source, pixel, m.k_lanes, d, rows, p->feed == FEED_LINES ? dy : x,
+               COLUMN_STEP);
         if (p->feed == FEED_LINES) copy_rows(x, rows, m.k_lanes, d);
-        EACH_STRETCH(s, conv, pixel, m.k_lanes)
+        EACH_STRETCH (s, conv, pixel, m.k_lanes)
             load_block(dy + s.row * COLUMN_STEP, COLUMN_STEP / 4,
                        dy_block(job, run->pointers, &s, channel, channels));
         if (sums_dy) add_columns(totals, dy, COLUMN_STEP, m.k_lanes, channels);

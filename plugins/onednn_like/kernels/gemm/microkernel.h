@@ -1,7 +1,7 @@
 // The heart of every GEMM here: some rows of K lanes times a panel or two, a tile at a time.
 //
 // Rows    are named by a table of pointers. Padding is a pointer to a row of it.
-// Output  A tile's sums are stored as they are, or go through a simple epilogue from their registers.
+// Output  A tile's sums are stored as they are, or go through a simple epilogue in registers.
 // Keeps   Each block of a float sum starts afresh and is added last, which limits rounding error.
 //         Integer sums wrap, so only the final value has to fit.
 #pragma once
@@ -40,7 +40,7 @@ struct panel_product {
 
     int32_t *sums;
     ptrdiff_t pitch;
-    int resume;                   // Add what `sums` holds.
+    int resume;                         // Add what `sums` holds.
     const struct output_op *output_op;  // NULL leaves the results in `sums`.
 };
 
@@ -58,83 +58,98 @@ INLINE int destination_of(const struct epilogue *epilogue) {
 INLINE struct output_op output_op_of(const struct epilogue *epilogue, const ptrdiff_t *offsets) {
     const int z = !present(&epilogue->z) ? 0 : epilogue->z.element == I8 ? SIGNED_Z : OTHER_Z;
     return (struct output_op){
-        .lowest = splat(epilogue->lowest), .highest = splat(epilogue->highest),
+        .lowest = splat(epilogue->lowest),
+        .highest = splat(epilogue->highest),
         .z_scale = splat(epilogue->z.scale / epilogue->out.scale),
-        .z_zero_point = splat_int(epilogue->z.zero_point), .levels = quantisation(epilogue),
-        .extras = z | (!epilogue->integer && epilogue->highest != INFINITY) * HIGHEST, .offsets = offsets};
+        .z_zero_point = splat_int(epilogue->z.zero_point),
+        .levels = quantisation(epilogue),
+        .extras = z | (!epilogue->integer && epilogue->highest != INFINITY) * HIGHEST,
+        .offsets = offsets};
 }
 
 // Turns an output op to the panels that start at `channel`.
-INLINE void select_channels(struct output_op *o, const struct epilogue *epilogue, const uintptr_t *pointers, ptrdiff_t channel,
-                int panels) {
+INLINE void select_channels(struct output_op *o, const struct epilogue *epilogue,
+                            const uintptr_t *pointers, ptrdiff_t channel, int panels) {
     o->out = simple_address(&epilogue->out, pointers, 0, channel);
     if (present(&epilogue->z)) o->z = simple_address(&epilogue->z, pointers, 0, channel);
-    const int32_t *bias = present(&epilogue->bias) ? (int32_t *)pointers[epilogue->bias.slot] : NULL;
+    const int32_t *bias =
+        present(&epilogue->bias) ? (int32_t *)pointers[epilogue->bias.slot] : NULL;
     for (int n = 0; n < panels; n++)
-        UNROLLED for (int j = 0; j < 2; j++, channel += LANES) {
+        UNROLLED_FOR (int j = 0; j < 2; j++, channel += LANES) {
             o->scale[n][j] = load_float(epilogue->scales + channel);
             if (bias) o->bias[n][j] = load_int(bias + channel);
         }
 }
 
-#define EACH_SUM EACH_ROW EACH_PANEL EACH_HALF
+#define EACH_SUM   \
+    EACH_ROW       \
+        EACH_PANEL \
+            EACH_HALF
 #define COLUMN (n * PANEL + j * LANES)  // of a sum in its tile
 
 // Addresses come first: for all that a compiler knows, each store could change an offset.
 INLINE void epilogue_plain(char *out, const ptrdiff_t *offsets, int panels, int rows,
-                         tile_sums sums) {
+                           tile_sums sums) {
     char *to[TILE_ROWS];
-    EACH_ROW to[i] = hidden(out + offsets[i]);
-    EACH_SUM store_int(to[i] + 4 * COLUMN, sums[n][i][j]);
+    EACH_ROW
+        to[i] = hidden(out + offsets[i]);
+    EACH_SUM
+        store_int(to[i] + 4 * COLUMN, sums[n][i][j]);
 }
 
 // The sums have their bias already.
-INLINE void epilogue_floats(const struct output_op *o, const ptrdiff_t *offsets, int extras, int panels,
-                          int rows, tile_sums sums) {
+INLINE void epilogue_floats(const struct output_op *o, const ptrdiff_t *offsets, int extras,
+                            int panels, int rows, tile_sums sums) {
     char *const out = o->out;
     const char *const z = o->z;
     const vfloat lowest = o->lowest, highest = o->highest;
     // All of z is read first: a load waits for any earlier store that is a multiple of 4 KiB away.
-    if (extras & OTHER_Z) EACH_ROW {
-        const char *const from = hidden(z + offsets[i]);
-        EACH_PANEL EACH_HALF {
-            HIDE_VECTOR(sums[n][i][j]);
-            sums[n][i][j] = add_sums(FLOATS, sums[n][i][j], load_int(from + 4 * COLUMN));
+    if (extras & OTHER_Z)
+        EACH_ROW {
+            const char *const from = hidden(z + offsets[i]);
+            EACH_PANEL
+                EACH_HALF {
+                    HIDE_VECTOR(sums[n][i][j]);
+                    sums[n][i][j] = add_sums(FLOATS, sums[n][i][j], load_int(from + 4 * COLUMN));
+                }
         }
-    }
     EACH_ROW {
         char *const to = hidden(out + offsets[i]);
-        EACH_PANEL EACH_HALF {
-            HIDE_VECTOR(sums[n][i][j]);
-            const vfloat t = at_least((vfloat)sums[n][i][j], lowest);
-            store_float(to + 4 * COLUMN, extras & HIGHEST ? at_most(t, highest) : t);
-        }
+        EACH_PANEL
+            EACH_HALF {
+                HIDE_VECTOR(sums[n][i][j]);
+                const vfloat t = at_least((vfloat)sums[n][i][j], lowest);
+                store_float(to + 4 * COLUMN, extras & HIGHEST ? at_most(t, highest) : t);
+            }
     }
 }
 
 // Four vectors are stored at once: two rows of one panel, or one row of two.
-INLINE void epilogue_levels(const struct output_op *o, const ptrdiff_t *offsets, int extras, int panels,
-                          int rows, tile_sums sums) {
-    UNROLLED for (int top = 0; top < rows; top += 2 / panels) {
+INLINE void epilogue_levels(const struct output_op *o, const ptrdiff_t *offsets, int extras,
+                            int panels, int rows, tile_sums sums) {
+    UNROLLED_FOR (int top = 0; top < rows; top += 2 / panels) {
         const int last = panels == 2 ? top : MIN(top + 1, rows - 1);
-        UNROLLED for (int i = top; i <= last; i++) EACH_PANEL EACH_HALF {
-            HIDE_VECTOR(sums[n][i][j]);
-            vfloat t = to_float(sums[n][i][j]) * o->scale[n][j];
-            if (extras & (SIGNED_Z | OTHER_Z)) {
-                const char *z = o->z + offsets[i] + COLUMN;
-                t += to_float((extras & SIGNED_Z ? load_i8(z) : load_u8(z)) - o->z_zero_point) *
-                     o->z_scale;
-            }
-            sums[n][i][j] = (vint)t;
-        }
+        UNROLLED_FOR (int i = top; i <= last; i++)
+            EACH_PANEL
+                EACH_HALF {
+                    HIDE_VECTOR(sums[n][i][j]);
+                    vfloat t = to_float(sums[n][i][j]) * o->scale[n][j];
+                    if (extras & (SIGNED_Z | OTHER_Z)) {
+                        const char *z = o->z + offsets[i] + COLUMN;
+                        t += to_float((extras & SIGNED_Z ? load_i8(z) : load_u8(z)) -
+                                      o->z_zero_point) *
+                             o->z_scale;
+                    }
+                    sums[n][i][j] = (vint)t;
+                }
         store_level_rows(o->out + offsets[top], o->out + offsets[last] + (panels - 1) * PANEL,
                          sums[0][top], sums[panels - 1][last], &o->levels);
     }
 }
 
 // Each set of extras has straight code of its own: where branches join, compilers spill the sums.
-INLINE void epilogue_in_registers(int destination, const struct output_op *o, const ptrdiff_t *offsets,
-                                int panels, int rows, tile_sums sums) {
+INLINE void epilogue_in_registers(int destination, const struct output_op *o,
+                                  const ptrdiff_t *offsets, int panels, int rows, tile_sums sums) {
 #define EPILOGUE(kind, extras) epilogue_##kind(o, offsets, extras, panels, rows, sums)
     if (destination == TO_LEVELS) {
         if (!o->extras) EPILOGUE(levels, 0);
@@ -150,7 +165,10 @@ INLINE void epilogue_in_registers(int destination, const struct output_op *o, co
 // Where a row of a panel is two cache lines, fetching the tile's own measures best.
 INLINE void fetch_floats(const struct output_op *o, const char *row, int panels) {
     row = hidden(row);
-    if (LANES == 16) EACH_PANEL EACH_HALF prefetch_far(row + 4 * COLUMN);
+    if (LANES == 16)
+        EACH_PANEL
+            EACH_HALF
+                prefetch_far(row + 4 * COLUMN);
     else prefetch_far(row + o->ahead);
 }
 
@@ -159,9 +177,12 @@ INLINE void multiply_tile(int lane_type, int panels, int rows, int destination, 
     const struct output_op *o = p->output_op;
     // A weight gradient's tiles are short, and with AVX2 the fetch costs them more than it saves.
     if (destination == TO_FLOATS || (destination == TO_PLAIN && LANES == 16)) {
-        if (!o->is_fetched) EACH_ROW fetch_floats(o, o->out + o->offsets[first + i], panels);
+        if (!o->is_fetched)
+            EACH_ROW
+                fetch_floats(o, o->out + o->offsets[first + i], panels);
         if (destination == TO_FLOATS && o->z && o->z != o->out)
-            EACH_ROW fetch_floats(o, o->z + o->offsets[first + i], panels);
+            EACH_ROW
+                fetch_floats(o, o->z + o->offsets[first + i], panels);
     }
     tile_sums sums;
     sum_tile(lane_type, panels, rows, step, sums, p->table + first, s);
@@ -171,9 +192,13 @@ INLINE void multiply_tile(int lane_type, int panels, int rows, int destination, 
     int32_t *const kept = p->sums + first * pitch;
 #define KEPT (kept + n * gap + i * pitch + j * LANES)
     if (__builtin_expect(p->resume, 0))
-        EACH_SUM sums[n][i][j] = add_sums(lane_type, sums[n][i][j], load_int(KEPT));
-    if (destination == TO_SUMS) EACH_SUM store_int(KEPT, sums[n][i][j]);
-    else if (destination == TO_PLAIN) epilogue_plain(o->out, o->offsets + first, panels, rows, sums);
+        EACH_SUM
+            sums[n][i][j] = add_sums(lane_type, sums[n][i][j], load_int(KEPT));
+    if (destination == TO_SUMS)
+        EACH_SUM
+            store_int(KEPT, sums[n][i][j]);
+    else if (destination == TO_PLAIN)
+        epilogue_plain(o->out, o->offsets + first, panels, rows, sums);
     else epilogue_in_registers(destination, o, o->offsets + first, panels, rows, sums);
 #undef KEPT
 }
@@ -197,21 +222,27 @@ INLINE void sweep_tiles(int lane_type, int panels, int streams, int destination,
                       .upcoming_step = (2 * share + tiles - 1) / tiles,
                       .stream_gap = p->segments * k_lanes * share,
                       .streams = streams};
-    EACH_PANEL EACH_HALF {
-        if (destination > TO_PLAIN) s.start[n][j] = p->output_op->bias[n][j];
-        if (lane_type == BYTES)
-            s.start[n][j] -= load_int(p->panel + n * s.w_gap + j * sizeof(vint)) * p->x_zero;
-    }
+    EACH_PANEL
+        EACH_HALF {
+            if (destination > TO_PLAIN) s.start[n][j] = p->output_op->bias[n][j];
+            if (lane_type == BYTES)
+                s.start[n][j] -= load_int(p->panel + n * s.w_gap + j * sizeof(vint)) * p->x_zero;
+        }
     ptrdiff_t first = 0;
     for (; first < whole * most; first += most)
         multiply_tile(lane_type, panels, most, destination, step, p, first, &s);
     for (int left = tiles - whole, rows; left; left--, first += rows) {
         rows = (int)(count - first) / left;
-#define CASE(n)                                                                     \
-    if (n < most && rows == n)                                                      \
+#define CASE(n)                                                                               \
+    if (n < most && rows == n)                                                                \
         multiply_tile(lane_type, panels, MIN(n, TILE_ROWS), destination, step, p, first, &s); \
     else
-        CASE(7) CASE(6) CASE(5) CASE(4) CASE(3) CASE(2)
+        CASE(7)
+        CASE(6)
+        CASE(5)
+        CASE(4)
+        CASE(3)
+        CASE(2)
         multiply_tile(lane_type, panels, 1, destination, step, p, first, &s);
 #undef CASE
     }
@@ -223,7 +254,8 @@ INLINE void sweep_tiles(int lane_type, int panels, int streams, int destination,
 #undef COLUMN
 
 // A stream fetches at most a line a step, so with fewer than four tiles, two panels need two.
-INLINE void multiply_tiles(int lane_type, int destination, int step, const struct panel_product *p) {
+INLINE void multiply_tiles(int lane_type, int destination, int step,
+                           const struct panel_product *p) {
 #define SWEEP(panels, streams) sweep_tiles(lane_type, panels, streams, destination, step, p)
     if (TILE_PANELS == 1 || p->panels == 1) SWEEP(1, step == 4);
     else if (step != 4 && !p->upcoming) SWEEP(TILE_PANELS, 0);

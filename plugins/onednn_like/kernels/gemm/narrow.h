@@ -9,7 +9,7 @@
 
 enum { NARROW_SIDE = 3 };
 
-#define EACH(i) UNROLLED for (int i = 0; i < NARROW_SIDE; i++)
+#define EACH(i) UNROLLED_FOR (int i = 0; i < NARROW_SIDE; i++)
 
 // A tile that overhangs repeats the last row or channel.
 INLINE void multiply_narrow_tile(int lane_type, const struct panel_product *p, ptrdiff_t row,
@@ -17,19 +17,22 @@ INLINE void multiply_narrow_tile(int lane_type, const struct panel_product *p, p
     const ptrdiff_t bytes = 4 * p->k_lanes;
     const char *x[NARROW_SIDE], *w[NARROW_SIDE];
     vint sums[NARROW_SIDE][NARROW_SIDE];
-    EACH(i) EACH(j) sums[i][j] = (vint){0};
-    EACH(j) w[j] = p->panel + MIN(channel + j, channels - 1) * p->segments * bytes;
+    EACH (i)
+        EACH (j) sums[i][j] = (vint){0};
+    EACH (j) w[j] = p->panel + MIN(channel + j, channels - 1) * p->segments * bytes;
     for (ptrdiff_t segment = 0; segment < p->segments; segment++) {
-        EACH(i) x[i] = p->table[segment * p->rows + MIN(row + i, p->rows - 1)];
+        EACH (i) x[i] = p->table[segment * p->rows + MIN(row + i, p->rows - 1)];
         for (ptrdiff_t k = 0; k < bytes; k += sizeof(vint))
-            EACH(i) EACH(j)
-                sums[i][j] = accumulate(lane_type, sums[i][j], load_int(x[i] + k), load_int(w[j] + k));
-        EACH(j) w[j] += bytes;
+            EACH (i) {
+                const vint inputs = load_int(x[i] + k);
+                EACH (j) sums[i][j] = accumulate(lane_type, sums[i][j], inputs, load_int(w[j] + k));
+            }
+        EACH (j) w[j] += bytes;
     }
-    EACH(i) {
+    EACH (i) {
         if (row + i >= p->rows) break;
         int32_t *kept = p->sums + (row + i) * p->pitch + channel;
-        EACH(j) {
+        EACH (j) {
             const vint sum = splat_int(sum_of_lanes(lane_type, sums[i][j]));
             kept[j] = (p->resume ? add_sums(lane_type, sum, splat_int(kept[j])) : sum)[0];
         }

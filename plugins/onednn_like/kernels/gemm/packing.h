@@ -17,8 +17,8 @@ INLINE ptrdiff_t panel_bytes(int lane_type, const struct product *p, struct dept
 }
 
 // Where a block of the sum starts, in the packed weights.
-INLINE ptrdiff_t packed_offset(int lane_type, const struct product *p, ptrdiff_t matrix, ptrdiff_t block,
-                               struct depth d) {
+INLINE ptrdiff_t packed_offset(int lane_type, const struct product *p, ptrdiff_t matrix,
+                               ptrdiff_t block, struct depth d) {
     const ptrdiff_t before = d.segment * p->k_lanes + d.k_lane + (lane_type == BYTES) * block;
     return p->packed_offset + matrix * p->matrix_bytes +
            before * panel_count(&p->conv) * p->step_bytes;
@@ -31,8 +31,11 @@ INLINE struct repeat repeat_at(const struct gemm_job *job, ptrdiff_t index, int 
         const struct repeat *r = &job->repeats[i];
         if (weights_only && !r->matrix) continue;
         const ptrdiff_t n = take_digit(&index, r->count);
-        sum = (struct repeat){sum.count * r->count, sum.x + n * r->x, sum.w + n * r->w,
-                              sum.matrix + n * r->matrix, sum.position + n * r->position,
+        sum = (struct repeat){sum.count * r->count,
+                              sum.x + n * r->x,
+                              sum.w + n * r->w,
+                              sum.matrix + n * r->matrix,
+                              sum.position + n * r->position,
                               sum.channel + n * r->channel};
     }
     return sum;
@@ -55,8 +58,12 @@ OUTLINE void pack_panel(const struct run *run, const struct repeat *turn, struct
     struct tap tap = first_tap(p, d);
     for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap))
         for (ptrdiff_t i = 0; i < line; i++) {
-            struct block b = {w + tap_offset(conv, tap) + i * conv->axes[2].w_stride, f->w_element,
-                              width, count, conv->w_out_stride, conv->w_in_stride};
+            struct block b = {w + tap_offset(conv, tap) + i * conv->axes[2].w_stride,
+                              f->w_element,
+                              width,
+                              count,
+                              conv->w_out_stride,
+                              conv->w_in_stride};
             if (p->narrow)
                 stage(f->lane_type, to + 4 * segment * d.k_lanes, 4 * d.segments * d.k_lanes, &b,
                       f->w_zero_points + turn->channel, 1);
@@ -84,7 +91,8 @@ INLINE void pack_across(const struct run *run, const struct repeat *turn, struct
     const int lane_type = is_float(element) ? FLOATS : WORDS, size = PANEL * size_of(element);
     const ptrdiff_t bytes = panel_bytes(lane_type, p, d), stride = p->conv.w_in_stride,
                     step = stride * (1 << lane_type);
-    const char *const w = (char *)run->pointers[f->w_slot] + turn->w + panel * size + d.k_lane * step;
+    const char *const w =
+        (char *)run->pointers[f->w_slot] + turn->w + panel * size + d.k_lane * step;
     struct tap tap = first_tap(p, d);
     for (ptrdiff_t segment = 0; segment < d.segments; segment++, next_tap(p, &tap))
         for (ptrdiff_t top = 0; top < d.k_lanes; top += LINES)
@@ -93,14 +101,15 @@ INLINE void pack_across(const struct run *run, const struct repeat *turn, struct
                 char *row = to + i * bytes + (segment * d.k_lanes + top) * PANEL_BYTES;
                 const int32_t *zero_points = f->w_zero_points + turn->channel + (panel + i) * PANEL;
                 vint k_lanes[2], shifts[2];
-                UNROLLED for (int j = 0; j < 2 && lane_type == WORDS; j++)
+                UNROLLED_FOR (int j = 0; j < 2 && lane_type == WORDS; j++)
                     shifts[j] = (load_int(zero_points + j * LANES) & 0xFFFF) * 0x10001;
                 for (int left = MIN(LINES, d.k_lanes - top); left;
                      left--, from += step, row += PANEL_BYTES) {
                     prefetch(from + LINES * step);
                     load_panel_row(k_lanes, from, stride, element);
-                    UNROLLED for (int j = 0; j < 2; j++) {
-                        if (lane_type == WORDS) k_lanes[j] = (vint)((vwords)k_lanes[j] - (vwords)shifts[j]);
+                    UNROLLED_FOR (int j = 0; j < 2; j++) {
+                        if (lane_type == WORDS)
+                            k_lanes[j] = (vint)((vwords)k_lanes[j] - (vwords)shifts[j]);
                         store_int(row + j * sizeof(vint), k_lanes[j]);
                     }
                 }
@@ -112,14 +121,20 @@ OUTLINE void pack_panels(const struct run *run, const struct repeat *turn, struc
     const struct factors *f = &((const struct gemm_job *)run->job)->factors;
     const struct product *p = run->part;
     const struct convolution *conv = &p->conv;
-    const int across = conv->w_out_stride == size_of(f->w_element) && p->feed != FEED_LINES &&
-                       (f->lane_type == FLOATS || (f->lane_type == WORDS && conv->in_channels % 2 == 0));
+    const int across =
+        conv->w_out_stride == size_of(f->w_element) && p->feed != FEED_LINES &&
+        (f->lane_type == FLOATS || (f->lane_type == WORDS && conv->in_channels % 2 == 0));
     const ptrdiff_t whole = across ? MIN(end, conv->out_channels / PANEL) - panel : 0;
     if (whole) switch (f->w_element) {
-#define CASE(element) case element: pack_across(run, turn, d, element, panel, whole, to); break;
-        CASE(F32) CASE(F16) CASE(BF16) CASE(I8) CASE(U8)
+#define CASE(element) \
+    case element: pack_across(run, turn, d, element, panel, whole, to); break;
+            CASE(F32)
+            CASE(F16)
+            CASE(BF16)
+            CASE(I8)
+            CASE(U8)
 #undef CASE
-    }
+        }
     for (ptrdiff_t i = whole; panel + i < end; i++)
         pack_panel(run, turn, d, panel + i, to + i * panel_bytes(f->lane_type, p, d));
 }

@@ -1,7 +1,7 @@
 // The products of one tile: up to TILE_ROWS rows of K lanes, times a panel or two, in registers.
 //
-// Each step loads a row of each panel, and broadcasts one K lane from each input row. Rows come from
-// a table of pointers, a set for each segment, so that a convolution's taps need no copy.
+// Each step loads a row of each panel, and broadcasts one K lane from each input row. Rows come
+// from a table of pointers, a set for each segment, so that a convolution's taps need no copy.
 #pragma once
 
 #include "isa.h"
@@ -14,7 +14,7 @@ struct sweep {
     const char *w;
     ptrdiff_t w_gap;  // to the second panel
     const char *const *table_end;
-    ptrdiff_t table_step;            // from one segment to the next
+    ptrdiff_t table_step;             // from one segment to the next
     ptrdiff_t first, fours_end, end;  // of a row's K lanes; a multiple of four lie before fours_end
     // The next panels are fetched a little at a time, to arrive just in time.
     const char *upcoming;
@@ -25,28 +25,36 @@ struct sweep {
 // A row's K lanes are `step` apart. If they are not adjacent, the panel's rows are as far apart.
 #define PANEL_STEP(step) ((step) == 4 ? PANEL_BYTES : (step))
 
-#define EACH_PANEL UNROLLED for (int n = 0; n < panels; n++)
-#define EACH_ROW UNROLLED for (int i = 0; i < rows; i++)
-#define EACH_HALF UNROLLED for (int j = 0; j < 2; j++)
+#define EACH_PANEL UNROLLED_FOR (int n = 0; n < panels; n++)
+#define EACH_ROW UNROLLED_FOR (int i = 0; i < rows; i++)
+#define EACH_HALF UNROLLED_FOR (int j = 0; j < 2; j++)
 
 INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_sums sums,
                           const char *const *table, struct sweep *s) {
     const char *w = s->w;
-    EACH_PANEL EACH_ROW EACH_HALF sums[n][i][j] = s->start[n][j];
+    EACH_PANEL
+        EACH_ROW
+            EACH_HALF
+                sums[n][i][j] = s->start[n][j];
     do {
         const char *x[TILE_ROWS];
-        EACH_ROW x[i] = table[i];
+        EACH_ROW
+            x[i] = table[i];
 #pragma GCC unroll 1
         for (ptrdiff_t k = s->first; k != s->end; k += step, w += PANEL_STEP(step)) {
             vint weights[TILE_PANELS][2];
-            EACH_PANEL EACH_HALF weights[n][j] = load_int(w + n * s->w_gap + j * sizeof(vint));
-            UNROLLED for (int i = 0; i < s->streams; i++)
+            EACH_PANEL
+                EACH_HALF
+                    weights[n][j] = load_int(w + n * s->w_gap + j * sizeof(vint));
+            UNROLLED_FOR (int i = 0; i < s->streams; i++)
                 prefetch_far(s->upcoming + i * s->stream_gap);
             s->upcoming += s->upcoming_step / 2;
             EACH_ROW {
                 const vint k_lanes = broadcast_k_lane(x[i] + k);
-                EACH_PANEL EACH_HALF
-                    sums[n][i][j] = accumulate(lane_type, sums[n][i][j], k_lanes, weights[n][j]);
+                EACH_PANEL
+                    EACH_HALF
+                        sums[n][i][j] =
+                            accumulate(lane_type, sums[n][i][j], k_lanes, weights[n][j]);
             }
             __asm__("" : "+r"(k), "+r"(w));  // One index for all rows, not a pointer for each.
         }
@@ -59,6 +67,7 @@ INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_su
 //
 // ymm0, ymm1  a row of the panel     r8 to r13  the input rows     rcx  the panel
 // ymm2, ymm3  a K lane, and a product  rax        the index in them
+// clang-format off
 #define IF_ROW(i, code) ".if %c[rows] > " #i "\n" code ".endif\n"
 #define ROWS(ROW, u) \
     ROW(0, r8, u) ROW(1, r9, u) ROW(2, r10, u) ROW(3, r11, u) ROW(4, r12, u) ROW(5, r13, u)
@@ -110,6 +119,7 @@ INLINE void sum_tile_in_assembly(int lane_type, int rows, int step, vint sums[][
         : "rax", "rcx", "r8", "r9", "r10", "r11", "r12", "r13", "xmm0", "xmm1", "xmm2", "xmm3",
           "cc", "memory");
 }
+// clang-format on
 #undef IF_ROW
 #undef ROWS
 #undef START
@@ -123,7 +133,8 @@ INLINE void sum_tile_in_assembly(int lane_type, int rows, int step, vint sums[][
 INLINE void sum_tile(int lane_type, int panels, int rows, int step, tile_sums sums,
                      const char *const *table, struct sweep *s) {
 #if LANES == 8
-    if (lane_type == FLOATS || !VNNI) return sum_tile_in_assembly(lane_type, rows, step, sums[0], table, s);
+    if (lane_type == FLOATS || !VNNI)
+        return sum_tile_in_assembly(lane_type, rows, step, sums[0], table, s);
 #endif
     sum_tile_in_c(lane_type, panels, rows, step, sums, table, s);
 }

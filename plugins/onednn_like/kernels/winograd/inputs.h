@@ -6,8 +6,8 @@
 // Raises the peaks of a tile by `vectors` of each of its staged pixels.
 INLINE struct peaks with_staged(struct peaks peaks, int form, struct square pixels, int vectors) {
     for (int v = 0; v < vectors; v++, pixels.data += sizeof(vint)) {
-        UNROLLED for (int i = 0; i < form; i++) {
-            UNROLLED for (int j = 0; j < form; j++) {
+        UNROLLED_FOR (int i = 0; i < form; i++) {
+            UNROLLED_FOR (int j = 0; j < form; j++) {
                 raise_peaks(&peaks, form, i, j,
                             load_int(pixels.data + i * pixels.down + j * pixels.across));
             }
@@ -18,8 +18,9 @@ INLINE struct peaks with_staged(struct peaks peaks, int form, struct square pixe
 
 // Stages a stretch of tiles a strip at a time, padded and converted, and transforms it. `is_direct`
 // receives, for each of the task's tiles, whether it has an outlier.
-INLINE void transform_staged(int lane_type, int form, const struct run *run, const struct stretch *s,
-                             char *strip, char *planes, ptrdiff_t *is_direct) {
+INLINE void transform_staged(int lane_type, int form, const struct run *run,
+                             const struct stretch *s, char *strip, char *planes,
+                             ptrdiff_t *is_direct) {
     const struct winograd_job *job = run->job;
     const struct convolution *tiled = run->part;
     const char *const x = (const char *)run->pointers[0];
@@ -45,8 +46,9 @@ INLINE void transform_staged(int lane_type, int form, const struct run *run, con
                               tiles, vectors);
             // Lanes past the last channel hold zeros, or earlier channels of the same pixel.
             for (int i = 0; i < tiles && lane_type == FLOATS; i++)
-                peaks[i] = with_staged(peaks[i], form,
-                                 (struct square){strip + i * step * PIXEL, LINE, PIXEL}, vectors);
+                peaks[i] =
+                    with_staged(peaks[i], form,
+                                (struct square){strip + i * step * PIXEL, LINE, PIXEL}, vectors);
         }
         for (int i = 0; i < tiles; i++)
             is_direct[s->row + tile + i] =
@@ -55,7 +57,8 @@ INLINE void transform_staged(int lane_type, int form, const struct run *run, con
 }
 
 // The same for channels-last floats, which are read where they lie.
-INLINE void transform_in_place(int form, const struct run *run, const struct stretch *s, char *planes, ptrdiff_t *is_direct) {
+INLINE void transform_in_place(int form, const struct run *run, const struct stretch *s,
+                               char *planes, ptrdiff_t *is_direct) {
     const struct winograd_job *job = run->job;
     const struct convolution *tiled = run->part;
     const char *const x = (const char *)run->pointers[0];
@@ -66,7 +69,7 @@ INLINE void transform_in_place(int form, const struct run *run, const struct str
     for (ptrdiff_t tile = 0; tile < s->count; tile++) {
         for (int j = 0; j < form; j++) {
             const ptrdiff_t input = input_at(across, s->index[2] + tile, j);
-            UNROLLED for (int i = 0; i < form; i++) {
+            UNROLLED_FOR (int i = 0; i < form; i++) {
                 const int is_inside = lines[i] && within(across, input);
                 pixels[i][j] = is_inside ? lines[i] + input * across->x_stride : zeros;
             }
@@ -75,18 +78,18 @@ INLINE void transform_in_place(int form, const struct run *run, const struct str
         for (ptrdiff_t k = 0; k < bytes; k += sizeof(vint)) {
             vint line[6], halfway[6][6];
             char *to = planes + (s->row + tile) * job->row_bytes + k;
-            UNROLLED for (int j = 0; j < form; j++) {
-                UNROLLED for (int i = 0; i < form; i++) {
+            UNROLLED_FOR (int j = 0; j < form; j++) {
+                UNROLLED_FOR (int i = 0; i < form; i++) {
                     line[i] = load_int(pixels[i][j] + k);
                     raise_peaks(&peaks, form, i, j, line[i]);
                 }
                 PIN_VECTOR(peaks.rest);  // Or GCC spills the inputs, and finds their peak last.
                 transform_inputs(FLOATS, form, line);
-                UNROLLED for (int i = 0; i < form; i++) halfway[i][j] = line[i];
+                UNROLLED_FOR (int i = 0; i < form; i++) halfway[i][j] = line[i];
             }
-            UNROLLED for (int i = 0; i < form; i++) {
+            UNROLLED_FOR (int i = 0; i < form; i++) {
                 transform_inputs(FLOATS, form, halfway[i]);
-                UNROLLED for (int j = 0; j < form; j++, to += plane) {
+                UNROLLED_FOR (int j = 0; j < form; j++, to += plane) {
                     store_int(to, halfway[i][j]);
                     __asm__("" : "+r"(to));  // One pointer, not an offset for each plane.
                 }
@@ -107,10 +110,9 @@ OUTLINE void transform_tiles(const struct run *run, ptrdiff_t first, ptrdiff_t c
     const int in_place = f->x_element == F32 && tiled->x_channel_stride == 4 && has_whole_vectors;
     // Lanes past the last channel are transformed too, and must not be slow subnormals.
     if (!has_whole_vectors) memset(strip, 0, 6 * (4 * STRIP_TILES + 2) * 4 * STRIP_K_LANES);
-    EACH_STRETCH(s, tiled, first, count) {
+    EACH_STRETCH (s, tiled, first, count) {
         if (!in_place)
-            SPECIALISED(transform_staged, f->lane_type, form, run, &s, strip, planes,
-                        is_direct);
+            SPECIALISED(transform_staged, f->lane_type, form, run, &s, strip, planes, is_direct);
         else if (form == F4) transform_in_place(F4, run, &s, planes, is_direct);
         else if (form == F2) transform_in_place(F2, run, &s, planes, is_direct);
         else transform_in_place(F2_STRIDED, run, &s, planes, is_direct);

@@ -1,8 +1,8 @@
 // Keeping each float output to its own window, which Winograd's transforms by themselves do not.
 //
-// They mix all of a tile's inputs, so rounding error follows the tile's largest magnitude, and a NaN
-// or infinity spoils the whole tile. A tile in which some window is far below that magnitude, as
-// beside a mask or a no-data pixel, is therefore summed directly.
+// They mix all of a tile's inputs, so rounding error follows the tile's largest magnitude, and a
+// NaN or infinity spoils the whole tile. A tile in which some window is far below that magnitude,
+// as beside a mask or a no-data pixel, is therefore summed directly.
 //
 // Inputs  Such a tile's pixels take the place of its transformed points, which are as many.
 // Keeps   The choice follows from the tile's own pixels, so the thread count has no say in it.
@@ -46,9 +46,10 @@ INLINE int pixel_exceeds(const struct winograd_job *job, const char *line, ptrdi
     char *const pixel = (char *)line + column * conv->axes[2].x_stride;
     for (ptrdiff_t first = 0; first < conv->in_channels; first += AT_ONCE) {
         vint values[AT_ONCE / LANES] = {0};
-        load_block(values, 0,
-                   (struct block){pixel + first * conv->x_channel_stride, job->factors.x_element, 1,
-                                  MIN(AT_ONCE, conv->in_channels - first), 0, conv->x_channel_stride});
+        load_block(
+            values, 0,
+            (struct block){pixel + first * conv->x_channel_stride, job->factors.x_element, 1,
+                           MIN(AT_ONCE, conv->in_channels - first), 0, conv->x_channel_stride});
         for (int v = 0; v < AT_ONCE / LANES; v++)
             if (any_lane(magnitude_bits(values[v]) > least)) return 1;
     }
@@ -85,13 +86,13 @@ INLINE int has_outlier(const struct run *run, int form, const struct stretch *s,
     const struct winograd_job *job = run->job;
     const int side = side_of(form), count = centre_side(form) * centre_side(form);
     vint all = peaks.rest;
-    UNROLLED for (int n = 0; n < count; n++) all = larger_int(all, peaks.centre[n / 2][n % 2]);
+    UNROLLED_FOR (int n = 0; n < count; n++) all = larger_int(all, peaks.centre[n / 2][n % 2]);
     const int32_t largest = largest_lane(all), least = MAX(largest - WIDEST_RANGE, 0);
     if (largest == 0 || largest >= TOO_LARGE) return largest != 0;
 
     const int height = MIN(side, job->conv.axes[1].outputs - s->index[1] * side);
     const int width = MIN(side, job->conv.axes[2].outputs - (s->index[2] + index) * side);
-    UNROLLED for (int n = 0; n < count; n++) {
+    UNROLLED_FOR (int n = 0; n < count; n++) {
         // Only the last window along an axis needs the centre's second pixel.
         const int is_needed = (n / 2 == 0 || height == side) && (n % 2 == 0 || width == side);
         if (!any_lane(peaks.centre[n / 2][n % 2] > least) && is_needed)
@@ -106,9 +107,9 @@ OUTLINE void stage_tile(const struct winograd_job *job, const struct convolution
     char *const to = planes + (s->row + index) * job->row_bytes;
     const ptrdiff_t left = input_at(&tiled->axes[2], s->index[2] + index, 0);
     for (int row = 0; row < job->form; row++)
-        stage_pixels(&job->factors, tiled, to + row * job->form * job->plane_bytes, job->plane_bytes,
-                     line_at(tiled, x, s, (struct tap){{0, row}}), left, 1, job->form,
-                     tiled->in_channels);
+        stage_pixels(&job->factors, tiled, to + row * job->form * job->plane_bytes,
+                     job->plane_bytes, line_at(tiled, x, s, (struct tap){{0, row}}), left, 1,
+                     job->form, tiled->in_channels);
 }
 
 // Sums one panel directly, for the tiles whose first pixels `corners` points to. Each tile's sums
@@ -123,7 +124,8 @@ OUTLINE void sum_directly(const struct run *run, ptrdiff_t panel, const char *co
         for (int output = 0; output < outputs; output++) {
             const int row = output / side * stride + tap / 3;
             const int column = output % side * stride + tap % 3;
-            table[tap * outputs + output] = corners[0] + (row * job->form + column) * job->plane_bytes;
+            table[tap * outputs + output] =
+                corners[0] + (row * job->form + column) * job->plane_bytes;
         }
     struct panel_product m = {table, outputs, .segments = 9, .panels = 1, .pitch = PANEL};
     for (ptrdiff_t k_lane = 0; k_lane < job->k_lanes; k_lane += FRESH_K_LANES) {

@@ -61,7 +61,8 @@ INLINE void transform_weights(int lane_type, int form, vint *v) {
     const vint g0 = v[0], g1 = v[1], g2 = v[2];
     if (form == F2_STRIDED) {
         v[1] = plus(lane_type, g0, g2), v[2] = g1, v[3] = g2;
-        UNROLLED for (int i = 0; i < 4 && lane_type != FLOATS; i++) v[i] = plus(lane_type, v[i], v[i]);
+        UNROLLED_FOR (int i = 0; i < 4 && lane_type != FLOATS; i++)
+            v[i] = plus(lane_type, v[i], v[i]);
         return;
     }
     if (form == F2) {
@@ -114,19 +115,21 @@ INLINE void transform_line(int what, int lane_type, int form, vint *v) {
     else transform_sums(lane_type, form, v);
 }
 
-INLINE void transform_square(int lane_type, int form, int what, struct square to, struct square from) {
+INLINE void transform_square(int lane_type, int form, int what, struct square to,
+                             struct square from) {
     const int before = what == OF_WEIGHTS ? 3 : form;
-    const int after =
-        what == OF_WEIGHTS ? weights_along(form) : what == OF_SUMS ? side_of(form) : form;
+    const int after = what == OF_WEIGHTS ? weights_along(form)
+                      : what == OF_SUMS  ? side_of(form)
+                                         : form;
     vint line[6], halfway[6][6];
-    UNROLLED for (int i = 0; i < before; i++, from.data += from.down) {
-        UNROLLED for (int j = 0; j < before; j++) line[j] = load_int(from.data + j * from.across);
+    UNROLLED_FOR (int i = 0; i < before; i++, from.data += from.down) {
+        UNROLLED_FOR (int j = 0; j < before; j++) line[j] = load_int(from.data + j * from.across);
         transform_line(what, lane_type, form, line);
-        UNROLLED for (int j = 0; j < after; j++) halfway[j][i] = line[j];
+        UNROLLED_FOR (int j = 0; j < after; j++) halfway[j][i] = line[j];
     }
-    UNROLLED for (int j = 0; j < after; j++, to.data += to.across) {
+    UNROLLED_FOR (int j = 0; j < after; j++, to.data += to.across) {
         transform_line(what, lane_type, form, halfway[j]);
-        UNROLLED for (int i = 0; i < after; i++)
+        UNROLLED_FOR (int i = 0; i < after; i++)
             store_int(to.data + i * to.down,
                       what == OF_SUMS && lane_type != FLOATS ? halfway[j][i] >> 2 : halfway[j][i]);
     }
@@ -135,14 +138,15 @@ INLINE void transform_square(int lane_type, int form, int what, struct square to
 // Calls a function, whose first arguments are a lane type and a form, with those as constants.
 #define SPECIALISED(function, lane_type, form, ...)                                    \
     ((lane_type) != FLOATS ? ((form) == F2 ? function(WORDS, F2, __VA_ARGS__)          \
-                                      : function(WORDS, F2_STRIDED, __VA_ARGS__)) \
-     : (form) == F4   ? function(FLOATS, F4, __VA_ARGS__)                         \
-     : (form) == F2   ? function(FLOATS, F2, __VA_ARGS__)                         \
-                      : function(FLOATS, F2_STRIDED, __VA_ARGS__))
+                                           : function(WORDS, F2_STRIDED, __VA_ARGS__)) \
+     : (form) == F4        ? function(FLOATS, F4, __VA_ARGS__)                         \
+     : (form) == F2        ? function(FLOATS, F2, __VA_ARGS__)                         \
+                           : function(FLOATS, F2_STRIDED, __VA_ARGS__))
 
 // Transforms `tiles` x `vectors` squares. The squares of one tile are a vector apart.
-INLINE void transform_squares(int what, int lane_type, int form, struct square to, ptrdiff_t to_tile,
-                              struct square from, ptrdiff_t from_tile, int tiles, int vectors) {
+INLINE void transform_squares(int what, int lane_type, int form, struct square to,
+                              ptrdiff_t to_tile, struct square from, ptrdiff_t from_tile, int tiles,
+                              int vectors) {
     for (int tile = 0; tile < tiles; tile++)
         for (int v = 0; v < vectors; v++) {
             struct square target = to, source = from;

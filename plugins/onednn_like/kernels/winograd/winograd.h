@@ -40,13 +40,14 @@ INLINE struct tile_order order_tiles(const struct winograd_job *job,
     const ptrdiff_t whole_lines = job->conv.axes[1].outputs / side_of(job->form),
                     whole_columns = job->conv.axes[2].outputs / side_of(job->form);
     struct tile_order order = {0};
-    EACH_STRETCH(s, tiled, first, tiles)
+    EACH_STRETCH (s, tiled, first, tiles)
         for (ptrdiff_t i = 0; i < s.count; i++) {
             const int right = s.index[2] + i >= whole_columns, bottom = s.index[1] >= whole_lines;
             if (places[s.row + i]) places[s.row + i] = DIRECT;
             else if (bottom) places[s.row + i] = right ? PAST_BOTH : PAST_BOTTOM;
             else places[s.row + i] = right ? PAST_RIGHT : INSIDE;
-            for (int later = places[s.row + i] + 1; later < TILE_KINDS; later++) order.ends[later]++;
+            for (int later = places[s.row + i] + 1; later < TILE_KINDS; later++)
+                order.ends[later]++;
         }
     for (ptrdiff_t i = 0; i < tiles; i++) places[i] = order.ends[places[i]]++;
     return order;
@@ -54,7 +55,9 @@ INLINE struct tile_order order_tiles(const struct winograd_job *job,
 
 INLINE struct range tiles_needing(const struct tile_order *order, int last_down, int last_across) {
     return (struct range){last_across ? order->ends[PAST_RIGHT] : 0,
-                          order->ends[last_down ? INSIDE : last_across ? PAST_BOTTOM : PAST_BOTH]};
+                          order->ends[last_down     ? INSIDE
+                                      : last_across ? PAST_BOTTOM
+                                                    : PAST_BOTH]};
 }
 
 // Multiplies each plane by its weights. `m` is as for the first point, and all the tiles.
@@ -77,10 +80,11 @@ INLINE void multiply_points(const struct winograd_job *job, const struct tile_or
 
 // Transforms a stretch of one panel's sums, and sends each line of outputs through an output op.
 INLINE void epilogue_tiles(int lane_type, int form, const struct winograd_job *job,
-                         const struct convolution *tiled, const struct stretch *s, const char *sums,
-                         const ptrdiff_t *places, const struct output_op *o) {
+                           const struct convolution *tiled, const struct stretch *s,
+                           const char *sums, const ptrdiff_t *places, const struct output_op *o) {
     const struct axis *down = &job->conv.axes[1], *across = &job->conv.axes[2];
-    const int points = form, side = side_of(form), destination = lane_type == FLOATS ? TO_FLOATS : TO_LEVELS;
+    const int points = form, side = side_of(form),
+              destination = lane_type == FLOATS ? TO_FLOATS : TO_LEVELS;
     const int height = MIN(side, down->outputs - s->index[1] * side);
     const ptrdiff_t stride = job->epilogue.out.strides[0], step = across->position_stride * stride;
     ptrdiff_t corner = position_of(tiled, s) * stride, width = across->outputs - s->index[2] * side;
@@ -90,34 +94,35 @@ INLINE void epilogue_tiles(int lane_type, int form, const struct winograd_job *j
         tile_sums results;
         ptrdiff_t offsets[4];
         for (int j = 0; j < points; j++)
-            UNROLLED for (int half = 0; half < 2; half++) {
-                UNROLLED for (int i = 0; i < points; i++) line[i] = tile[i * points + j][half];
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                UNROLLED_FOR (int i = 0; i < points; i++) line[i] = tile[i * points + j][half];
                 transform_sums(lane_type, form, line);
-                UNROLLED for (int i = 0; i < side; i++) halfway[i][half][j] = line[i];
+                UNROLLED_FOR (int i = 0; i < side; i++) halfway[i][half][j] = line[i];
             }
         for (int i = 0; i < height; i++) {
-            UNROLLED for (int half = 0; half < 2; half++) {
-                UNROLLED for (int j = 0; j < points; j++) line[j] = halfway[i][half][j];
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                UNROLLED_FOR (int j = 0; j < points; j++) line[j] = halfway[i][half][j];
                 transform_sums(lane_type, form, line);
-                UNROLLED for (int j = 0; j < side; j++)
-                    results[0][j][half] =
-                        add_sums(lane_type, lane_type == FLOATS ? line[j] : line[j] >> 2, o->bias[0][half]);
+                UNROLLED_FOR (int j = 0; j < side; j++)
+                    results[0][j][half] = add_sums(
+                        lane_type, lane_type == FLOATS ? line[j] : line[j] >> 2, o->bias[0][half]);
             }
-            UNROLLED for (int j = 0; j < side; j++)
+            UNROLLED_FOR (int j = 0; j < side; j++)
                 offsets[j] = corner + i * down->position_stride * stride + j * step;
             if (width >= side) epilogue_in_registers(destination, o, offsets, 1, side, results);
-            else UNROLLED for (int j = 0; j < side - 1; j++) {
-                tile_sums one = {{{results[0][j][0], results[0][j][1]}}};
-                if (j < width) epilogue_in_registers(destination, o, offsets + j, 1, 1, one);
-            }
+            else
+                UNROLLED_FOR (int j = 0; j < side - 1; j++) {
+                    tile_sums one = {{{results[0][j][0], results[0][j][1]}}};
+                    if (j < width) epilogue_in_registers(destination, o, offsets + j, 1, 1, one);
+                }
         }
     }
 }
 
 // The same for any epilogue. The sums are [place][point][PANEL].
 OUTLINE void epilogue_stretch(const struct run *run, const struct convolution *tiled,
-                            const struct stretch *s, char *sums, const ptrdiff_t *places,
-                            char *pixels, ptrdiff_t channel) {
+                              const struct stretch *s, char *sums, const ptrdiff_t *places,
+                              char *pixels, ptrdiff_t channel) {
     const struct winograd_job *job = run->job;
     const struct axis *down = &job->conv.axes[1], *across = &job->conv.axes[2];
     const int points = job->form, side = side_of(job->form);
@@ -180,8 +185,13 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t end = MIN(first + job->block_panels, panels), pitch = (points + 1) * PANEL;
     const ptrdiff_t depth = run->packed ? job->k_lanes : FRESH_K_LANES;
     const ptrdiff_t bytes = (depth + !run->packed) * PANEL_BYTES;
-    struct panel_product m = {table, .segments = 1, .panel_gap = bytes, .sums_gap = tiles * pitch,
-                              .upcoming_share = PANEL_BYTES, .sums = sums, .pitch = pitch};
+    struct panel_product m = {table,
+                              .segments = 1,
+                              .panel_gap = bytes,
+                              .sums_gap = tiles * pitch,
+                              .upcoming_share = PANEL_BYTES,
+                              .sums = sums,
+                              .pitch = pitch};
     for (ptrdiff_t i = 0; i < tiles; i++) {
         table[places[i]] = planes + i * job->row_bytes;
         // The sums of skipped points are transformed too, and must not be slow subnormals.
@@ -211,8 +221,9 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
             const int simple =
                 destination_of(&job->epilogue) != TO_SUMS && channel + PANEL <= tiled->out_channels;
             if (simple) select_channels(&output_op, &job->epilogue, run->pointers, channel, 1);
-            EACH_STRETCH(s, tiled, tile, tiles) {
-                store_tiles(run, s, own, places, direct, strip, channel, simple ? &output_op : NULL);
+            EACH_STRETCH (s, tiled, tile, tiles) {
+                store_tiles(run, s, own, places, direct, strip, channel,
+                            simple ? &output_op : NULL);
             }
         }
     }
