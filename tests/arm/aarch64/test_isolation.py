@@ -22,4 +22,5 @@ def test_a_product_keeps_a_value_to_its_row():
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
 @pytest.mark.parametrize("shape", unit_axes.SHAPES)
 def test_batched_products_with_axes_of_size_one(shape, dtype):
-    unit_axes.check_products("arm.matmul.gemm", shape, dtype)
+    # It is the only kernel here, but other orders reach it through a relayout.
+    unit_axes.check_products(None, shape, dtype)
