@@ -31,7 +31,16 @@ def compile_template(isa, folder, flags=(), compiler="cc"):
         enabling = recipe["INSTRUCTION_SETS"]["avx2"][2] + EMULATION
     kernels, common = (PLUGIN / recipe[name] for name in ("KERNELS", "COMMON"))
     library = folder / f"{isa}.so"
-    command = [compiler, "-shared", "-fPIC", "-pthread", f"-I{kernels}", f"-I{common}", "-o", library]
+    command = [
+        compiler,
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        f"-I{kernels}",
+        f"-I{common}",
+        "-o",
+        library,
+    ]
     command += [*recipe["template_flags"](isa), *enabling, *flags]
     sources = [kernels / "template.c", kernels / "operators.c", *common.rglob("*.c")]
     subprocess.run([*command, *sources, "-lm", "-ldl"], check=True)
