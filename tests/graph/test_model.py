@@ -64,6 +64,12 @@ def test_an_output_that_is_an_input_or_a_constant_is_a_copy():
     assert [result.tolist() for result in model(given)] == [[5, 6, 7], [0, 1, 2], [5, 6, 7]]
 
 
+def test_an_output_that_is_given_twice():
+    y = ops.elementwise("x0 + 1", ops.graph_input("x", (3,), "float32"))
+    results = dnn.Model.from_graph(graph_of(y, y))(np.zeros(3, "f4"))
+    assert [result.tolist() for result in results] == [[1, 1, 1]] * 2
+
+
 def test_odd_arrays(graph, model, rng):
     x, z = random_inputs(graph, rng, n=2, w=5)
     shifted = np.empty(x.size + 1, "f4")[1:].reshape(x.shape)
@@ -111,6 +117,15 @@ def test_sizes_that_a_view_or_a_requirement_cannot_take():
     for length, reason in (2, "too short"), (5, "reshape"), (10, "slice"):
         with pytest.raises(dnn.ShapeError, match=f"w = {length}: .*{reason}"):
             model(np.zeros(length, "f4"))
+
+
+def test_open_sizes_that_meet_are_checked(rng):
+    x, z = (ops.graph_input(name, (2, symbol(name), 16), "float32") for name in "xz")
+    model = dnn.Model.from_graph(graph_of(ops.elementwise("x0 * x1", linear(rng, x, 16), z)))
+    x = np.ones((2, 5, 16), "f4")
+    assert_close(model(x, x[:, :1]), [model(x, x)], 0)
+    with pytest.raises(dnn.ShapeError, match="x = 5, z = 3"):
+        model(x, x[:, :3])
 
 
 def test_many_threads_and_a_forked_child(graph, model, rng):

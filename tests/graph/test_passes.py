@@ -14,7 +14,7 @@ from graph_support.building import (
     random_inputs,
     weights,
 )
-from plugdnn.backend import as_expression
+from plugdnn.backend import as_expression, get_device
 from plugdnn.graph import ops
 from plugdnn.graph.ops import elementwise as ew
 from plugdnn.graph.sizes import symbol
@@ -153,3 +153,30 @@ def test_a_qdq_graph_runs_in_integers(rng):
     work = [n for n in model.graph.nodes if n.op in ("conv", "concat", "elementwise")]
     assert all(node.dtype.is_quantised for node in work)
     assert operators(model) == {"conv": 2, "concat": 1, "pool": 1, "elementwise": 2}
+
+
+@pytest.mark.parametrize(("size", "padding"), [(3, 1), (3, [(0, 2), (1, 0)]), (2, 0), (5, 6)])
+def test_nearest_upsampling_joins_the_next_layer(rng, size, padding):
+    x = ops.make("resize", x=IMAGE, size=(12, 10), mode="nearest", coordinates="asymmetric")
+    assert operators(checked(rng, conv(rng, x, 8, size, padding=padding), **SIZES)) == {
+        "conv_transpose": 1
+    }
+
+
+def test_padded_channels_change_no_bit(rng, monkeypatch):
+    def layer(x, channels, size, groups=1):
+        w = quantised_weights(weights(rng, channels, x.shape[1] // groups, size, size))
+        x = ops.make(
+            "conv", x=x, w=w, bias=weights(rng, channels), padding=size // 2, groups=groups
+        )
+        return fake_quantised(ew("silu(x0)", x), dnn.quint8(0.02, 20))
+
+    first = layer(fake_quantised(IMAGE, dnn.quint8(0.03, 128)), 24, 1)
+    x = layer(layer(first, 72, 1), 72, 3, groups=72)
+    pooled = fake_quantised(ops.reduce(x, "mean", (2, 3), True), dnn.quint8(0.01, 20))
+    x = fake_quantised(ew("x0 * x1", x, layer(layer(pooled, 6, 1), 72, 1)), dnn.quint8(0.01, 20))
+    plain = checked(rng, ew("x0 + x1", layer(x, 24, 1), first), tolerance=0.02, **SIZES)
+    monkeypatch.setattr(get_device("cpu"), "vector_bytes", 16)
+    padded, (x,) = dnn.Model(plain.graph), random_inputs(plain.graph, rng, **SIZES)
+    assert np.array_equal(padded(x), plain(x))
+    assert [step.shape[1] % 16 for step in padded.explain(x).steps[:-1]] == [0] * 10

@@ -13,8 +13,9 @@ from plugdnn.graph.passes import padding
 
 @pytest.mark.parametrize("seed", range(24))
 def test_with_the_passes_on_and_off(seed, rng, monkeypatch):
-    # Half are scheduled as for a GPU, with the caller's arrays kept out of the replayed part.
+    # Half are scheduled as for a GPU, with padded channels and a part that is replayed.
     monkeypatch.setattr(get_device("cpu"), "replays", seed % 2 == 1)
+    monkeypatch.setattr(get_device("cpu"), "vector_bytes", 64 if seed % 2 else 1)
     graph = random_graph(seed)
     models = dnn.Model.from_graph(graph), dnn.Model(rewrite(graph, padding.expand))
     for sizes in {"n": 2, "w": 3}, {"n": 1, "w": 1}:

@@ -72,6 +72,8 @@ def _binary(rng, x, made):
     other = _pick(rng, [node for node in made if node.shape == x.shape])
     if rng.random() < 0.3:
         other = ops.elementwise("sigmoid(x0)", ops.reduce(other, "mean", (2, 3), keepdims=True))
+    elif rng.random() < 0.2:
+        other = conv(rng, other, 1)
     operands = [x, other][:: _pick(rng, [1, -1])]
     return ops.elementwise(
         _pick(rng, ["x0 + x1", "x0 + x1", "x0 - x1", "x0 * tanh(x1)"]), *operands

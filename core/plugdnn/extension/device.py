@@ -25,6 +25,7 @@ class Device(ABC):
     kind: ClassVar[str]
     array_module: ClassVar[str]  # whose arrays hold its memory: "numpy" or "cupy"
     cache_bytes = 0  # Timing rotates over buffers until they outgrow this.
+    vector_bytes = 1  # Its fast convolutions need a pixel's channels to fill a multiple of this.
     compiles = False  # whether building a kernel mostly waits for a compiler, without the GIL
     replays = False  # whether `record` makes launches cheaper
 

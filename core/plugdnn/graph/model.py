@@ -17,6 +17,7 @@ from plugdnn.graph import document, exactness, explanation, file, validation
 from plugdnn.graph.execution.executor import Executor
 from plugdnn.graph.ir import Graph, Node
 from plugdnn.graph.passes import optimize
+from plugdnn.graph.passes.channel_padding import pad_channels
 from plugdnn.graph.passes.precision import with_float_dtype
 from plugdnn.graph.report import Report
 
@@ -39,7 +40,8 @@ class Model:
     def __init__(self, graph: Graph, device: object = "cpu", report: Report | None = None) -> None:
         """For importers. The graph is run as it is: `from_graph` optimises it first."""
         self.graph, self._report, self._options = graph, report, get_options()
-        self._executor = Executor(graph, get_device(device))
+        target = get_device(device)
+        self._executor = Executor(pad_channels(graph, target.vector_bytes), target)
         self._names = [node.name for node in graph.inputs]
         if self.device != "cpu":
             self._refuse_fallbacks(f"run on {self.device}", DeviceError, only_host=True)

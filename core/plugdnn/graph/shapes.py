@@ -61,8 +61,10 @@ def margins(node: Node) -> Iterator[Size]:
     if node.op == "reshape":
         equal = [(node.size, node.x.size)]
     elif node.op == "broadcast":
-        pairs = zip(reversed(node.x.shape), reversed(node.shape), strict=False)
-        equal = [((size - 1) * (size - wanted), 0) for size, wanted in pairs]
+        yield from _broadcast_margins(node.x.shape, node.shape)
+    elif node.op == "inner_product":  # The schedule broadcasts these, to make rows of them.
+        for role in node.inputs.keys() - {"x", "w", "bias"}:
+            yield from _broadcast_margins(node.inputs[role].shape, node.shape)
     elif node.op == "concat":
         for part in node.inputs.values():
             pairs = zip(part.shape, node.shape, strict=True)
@@ -73,6 +75,12 @@ def margins(node: Node) -> Iterator[Size]:
             yield from (place * count, (size - 1 - place) * count)
     for a, b in equal:
         yield from (a - b, b - a)
+
+
+def _broadcast_margins(shape: Shape, wanted: Shape) -> Iterator[Size]:
+    yield len(wanted) - len(shape)
+    for size, to in zip(reversed(shape), reversed(wanted), strict=False):
+        yield from ((size - 1) * (size - to), (size - 1) * (to - size))
 
 
 def _per_axis(value: Any, rank: int, name: str) -> Shape:
@@ -140,9 +148,7 @@ def _slice(x: Node, *, axis: int, start: Any, count: Any, step: int = 1) -> Infe
 
 @_rule
 def _broadcast(x: Node, *, shape: Any) -> Inferred:
-    if len(shape := as_shape(shape)) < x.rank:
-        raise ShapeError(f"the shape {x.shape} does not broadcast to {shape}.")
-    return shape, x.dtype, {"shape": shape}
+    return as_shape(shape), x.dtype, {"shape": as_shape(shape)}
 
 
 @_rule

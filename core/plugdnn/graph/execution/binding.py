@@ -40,7 +40,8 @@ class Weights:
 
     def family(self, step: Step) -> PlanFamily:
         dtypes = tuple((region.dtype.name, len(region.shape)) for region in step.operands.values())
-        key = step.node, step.operator, dtypes
+        # A copy of an elementwise node's result is another layer than the node itself.
+        key = step.node, step.operator, step.parameters.get("expression"), dtypes
         if key not in self._families:
             constants = {role: (node.data, node.dtype) for role, node in step.constants.items()}
             if step.operator in PRODUCTS:

@@ -22,6 +22,7 @@ from plugdnn.graph.passes import (
     norms,
     padding,
     products,
+    upsampling,
     views,
 )
 
@@ -33,7 +34,7 @@ def optimize(graph: Graph) -> Graph:
     graph = _settle(graph, activations.recognise, *norms.RULES, padding.fold)
     graph = _settle(graph, attention.recognise, integer_products.take_quantised_operands)
     graph = _settle(graph, constants.dequantise_the_rest, padding.expand, conversions.into_reader)
-    graph = _settle(graph, affine.fold)
+    graph = _settle(graph, affine.fold, upsampling.fold)
     graph = _settle(graph, affine.fold, epilogues.fuse, epilogues.residual_into_norm)
     graph = merging.merge_products(graph)
     graph = _settle(graph, conversions.into_reader, conversions.into_writer, chains.fuse)

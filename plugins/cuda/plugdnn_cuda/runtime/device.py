@@ -51,6 +51,7 @@ H100 = Hardware((9, 0), 132, 228 << 10)
 class Cuda(Device):
     kind = "cuda"
     array_module = "cupy"
+    vector_bytes = 16
     compiles = replays = True
 
     def __init__(self, index: int) -> None:
