@@ -8,6 +8,7 @@ best of its three kernels. The floor is each operand's bytes at the rate of a la
 import argparse
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -23,7 +24,7 @@ import plugdnn as dnn
 
 _ROTATED_BYTES = 200e6
 _SCALE = 1 / 32
-I8, F16, F32 = torch.int8, torch.float16, torch.float32
+I8, U8, F16, F32 = torch.int8, torch.uint8, torch.float16, torch.float32
 
 
 class Task(NamedTuple):
@@ -57,6 +58,9 @@ def elementwise_tasks() -> Iterator[Task]:
         yield task(f"add, {name}", "x0 + x1", kind, torch.add,
                    lambda kind=kind: [image(kind, 64, 128, 56) for _ in "ab"])
     yield task("batch norm and ReLU of a slice, int8", "relu(x0 * x1 + x2)", I8,
+               lambda x, a, b: torch.addcmul(b, x, a).relu_(),
+               lambda: [image(I8, 64, 160, 56, 256), image(F32, 1, 160, 1), image(F32, 1, 160, 1)])
+    yield task("the same, to uint8", "relu(x0 * x1 + x2)", U8,
                lambda x, a, b: torch.addcmul(b, x, a).relu_(),
                lambda: [image(I8, 64, 160, 56, 256), image(F32, 1, 160, 1), image(F32, 1, 160, 1)])
     yield task("gate of 72 channels, int8", "x0 * x1", I8, torch.mul,
@@ -128,7 +132,8 @@ def attention_tasks() -> Iterator[Task]:
 
 
 def ours(array: torch.Tensor) -> Any:
-    return dnn.Tensor(array, dtype=dnn.qint8(_SCALE)) if array.dtype == I8 else array
+    family = {I8: dnn.qint8, U8: dnn.quint8}.get(array.dtype)
+    return dnn.Tensor(array, dtype=family(_SCALE)) if family else array
 
 
 def real(array: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -144,8 +149,9 @@ def output_for(task: Task, expected: torch.Tensor) -> torch.Tensor:
 
 
 def check(out: torch.Tensor, expected: torch.Tensor) -> None:
-    if out.dtype == I8:
-        assert (out - (expected / _SCALE).clamp(-128, 127)).abs().max() <= 1
+    if not out.is_floating_point():
+        limits = torch.iinfo(out.dtype)
+        assert (out - (expected / _SCALE).clamp(limits.min, limits.max)).abs().max() <= 1
     else:
         assert (out - expected).norm() <= (1e-3 if out.dtype == F16 else 2e-5) * expected.norm()
 
@@ -206,6 +212,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="only the rows that hold one of these")
     parser.add_argument("--variants", action="store_true", help="time the other variants too")
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", module="__main__")  # on why a kernel of PyTorch's declines
     tasks = [*elementwise_tasks(), *image_tasks(), *row_tasks(), *attention_tasks()]
     tasks = [t for t in tasks if any(w in f"{t.operator} {t.name}" for w in args.words or [""])]
     with ThreadPoolExecutor(8) as pool:  # NVRTC compiles without the GIL.

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from cuda_support.auxiliary_cases import AUXILIARY
+from cuda_support.auxiliary_cases import AUXILIARY, image, like
 from plugdnn import testing
 from plugdnn.backend import get_algorithm, pose
 from plugdnn_cuda.runtime.compiler import compile_source
@@ -106,13 +106,14 @@ def test_cudnn_s_attention(seed):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scale", [0.1, 3.0, 0.007843138, 1.9999999, 1e-17, 1e-30, 1e36])
-def test_quantising_rounds_the_true_quotient(scale):
+@pytest.mark.parametrize("scale", [0.1, 3.0, 0.007843138, 1.9999999, 1e-17, 1e-30, 1e35])
+@pytest.mark.parametrize(("family", "zero"), [(dnn.qint8, 3), (dnn.qint8, 0), (dnn.quint8, 0)])
+def test_quantising_rounds_the_true_quotient(scale, family, zero):
     """Each tie between two levels, with its neighbours among the floats."""
-    ties = ((np.arange(-140, 140) + 0.5) * np.float32(scale)).astype(np.float32).view(np.int32)
+    ties = ((np.arange(-140, 270) + 0.5) * np.float32(scale)).astype(np.float32).view(np.int32)
     x = (ties[:, None] + np.arange(-4, 4, dtype=np.int32)).view(np.float32).ravel()
     x[:4] = np.nan, np.inf, -np.inf, 3e38
-    options = {"expression": "x0", "out_dtype": dnn.qint8(scale, 3)}
+    options = {"expression": "x0", "out_dtype": family(scale, zero)}
     expected = dnn.operator("elementwise")(x, algo="reference.elementwise.numpy", **options)
     actual = dnn.operator("elementwise")(dnn.Tensor(x).to("cuda"), **options)
     np.testing.assert_array_equal(actual.numpy(), expected.numpy())
@@ -126,6 +127,23 @@ def test_several_places_for_each_thread():
     on_gpu = (dnn.Tensor(each).to("cuda") for each in (x, gate))
     actual = dnn.operator("elementwise")(*on_gpu, expression="x0 * x1 + x0")
     np.testing.assert_array_equal(actual.numpy(), x * gate + x)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [(407, 190), (70, 700)])
+def test_linear_resizing_with_several_rows_for_each_thread(size):
+    x, out = image("float32", (2, 32, 101, 40)), like("float32")
+    case = testing.Case("resize", x=x, size=size, mode="linear", out=out)
+    testing.check_case("cuda.resize.vector", case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["int64", "bool"])
+@pytest.mark.parametrize("shape", [(2, 6, 5, 3), (4, 64, 20, 16)])
+def test_relayout_moves_indices_and_masks(dtype, shape):
+    x, out = image(dtype, shape, "NCHW4"), like(dtype, "NCHW4")
+    case = testing.Case("elementwise", x0=x, expression="x0", out=out, values="extremes")
+    testing.check_case("generic.elementwise.relayout", case, device="cuda")
 
 
 @pytest.mark.gpu

@@ -43,6 +43,8 @@ AUXILIARY = {
         elementwise("relu(x0 * x1 + x2)", image("qint8"), CHANNEL, CHANNEL, out=like("quint8")),
         elementwise("x0", image("float32", (2, 3, 9, 10), "NCHW"), out=like("qint8")),
         elementwise("gelu(x0)", image("float16", layout="NCHW"), out=like("float16")),
+        elementwise("relu(x0 - x1)", image("qint8"), CHANNEL, out=Array((), "quint8", "NHWC")),
+        elementwise("silu(x0)", image("qint8"), out=like("quint8")),
         elementwise("x0 // 3 > 0", image("int64"), out=like("bool")),
         elementwise("x0", image("qint8"), out=like("qint8", view="sliced")),
     ],

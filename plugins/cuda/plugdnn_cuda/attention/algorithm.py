@@ -115,7 +115,7 @@ class Flash(_Attention):
     def variants(self, problem: AttentionProblem, context: Context) -> list[str]:
         hardware = gpu_of(context).hardware
         engines = ["wgmma"] * (hardware.capability == (9, 0)) + ["mma"]
-        every = (f"{e}-{tile}" for e in engines for tile in ("64x2", "128x3", "64x3", "128x2"))
+        every = (f"{e}-{tile}" for e in engines for tile in ("64x2", "128x3"))
         limit = hardware.shared_bytes - _RESERVED_BYTES
         return [v for v in every if self.dispatches(problem, v, hardware)[0].grid[2] <= limit]
 

@@ -15,23 +15,30 @@ constexpr int KEY_BYTES = (HEAD + 63) / 64 * PANEL_BYTES,
               STAGE_BYTES = KEY_BYTES + (VALUE + 63) / 64 * PANEL_BYTES;
 constexpr int OWN_PITCH = (2 * HEAD > size_of(DST) * VALUE ? 2 * HEAD : size_of(DST) * VALUE) + 16;
 
-// Starts copying a tile, with zeros from row `count` and from column SIZE on.
-template <int SIZE, int PADDED>
-inline void load_tile(u32 to, const char* from, i64 stride, int count) {
-  constexpr int AT_ONCE = THREADS / 8;
-  const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
-  const char* own = from + row * stride + 16 * chunk;
-  to += chunk_offset(row, chunk);
+// A thread's share of copying the tiles of keys or of values, one after another.
+template <int SIZE, int PADDED> struct TileLoader {
+  static constexpr int AT_ONCE = THREADS / 8;
+  const char* from;
+  i64 step;
+
+  TileLoader(const char* rows, i64 stride)
+      : from(rows + int(threadIdx.x / 8) * stride + threadIdx.x % 8 * 16), step(AT_ONCE * stride) {}
+
+  // With zeros from column SIZE on and, unless it is WHOLE, from row `count` on.
+  template <bool WHOLE> void start(u32 to, int count) {
+    const int row = threadIdx.x / 8, chunk = threadIdx.x % 8;
+    to += chunk_offset(row, chunk);
 #pragma unroll
-  for (int r = 0; r < KEYS; r += AT_ONCE, own += AT_ONCE * stride)
+    for (int r = 0; r < KEYS; r += AT_ONCE, from += step)
 #pragma unroll
-    for (int c = 0; c < PADDED / 8; c += 8) {
-      const bool is_inside = row + r < count && (c + 8 <= SIZE / 8 || c + chunk < SIZE / 8);
-      if (c + 8 <= PADDED / 8 || c + chunk < PADDED / 8)
-        copy_chunk(to + c / 8 * PANEL_BYTES + r * 128, is_inside ? own + 16 * c : from,
-                   is_inside ? 16 : 0);
-    }
-}
+      for (int c = 0; c < PADDED / 8; c += 8) {
+        const bool is_inside =
+            (WHOLE || row + r < count) && (c + 8 <= SIZE / 8 || c + chunk < SIZE / 8);
+        if (c + 8 <= PADDED / 8 || c + chunk < PADDED / 8)
+          copy_chunk(to + c / 8 * PANEL_BYTES + r * 128, from + 16 * c, is_inside ? 16 : 0);
+      }
+  }
+};
 
 template <class Combine> inline float across_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(~0u, value, 1));
@@ -41,7 +48,8 @@ template <class Combine> inline float across_row(float value, Combine combine) {
 // A lane's share of 16 queries: two rows, each with its running maximum, total and sums.
 struct Queries {
   const Arguments& a;
-  int first;  // the upper of the two
+  int first;     // the upper of the two
+  bool is_idle;  // The warp has no query, but must still take part in wgmma.
   const char* masks[2];
   Bytes<16> q[HEAD / 16];
   float pivots[2] = {minus_infinity(), minus_infinity()}, totals[2] = {}, sums[VALUE / 2] = {};
@@ -67,6 +75,7 @@ struct Queries {
     const float to_exponent = SCALES_FIRST ? 1 : a.scale * LOG2_E;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
+      if (WGMMA && row == 0 && is_idle) break;
       const int seen = (CAUSAL ? min(keys, first + 8 * row + 1) : keys) - own_key;
       auto score = [&](int n) -> float& { return scores[n / 2 * 4 + 2 * row + n % 2]; };
       float top = minus_infinity();
@@ -100,8 +109,8 @@ struct Queries {
       for (int n = 0; n < COUNT / 4; ++n) {
         const u32 pair = weights[n / 4].word[n % 4] =
             pack_pair<SRC>(scores[2 * n], scores[2 * n + 1]);
-        scores[2 * n] -= as_float<SRC>(pair & 0xFFFF),
-            scores[2 * n + 1] -= as_float<SRC>(pair >> 16);
+        scores[2 * n] -= as_float<SRC>(pair & 0xFFFF);
+        scores[2 * n + 1] -= as_float<SRC>(pair >> 16);
       }
       multiply_values<COUNT>(sums, weights, stage + KEY_BYTES);
     }
@@ -150,19 +159,18 @@ extern "C" __global__ __launch_bounds__(THREADS,
   const int whole_keys = CAUSAL ? min(team_keys, team_first + 1) : team_keys;
   const u32 stages = shared_address(shared);
   char* area = shared + STAGES * STAGE_BYTES + warp * 16 * OWN_PITCH;
-  const char *q = block.of_head(a.q), *k = block.of_group(a.k), *v = block.of_group(a.v);
+  const char* q = block.of_head(a.q);
+  TileLoader<HEAD_SIZE, HEAD> k(block.of_group(a.k), a.k.stride[2]);
+  TileLoader<VALUE_SIZE, VALUE> v(block.of_group(a.v), a.v.stride[2]);
 
   auto load_stage = [&](int stage, int first_key) {
-    if (first_key < keys) {
-      const u32 to = stages + stage * STAGE_BYTES;
-      load_tile<HEAD_SIZE, HEAD>(to, k + first_key * a.k.stride[2], a.k.stride[2],
-                                 keys - first_key);
-      load_tile<VALUE_SIZE, VALUE>(to + KEY_BYTES, v + first_key * a.v.stride[2], a.v.stride[2],
-                                   keys - first_key);
-    }
+    const u32 to = stages + stage * STAGE_BYTES;
+    const int count = keys - first_key;
+    if (count >= KEYS) k.start<true>(to, count), v.start<true>(to + KEY_BYTES, count);
+    else if (count > 0) k.start<false>(to, count), v.start<false>(to + KEY_BYTES, count);
     commit_copies();
   };
-  Queries own{a, first_query + lane / 4};
+  Queries own{a, first_query + lane / 4, first_query >= queries};
 #pragma unroll
   for (int row = 0; row < 2; ++row)
     own.masks[row] =

@@ -25,6 +25,23 @@ inline void load_tile(Tile& tile, const View<3>& view, const char* from, int row
 inline Bytes<16> four(const float& first) { return reinterpret_cast<const Bytes<16>&>(first); }
 inline float at(const Bytes<16>& values, int i) { return __uint_as_float(values.word[i]); }
 
+// For the first 16 x GROUPS keys.
+template <int GROUPS>
+inline void add_scores(float (&scores)[4][4], const Tile& queries, const Tile& keys, int terms) {
+#pragma unroll 2
+  for (int d = 0; d < terms; d += 4) {
+    Bytes<16> q[4], k[GROUPS];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) q[i] = four(queries[threadIdx.x / 16 * 4 + i][d]);
+#pragma unroll
+    for (int j = 0; j < GROUPS; ++j) k[j] = four(keys[threadIdx.x % 16 + 16 * j][d]);
+#pragma unroll
+    for (int n = 0; n < 16; ++n)
+#pragma unroll
+      for (int j = 0; j < GROUPS; ++j) scores[n % 4][j] += at(q[n % 4], n / 4) * at(k[j], n / 4);
+  }
+}
+
 template <class Combine> inline float across_row(float value, Combine combine) {
 #pragma unroll
   for (int distance = 1; distance < 16; distance *= 2)
@@ -42,6 +59,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
             first_column = block.tile % spans * PARTS * TILE;
   const int keys = CAUSAL ? min(int(a.keys), first_query + TILE) : a.keys;
   const int row = threadIdx.x / 16 * 4, lane = threadIdx.x % 16;
+  const bool is_idle = first_query + row >= queries;
   float highest[4], totals[4] = {}, sums[4][PARTS][4] = {};
 #pragma unroll
   for (int i = 0; i < 4; ++i) highest[i] = minus_infinity();
@@ -55,17 +73,9 @@ extern "C" __global__ __launch_bounds__(THREADS,
       load_tile<QUERY>(left, a.q, block.of_head(a.q), first_query, queries, first, a.head_size);
       load_tile<KEY>(right, a.k, block.of_group(a.k), first_key, keys, first, a.head_size);
       __syncthreads();
-      const int terms = min(int(a.head_size) - first, TILE);
-#pragma unroll 2
-      for (int d = 0; d < terms; d += 4) {
-        Bytes<16> q[4], k[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          q[i] = four(left[row + i][d]), k[i] = four(right[lane + 16 * i][d]);
-#pragma unroll
-        for (int n = 0; n < 64; ++n)
-          scores[n / 4 % 4][n % 4] += at(q[n / 4 % 4], n / 16) * at(k[n % 4], n / 16);
-      }
+      const int terms = is_idle ? 0 : min(int(a.head_size) - first, TILE);
+      if (keys - first_key > 16) add_scores<4>(scores, left, right, terms);
+      else add_scores<1>(scores, left, right, terms);
     }
     __syncthreads();
 
@@ -101,7 +111,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
       load_tile<VALUE>(right, a.v, block.of_group(a.v), first_key, keys, first_column + part * TILE,
                        value_size);
       __syncthreads();
-      const int terms = min(keys - first_key, TILE);
+      const int terms = is_idle ? 0 : min(keys - first_key, TILE);
 #pragma unroll 2
       for (int key = 0; key < terms; key += 4) {
         Bytes<16> weights[4], v[4];

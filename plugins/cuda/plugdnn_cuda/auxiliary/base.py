@@ -5,6 +5,7 @@ A model binds these again for every new set of sizes, so nothing here touches th
 
 from __future__ import annotations
 
+import math
 import struct
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -33,7 +34,7 @@ from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 P = TypeVar("P", bound=Problem)
 THREADS = 256
 _TYPES = ("f32", "f16", "bf16", "s64", "s32", "s8", "u8")
-_NO_SCALING = bytes(24)
+_NO_SCALING = bytes(32)
 
 
 def only_moves(x: Operand, out: Operand) -> bool:
@@ -52,11 +53,14 @@ def _scaling(dtype: DType) -> bytes:
     if dtype.is_float or dtype.per_channel:
         return _NO_SCALING
     scale, zero = float(dtype.scale), int(dtype.zero_point)
-    if dtype.bits > 8:
-        return struct.pack("f12xi4x", scale, zero)
     low, high = dtype.lowest - zero, dtype.highest - zero
-    bounds = (1 / scale, low * scale, high * scale) if _has_fast_division(dtype) else (0, 0, 0)
-    return struct.pack("4fif", scale, *bounds, zero, 2**23 - low)
+    if not _has_fast_division(dtype):
+        return struct.pack("f12xif8x", scale, zero, 2**23 - low)
+    shrink = 2.0 ** -math.frexp(256 * scale)[1]
+    bounds = low * scale, high * scale
+    return struct.pack(
+        "4fi3f", scale, 1 / scale, *bounds, zero, 2**23 - low, shrink, 1 / (scale * shrink)
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -122,7 +126,9 @@ class Dispatch(NamedTuple):
 
 def source_for(template: str, out: Operand, program: str = "", **settings: Any) -> Source:
     """The kernel named after its file, with these settings and those that values.cuh asks for."""
-    settings.update(DST=type_of(out), FAST_DIVISION=_has_fast_division(out.dtype))
+    is_fast = _has_fast_division(out.dtype)
+    is_centred = is_fast and not out.dtype.zero_point
+    settings.update(DST=type_of(out), FAST_DIVISION=is_fast, CENTRED=is_centred)
     return _source(template, tuple(settings.items()), program)
 
 

@@ -4,7 +4,8 @@
 //           evenly along one of the LOOPS loops. All its loads come before its first store.
 // Settings  For each input and then the output: TYPES, ACCESSES, and INVARIANT, which says that it
 //           is the same at all the thread's places, as a channel's scale is in all pixels.
-//           MOVES: the expression is a copy.
+//           MOVES: the expression is a copy. TABLE: it takes one byte to one byte, so each block
+//           works out the 256 results and looks them up.
 #include "auxiliary/values.cuh"
 
 constexpr int INPUTS = TYPES::size - 1;
@@ -40,6 +41,7 @@ template <int I> struct Loaded : Loaded<I + 1> {
     const char* from = x.view.at(at);
 #pragma unroll
     for (int u = 0; u < COPIES; ++u) {
+      // Left undefined, it lets the compiler put a first use beside each load, and wait for it.
       vectors[u] = {};
       if (exists[u]) vectors[u].load(from + u * x.jump, x.view.step);
     }
@@ -63,12 +65,36 @@ struct Element {
   template <int I> i64 integer() const { return vector<I>().integer(index); }
 };
 
+// The only input, with the value that this thread puts in the table.
+struct TableEntry {
+  const Scaling& scaling;
+
+  template <int I> float real() const {
+    return Vector<Type(TYPES::at(I)), 1, repeated>{{}, {threadIdx.x}}.real(0, scaling);
+  }
+};
+
+__shared__ unsigned char table[256];
+
+template <class Entry> inline void fill_table(Entry entry, const Scaling& scaling) {
+  if constexpr (TABLE) {
+    const float value = run_program(entry);
+    table[threadIdx.x] = encode<1, repeated>(&value, scaling).bits(0);
+    __syncthreads();
+  }
+}
+
 template <class E> inline void write(E element, char* to) {
   constexpr Access ACCESS = Access(ACCESSES::at(INPUTS));
   const View<LOOPS>& out = element.a.operands[INPUTS].view;
   if constexpr (MOVES)
     store_converted<true, ACCESS>(out, to, element.template vector<0>(), out.scaling);
-  else if constexpr (sizeof(run_program(element)) == sizeof(i64)) {
+  else if constexpr (TABLE) {
+    Vector<DST, VECTOR, ACCESS> result;
+#pragma unroll
+    for (int i = 0; i < VECTOR; ++i) result.put(i, table[element.template vector<0>().bits(i)]);
+    result.store(to, out.step);
+  } else if constexpr (sizeof(run_program(element)) == sizeof(i64)) {
     Vector<DST, VECTOR, ACCESS> result;
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) element.index = i, result.put(i, run_program(element));
@@ -95,6 +121,7 @@ extern "C" __global__ __launch_bounds__(256) void elementwise(const __grid_const
   const Loaded<0> loaded(a, at, exists);
   const Walked& out = a.operands[INPUTS];
   char* to = out.view.at(at);
+  fill_table(TableEntry{a.operands[0].view.scaling}, out.view.scaling);
 #pragma unroll
   for (int u = 0; u < UNROLL; ++u) {
     if (!exists[u]) return;

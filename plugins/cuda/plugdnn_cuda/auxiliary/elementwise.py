@@ -66,6 +66,8 @@ class Elementwise(AuxiliaryAlgorithm[ElementwiseProblem]):
         arguments.divisors([loop.size for loop in loops])
         is_unrolled = [i == chosen for i in range(len(loops))]
         arguments.integers(threads, *is_unrolled, unrolled.size, part)
+        moves = len(program) == len(inputs) == 1 and only_moves(operands[0], out)
+        in_bytes = all(each.dtype.is_quantised and each.itemsize == 1 for each in operands)
         source = source_for(
             "auxiliary/elementwise.cu",
             out,
@@ -76,7 +78,8 @@ class Elementwise(AuxiliaryAlgorithm[ElementwiseProblem]):
             VECTOR=width,
             UNROLL=unroll,
             LOOPS=len(loops),
-            MOVES=len(program) == len(inputs) == 1 and only_moves(operands[0], out),
+            MOVES=moves,
+            TABLE=in_bytes and len(inputs) == 1 and not moves,
             WIDE=threads >= NARROW_LIMIT,
         )
         return [Dispatch(source, grid_of(threads), arguments)]

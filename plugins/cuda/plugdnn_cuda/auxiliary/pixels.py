@@ -14,14 +14,18 @@ from plugdnn_cuda.auxiliary.base import (
     source_for,
 )
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, type_of
+from plugdnn_cuda.runtime.program import ceil_div
 
 _PLANES = 4  # Where channels are not adjacent, this many share the work of finding the pixel.
 
 
 class PixelWalk:
-    """The struct Images, to which a kernel adds its own arguments."""
+    """The struct Images, to which a kernel adds its own arguments.
 
-    def __init__(self, problem: Problem) -> None:
+    A thread takes `rows` outputs along the first spatial axis.
+    """
+
+    def __init__(self, problem: Problem, rows: int = 1) -> None:
         self._x, self._out = operands = x, out = problem.x, problem.out
         strides = zip(x.logical_strides, out.logical_strides, strict=True)
         loops = list(map(Loop, out.shape, strides))
@@ -30,7 +34,8 @@ class PixelWalk:
         self._width = walk.widest_vector([channels, loops[0], *loops[2:]], operands, most)
         self._accesses = walk.accesses(channels, operands, self._width)
         loops[1] = walk.in_steps(channels, self._width)
-        self._threads = out.size // self._width
+        loops[2] = loops[2]._replace(size=ceil_div(loops[2].size, rows))
+        self._threads = walk.count_of(loops)
         self.arguments = Arguments()
         for i, name in enumerate(("x", "out")):
             self.arguments.view(name, operands[i], channels.strides[i], walk.strides_of(loops, i))

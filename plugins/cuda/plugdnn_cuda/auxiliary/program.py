@@ -74,7 +74,10 @@ def program_text(program: tuple[Primitive, ...]) -> tuple[str, tuple[str, ...]]:
             # Later steps may magnify an error, so only the last may be as coarse as the output.
             is_last = len(lines) == len(program) - 1
             precision = "DST" if is_last else "is_float(DST) ? f32 : DST"
-            value = _activation(PostOp(op, parameters[0], parameters[1]), args[0], precision)
+            step = PostOp(op, parameters[0], parameters[1])
+            value = _activation(step, args[0], precision)
+            if is_last and step.is_relu:
+                value = f"STORE_RECTIFIES ? {args[0]} : {value}"
         lines.append(f"  const {'i64' if integer else 'float'} t{len(lines)} = {value};\n")
     head = "template <class Element> inline auto run_program(const Element& x) {\n"
     return f"{head}{''.join(lines)}  return t{len(lines) - 1};\n}}\n", tuple(inputs)

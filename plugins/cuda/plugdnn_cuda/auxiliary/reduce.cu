@@ -3,13 +3,13 @@
 // Work      Vectors lie along the reduced loops or, with ACROSS, along the kept ones. The threads
 //           of a block whose numbers differ in the bits from `low` up to `high` share an output.
 //           Few outputs are split among blocks too, and a second launch adds up their parts.
-// Settings  SRC, HOW, LONG: as for Reducer. KEPT and REDUCED: numbers of loops..
+// Settings  SRC, HOW, LONG: as for Reducer. KEPT and REDUCED: numbers of loops.
 //           PLAIN: the output is a plain integer, and BOOLEAN: a bool.
 #include "auxiliary/reduction.cuh"
 
 using R = Reducer<HOW, SRC, LONG>;
 using Value = R::Value;
-constexpr int THREADS = 256, UNROLL = 4, WIDTH = ACROSS ? VECTOR : 1;
+constexpr int THREADS = 256, UNROLL = 8, WIDTH = ACROSS ? VECTOR : 1;
 
 struct Arguments {
   View<KEPT> x, out;
@@ -36,22 +36,24 @@ inline void add_up_parts(const Arguments& a) {
   const Index output = global_thread() / 32;
   if (output >= a.outputs * WIDTH) return;
   Value value[] = {R::identity()};
+#pragma unroll 1
   for (int split = threadIdx.x % 32; split < a.splits; split += 32)
     value[0] = R::combine(value[0], a.parts[output * a.splits + split]);
-  combine_threads<THREADS>(value, 1, 32, R::combine);
+  combine_lanes(value, 1, 32, R::combine);
   if (threadIdx.x % 32 == 0)
     write(a, a.out.at({output / WIDTH, a.kept}) + i64(output % WIDTH) * a.out.step, value[0]);
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void reduce(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(THREADS,
+                                        LONG ? 2
+                                             : 4) void reduce(const __grid_constant__ Arguments a) {
   const int low = a.low, high = a.high, low_bits = __ffs(low) - 1, sharing = high >> low_bits;
   const int share = (threadIdx.x & high - 1) >> low_bits;
   const int own = ACROSS ? threadIdx.x & low - 1 : threadIdx.x >> __ffs(high) - 1;
   Index split = blockIdx.x;
-  const Index output = fast_divmod(split, a.tiles) * (THREADS >> __ffs(sharing) - 1) + own;
-  const bool exists = output < Index(a.outputs);
-  const Position<KEPT> at(output, a.kept);
-  const char* from = a.x.at(at);
+  const Index first_output = fast_divmod(split, a.tiles) * (THREADS >> __ffs(sharing) - 1);
+  const bool exists = first_output + own < Index(a.outputs);
+  const char* from = a.x.at({first_output + own, a.kept});
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (a.is_second_launch) return add_up_parts(a);
@@ -73,11 +75,16 @@ extern "C" __global__ __launch_bounds__(THREADS) void reduce(const __grid_consta
     for (int u = 0; u < UNROLL; ++u)  // Zeros add nothing to a sum.
       if (HOW == by_sum || term + u * sharing < end) R::take(values, loaded[u], a.x.scaling);
   }
-  combine_threads<THREADS>(values, low, high, R::combine, share == 0);
-  if (share > 0 || !exists) return;
-#pragma unroll
-  for (int i = 0; i < WIDTH; ++i) {
-    if (a.splits > 1) a.parts[(i64(output) * WIDTH + i) * a.splits + split] = values[i];
-    else write(a, a.out.at(at) + i * a.out.step, values[i]);
+
+  auto finish = [&](int column, int i, Value value) {
+    const Index index = first_output + column;
+    if (index >= Index(a.outputs)) return;
+    if (a.splits > 1) a.parts[(i64(index) * WIDTH + i) * a.splits + split] = value;
+    else write(a, a.out.at({index, a.kept}) + i * a.out.step, value);
+  };
+  if constexpr (ACROSS) combine_columns<THREADS>(values, low, R::combine, finish);
+  else {
+    combine_threads<THREADS>(values, low, high, R::combine);
+    if (share == 0) finish(own, 0, values[0]);
   }
 }

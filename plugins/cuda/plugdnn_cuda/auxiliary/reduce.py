@@ -25,7 +25,7 @@ from plugdnn_cuda.runtime.program import ceil_div
 
 # The first may use a workspace to spread few outputs over the whole GPU. The second never does.
 SPLIT_VARIANTS = ("split", "whole")
-_UNROLL = 4
+_UNROLL = 8
 _BUSY_BLOCKS = 4  # on each multiprocessor
 _LEAST_SPLIT_TERMS = 32  # of a thread: with fewer, a second launch costs more than it saves
 
@@ -67,7 +67,7 @@ class Reduction:
         in_one_thread = terms // self._sharing
         self._splits = 1
         if variant == "split" and in_one_thread >= _LEAST_SPLIT_TERMS:
-            self._splits = max(1, min(busy // self._tiles, in_one_thread // (2 * _UNROLL)))
+            self._splits = max(1, min(busy // self._tiles, in_one_thread // _UNROLL))
 
     @property
     def _elements(self) -> int:

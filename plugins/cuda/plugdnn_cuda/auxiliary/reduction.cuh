@@ -43,15 +43,19 @@ template <Reduction HOW, Type T, bool LONG> struct Reducer {
   }
 };
 
-// Combines the values of all threads whose numbers differ only in the bits from `low` up to
-// `high`, both powers of two. Each that `wants` the result gets it. The order is fixed.
-template <int THREADS, int N, class Value, class Combine>
-inline void combine_threads(Value (&values)[N], int low, int high, Combine combine,
-                            bool wants = true) {
+template <int N, class Value, class Combine>
+inline void combine_lanes(Value (&values)[N], int low, int high, Combine combine) {
   for (int distance = low; distance < min(high, 32); distance *= 2)
 #pragma unroll
     for (int i = 0; i < N; ++i)
       values[i] = combine(values[i], __shfl_xor_sync(~0u, values[i], distance));
+}
+
+// Combines the values of all threads whose numbers differ only in the bits from `low` up to
+// `high`, both powers of two. Each of them gets the result. The order is fixed.
+template <int THREADS, int N, class Value, class Combine>
+inline void combine_threads(Value (&values)[N], int low, int high, Combine combine) {
+  combine_lanes(values, low, high, combine);
   const int step = max(low, 32);
   if (high <= step) return;
 
@@ -60,13 +64,32 @@ inline void combine_threads(Value (&values)[N], int low, int high, Combine combi
 #pragma unroll
   for (int i = 0; i < N; ++i) shared[i][threadIdx.x] = values[i];
   __syncthreads();
-  if (!wants) return;
   const int first = threadIdx.x & ~(high - step);
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = shared[i][first];
   for (int other = step; other < high; other += step)
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = combine(values[i], shared[i][first + other]);
+}
+
+// The same with `high` at THREADS, once in a kernel. The results are shared out among all threads,
+// which call take(column, i, result) for value i of each of the `columns` lowest threads.
+template <int THREADS, int N, class Value, class Combine, class Take>
+inline void combine_columns(Value (&values)[N], int columns, Combine combine, Take take) {
+  combine_lanes(values, columns, THREADS, combine);
+  __shared__ Value shared[N][THREADS + 1];
+#pragma unroll
+  for (int i = 0; i < N; ++i) shared[i][threadIdx.x] = values[i];
+  __syncthreads();
+  const int step = max(columns, 32), i = threadIdx.x % N;
+#pragma unroll 1
+  for (int column = threadIdx.x / N; column < columns; column += THREADS / N) {
+    Value result = shared[i][column];
+#pragma unroll
+    for (int other = 1; other < THREADS / 32; ++other)
+      if (other * step < THREADS) result = combine(result, shared[i][column + other * step]);
+    take(column, i, result);
+  }
 }
 
 struct Plus {

@@ -15,6 +15,7 @@ struct ResizeAxis {
 struct Arguments {
   Images images;
   ResizeAxis axes[DIMS];
+  i64 rows, height;
 };
 
 inline double source_of(Index output, const ResizeAxis& axis) {
@@ -54,6 +55,14 @@ inline Taps taps_of(Index output, const ResizeAxis& axis, i64 stride) {
   return {lower, is_between ? lower + stride : lower, is_between ? weight : 0.5f};
 }
 
+inline void blend(const float* lower, const float* upper, float weight, float* values) {
+  const float rest = __fsub_rn(1, weight);
+#pragma unroll
+  for (int i = 0; i < VECTOR; ++i)
+    values[i] = __fadd_rn(__fmul_rn(lower[i], rest), __fmul_rn(upper[i], weight));
+}
+
+// Along the axes from AXIS on.
 template <int AXIS>
 inline void interpolate(const View<AXES>& x, const char* from, const Taps* taps, float* values) {
   if constexpr (AXIS == DIMS) {
@@ -65,33 +74,50 @@ inline void interpolate(const View<AXES>& x, const char* from, const Taps* taps,
     float upper[VECTOR];
     interpolate<AXIS + 1>(x, from + taps[AXIS].lower, taps, values);
     interpolate<AXIS + 1>(x, from + taps[AXIS].upper, taps, upper);
-    const float weight = taps[AXIS].weight, rest = __fsub_rn(1, weight);
+    blend(values, upper, taps[AXIS].weight, values);
+  }
+}
+
+// A thread goes down `rows` outputs of the first axis, and keeps the two input rows that it has
+// interpolated along the others: in an enlargement, most outputs need no new one.
+inline void resize_linearly(const Arguments& a, Position<AXES> at) {
+  const View<AXES>&x = a.images.x, &out = a.images.out;
+  const char* from = a.images.origin(at);
+  Taps taps[DIMS];
 #pragma unroll
-    for (int i = 0; i < VECTOR; ++i)
-      values[i] = __fadd_rn(__fmul_rn(values[i], rest), __fmul_rn(upper[i], weight));
+  for (int d = 1; d < DIMS; ++d) taps[d] = taps_of(at.digit[2 + d], a.axes[d], x.stride[2 + d]);
+  const Index first = at.digit[2] *= Index(a.rows),
+              end = min(first + Index(a.rows), Index(a.height));
+  char* to = out.at(at);
+  float lower[VECTOR], upper[VECTOR], values[VECTOR];
+#pragma unroll 1
+  for (Index row = first; row < end; ++row, to += out.stride[2]) {
+    const Taps next = taps_of(row, a.axes[0], x.stride[2]);
+    if (row == first || (next.lower != taps[0].lower && next.lower != taps[0].upper)) {
+      interpolate<1>(x, from + next.lower, taps, lower);
+    } else if (next.lower != taps[0].lower) {
+#pragma unroll
+      for (int i = 0; i < VECTOR; ++i) lower[i] = upper[i];
+    }
+    if (row == first || next.upper != taps[0].upper)
+      interpolate<1>(x, from + next.upper, taps, upper);
+    taps[0] = next;
+    blend(lower, upper, next.weight, values);
+    store_reals<VECTOR, TO>(out, to, values);
   }
 }
 
 extern "C" __global__ __launch_bounds__(256) void resize(const __grid_constant__ Arguments a) {
   const View<AXES>&x = a.images.x, &out = a.images.out;
   const Position<AXES> at = a.images.position();
-  const char* from = a.images.origin(at);
-  Taps taps[DIMS];
-#pragma unroll
-  for (int d = 0; d < DIMS; ++d) {
-    if constexpr (LINEAR) taps[d] = taps_of(at.digit[2 + d], a.axes[d], x.stride[2 + d]);
-    else from += nearest(at.digit[2 + d], a.axes[d]) * x.stride[2 + d];
-  }
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (global_thread() >= Index(a.images.threads)) return;
-  if constexpr (LINEAR) {
-    float values[VECTOR];
-    interpolate<0>(x, from, taps, values);
-    store_reals<VECTOR, TO>(out, out.at(at), values);
-  } else {
-    Pixel pixel;
-    pixel.load(from, x.step);
-    store_converted<MOVES, TO>(out, out.at(at), pixel, x.scaling);
-  }
+  if constexpr (LINEAR) return resize_linearly(a, at);
+  const char* from = a.images.origin(at);
+#pragma unroll
+  for (int d = 0; d < DIMS; ++d) from += nearest(at.digit[2 + d], a.axes[d]) * x.stride[2 + d];
+  Pixel pixel;
+  pixel.load(from, x.step);
+  store_converted<MOVES, TO>(out, out.at(at), pixel, x.scaling);
 }

@@ -7,6 +7,8 @@ from plugdnn_cuda.auxiliary.base import AuxiliaryAlgorithm, Dispatch
 from plugdnn_cuda.auxiliary.pixels import PixelWalk
 from plugdnn_cuda.runtime.device import Hardware
 
+_MOST_ROWS = 16
+_BUSY_BYTES = 16 << 10  # A thread takes several rows only once each multiprocessor has this many.
 _ROUNDINGS = {
     "pytorch": "in_floats",
     "floor": "down",
@@ -23,12 +25,19 @@ class Resize(AuxiliaryAlgorithm[ResizeProblem]):
     def dispatches(
         self, problem: ResizeProblem, variant: str, hardware: Hardware
     ) -> list[Dispatch]:
-        pixels, sizes = PixelWalk(problem), problem.x.shape[2:]
+        is_linear, sizes, height = (
+            problem.mode == "linear",
+            problem.x.shape[2:],
+            problem.out.shape[2],
+        )
+        rows = problem.out.nbytes // (_BUSY_BYTES * hardware.multiprocessors) if is_linear else 1
+        rows = max(1, min(rows, _MOST_ROWS))
+        pixels = PixelWalk(problem, rows)
         for axis, size in enumerate(sizes):
             centre, over, under, shift = problem.mapping(axis)
             pixels.arguments.doubles(centre, over, under, 1 / under, shift, size - 1)
             pixels.arguments.floats(centre, over / under)
-        is_linear = problem.mode == "linear"
+        pixels.arguments.integers(rows, height)
         rounding = _ROUNDINGS["floor" if is_linear else problem.rounding]
-        reach = max(sizes)
+        reach = max(*sizes, height + rows)
         return [pixels.dispatch("auxiliary/resize.cu", reach, LINEAR=is_linear, ROUNDING=rounding)]

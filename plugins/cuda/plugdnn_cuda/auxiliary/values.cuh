@@ -1,9 +1,11 @@
 // Reading and writing vectors of float, quantised or integer elements, in any strides.
 //
 // Settings  DST: the output's type. FAST_DIVISION: it has 8 bits, and a scale of ordinary size.
-//           WIDE: indices need 64 bits. Offsets always have them.
+//           CENTRED: it also has no zero point. WIDE: indices need 64 bits. Offsets always have
+//           them.
 #pragma once
 #include "common/activations.cuh"
+#include "common/bytes.cuh"
 
 // Where a vector's elements lie: side by side and aligned, all in one place, or a step apart.
 enum Access { adjacent, repeated, scattered };
@@ -17,7 +19,8 @@ struct Scaling {
   float scale, inverse;
   float low, high;  // the real values of the lowest and the highest level
   int zero;
-  float biased_zero;  // 2^23 + zero - lowest
+  float biased_zero;             // 2^23 + zero - lowest
+  float shrink, shrunk_inverse;  // a power of two that takes `high` below 1, and inverse / shrink
 };
 
 // A thread's index as one digit for each loop, innermost first.
@@ -112,15 +115,32 @@ template <Type T> inline u32 pack_pair(float low, float high) {
 // Adding 1.5 * 2^23 rounds a float to a whole number, and adds that number to these bits.
 constexpr u32 ROUNDING_BITS = 0x4B400000;
 
+// Correctly rounded, given the correctly rounded inverse, unless a step overflows or underflows.
+inline float divide(float value, float by, float inverse) {
+  const float estimate = __fmul_rn(value, inverse);
+  return __fmaf_rn(__fmaf_rn(-estimate, by, value), inverse, estimate);
+}
+
+// Whether storing a value does a ReLU anyway.
+constexpr bool STORE_RECTIFIES = CENTRED && DST == u8;
+
 // ROUNDING_BITS + round(value / scale), saturated. With EXACT the quotient is correctly rounded.
 // Clamping comes first: it takes NaN to the lowest level, and keeps infinities from the FMAs.
 template <bool EXACT> inline u32 biased_level(float value, const Scaling& scaling) {
   value = fminf(fmaxf(value, scaling.low), scaling.high);
   if constexpr (!EXACT) return __float_as_uint(fmaf(value, scaling.inverse, 0x1.8p23f));
-  const float estimate = __fmul_rn(value, scaling.inverse);
-  const float quotient =
-      __fmaf_rn(__fmaf_rn(-estimate, scaling.scale, value), scaling.inverse, estimate);
-  return __float_as_uint(__fadd_rn(quotient, 0x1.8p23f));
+  return __float_as_uint(__fadd_rn(divide(value, scaling.scale, scaling.inverse), 0x1.8p23f));
+}
+
+// With no zero point: value / scale, clamped no more than round_to_bytes needs.
+template <bool EXACT> inline float unrounded_level(float value, const Scaling& scaling) {
+  if constexpr (!EXACT) return (DST == s8 ? fmaxf(value, scaling.low) : value) * scaling.inverse;
+  else if constexpr (DST == s8)
+    return divide(fminf(fmaxf(value, scaling.low), scaling.high), scaling.scale, scaling.inverse);
+  else {  // A product saturates to [0, 1] for nothing.
+    asm("mul.rn.sat.f32 %0, %0, %1;" : "+f"(value) : "f"(scaling.shrink));
+    return divide(value, __fmul_rn(scaling.scale, scaling.shrink), scaling.shrunk_inverse);
+  }
 }
 
 // Real values as the output's elements.
@@ -131,6 +151,13 @@ inline Vector<DST, N, ACCESS> encode(const float* values, const Scaling& scaling
 #pragma unroll
     for (int i = 0; i < N / 2; ++i)
       result.packed.word[i] = pack_pair<DST>(values[2 * i], values[2 * i + 1]);
+  } else if constexpr (ACCESS == adjacent && CENTRED && N % 4 == 0) {
+    float levels[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) levels[i] = unrounded_level<EXACT>(values[i], scaling);
+#pragma unroll
+    for (int i = 0; i < N / 4; ++i)
+      result.packed.word[i] = round_to_bytes<DST == u8>(levels + 4 * i);
   } else if constexpr (ACCESS == adjacent && FAST_DIVISION && N % 4 == 0) {
     // Counted from the lowest level, each is within a byte, so one sum packs all four.
 #pragma unroll

@@ -2,6 +2,7 @@
 //
 // Settings  Those of epilogue.cuh, and OUT_ZERO: the output has a zero point.
 #pragma once
+#include "common/bytes.cuh"
 #include "common/epilogue.cuh"
 
 constexpr bool ENDS_IN_RELU =
@@ -32,27 +33,6 @@ inline u32 pack_halves(float low, float high) {
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #endif
-}
-
-// ptxas turns each pair's rounding and saturation into one F2IP, which turns NaN into 0.
-// If UNSIGNED, no value may come straight from a maximum with a literal 0. ptxas (13.0 to 13.5 at
-// least) folds that into F2IP.U8.RELU, an illegal instruction: only F2IP.S8 has a RELU form.
-template <bool UNSIGNED> inline u32 round_to_bytes(const float* t) {
-  const int whole[] = {__float2int_rn(t[0]), __float2int_rn(t[1]), __float2int_rn(t[2]),
-                       __float2int_rn(t[3])};
-  u32 high, word;
-  if (UNSIGNED) {
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(whole[3]), "r"(whole[2]));
-    asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %3;"
-        : "=r"(word)
-        : "r"(whole[1]), "r"(whole[0]), "r"(high));
-  } else {
-    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;" : "=r"(high) : "r"(whole[3]), "r"(whole[2]));
-    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
-        : "=r"(word)
-        : "r"(whole[1]), "r"(whole[0]), "r"(high));
-  }
-  return word;
 }
 
 // Four values, rounded and saturated to bytes. With 4 bits, only each byte's low half counts.

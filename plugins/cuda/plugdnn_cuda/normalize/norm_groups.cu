@@ -49,7 +49,6 @@ struct Tile {
         x[u].load(address(a.x, own), 0);
         if (RESIDUAL != none) z[u].load(address(a.z, own), 0);
       }
-      asm volatile("" ::: "memory");  // Keeps the loads from sinking into the branches below.
 #pragma unroll
       for (int u = 0; u < UNROLL; ++u) {
         float values[VECTOR];
@@ -77,15 +76,18 @@ inline void take_moments(const Arguments& a) {
     }
     count += is_inside;
   });
+  double moments[2 * VECTOR];
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i) {
-    const double total = double(pivot[i]) * count + sums[i];
-    double moments[] = {total, squares[i] + pivot[i] * (total + sums[i])};
-    const bool writes = threadIdx.x < COLUMNS && tile.exists;
-    combine_threads<THREADS>(moments, COLUMNS, THREADS, Plus(), writes);
-    const i64 run = tile.image * a.blocks[1].size + tile.run;
-    if (writes) a.moments[run * a.channels + tile.vector * VECTOR + i] = {moments[0], moments[1]};
+    moments[2 * i] = double(pivot[i]) * count + sums[i];
+    moments[2 * i + 1] = squares[i] + pivot[i] * (moments[2 * i] + sums[i]);
   }
+  const i64 run = tile.image * a.blocks[1].size + tile.run;
+  combine_columns<THREADS>(moments, COLUMNS, Plus(), [&](int column, int i, double moment) {
+    const i64 channel = i64(tile.vector - threadIdx.x % COLUMNS + column) * VECTOR;
+    if (channel < a.channels)
+      reinterpret_cast<double*>(a.moments + run * a.channels + channel)[i] = moment;
+  });
 }
 
 // A block for each group of each image.

@@ -57,25 +57,26 @@ struct Row {
       apply<role_z>(vector, held[h], Plus());
     }
   }
-  // Calls visit(values, vector, is_inside) for this thread's vectors. Those past the end repeat the
-  // last, so that no branch keeps loads apart or has a later pass compute anything again.
-  template <class Visit> void pass(Visit visit) {
-    Index first = 0;
+  // Calls round(first) with each part of the row in `held`.
+  template <class Round> void rounds(Round round) {
+    if constexpr (!STREAMS) round(0);
+    else
 #pragma unroll 1
-    do {
-      if (STREAMS) load(first);
+      for (Index first = 0; first < Index(a.vectors); first += HELD * LANES)
+        load(first), round(first);
+  }
+  // Calls visit(values, is_inside) for this thread's vectors. Those past the end repeat the last,
+  // so that no branch keeps loads apart or has a later pass compute anything again.
+  template <class Visit> void pass(Visit visit) {
+    rounds([&](Index first) {
 #pragma unroll
-      for (int h = 0; h < HELD; ++h) {
-        const Index vector = first + h * LANES + lane;
-        visit(held[h], min(vector, Index(a.vectors - 1)), vector < Index(a.vectors));
-      }
-      first += HELD * LANES;
-    } while (STREAMS && first < Index(a.vectors));
+      for (int h = 0; h < HELD; ++h) visit(held[h], first + h * LANES + lane < Index(a.vectors));
+    });
   }
   // The row's N sums, to which add(sums, value) adds one value's terms.
   template <int N, class Add> void sum(float (&totals)[N], Add add) {
     either<STREAMS, double, float> sums[N] = {};
-    pass([&](const float* values, Index, bool is_inside) {
+    pass([&](const float* values, bool is_inside) {
       float terms[N] = {};
 #pragma unroll
       for (int i = 0; i < VECTOR; ++i) add(terms, values[i]);
@@ -89,17 +90,22 @@ struct Row {
   template <int N, class Combine> void combine(float (&values)[N], Combine how) {
     combine_threads<THREADS>(values, BESIDE, BESIDE * LANES, how);
   }
-  // finish(results, vector) turns a copy of a vector's values into its outputs.
+  // finish(values, vector) turns a vector's values into its outputs.
+  // The stores come last, since no load of a weight could start before an earlier store.
   template <class Finish> void write(Finish finish) {
-    pass([&](const float* values, Index vector, bool is_inside) {
-      float results[VECTOR];
+    constexpr Access ACCESS = Access(ACCESSES::at(role_out));
+    const auto& out = a.operands[role_out];
+    rounds([&](Index first) {
+      Vector<DST, VECTOR, ACCESS> outputs[HELD];
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) results[i] = values[i];
-      finish(results, vector);
-      const auto& out = a.operands[role_out];
-      const auto encoded =
-          encode<VECTOR, Access(ACCESSES::at(role_out)), false>(results, out.scaling);
-      if (exists && is_inside) encoded.store(address(role_out, vector), out.step);
+      for (int h = 0; h < HELD; ++h) {
+        finish(held[h], min(first + h * LANES + lane, Index(a.vectors - 1)));
+        outputs[h] = encode<VECTOR, ACCESS, false>(held[h], out.scaling);
+      }
+#pragma unroll
+      for (int h = 0; h < HELD; ++h)
+        if (const Index vector = first + h * LANES + lane; exists && vector < Index(a.vectors))
+          outputs[h].store(address(role_out, vector), out.step);
     });
   }
 };

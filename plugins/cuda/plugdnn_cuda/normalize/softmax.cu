@@ -4,7 +4,7 @@
 extern "C" __global__ __launch_bounds__(THREADS) void softmax(const __grid_constant__ Arguments a) {
   Row row(a);
   float highest[] = {__uint_as_float(0xFF800000)}, total[1];
-  row.pass([&](const float* values, Index, bool) {
+  row.pass([&](const float* values, bool) {
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) highest[0] = fmaxf(highest[0], values[i]);
   });
