@@ -6,6 +6,7 @@ import pytest
 import plugdnn as dnn
 from plugdnn import testing
 from plugdnn_arm import algorithm
+from plugdnn_arm.common.operators import base
 
 # Emulation is slow, so the usual run is short. A soak multiplies the cases and changes the seeds.
 SOAK = int(os.environ.get("PLUGDNN_ARM_SOAK", "1"))
@@ -19,6 +20,7 @@ def skip_if_unavailable(algo):
 @pytest.fixture(autouse=True)
 def threads_for_small_problems(monkeypatch):
     monkeypatch.setattr(algorithm, "_GRAIN", 1)
+    monkeypatch.setattr(base, "_GRAIN", 1)
 
 
 @pytest.fixture

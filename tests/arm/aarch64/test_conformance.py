@@ -3,6 +3,7 @@
 import pytest
 
 import plugdnn as dnn
+from plugdnn.testing import Array, Case
 from plugdnn.testing.auxiliary_draws import OPERATORS
 
 BYTES = ["qint8", "quint8/qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8", "uint8/int8"]
@@ -93,6 +94,16 @@ def test_winograd_nchw44(conforms, technique, tails):
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_operators_between_the_layers(conforms, operator):
     conforms(f"arm.{operator}.tiles", 4)
+
+
+def test_a_function_of_one_byte_as_a_table(holds):
+    x = Array((3, 1001), "qint8", zero_point=True)
+    holds("arm.elementwise.tiles", Case("elementwise", x0=x, expression="silu(x0)", out=x))
+
+
+def test_a_maximum_that_only_moves_bytes(holds):
+    x = Array((1, 83, 9, 9), "qint8", "NHWC")
+    holds("arm.pool.tiles", Case("pool", x=x, size=3, padding=1, out=x, seed=1))
 
 
 @pytest.mark.parametrize("algo", ["arm.relayout.tiles", "arm.epilogue.tiles"])
