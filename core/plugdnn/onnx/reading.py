@@ -11,6 +11,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from plugdnn import ArgumentError
+from plugdnn.backend import printable
 
 MOST_NODES = 100_000
 DEEPEST = 32  # functions and subgraphs within each other
@@ -24,10 +25,25 @@ def read_inlined(path: Path) -> onnx.ModelProto:
         if path.is_char_device() or path.stat().st_size > MOST_FILE_BYTES:
             raise ValueError(f"it is over {MOST_FILE_BYTES >> 30} GiB. Use external data.")
         model = onnx.load(path, "protobuf", load_external_data=False)
+        return inlined(model)
+    except (OSError, DecodeError, ValueError) as error:
+        raise ArgumentError(printable(f"{path} cannot be read as an ONNX model: {error}")) from None
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    try:
+        if not model.HasField("graph") or not model.opset_import:
+            raise ValueError(
+                "it has no graph or names no opset, so it is truncated or is no model."
+            )
         _Expansion(model).count(model.graph.node, {}, depth=0, is_copy=False)
-        return onnx.inliner.inline_local_functions(model)
-    except (OSError, DecodeError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
-        raise ArgumentError(f"{path} cannot be read as an ONNX model: {error}") from None
+        # The inliner copies all the weights. It leaves a function of another opset unless asked.
+        for convert_version in False, True:
+            if model.functions:
+                model = onnx.inliner.inline_local_functions(model, convert_version)
+    except (ValueError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise ArgumentError(str(error)) from None
+    return model
 
 
 class _Argument(NamedTuple):

@@ -1,0 +1,21 @@
+"""From an ONNX file to a graph."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import plugdnn as dnn
+from plugdnn.backend import printable
+from plugdnn.graph.ir import Graph
+from plugdnn.onnx.importer import Importer
+from plugdnn.onnx.reading import read_inlined
+from plugdnn.onnx.tensors import TensorReader
+
+
+def read_graph(path: Path) -> Graph:
+    """The parsed file, and with it the second copy of the weights, is gone when this returns."""
+    model = read_inlined(path)
+    try:
+        return Importer(model, TensorReader(path)).graph()
+    except dnn.Error as error:
+        raise type(error)(f"{printable(str(path))} cannot be loaded: {error}") from None

@@ -1,0 +1,207 @@
+"""Operators that only move data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plugdnn import ArgumentError, ShapeError
+from plugdnn.graph import ops
+from plugdnn.graph.ir import Node
+from plugdnn.graph.shapes import axis_of
+from plugdnn.graph.sizes import Size, at_least, maximum, minimum, product
+from plugdnn.onnx.call import Call, Unsupported, fixed, imports
+
+_ENDLESS = (1 << 31) - 1  # Exporters write "to the end" as the limit of int32 or of int64.
+
+
+@imports("Reshape")
+def _reshape(call: Call) -> Node:
+    x, shape = call.x, call.sizes(1)
+    if not call.get("allowzero"):
+        shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    return ops.reshape(x, shape)
+
+
+@imports("Flatten")
+def _flatten(call: Call) -> Node:
+    x = call.x
+    axis = x.rank if call["axis"] == x.rank else call.axis(x.rank)
+    return ops.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@imports("Squeeze")
+def _squeeze(call: Call) -> Node:
+    x = call.x
+    axes = call.axes(1, x.rank)
+    if not axes and not call.has(1):
+        axes = [axis for axis, size in enumerate(x.shape) if size == 1]
+        for size in x.shape:
+            if not isinstance(size, int):  # The rank must not depend on the input sizes.
+                call.require((size - 1) * (size - 1) - 1, "a Squeeze of no axes drops an open one")
+    for axis in axes:
+        call.require_equal(x.shape[axis], 1, "a squeezed size and 1")
+    return ops.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in axes))
+
+
+@imports("Unsqueeze")
+def _unsqueeze(call: Call) -> Node:
+    shape = list(call.x.shape)
+    for axis in sorted(call.axes(1, len(shape) + len(call.ints(1, "axes")))):
+        shape.insert(axis, 1)
+    return ops.reshape(call.x, shape)
+
+
+@imports("Transpose")
+def _transpose(call: Call) -> Node:
+    return ops.permute(call.x, call.get("perm", reversed(range(call.x.rank))))
+
+
+@imports("Expand")
+def _expand(call: Call) -> Node:
+    wanted = call.sizes(1)
+    x = ops.with_rank(call.x, len(wanted))
+    shape = []
+    for size, other in zip(x.shape, [*[1] * (x.rank - len(wanted)), *wanted], strict=True):
+        stays = other == 1 or (size != 1 and isinstance(size, int))
+        if stays:
+            call.require_equal(
+                (other - 1) * (other - size), 0, f"to expand {size} to {other}, these"
+            )
+        shape.append(size if stays else other)
+    return ops.broadcast(x, shape)
+
+
+@imports("Tile")
+def _tile(call: Call) -> Node:
+    x, repeats = call.x, call.sizes(1)
+    if len(repeats) != x.rank:
+        raise ShapeError(f"it has {len(repeats)} repeats for the shape {x.shape}.")
+    for axis, count in enumerate(repeats):
+        before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        if size == 1:
+            x = ops.broadcast(x, (*before, count, *after))
+        elif count != 1:
+            x = ops.reshape(x, (*before, 1, size, *after))
+            x = ops.broadcast(x, (*before, count, size, *after))
+            x = ops.reshape(x, (*before, count * size, *after))
+    return x
+
+
+@imports("Concat")
+def _concat(call: Call) -> Node:
+    return ops.concat(call.inputs, call.axis(call.x.rank), call.name)
+
+
+@imports("Split")
+def _split(call: Call) -> tuple[Node, ...]:
+    x, count = call.x, call.output_count
+    axis = call.axis(x.rank)
+    if not (sizes := call.sizes(1, "split")):
+        each = (x.shape[axis] + count - 1) // count
+        sizes = [*[each] * (count - 1), x.shape[axis] - each * (count - 1)]
+    if len(sizes) != count or call.get("num_outputs", count) != count:
+        raise ArgumentError(f"it has {count} outputs, and splits into another number of parts.")
+    return tuple(split(call, x, axis, sizes))
+
+
+def split(call: Call, x: Node, axis: int, sizes: Sequence[Size]) -> list[Node]:
+    parts = []
+    start: Size = 0
+    for size in sizes:
+        parts.append(ops.sliced(x, axis, start, size))
+        start = start + size
+    call.require_equal(start, x.shape[axis], "the parts' total and the size of the axis")
+    return parts
+
+
+@imports("Slice")
+def _slice(call: Call) -> Node:
+    x, starts, ends = call.x, call.sizes(1, "starts"), call.sizes(2, "ends")
+    axes = call.axes(3, x.rank) or range(len(starts))
+    steps = call.ints(4) or [1] * len(starts)
+    if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
+        raise ArgumentError("its starts, ends, axes and steps differ in length, or a step is 0.")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        size = x.shape[axis_of(axis, x.rank)]
+        if step > 0:
+            first = _clamped(start, size, 0, size)
+            span = _clamped(end, size, 0, size) - first
+        else:
+            first = _clamped(start, size, 0, size - 1)
+            span = first - _clamped(end, size, -1, size - 1)
+        if abs(step) >= _ENDLESS:
+            span, step = minimum(span, 1), 1
+        count = maximum((span + abs(step) - 1) // abs(step), 0)
+        x = ops.sliced(x, axis, first, count, step)
+    return x
+
+
+def _clamped(index: Size, size: Size, lowest: int, highest: Size) -> Size:
+    """An index that may count from the end."""
+    if isinstance(index, int) and abs(index) >= _ENDLESS and not isinstance(size, int):
+        return highest if index > 0 else lowest
+    if at_least(index, 0):
+        return minimum(index, highest)
+    index = index + size * minimum(maximum(-index, 0), 1)
+    return minimum(maximum(index, lowest), highest)
+
+
+@imports("Pad")
+def _pad(call: Call) -> Node:
+    x, pads = call.x, call.sizes(1, "pads")
+    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    axes = call.axes(3, x.rank) or range(x.rank)
+    if len(pads) != 2 * len(axes):
+        raise ShapeError(f"it has {len(pads)} pads for {len(axes)} axes.")
+    pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
+    padding = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode == "constant":
+        if (value := call.optional(2)) and value.size != 0 and not value.is_constant:
+            return padded_with(x, padding, value, call.name)
+        number = value.data.item() if value and value.size != 0 else call.get("value", 0)
+        return call.make("pad", x=x, padding=padding, value=number)
+    for size, pair in zip(x.shape, padding, strict=True):
+        most = size - (mode == "reflect") + sum(minimum(side, 0) for side in pair)
+        if mode != "edge" and any(side != 0 and at_least(side - 1, most) for side in pair):
+            raise Unsupported("the padding is longer than the input")
+    return call.make("pad", x=x, padding=padding, mode=mode)
+
+
+def padded_with(x: Node, padding: Sequence[Sequence[Size]], value: Node, name: str) -> Node:
+    """With a value that is known only at run time."""
+    for axis, (before, after) in enumerate(padding):
+        start, cut = maximum(-before, 0), maximum(-after, 0)
+        x = ops.sliced(x, axis, start, x.shape[axis] - start - cut)
+        first, last = (
+            ops.broadcast(ops.reshape(value, ()), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
+            for n in (maximum(before, 0), maximum(after, 0))
+        )
+        x = x if before == after == 0 else ops.concat([first, x, last], axis, name)
+    return x
+
+
+def _blocks(call: Call) -> tuple[int, bool]:
+    if call.x.rank != 4 or (block := fixed(call["blocksize"], "blocksize")) < 1:
+        raise ShapeError(f"it needs 4 axes and a positive blocksize; got the shape {call.x.shape}.")
+    return block, call.choice("mode", "DCR", "CRD") == "DCR"
+
+
+@imports("DepthToSpace")
+def _depth_to_space(call: Call) -> Node:
+    block, is_depth_first = _blocks(call)
+    n, c, h, w = call.x.shape
+    c = c // (block * block)
+    if is_depth_first:
+        x = ops.permute(ops.reshape(call.x, (n, block, block, c, h, w)), (0, 3, 4, 1, 5, 2))
+    else:
+        x = ops.permute(ops.reshape(call.x, (n, c, block, block, h, w)), (0, 1, 4, 2, 5, 3))
+    return ops.reshape(x, (n, c, h * block, w * block))
+
+
+@imports("SpaceToDepth")
+def _space_to_depth(call: Call) -> Node:
+    block, is_depth_first = _blocks(call)
+    n, c, h, w = call.x.shape
+    x = ops.reshape(call.x, (n, c, h // block, block, w // block, block))
+    x = ops.permute(x, (0, 3, 5, 1, 2, 4) if is_depth_first else (0, 1, 3, 5, 2, 4))
+    return ops.reshape(x, (n, c * block * block, h // block, w // block))
