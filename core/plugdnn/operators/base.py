@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from operator import is_
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,12 @@ import numpy as np
 from plugdnn.caching import cached_property
 from plugdnn.errors import ArgumentError
 from plugdnn.tensors.dtypes import DType, Values
+from plugdnn.tensors.frozen import Frozen
 from plugdnn.tensors.operand import Operand
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
+class Problem(Frozen):
     """An operator's operands and parameters, with no data. Subclasses add the parameters.
 
     Selection and tuning see only its `form`, in which scales and zero points are stand-ins.
@@ -57,21 +59,27 @@ class Problem:
 
     @property
     def is_empty(self) -> bool:
-        return any(operand.size == 0 for operand in self.operands.values())
+        return any([0 in operand.shape for operand in self.operands.values()])
 
     def with_operands(self, **changed: Operand) -> Self:
-        return replace(
-            self,
-            inputs=tuple((name, changed.get(name, old)) for name, old in self.inputs),
-            outputs=tuple((name, changed.get(name, old)) for name, old in self.outputs),
+        if all(map(is_, changed.values(), map(self.operands.get, changed))):
+            return self
+        return self.replace(
+            inputs=tuple([(name, changed.get(name, old)) for name, old in self.inputs]),
+            outputs=tuple([(name, changed.get(name, old)) for name, old in self.outputs]),
         )
 
     def map(self, change: Callable[[Operand], Operand]) -> Self:
         return self.with_operands(**{name: change(old) for name, old in self.operands.items()})
 
     def form(self) -> Self:
-        is_quantised = any(operand.dtype.is_quantised for operand in self.operands.values())
-        return self.map(Operand.form) if is_quantised else self
+        return self._form or self
+
+    @cached_property
+    def _form(self) -> Self | None:
+        """None if that is itself, which would be a cycle for the garbage collector to find."""
+        form = self.map(Operand.form)
+        return None if form is self else form
 
     def batch_slice(self, start: int, count: int) -> tuple[Self, dict[str, int]] | None:
         """Part of the batch, with each operand's byte offset, if it can be computed by itself."""
@@ -155,7 +163,7 @@ def sample_scales(operand: Operand, rng: np.random.Generator, typical: float) ->
 
 
 def batched(operand: Operand) -> Operand:
-    return replace(operand, batched=True)
+    return operand if operand.batched else operand.replace(batched=True)
 
 
 def named(**operands: Operand | None) -> tuple[tuple[str, Operand], ...]:

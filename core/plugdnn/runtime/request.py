@@ -111,13 +111,12 @@ class Request:
                 for item in parameters["post_ops"]
             ]
         _check_no_indices(operator, operands, self.out_dtype)
-        problem = replace(described(operator, inputs, parameters), device=self.context.device.name)
-        problem = problem.with_operands(**self._outputs(problem, operands.get("out")))
-        lettered = {
-            name: replace(operand, layout=operand.layout.lettered(name in operator.weights))
-            for name, operand in problem.operands.items()
-        }
-        problem = problem.with_operands(**lettered)
+        problem = described(operator, inputs, parameters).replace(device=self.context.device.name)
+        changed = self._outputs(problem, operands.get("out"))
+        for name, operand in (dict(problem.operands) | changed).items():
+            if (layout := operand.layout.lettered(name in operator.weights)) is not operand.layout:
+                changed[name] = operand.replace(layout=layout)
+        problem = problem.with_operands(**changed)
         operator.validate(problem)
         return problem
 
@@ -144,7 +143,7 @@ class Request:
                     f"out lies in {given.layout}, but {layout} was asked for. Make them agree."
                 )
             _check_writable_once(given)
-            out = replace(given, dtype=dtype, batched=out.batched)
+            out = given.replace(dtype=dtype, batched=out.batched)
         else:
             groups = problem.weight_groups if layout.grouped else 1
             if groups is None:
@@ -152,7 +151,7 @@ class Request:
                     f"layout {layout} splits the output channels. Say how, with groups=."
                 )
             layout.axis_sizes(out.shape, groups)
-            out = replace(out, dtype=dtype, layout=layout, groups=groups)
+            out = out.replace(dtype=dtype, layout=layout, groups=groups)
         # Further outputs, such as a bias gradient, follow the first in dtype.
         others = {
             n: replace(o, dtype=dtype)

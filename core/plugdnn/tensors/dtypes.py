@@ -18,6 +18,7 @@ from plugdnn.tensors.names import tables
 
 Values: TypeAlias = NDArray[Any]
 _ONE = np.float32(1)
+_forms: dict[object, DType] = {}  # One object for each, so that forms compare at a glance.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +52,7 @@ class DType:
                 scalar = getattr(import_module(module), name)
         return np.dtype(scalar)  # type: ignore[no-any-return]
 
-    @property
+    @cached_property
     def storage(self) -> np.dtype[Any]:
         """The NumPy dtype of an array that holds such values."""
         return np.dtype(np.uint8) if self.bits < 8 else self.unpacked
@@ -74,7 +75,7 @@ class DType:
 
     @cached_property
     def has_zero_point(self) -> bool:
-        return bool(np.any(self.zero_point))
+        return bool(np.count_nonzero(self.zero_point))
 
     @property
     def lowest(self) -> int:
@@ -88,19 +89,22 @@ class DType:
 
     def form(self) -> DType:
         """The stand-in for all dtypes like this one: per channel or not, zero point or not."""
-        if not self.is_quantised:
-            return self
-        return self._form
+        return self._form if self.kind == "quantised" else self
 
     @cached_property
     def _form(self) -> DType:
-        return replace(self, scale=_ONE, zero_point=int(self.has_zero_point))
+        key = self.name, self.axis, self.has_zero_point
+        if key not in _forms:
+            _forms.setdefault(key, replace(self, scale=_ONE, zero_point=int(self.has_zero_point)))
+        return _forms[key]
 
     def stored_as(self, name: str) -> DType:
         """The same scale and zero point in another element type, such as qint4's in qint8."""
         other: DType | QuantisedFamily = tables().dtypes[name]
         if isinstance(other, DType):
             return other
+        if name == self.name:
+            return self
         return replace(other.unscaled, scale=self.scale, zero_point=self.zero_point, axis=self.axis)
 
     def channels(self, start: int, count: int) -> DType:
@@ -113,7 +117,7 @@ class DType:
 
     def along(self, axis: int) -> DType:
         """The same dtype with its per-channel parameters, if it has any, on another axis."""
-        return replace(self, axis=axis) if self.per_channel else self
+        return replace(self, axis=axis) if self.axis not in (None, axis) else self
 
     def broadcast(self, rank: int) -> tuple[Any, Any]:
         """The scale and zero point, shaped to broadcast against a tensor of this rank."""
@@ -128,7 +132,7 @@ class DType:
         return not self.is_quantised and self.name == _name_of(other)
 
     def __hash__(self) -> int:
-        return hash(self._key if self.is_quantised else self.name)
+        return hash(self._key if self.kind == "quantised" else self.name)
 
     def __repr__(self) -> str:
         if not self.is_quantised:

@@ -38,6 +38,8 @@ class Layout(str):
     blocks: Blocks
     grouped: bool
     for_weights: bool
+    rank: int
+    is_plain: bool  # whether it only orders the logical axes
 
     def __new__(
         cls,
@@ -46,12 +48,21 @@ class Layout(str):
         grouped: bool = False,
         for_weights: bool = False,
     ) -> Layout:
+        return cls._shared(order, blocks, grouped, for_weights)
+
+    @classmethod
+    @lru_cache(maxsize=1024)
+    def _shared(
+        cls, order: tuple[int, ...], blocks: Blocks, grouped: bool, for_weights: bool
+    ) -> Layout:
+        """Equal layouts are then nearly always one object, which is quick to compare."""
         letters = _letters(len(order) - grouped, grouped, for_weights)
         outer = "".join(letters[axis] for axis in order)
         inner = "".join(f"{size}{letters[axis].lower()}" for axis, size in blocks)
         self = super().__new__(cls, outer + inner)
         self.order, self.blocks = order, blocks
         self.grouped, self.for_weights = grouped, for_weights
+        self.rank, self.is_plain = len(order) - grouped, not blocks and not grouped
         return self
 
     def __reduce__(self) -> tuple[type[Layout], tuple[object, ...]]:
@@ -64,18 +75,10 @@ class Layout(str):
         return Layout(tuple(range(rank)))
 
     @staticmethod
+    @cache
     def channels_last(rank: int) -> Layout:
         """NHWC and its like. For weights it means OHWI."""
         return Layout((0, *range(2, rank), 1)) if rank > 2 else Layout.logical(rank)
-
-    @property
-    def rank(self) -> int:
-        return len(self.order) - self.grouped
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it only orders the logical axes."""
-        return not self.blocks and not self.grouped
 
     def lettered(self, for_weights: bool) -> Layout:
         """The same layout, spelt with O and I or with N and C."""
@@ -85,7 +88,7 @@ class Layout(str):
 
     def block(self, axis: int) -> int:
         """The multiple to which this axis is padded."""
-        return math.prod(size for blocked, size in self.blocks if blocked == axis)
+        return math.prod([size for blocked, size in self.blocks if blocked == axis])
 
     def axis_sizes(self, shape: tuple[int, ...], groups: int) -> tuple[int, ...]:
         """The sizes of the axes that `order` counts."""

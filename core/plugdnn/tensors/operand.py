@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from plugdnn.caching import cached_property
 from plugdnn.tensors.dtypes import DType
+from plugdnn.tensors.frozen import Frozen
 from plugdnn.tensors.layouts import Digit, Layout, as_layout
 
 ALIGNMENT = 16
@@ -26,7 +27,7 @@ def dense_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 @dataclass(frozen=True)
-class Operand:
+class Operand(Frozen):
     """One tensor of a Problem.
 
     `shape` is logical. `strides` are the stored array's, in bytes and in the layout's order, or
@@ -67,6 +68,8 @@ class Operand:
 
     @cached_property
     def array_shape(self) -> tuple[int, ...]:
+        if self.is_plain:
+            return tuple([self.shape[axis] for axis in self.layout.order])
         extents = [digit.extent for digit in self.digits]
         if self.dtype.bits == 4 and extents:
             extents[-1] = (extents[-1] + 1) // 2
@@ -79,8 +82,11 @@ class Operand:
     @cached_property
     def logical_strides(self) -> tuple[int, ...]:
         """Byte strides of a plain operand in logical order, 0 where the size is 1."""
-        by_axis = dict(zip(self.layout.order, self.array_strides, strict=True))
-        return tuple(by_axis[axis] * (size > 1) for axis, size in enumerate(self.shape))
+        strides = [0] * len(self.shape)
+        for axis, stride in zip(self.layout.order, self.array_strides, strict=True):
+            if self.shape[axis] > 1:
+                strides[axis] = stride
+        return tuple(strides)
 
     @cached_property
     def span(self) -> tuple[int, int]:
@@ -100,16 +106,18 @@ class Operand:
 
     def form(self) -> Operand:
         """With stand-ins for its scales and zero points."""
-        return self._form if self.dtype.is_quantised else self
+        return self if self.dtype.form() is self.dtype else self._form
 
     @cached_property
     def _form(self) -> Operand:
-        return replace(self, dtype=self.dtype.form())
+        return self.replace(dtype=self.dtype.form())
 
     def dense(self, layout: str | None = None) -> Operand:
         """The same tensor in fresh memory, in its own layout or another."""
         chosen = self.layout if layout is None else self._spelt_alike(layout)
-        return replace(self, layout=chosen, strides=None, alignment=ALIGNMENT)
+        if chosen is self.layout and self.strides is None and self.alignment == ALIGNMENT:
+            return self
+        return self.replace(layout=chosen, strides=None, alignment=ALIGNMENT)
 
     def like(self, shape: tuple[int, ...], dtype: DType | None = None) -> Operand:
         """A fresh tensor in this one's memory order, or in logical order if its rank differs."""
@@ -122,21 +130,24 @@ class Operand:
         """With these array strides, less what cannot matter, so that like operands are equal."""
         dense = dense_strides(self.array_shape, self.itemsize)
         kept = tuple(
-            s if n > 1 else d for n, s, d in zip(self.array_shape, strides, dense, strict=True)
+            [s if n > 1 else d for n, s, d in zip(self.array_shape, strides, dense, strict=True)]
         )
-        return replace(self, strides=None if kept == dense or self.size == 0 else kept)
+        own = None if kept == dense or self.size == 0 else kept
+        return self if own == self.strides else self.replace(strides=own)
 
     def viewed(self, shape: tuple[int, ...], strides: Sequence[int]) -> Operand:
         """The same memory as a plain tensor of this shape, with these logical byte strides."""
         layout = Layout.logical(len(shape)).lettered(self.layout.for_weights)
-        return replace(self, shape=shape, layout=layout).with_strides(strides).in_memory_order()
+        same = shape == self.shape and layout is self.layout
+        view = self if same else self.replace(shape=shape, layout=layout)
+        return view.with_strides(strides).in_memory_order()
 
     def relabelled(self, layout: str) -> Operand | None:
         """The same memory described in another layout, or None if no strides can do that."""
         layout = self._spelt_alike(layout)
         if layout == self.layout:
             return self
-        other = replace(self, layout=layout, strides=None)
+        other = self.replace(layout=layout, strides=None)
         if self.is_plain and layout.is_plain:
             return other.with_strides([self.logical_strides[axis] for axis in layout.order])
         comparable = self.dtype.bits >= 8 and self.layout.grouped == layout.grouped
@@ -172,7 +183,7 @@ class Operand:
         strides = (*self.logical_strides[:at], *(0,) * count, *self.logical_strides[at:])
         axis = self.dtype.axis or 0
         dtype = self.dtype.along(axis + count * (axis >= at))
-        return replace(self.viewed(shape, strides), dtype=dtype)
+        return self.viewed(shape, strides).replace(dtype=dtype)
 
     def sliced(self, axis: int, start: int, count: int) -> tuple[Operand, int] | None:
         """Part of an axis and its byte offset, or None if that would cut a block or a byte."""
@@ -183,8 +194,7 @@ class Operand:
         if self.layout.grouped or start % unit or not ends_clean:
             return None
         offset = start // unit * self.array_strides[position]
-        part = replace(
-            self,
+        part = self.replace(
             shape=(*self.shape[:axis], count, *self.shape[axis + 1 :]),
             dtype=self.dtype.channels(start, count) if self.dtype.axis == axis else self.dtype,
             alignment=math.gcd(self.alignment, offset),

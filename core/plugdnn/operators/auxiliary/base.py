@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from operator import index
 from typing import Any
 
@@ -107,4 +106,4 @@ def with_rank(operand: Operand, name: str, shape: Sequence[int]) -> Operand:
 
 
 def batched_if(operand: Operand, is_batched: bool) -> Operand:
-    return replace(operand, batched=is_batched)
+    return operand if operand.batched == is_batched else operand.replace(batched=is_batched)
