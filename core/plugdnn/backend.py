@@ -47,7 +47,7 @@ from plugdnn.operators.relayout import Conversion, conversion
 from plugdnn.operators.transcendental import COARSE
 from plugdnn.operators.window import Window
 from plugdnn.runtime.function import bind, last_resort
-from plugdnn.runtime.plan_family import BoundPlan, PlanFamily, Planning
+from plugdnn.runtime.plan_family import BoundPlan, PlanFamily, Planning, Selection
 from plugdnn.runtime.planner import refuse_during_capture
 from plugdnn.runtime.request import pose
 from plugdnn.selection.objections import objections
@@ -115,6 +115,7 @@ __all__ = [
     "Reference",
     "RelayoutWrapper",
     "ResizeProblem",
+    "Selection",
     "Setup",
     "SoftmaxProblem",
     "Stage",

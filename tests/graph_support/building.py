@@ -7,7 +7,7 @@ import numpy as np
 import plugdnn as dnn
 from plugdnn.graph import folding, ops
 from plugdnn.graph.execution.arguments import solve_sizes
-from plugdnn.graph.execution.binding import Sizes
+from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.ir import Graph, in_order
 
 

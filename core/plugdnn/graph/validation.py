@@ -9,7 +9,8 @@ import numpy as np
 import plugdnn as dnn
 from plugdnn import ArgumentError, ShapeError
 from plugdnn.backend import Context, get_device, get_options
-from plugdnn.graph.execution.binding import Binder, Sizes, Weights
+from plugdnn.graph.execution.binding import Binder, Weights
+from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.regions import logical
 from plugdnn.graph.execution.schedule import schedule
 from plugdnn.graph.execution.stages import stages

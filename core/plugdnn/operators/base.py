@@ -59,7 +59,7 @@ class Problem(Frozen):
 
     @property
     def is_empty(self) -> bool:
-        return any([0 in operand.shape for operand in self.operands.values()])
+        return any(0 in operand.shape for operand in self.operands.values())
 
     def with_operands(self, **changed: Operand) -> Self:
         if all(map(is_, changed.values(), map(self.operands.get, changed))):
@@ -80,6 +80,14 @@ class Problem(Frozen):
         """None if that is itself, which would be a cycle for the garbage collector to find."""
         form = self.map(Operand.form)
         return None if form is self else form
+
+    def rescaled(self, dtypes: Mapping[str, DType]) -> Self:
+        """With these dtypes for some operands. Each must have the form of the one it replaces."""
+        operands = self.operands
+        other = self.with_operands(**{n: operands[n].rescaled(dtypes[n]) for n in dtypes})
+        if other is not self:
+            other.__dict__["_form"] = self.form()
+        return other
 
     def batch_slice(self, start: int, count: int) -> tuple[Self, dict[str, int]] | None:
         """Part of the batch, with each operand's byte offset, if it can be computed by itself."""
@@ -115,7 +123,8 @@ class Operator(ABC):
     templates: tuple[str, ...] = ()  # parameters that take a shape, or a tensor of that shape
     aliases: Mapping[str, str] = {}  # other names for out_dtype and out_layout
     takes_indices = False  # whether its operands may be int64 or bool
-    any_shape = False  # whether its kernels pack nothing by size, and so can be bound to any sizes
+    # Whether its kernels can be bound to any sizes. They must then read constants only as they run.
+    any_shape = False
 
     # describe(x, ..., **parameters) -> Problem. Its signature is the one that users call, with an
     # Operand for each tensor. It checks shapes and gives outputs their default dtype and layout.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,11 @@ from plugdnn.extension.algorithm import Context
 from plugdnn.extension.cpus import usable_cpus
 from plugdnn.extension.device import Buffer, Device
 from plugdnn.extension.lookup import get_operator
-from plugdnn.operators.base import Operator, Problem
+from plugdnn.operators.base import Problem
 from plugdnn.runtime.planner import selector_for
 from plugdnn.runtime.request import Request
-from plugdnn.runtime.steps import Step
+from plugdnn.runtime.routes import Route, route_of
+from plugdnn.runtime.steps import Leaf, Step
 from plugdnn.selection.fallback_warning import warn_if_slow
 from plugdnn.selection.selector import Choice
 from plugdnn.tensors import storage
@@ -32,49 +32,81 @@ _MOST_STEPS = 32
 
 
 class BoundPlan(NamedTuple):
-    """Run it as launch({**constants, other addresses}, workspace address, stream).
+    """Run it as launch(pointers, workspace address, stream).
 
-    It owns the memory that its launch reads, so keep it as long as the launch is in use.
+    `pointers` has `constants` and, for each name in `sources`, the address of the operand given
+    there. It owns the memory that its launch reads, so keep it as long as the launch is in use.
     """
 
     launch: Launch
     workspace: int
     constants: Mapping[str, int]
-    problem: Problem
+    sources: Mapping[str, str]
+    problem: Problem  # its form
     steps: list[str]  # all that it runs, as for a Plan
     owner: object
 
 
+class Selection(NamedTuple):
+    """How to run a form. The layers that differ only in their weights and scales share it."""
+
+    form: Problem
+    choice: Choice
+    route: Route | None
+    key: Hashable  # equal where the same built kernels serve
+    launches: dict[Hashable, tuple[Launch, object]]  # that any such layer may use, by its scales
+
+
 class _Built(NamedTuple):
     step: Step
+    labels: list[str]
+    leaf: Leaf | None
+    constants: Mapping[str, int]
+    sources: Mapping[str, str]
     unpacked: Mapping[str, Buffer]  # the constants that it reads as they are
 
 
 class Planning:
-    """One round of binding a network's layers. Those that are alike are posed and chosen once."""
+    """One round of binding a network's layers. `remembered` keeps choices for later rounds."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, remembered: LruCache[Hashable, Any] | None = None) -> None:
         self.context, self._selector = context, selector_for(context)
-        self._problems: dict[Hashable, Problem] = {}
-        self._choices: dict[Problem, Choice] = {}
-        self._choosing = threading.Lock()
+        self._remembered = LruCache(_MOST_STEPS) if remembered is None else remembered
 
-    def problem(
-        self, operator: Operator, operands: Mapping[str, Operand], parameters: Mapping[str, Any]
-    ) -> Problem:
-        key = operator, *operands.items(), repr(parameters)
-        if (problem := self._problems.get(key)) is None:
-            request = Request(operator, parameters, {}, None, None, self.context)
-            problem = self._problems[key] = request.problem(operands)
-        return problem
+    @property
+    def takes_typical_sizes(self) -> bool:
+        """A kernel that is compiled or measured for a problem is fitted to its exact sizes."""
+        return not self.context.device.compiles and self.context.options.strategy != "profile"
 
-    def choice(self, problem: Problem) -> Choice:
-        query = self._selector.query(problem)
-        with self._choosing:
-            if (choice := self._choices.get(query.problem)) is None:
-                choice = self._choices[query.problem] = self._selector.require(query)
-                warn_if_slow(choice, query, self._selector)
-        return choice
+    def select(self, problem: Problem, typical: Problem | None = None) -> Selection:
+        """`typical` is the same layer at nearby sizes, which many sizes share.
+
+        Its choice is taken wherever that can run the problem. So choosing is rare, and yet the
+        choice never depends on which sizes came before.
+        """
+        query, context = self._selector.query(problem), self.context
+        form, sizes = query.problem, _fixed_sizes(problem)
+        if typical and _fixed_sizes(typical) == sizes and not self._selector.stored(query):
+            choice = self._typical_choice(typical)
+            route = choice and route_of(choice, form, context)
+            if choice and route and (query.limit is None or route.workspace <= query.limit):
+                return self._selection(form, choice, route, sizes)
+        choice = self._selector.require(query)
+        warn_if_slow(choice, query, self._selector)
+        return self._selection(form, choice, route_of(choice, form, context), sizes)
+
+    def _typical_choice(self, typical: Problem) -> Choice | None:
+        key = self.context.options.key, typical.form()
+        choice: Choice | None = self._remembered.get(key)
+        if choice is None and (choice := self._selector.choose(self._selector.query(typical))):
+            self._remembered.put(key, choice)
+        return None if choice is None or choice.is_last_resort else choice
+
+    def _selection(
+        self, form: Problem, choice: Choice, route: Route | None, sizes: Hashable
+    ) -> Selection:
+        key = self.context.options.key, choice.signature, sizes, route and route.wiring
+        return Selection(form, choice, route, key, {})
 
     def in_parallel(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         """Do tasks that build plans, side by side where that means waiting for a compiler."""
@@ -105,42 +137,49 @@ class PlanFamily:
         self._packed: list[weakref.ref[Any]] = []
 
     def pose(
-        self, operands: Mapping[str, Operand], parameters: Mapping[str, Any], planning: Planning
+        self, operands: Mapping[str, Operand], parameters: Mapping[str, Any], context: Context
     ) -> Problem:
         """The checked problem. `operands` has "out", and all the inputs that are not constant."""
-        return planning.problem(self._operator, {**self._operands, **operands}, parameters)
+        request = Request(self._operator, parameters, {}, None, None, context)
+        return request.problem({**self._operands, **operands})
 
-    def bind(self, problem: Problem, planning: Planning) -> BoundPlan:
+    def bind(
+        self, selection: Selection, pose: Callable[[], Problem], context: Context
+    ) -> BoundPlan:
         """It may compile and pack, and so wait for the device.
 
-        Each size gets the kernel that a plan for it would, so results never depend on which sizes
-        came before.
+        `pose` gives this layer's own problem, whose scales must be the same at every size.
         """
-        choice, context = planning.choice(problem), planning.context
-        key = context.options.key, choice.signature, self._fixed_sizes(problem)
-        if built := self._steps.get(key):
-            built = built._replace(step=built.step.for_choice(choice))
+        form, choice, route, key, launches = selection
+        built = self._steps.get(key) or self._steps.put(key, self._build(selection, pose, context))
+        step, labels, leaf, constants, sources, _ = built
+        owner: object = built
+        if leaf is None or route is None:
+            launch, workspace = step.for_choice(choice).bind(pose())
+        elif self._operator.any_shape and not step.packed:
+            if (scales := tuple(leaf.scaled.values())) not in launches:
+                launches[scales] = leaf.kernel.bind(route.form.rescaled(leaf.scaled)), step
+            (launch, lender), workspace = launches[scales], route.workspace
+            owner = built, lender
         else:
-            built = self._steps.put(key, self._build(choice, problem, context))
-        launch, workspace = built.step.bind(problem)
-        constants = {name: buffer.address for name, buffer in built.unpacked.items()}
-        return BoundPlan(launch, workspace, constants, problem, built.step.labels, built)
+            launch, workspace = leaf.kernel.bind(route.form.rescaled(leaf.scaled)), route.workspace
+        return BoundPlan(launch, workspace, constants, sources, form, labels, owner)
 
-    def _fixed_sizes(self, problem: Problem) -> Hashable:
-        """What a kernel may have built in."""
-        if self._operator.any_shape:
-            return None
-        shapes = tuple(operand.shape[operand.batched :] for operand in problem.operands.values())
-        return shapes, getattr(problem, "window", None)
-
-    def _build(self, choice: Choice, problem: Problem, context: Context) -> _Built:
+    def _build(self, selection: Selection, pose: Callable[[], Problem], context: Context) -> _Built:
+        dtypes = {name: operand.dtype for name, operand in pose().operands.items()}
         buffers = {name: self._unpacked.get(name) or self._upload(name) for name in self._values}
         addresses = {name: buffer.address for name, buffer in buffers.items()}
-        step = Step(choice, problem, addresses, context, self._shared)
+        choice, route = selection.choice, selection.route
+        step = Step(choice, choice.problem.rescaled(dtypes), addresses, context, self._shared)
         self._device.synchronize()
         unpacked = {name: buffer for name, buffer in buffers.items() if name not in step.packed}
         self._unpacked |= unpacked
-        return _Built(step, unpacked)
+        leaf = step.leaf(route.wiring) if route else None
+        reads = leaf.sources if leaf else {n: n for n in dtypes if n not in step.packed}
+        constants = {name: addresses[own] for name, own in reads.items() if own in addresses}
+        sources = {name: own for name, own in reads.items() if name not in constants}
+        constants |= leaf.constants if leaf else {}
+        return _Built(step, step.labels, leaf, constants, sources, unpacked)
 
     def _upload(self, name: str) -> Buffer:
         return self._device.table(storage.pack(self._values[name][0], self._operands[name]))
@@ -156,3 +195,11 @@ class PlanFamily:
                     return Buffer(earlier, library.address(earlier))
         self._packed = [weakref.ref(array) for array in (*alive, packed.array)]
         return packed
+
+
+def _fixed_sizes(problem: Problem) -> Hashable:
+    """What a kernel may have built in."""
+    if get_operator(problem.operator).any_shape:
+        return None
+    shapes = tuple([operand.shape[operand.batched :] for operand in problem.operands.values()])
+    return shapes, getattr(problem, "window", None)

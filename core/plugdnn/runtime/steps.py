@@ -17,10 +17,12 @@ from plugdnn.extension.packing import PackingKernel
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.operators.relayout import conversion
+from plugdnn.runtime.routes import Wiring
 from plugdnn.selection import adaptation
 from plugdnn.selection.objections import problem_objections
 from plugdnn.selection.selector import Choice, at_run_time, choose_helper
 from plugdnn.tensors.arrays import Launch
+from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.operand import Operand
 
 StageId = tuple[str, int]
@@ -29,6 +31,15 @@ StageId = tuple[str, int]
 class Bound(NamedTuple):
     launch: Launch
     workspace: int
+
+
+class Leaf(NamedTuple):
+    """The one kernel that a step comes down to, and where its operands are."""
+
+    kernel: Kernel
+    scaled: Mapping[str, DType]  # the dtypes of its quantised operands
+    sources: Mapping[str, str]  # for each operand that it does not own, the step's name for that
+    constants: Mapping[str, int]  # the addresses of those that a wrapper has converted
 
 
 class _Fitted(NamedTuple):
@@ -52,8 +63,9 @@ class Step:
     ) -> None:
         """`share` may swap weights that were just packed for an earlier copy of them."""
         self.choice, self.context = choice, context
-        problem = _in_layouts_of(choice.problem, problem) or problem
+        problem = adaptation.in_layouts_of(choice.problem, problem) or problem
         self._kernel: Kernel | None = None
+        self._dtypes = {name: operand.dtype for name, operand in problem.operands.items()}
         self._children: dict[StageId, Step] = {}
         self._constants: dict[str, Buffer] = {}
         self._first_bound: tuple[Problem, Bound] | None = None
@@ -108,6 +120,19 @@ class Step:
         }
         return other
 
+    def leaf(self, wiring: Wiring) -> Leaf:
+        """Follow a route's wiring."""
+        if self._kernel is not None:
+            scaled = {name: dtype for name, dtype in self._dtypes.items() if dtype.is_quantised}
+            sources = {name: name for name in self._dtypes if name not in self.packed}
+            return Leaf(self._kernel, scaled, sources, {})
+        (key, wires), own = wiring[0], self._constants
+        inner, outer = self._children[key, 0].leaf(wiring[1:]), dict(wires)
+        sources = {name: outer[source] for name, source in inner.sources.items()}
+        made = {name: own[source].address for name, source in sources.items() if source in own}
+        sources = {name: source for name, source in sources.items() if name not in made}
+        return inner._replace(sources=sources, constants={**inner.constants, **made})
+
     @property
     def labels(self) -> list[str]:
         """All that it runs."""
@@ -128,7 +153,7 @@ class Step:
         planned, context = self.choice.problem, self.context
         if problem.is_empty:
             return _bind_empty(problem, context)
-        fitted = _in_layouts_of(planned, problem)
+        fitted = adaptation.in_layouts_of(planned, problem)
         if fitted and not self._objections(fitted):
             return self._bind_fitted(fitted)
         if problem.operator == "relayout":  # It packs nothing, so another algorithm does as well.
@@ -151,7 +176,7 @@ class Step:
             if not operand.constant
         }
         inner = problem.with_operands(**dense)
-        inner = _in_layouts_of(self.choice.problem, inner) or inner
+        inner = adaptation.in_layouts_of(self.choice.problem, inner) or inner
         native = self.choice.algorithm.native(inner.form(), self.context)
         if native and (adapted := adaptation.adapted(inner, native)):
             return inner.with_operands(**{name: adapted.operands[name] for name in dense})
@@ -187,15 +212,6 @@ def run_once(
     workspace = context.device.allocate(workspace_bytes)
     launch(pointers, workspace.address, 0)
     context.device.synchronize()
-
-
-def _in_layouts_of(planned: Problem, problem: Problem) -> Problem | None:
-    renamed = {}
-    for name, operand in problem.operands.items():
-        if (same := operand.relabelled(planned.operands[name].layout)) is None:
-            return None
-        renamed[name] = same
-    return problem.with_operands(**renamed)
 
 
 def _numbered(stages: Sequence[Stage]) -> Iterator[tuple[StageId, Stage]]:

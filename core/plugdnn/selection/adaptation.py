@@ -39,7 +39,8 @@ def native_objections(problem: Problem, native: Native | None) -> Iterator[str]:
         return
     for name, operand in problem.operands.items():
         yield from _operand_objections(name, operand, native)
-    if problem.padded_channels(native.in_channels, native.out_channels) != problem:
+    padded = problem.padded_channels(native.in_channels, native.out_channels)
+    if padded is not problem and padded != problem:
         yield (
             f"needs input and output channels in multiples of {native.in_channels} and "
             f"{native.out_channels}; got {problem.channels[0]} and {problem.channels[1]}"
@@ -55,6 +56,16 @@ def relabelled(problem: Problem, native: Native | None) -> Problem:
         for name, operand in problem.operands.items()
         if (layout := _wanted_layout(native, name, operand)) is not None
     }
+    return problem.with_operands(**renamed)
+
+
+def in_layouts_of(planned: Problem, problem: Problem) -> Problem | None:
+    """The same memory in the layouts of another problem, if strides can describe that."""
+    renamed = {}
+    for name, operand in problem.operands.items():
+        if (same := operand.relabelled(planned.operands[name].layout)) is None:
+            return None
+        renamed[name] = same
     return problem.with_operands(**renamed)
 
 

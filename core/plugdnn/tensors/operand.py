@@ -100,7 +100,7 @@ class Operand(Frozen):
     def nbytes(self) -> int:
         return self.span[1] - self.span[0]
 
-    @property
+    @cached_property
     def is_element_aligned(self) -> bool:
         return math.gcd(self.alignment, *self.array_strides) % self.itemsize == 0
 
@@ -110,7 +110,16 @@ class Operand(Frozen):
 
     @cached_property
     def _form(self) -> Operand:
-        return self.replace(dtype=self.dtype.form())
+        return self.rescaled(self.dtype.form())
+
+    def rescaled(self, dtype: DType) -> Operand:
+        """With other scales and zero points. What is known of its memory still holds."""
+        other = object.__new__(Operand)
+        state = other.__dict__
+        state.update(self.__dict__, dtype=dtype)
+        state.pop("_hash", None)
+        state.pop("_form", None)
+        return other
 
     def dense(self, layout: str | None = None) -> Operand:
         """The same tensor in fresh memory, in its own layout or another."""
@@ -144,8 +153,7 @@ class Operand(Frozen):
 
     def relabelled(self, layout: str) -> Operand | None:
         """The same memory described in another layout, or None if no strides can do that."""
-        layout = self._spelt_alike(layout)
-        if layout == self.layout:
+        if layout is self.layout or (layout := self._spelt_alike(layout)) == self.layout:
             return self
         other = self.replace(layout=layout, strides=None)
         if self.is_plain and layout.is_plain:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,20 +14,21 @@ from plugdnn.backend import (
     Buffer,
     Context,
     Device,
-    Layout,
-    Operand,
+    LruCache,
     PlanFamily,
     Planning,
     Problem,
+    Selection,
 )
 from plugdnn.graph import folding
 from plugdnn.graph.execution.memory import Lifetimes
-from plugdnn.graph.execution.regions import Order, Region, Storage
+from plugdnn.graph.execution.posing import Poser, Sizes, form_key
+from plugdnn.graph.execution.regions import Order, Storage
 from plugdnn.graph.execution.schedule import Schedule, Step
 from plugdnn.graph.ir import PRODUCTS, Node
-from plugdnn.graph.sizes import OpenSize, evaluate, symbols
+from plugdnn.graph.sizes import symbols
 
-_ON_IMAGES = ("conv", "conv_transpose", "pool", "resize")
+_MOST_TYPICAL_SIZES = 32
 
 
 class Weights:
@@ -39,7 +40,7 @@ class Weights:
         self._leaves: dict[tuple[Node, Order], Buffer] = {}
 
     def family(self, step: Step) -> PlanFamily:
-        dtypes = tuple((region.dtype.name, len(region.shape)) for region in step.operands.values())
+        dtypes = tuple((region.dtype, len(region.shape)) for region in step.operands.values())
         # A copy of an elementwise node's result is another layer than the node itself.
         key = step.node, step.operator, step.parameters.get("expression"), dtypes
         if key not in self._families:
@@ -91,13 +92,20 @@ class Binder:
         workspaces = [(place, place) for place in range(len(schedule.steps))]
         self._lifetimes = Lifetimes([*spans.values(), *workspaces])
         self._is_first = True
+        firsts: dict[Hashable, int] = {}
+        # For each step, the place of the first that has its form.
+        self._alike = [firsts.setdefault(form_key(s), i) for i, s in enumerate(schedule.steps)]
+        self._forms = [(i, schedule.steps[i], self._families[i]) for i in firsts.values()]
+        self._typical: LruCache[Hashable, dict[int, Problem]] = LruCache(_MOST_TYPICAL_SIZES)
+        self._choices: LruCache[Hashable, Any] = LruCache(_MOST_TYPICAL_SIZES * len(firsts))
 
     def check(self, sizes: Sizes, context: Context) -> None:
         """Pose every problem. Only where a size is open may it be the sizes that do not fit."""
-        describe, planning = _Describer(sizes, defaultdict(lambda: 16)), Planning(context)
+        poser = Poser(sizes, defaultdict(lambda: 16), context)
         for step, family in zip(self.schedule.steps, self._families, strict=True):
             try:
-                _pose(step, family, describe, planning)
+                if not poser.is_empty(step):
+                    poser.problem(step, family)
             except dnn.ShapeError:
                 shapes = tuple(region.shape for region in step.operands.values())
                 if not symbols((shapes, *step.parameters.values())):
@@ -108,102 +116,64 @@ class Binder:
         for margin, reason in self.schedule.requirements:
             if sizes.of(margin) < 0:
                 raise dnn.ShapeError(f"the model cannot run with {sizes.told(margin)}: {reason}.")
-        steps, describe = self.schedule.steps, _Describer(sizes, alignments)
-        planning = Planning(context)
-        tasks = [
-            partial(_plan, step, family, describe, planning)
-            for step, family in zip(steps, self._families, strict=True)
-        ]
-        # Later sizes mostly find their kernels compiled, and threads would only slow them down.
-        plans = planning.in_parallel(tasks) if self._is_first else [task() for task in tasks]
-        self._is_first = False
-
+        steps, plans = self.schedule.steps, self._plans(sizes, alignments, context)
         nbytes = [sizes.of(storage.nbytes) for storage in self._storages]
         nbytes += (plan.workspace if plan else 0 for plan in plans)
         offsets, arena_bytes = self._lifetimes.plan(nbytes)
         starts = dict(zip(self._storages, offsets, strict=False))
         bound, buffers = [], []
         for step, plan, workspace in zip(steps, plans, offsets[len(starts) :], strict=True):
-            bound.append(
-                each := BoundStep(
-                    step, plan, dict(plan.constants if plan else {}), {}, [], workspace
-                )
-            )
-            for name, (storage, offset, *_) in step.operands.items() if plan else ():
+            fixed, in_arena, external = dict(plan.constants if plan else {}), {}, []
+            for name, source in plan.sources.items() if plan else ():
+                storage, offset, _, _, _ = step.operands[source]
+                offset = offset if isinstance(offset, int) else sizes.of(offset)
                 if storage.leaf:
                     buffers.append(self._weights.leaf(*storage.leaf, sizes.values))
-                    each.fixed[name] = buffers[-1].address + sizes.of(offset)
+                    fixed[name] = buffers[-1].address + offset
                 elif storage.kind == "arena":
-                    each.in_arena[name] = starts[storage] + sizes.of(offset)
+                    in_arena[name] = starts[storage] + offset
                 else:
-                    each.external.append((name, storage.index, sizes.of(offset)))
+                    external.append((name, storage.index, offset))
+            bound.append(BoundStep(step, plan, fixed, in_arena, external, workspace))
         live_bytes = self._lifetimes.most_live(nbytes)
         return BoundSchedule(bound, self.schedule.body, arena_bytes, live_bytes, buffers)
 
+    def _plans(
+        self, sizes: Sizes, alignments: Mapping[int, int], context: Context
+    ) -> list[BoundPlan | None]:
+        poser, planning = Poser(sizes, alignments, context), Planning(context, self._choices)
+        typical: Mapping[int, Problem] = {}
+        if planning.takes_typical_sizes and not self.schedule.has_open_strides:
+            typical = self._typical_problems(sizes, alignments, context)
+        selections: dict[int, Selection] = {
+            place: planning.select(poser.problem(step, family), typical.get(place))
+            for place, step, family in self._forms
+            if not poser.is_empty(step)
+        }
 
-class Sizes:
-    """The values of the symbols. Each open size is worked out once."""
+        def plan(step: Step, family: PlanFamily, first: int) -> BoundPlan | None:
+            if first not in selections:
+                return None
+            return family.bind(selections[first], partial(poser.problem, step, family), context)
 
-    def __init__(self, values: Mapping[str, int]) -> None:
-        self.values = values
-        self._known: dict[OpenSize, int] = {}
+        layers = zip(self.schedule.steps, self._families, self._alike, strict=True)
+        # Later sizes mostly find their kernels compiled, and threads would only slow them down.
+        if self._is_first:
+            self._is_first = False
+            return planning.in_parallel([partial(plan, *layer) for layer in layers])
+        return [plan(*layer) for layer in layers]
 
-    def of(self, value: Any) -> Any:
-        """A size as an int, or a tuple with ints for its sizes. Anything else stays as it is."""
-        if type(value) is OpenSize:
-            if (known := self._known.get(value)) is None:
-                known = self._known[value] = evaluate(value, self.values)
-            return known
-        return tuple(map(self.of, value)) if type(value) is tuple else value
-
-    def told(self, value: Any) -> str:
-        return ", ".join(f"{name} = {self.values[name]}" for name in sorted(symbols(value)))
-
-
-class _Describer:
-    """Regions as Operands. Layers repeat, so most have been seen before."""
-
-    def __init__(self, sizes: Sizes, alignments: Mapping[int, int]) -> None:
-        self.sizes, self._alignments = sizes, alignments
-        self._known: dict[Hashable, Operand] = {}
-
-    def __call__(self, region: Region, is_image: bool) -> Operand:
-        storage, of = region.storage, self.sizes.of
-        start = self._alignments[storage.index] if storage.kind == "input" else 16
-        key = (
-            region.shape,
-            region.strides,
-            region.dtype,
-            math.gcd(start, of(region.offset)),
-            is_image,
-        )
-        if (operand := self._known.get(key)) is None:
-            shape, strides = of(region.shape), of(region.strides)
-            layout = (Layout.channels_last if is_image else Layout.logical)(len(shape))
-            operand = Operand(shape, region.dtype, layout, alignment=key[3])
-            operand = operand.with_strides(
-                [strides[axis] for axis in layout.order]
-            ).in_memory_order()
-            self._known[key] = operand
-        return operand
-
-
-def _pose(
-    step: Step, family: PlanFamily, describe: _Describer, planning: Planning
-) -> Problem | None:
-    is_image = step.operator in _ON_IMAGES
-    operands = {name: describe(region, is_image) for name, region in step.operands.items()}
-    if operands["out"].size == 0:
-        return None
-    parameters = {name: describe.sizes.of(value) for name, value in step.parameters.items()}
-    try:
-        return family.pose(operands, parameters, planning)
-    except dnn.Error as error:
-        raise type(error)(f"{step.node.op} {step.node.name!r}: {error}") from None
-
-
-def _plan(
-    step: Step, family: PlanFamily, describe: _Describer, planning: Planning
-) -> BoundPlan | None:
-    problem = _pose(step, family, describe, planning)
-    return family.bind(problem, planning) if problem else None
+    def _typical_problems(
+        self, sizes: Sizes, alignments: Mapping[int, int], context: Context
+    ) -> Mapping[int, Problem]:
+        """With each size rounded up to a power of two, for the steps that can take that."""
+        rounded = {name: n and 1 << (n - 1).bit_length() for name, n in sizes.values.items()}
+        key = *rounded.items(), *alignments.values()
+        if (problems := self._typical.get(key)) is None:
+            poser, problems = Poser(Sizes(rounded), alignments, context), {}
+            for place, step, family in self._forms:
+                with suppress(dnn.Error):
+                    if poser.has_positive_sizes(step):
+                        problems[place] = poser.problem(step, family)
+            self._typical.put(key, problems)
+        return problems

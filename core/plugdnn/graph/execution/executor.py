@@ -25,8 +25,9 @@ from plugdnn.backend import (
     refuse_during_capture,
 )
 from plugdnn.graph.execution import arguments
-from plugdnn.graph.execution.binding import Binder, Sizes, Weights
+from plugdnn.graph.execution.binding import Binder, Weights
 from plugdnn.graph.execution.launching import Arenas, NativeCall
+from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.regions import Order, Region, inverse
 from plugdnn.graph.execution.schedule import schedule, stride_name
 from plugdnn.graph.execution.stages import Stage, stages

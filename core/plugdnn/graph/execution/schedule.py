@@ -37,6 +37,7 @@ class Schedule(NamedTuple):
     body: range  # the steps that touch no array of the caller's, if they were kept together
     outputs: list[Region]
     requirements: list[Requirement]
+    has_open_strides: bool
 
 
 def stride_name(index: int, axis: int) -> str:
@@ -63,7 +64,9 @@ def schedule(graph: Graph, input_orders: Sequence[Order | None], replayed: bool)
                 sources = ", ".join(str(each.shape) for each in node.inputs.values())
                 reason = f"{node.op} {node.name} cannot give the shape {node.shape} from {sources}"
                 requirements[margin] = Requirement(margin, reason)
-    return Schedule(steps, body, scheduler.outputs, list(requirements.values()))
+    return Schedule(
+        steps, body, scheduler.outputs, list(requirements.values()), None in input_orders
+    )
 
 
 class _Scheduler:
