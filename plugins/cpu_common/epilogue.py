@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from plugdnn import DType
 from plugdnn.backend import Fused, Loop, PostOp, merge_axes
@@ -16,43 +19,65 @@ from .job import Job, KernelModule, stored_as
 CHANNEL_PADDING = 64  # Kernels read whole vectors of per-channel values.
 _SAFE_SCALE = 2.0**90  # Any int32 times this, twice over, is still finite in float32.
 _ABSENT = {"slot": -1, "scale": 1.0}
+_tables: WeakValueDictionary[Hashable, NDArray[np.float32]] = WeakValueDictionary()
+
+
+class Positions(NamedTuple):
+    """The plain operands of an epilogue, as matrices of positions by channels.
+
+    Positions count through all of out's other axes in logical order: N, then space.
+    """
+
+    channels: int
+    sizes: list[int]  # of the position axes, with neighbours joined where every operand allows
+    strides: tuple[tuple[str, int, tuple[int, ...]], ...]  # by name: along channels, and those axes
+
+
+@lru_cache(maxsize=256)
+def positions_of(form: Fused, one_channel: bool = False, extra: tuple[str, ...] = ()) -> Positions:
+    """With `one_channel`, every axis is a position axis. `extra` names more operands like out."""
+    out, axis = form.out, form.channel_axis
+    binaries = [step.operand for step in form.post_ops if step.operand]
+    names = [n for n in ("bias", "z", "out", *binaries, *extra) if n in form.operands]
+    strides = {name: form.operands[name].logical_strides for name in names}
+    if form.bias and form.bias.rank == 1:
+        strides["bias"] = tuple(strides["bias"][0] * (a == axis) for a in range(out.rank))
+    has_channels = out.rank > 0 and not one_channel
+    shape = [1 if has_channels and a == axis else size for a, size in enumerate(out.shape)]
+    loops = merge_axes(shape, *strides.values()) or [Loop(1, (0,) * len(strides))]
+    merged = zip(*(loop.strides for loop in loops), strict=True)
+    across = (each[axis] if has_channels else 0 for each in strides.values())
+    return Positions(
+        out.shape[axis] if has_channels else 1,
+        [loop.size for loop in loops],
+        tuple(zip(strides, across, merged, strict=True)),
+    )
 
 
 class EpilogueViews:
-    """The plain operands of an epilogue, as matrices of positions by channels.
-
-    Positions count through all of out's other axes in logical order: N, then space. With
-    `one_channel`, every axis is a position axis. `extra` names further output-shaped operands.
-    """
+    """Gives the structs of an epilogue. The other arguments are those of `positions_of`."""
 
     def __init__(
-        self, problem: Fused, job: Job, one_channel: bool = False, extra: Sequence[str] = ()
+        self, problem: Fused, job: Job, one_channel: bool = False, extra: tuple[str, ...] = ()
     ) -> None:
         self._problem, self._job = problem, job
-        out, axis = problem.out, problem.channel_axis
-        binaries = [step.operand for step in problem.post_ops if step.operand]
-        names = [n for n in ("bias", "z", "out", *binaries, *extra) if n in problem.operands]
-        strides = {name: problem.operands[name].logical_strides for name in names}
-        if problem.bias and problem.bias.rank == 1:
-            strides["bias"] = tuple(strides["bias"][0] * (a == axis) for a in range(out.rank))
-        channel_axis = None if one_channel or not out.rank else axis
-        self.channels = 1 if channel_axis is None else out.shape[channel_axis]
-        self._channel_strides = {
-            name: 0 if channel_axis is None else each[channel_axis]
-            for name, each in strides.items()
-        }
-        self.sizes, self._strides = _merged_positions(out.shape, strides, channel_axis)
+        self.channels, self.sizes, strides = positions_of(problem.form(), one_channel, extra)
+        self._channel_strides = {name: across for name, across, _ in strides}
+        self._strides = {name: along for name, _, along in strides}
 
     def view(self, name: str | None) -> Mapping[str, object]:
         """The fields of a `struct view`."""
         if name is None or name not in self._strides:
             return _ABSENT
         operand = self._problem.operands[name]
+        dtype = operand.dtype
         return {
             "slot": self._job.slot(name),
             "element": self._job.module.element(operand),
-            "zero_point": int(np.ravel(operand.dtype.zero_point)[0]),
-            "scale": float(np.ravel(operand.dtype.scale)[0]),
+            "zero_point": int(np.ravel(dtype.zero_point)[0])
+            if dtype.per_channel
+            else dtype.zero_point,
+            "scale": float(np.ravel(dtype.scale)[0] if dtype.per_channel else dtype.scale),
             "channel_stride": self._channel_strides[name],
             "strides": self._strides[name],
         }
@@ -60,7 +85,6 @@ class EpilogueViews:
     def epilogue(self) -> dict[str, object]:
         """The fields of a `struct epilogue`."""
         problem, job = self._problem, self._job
-        scales = np.ones(problem.out_channels + CHANNEL_PADDING, np.float32)
         steps = [
             (
                 opcode(job.module, f"OP_{name.upper()}", problem.out.dtype.is_float),
@@ -70,14 +94,11 @@ class EpilogueViews:
             )
             for name, alpha, beta, operand in problem.defined_post_ops
         ]
-        if not problem.is_raw:
-            with np.errstate(all="ignore"):
-                scales[: problem.out_channels] = problem.sum_scales / problem.out.dtype.scale
         return {
             "integer": problem.is_integer,
             "rank": len(self.sizes),
             "sizes": self.sizes,
-            "scales": job.pointer("float", scales),
+            "scales": job.pointer("float", _scales(problem)),
             **{name: self.view(name) for name in ("bias", "z", "out")},
             "post_op_count": len(steps),
             "post_ops": job.new("struct post_op[]", steps),
@@ -98,6 +119,19 @@ class EpilogueViews:
             return {}
         lowest, highest = clip_bounds(problem.post_ops, problem.out.dtype)
         return {"simple": True, "lowest": lowest, "highest": highest}
+
+
+def _scales(problem: Fused) -> NDArray[np.float32]:
+    """(sx * sw) / sy for each channel. The launches for all sizes share one table."""
+    channels = problem.out_channels
+    key = problem.operator, channels, problem.out.dtype, *(o.dtype for _, o in problem.inputs[:2])
+    if (scales := _tables.get(key)) is None:
+        scales = np.ones(channels + CHANNEL_PADDING, np.float32)
+        if not problem.is_raw:
+            with np.errstate(all="ignore"):
+                scales[:channels] = problem.sum_scales / problem.out.dtype.scale
+        _tables[key] = scales
+    return scales
 
 
 def opcode(module: KernelModule, name: str, float_version: bool) -> int:
@@ -122,13 +156,3 @@ def clip_bounds(clips: Sequence[PostOp], out: DType) -> tuple[float, float]:
     if not out.is_float:
         bounds = bounds.clip(out.lowest - out.zero_point, out.highest - out.zero_point)
     return float(bounds[0]), float(bounds[1])
-
-
-def _merged_positions(
-    shape: Sequence[int], strides: Mapping[str, Sequence[int]], channel_axis: int | None
-) -> tuple[list[int], dict[str, list[int]]]:
-    """The position axes' sizes and strides, with neighbours joined where every operand allows."""
-    positions = [1 if axis == channel_axis else size for axis, size in enumerate(shape)]
-    loops = merge_axes(positions, *strides.values()) or [Loop(1, (0,) * len(strides))]
-    merged = {name: [loop.strides[i] for loop in loops] for i, name in enumerate(strides)}
-    return [loop.size for loop in loops], merged

@@ -25,7 +25,7 @@ class StandaloneEpilogue(SharedAlgorithm[Fused]):
     def build(self, setup: Setup[Fused]) -> Kernel[Fused]:
         def bind(problem: Fused) -> Launch:
             job = Job(self.load())
-            views = EpilogueViews(problem, job, extra=["x"])
+            views = EpilogueViews(problem, job, extra=("x",))
             fields = {
                 "threads": threads_for(problem.out.size, _GRAIN, setup.context),
                 "positions": math.prod(views.sizes),

@@ -39,6 +39,12 @@ class Job:
         self._names: list[str] = []
         self._owned: list[object] = []
 
+    def branch(self) -> Job:
+        """Another launch's job, whose struct may point to all that this one owns."""
+        other = Job(self.module)
+        other._names, other._owned = self._names.copy(), [self]
+        return other
+
     def slot(self, name: str) -> int:
         """Where a run's `pointers` holds this operand's address."""
         if name not in self._names:
@@ -60,7 +66,11 @@ class Job:
 
     def launch(self, runner: Any, struct: str, fields: Mapping[str, object]) -> Launch:
         """One cffi call of `runner`, on a struct with these fields and at least two slots."""
-        job, run = self.new(f"struct {struct} *", fields), self.module.lib.run_job
+        return self.launch_on(runner, self.new(f"struct {struct} *", fields))
+
+    def launch_on(self, runner: Any, job: Any) -> Launch:
+        """The same, on a struct from `new`."""
+        run = self.module.lib.run_job
         addresses, cpus = itemgetter(*self._names), list(usable_cpus())
         self.module.lib.set_usable_cpus(cpus, len(cpus))
 

@@ -90,7 +90,9 @@ class Fused(Problem):
 
     def per_channel(self, parameter: Any) -> Values:
         """A weight scale or zero point, as one value for each output channel."""
-        return np.resize(parameter, self.out_channels)
+        channels, values = self.out_channels, np.asarray(parameter)
+        # The weights of a transposed convolution have the channels of only one group.
+        return values.repeat(channels) if values.size == 1 else np.resize(values, channels)
 
     def sum_dtype(self) -> DType:
         """The dtype that holds the accumulators with no loss."""
@@ -130,7 +132,7 @@ def fuse(
                 f"z has shape {z.shape}, but the output has {out.shape}. A residual must match "
                 'the output; to broadcast, use post_ops=[dnn.Binary("add", z)].'
             )
-        operands["z"] = replace(z, batched=out.batched)
+        operands["z"] = z.replace(batched=out.batched)
     if isinstance(activation, Binary | list | tuple):
         raise ArgumentError(
             "activation takes one name or Eltwise. Put the others in post_ops=[...]."

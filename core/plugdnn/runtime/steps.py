@@ -65,7 +65,7 @@ class Step:
         self.choice, self.context = choice, context
         problem = adaptation.in_layouts_of(choice.problem, problem) or problem
         self._kernel: Kernel | None = None
-        self._dtypes = {name: operand.dtype for name, operand in problem.operands.items()}
+        self._problem = problem
         self._children: dict[StageId, Step] = {}
         self._constants: dict[str, Buffer] = {}
         self._first_bound: tuple[Problem, Bound] | None = None
@@ -120,14 +120,19 @@ class Step:
         }
         return other
 
-    def leaf(self, wiring: Wiring) -> Leaf:
-        """Follow a route's wiring."""
+    def leaf(self, wiring: Wiring) -> Leaf | None:
+        """Follow a route's wiring. None if a wrapper has put scales into more than the dtypes."""
+        if self._problem.form() != self.choice.problem:
+            return None
         if self._kernel is not None:
-            scaled = {name: dtype for name, dtype in self._dtypes.items() if dtype.is_quantised}
-            sources = {name: name for name in self._dtypes if name not in self.packed}
+            operands = self._problem.operands
+            scaled = {name: o.dtype for name, o in operands.items() if o.dtype.is_quantised}
+            sources = {name: name for name in operands if name not in self.packed}
             return Leaf(self._kernel, scaled, sources, {})
         (key, wires), own = wiring[0], self._constants
         inner, outer = self._children[key, 0].leaf(wiring[1:]), dict(wires)
+        if inner is None:
+            return None
         sources = {name: outer[source] for name, source in inner.sources.items()}
         made = {name: own[source].address for name, source in sources.items() if source in own}
         sources = {name: source for name, source in sources.items() if name not in made}

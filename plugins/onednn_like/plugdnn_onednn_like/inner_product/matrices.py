@@ -7,7 +7,7 @@ spaced in some order. Two tensors multiply with no copy if that order is the sam
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 from plugdnn.backend import Layout, Operand, Problem
@@ -22,9 +22,17 @@ class Flat(NamedTuple):
     order: tuple[Run, ...]
 
 
+def _is_row_major(operand: Operand) -> bool:
+    """The usual case, which needs no work."""
+    is_dense = operand.strides is None and operand.is_plain and operand.groups == 1
+    return is_dense and operand.layout.order == (0, 1)
+
+
 def _flattened(operand: Operand) -> Flat | None:
     """The same memory as a matrix, padding lanes included, or None if it is no matrix."""
     layout = operand.layout
+    if _is_row_major(operand):
+        return Flat(operand, ((1, 1, operand.shape[1]),) * (operand.shape[1] > 1))
     if layout.grouped or layout.block(0) > 1 or operand.dtype.bits < 8:
         return None
     order: list[Run] = []
@@ -44,16 +52,18 @@ def _flattened(operand: Operand) -> Flat | None:
     if order and order[0][:2] == (1, 1):  # Padding lanes that come last can be left off.
         order[:1] = [(1, 1, operand.shape[1])] * (operand.shape[1] > 1)
     shape = operand.shape[0], math.prod(extent for _, _, extent in order)
-    return Flat(replace(operand, groups=1).viewed(shape, (row_stride, stride)), tuple(order))
+    return Flat(operand.replace(groups=1).viewed(shape, (row_stride, stride)), tuple(order))
 
 
+@lru_cache(maxsize=64)  # A layer's weights are the same at every batch size.
 def transposed(matrix: Operand) -> Operand:
     transposed = matrix.viewed(matrix.shape[::-1], matrix.logical_strides[::-1])
-    return replace(transposed, dtype=matrix.dtype.along(1), batched=False)
+    return transposed.replace(dtype=matrix.dtype.along(1), batched=False)
 
 
 def as_data(matrix: Operand) -> Operand:
-    return replace(matrix, layout=matrix.layout.lettered(for_weights=False))
+    layout = matrix.layout.lettered(for_weights=False)
+    return matrix if layout is matrix.layout else matrix.replace(layout=layout)
 
 
 def rows_first(layout: Layout, keep_blocks: bool = True) -> Layout:
@@ -67,7 +77,7 @@ def rows_first(layout: Layout, keep_blocks: bool = True) -> Layout:
 def wide_copy(operand: Operand, layout: Layout) -> Operand:
     """Dense in this layout, and in whole bytes."""
     wide = operand.dtype.stored_as(operand.dtype.name.replace("int4", "int8"))
-    return replace(operand.dense(layout), dtype=wide, groups=1)
+    return operand.dense(layout).replace(dtype=wide, groups=1)
 
 
 class Pairing(NamedTuple):
@@ -81,6 +91,9 @@ class Pairing(NamedTuple):
 def paired(problem: Problem, data_name: str, weights_name: str) -> Pairing:
     """The order follows from the data's layout and not its strides, as a plan's weights need."""
     data, weights = problem.operands[data_name], problem.operands[weights_name]
+    agree = f"one GEMM with no copy: {data.layout} and {weights.layout} agree in order"
+    if _is_row_major(data) and _is_row_major(weights):
+        return Pairing(data, weights, agree)
     # Padding lanes may hold anything. Only the integer zeros of a plan's own weights cancel that.
     cancels = not data.dtype.is_float and weights.constant and not weights.dtype.has_zero_point
     dense = wide_copy(data, rows_first(data.layout))
@@ -103,7 +116,6 @@ def paired(problem: Problem, data_name: str, weights_name: str) -> Pairing:
         weights = wanted
     elif matrix_of(weights).size != weights.size:  # The copy that a relayout writes has the zeros.
         weights = wide_copy(weights, rows_first(data.layout))
-    agree = f"one GEMM with no copy: {data.layout} and {weights.layout} agree in order"
     return Pairing(data, weights, "; ".join(remarks) or agree)
 
 

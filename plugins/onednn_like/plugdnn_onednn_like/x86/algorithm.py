@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,18 +18,21 @@ from plugdnn.backend import (
     Kernel,
     Launch,
     Layout,
+    LruCache,
     Native,
     PackingKernel,
     Problem,
     Setup,
+    cached_property,
 )
 
-from ..common.epilogue import CHANNEL_PADDING, EpilogueViews
+from ..common.epilogue import CHANNEL_PADDING, EpilogueViews, positions_of
 from ..common.job import F, Job, P, threads_for, unknown_dtypes, whole_bytes
 from . import machine
 from .sizes import ceil_div, round_up
 
 _GRAIN = 1 << 19  # operations that are worth a thread
+_MOST_SCALES = 8
 
 
 class LaneType(IntEnum):
@@ -82,12 +85,29 @@ class KernelConfig:
         shared = round_up(max(self.packed_bytes, 1), 64) * self.packs_each_run
         return {"threads": self.threads, "shared": shared, "bytes": total, **offsets}
 
-    @property
+    def new_struct(self, job: Job) -> Any:
+        """A job's struct, with these fields filled in."""
+        owner, template = self._template
+        job.keep(owner)
+        return job.new(f"struct {self.struct} *", template[0])
+
+    @cached_property
+    def _template(self) -> tuple[Job, Any]:
+        job = Job(machine.current().module)
+        fields = {"scratch": self.layout(), **self.fields}
+        for name, (struct, items) in self.arrays.items():
+            fields[name] = job.new(f"struct {struct}[]", items)
+        return job, job.new(f"struct {self.struct} *", fields)
+
+    @cached_property
     def workspace(self) -> int:
         layout = self.layout()
         on_stack = layout["bytes"] <= machine.current().lib.STACK_SCRATCH
         size = layout["shared"] + (0 if on_stack else self.threads * layout["bytes"])
         return size and size + 64
+
+
+_configs: LruCache[Hashable, KernelConfig] = LruCache(256)
 
 
 class X86Algorithm(Algorithm[P]):
@@ -122,18 +142,23 @@ class X86Algorithm(Algorithm[P]):
     def configure(self, problem: P, variant: str, context: Context) -> KernelConfig:
         """Its packed weights must not depend on the batch, or on operands that are not constant."""
 
+    def config_for(self, problem: P, variant: str, context: Context) -> KernelConfig:
+        """`configure`, once for the layers that share a form."""
+        key = self, problem.form(), variant, context.options.key, machine.current()
+        return _configs.get(key) or _configs.put(key, self.configure(key[1], variant, context))
+
     def workspace(self, problem: P, variant: str, context: Context) -> int:
-        return self.configure(problem, variant, context).workspace
+        return self.config_for(problem, variant, context).workspace
 
     def remark(self, problem: P, variant: str, context: Context) -> str:
         return f"uses {machine.current().isa}"
 
 
 def launch_of(config: KernelConfig, job: Job, runner: str, **fields: object) -> Launch:
-    fields |= {"scratch": config.layout(), **config.fields}
-    for name, (struct, items) in config.arrays.items():
-        fields[name] = job.new(f"struct {struct}[]", items)
-    return job.launch(getattr(machine.current().kernels, runner), config.struct, fields)
+    struct = config.new_struct(job)
+    for name, value in fields.items():
+        setattr(struct, name, value)
+    return job.launch_on(getattr(machine.current().kernels, runner), struct)
 
 
 class FusedAlgorithm(X86Algorithm[F]):
@@ -143,11 +168,22 @@ class FusedAlgorithm(X86Algorithm[F]):
         return _FusedKernel(self, setup)
 
 
+class _Numbers(NamedTuple):
+    """The parts of a job that follow from the scales and strides, and so serve every batch size."""
+
+    job: Job  # which owns them
+    factors: Any
+    epilogue: Any
+
+
 class _FusedKernel(PackingKernel[F]):
-    zeroed = packs_itself = True
+    packs_itself = True
 
     def __init__(self, algorithm: FusedAlgorithm[F], setup: Setup[F]) -> None:
-        self._configure = partial(algorithm.configure, variant=setup.variant, context=setup.context)
+        self._configure = partial(
+            algorithm.config_for, variant=setup.variant, context=setup.context
+        )
+        self._numbers: LruCache[Hashable, _Numbers] = LruCache(_MOST_SCALES)
         config = self._configure(setup.problem)
         super().__init__(setup, config.packed_bytes)
         if self.weights is not None and config.packs_halves:
@@ -164,6 +200,21 @@ class _FusedKernel(PackingKernel[F]):
         return [self._launch(problem, config, config.runner, weights)]
 
     def _launch(self, problem: Fused, config: KernelConfig, runner: str, weights: int) -> Launch:
+        _, sizes, strides = positions_of(problem.form(), config.one_channel)
+        dtypes = {name: operand.dtype for name, operand in problem.operands.items()}
+        key = *dtypes.values(), strides, config.lane_type, weights
+        numbers = self._numbers.get(key) or self._numbers.put(
+            key, self._numbers_for(problem, config, weights)
+        )
+        job = numbers.job.branch()
+        struct = config.new_struct(job)
+        struct.factors, struct.epilogue = numbers.factors[0], numbers.epilogue[0]
+        struct.epilogue.sizes = sizes
+        for name, form in config.epilogues.items():
+            setattr(struct, name, EpilogueViews(form.rescaled(dtypes), job).epilogue())
+        return job.launch_on(getattr(machine.current().kernels, runner), struct)
+
+    def _numbers_for(self, problem: Fused, config: KernelConfig, weights: int) -> _Numbers:
         job = Job(machine.current().module)
         (x_name, x), (w_name, w) = problem.inputs[:2]
         job.slot(x_name)
@@ -182,7 +233,6 @@ class _FusedKernel(PackingKernel[F]):
         else:
             factors["w_slot"] = job.slot(w_name)
         epilogue = EpilogueViews(problem, job, config.one_channel).epilogue()
-        epilogues = {
-            name: EpilogueViews(other, job).epilogue() for name, other in config.epilogues.items()
-        }
-        return launch_of(config, job, runner, factors=factors, epilogue=epilogue, **epilogues)
+        return _Numbers(
+            job, job.new("struct factors *", factors), job.new("struct epilogue *", epilogue)
+        )

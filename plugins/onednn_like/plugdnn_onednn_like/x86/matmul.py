@@ -23,6 +23,8 @@ _DOTS_WEIGHT = 4
 def _as_matrices(problem: MatrixProduct) -> tuple[Operand, Operand]:
     """a and b with the same rank, at least 2."""
     a, b = problem.x, problem.w
+    if a.rank == b.rank >= 2:
+        return a, b
     b = b.with_unit_axes(1, 1) if b.rank == 1 else b
     rank = max(a.rank, b.rank)
     return a.with_unit_axes(0, rank - a.rank), b.with_unit_axes(0, rank - b.rank)
