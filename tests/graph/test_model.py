@@ -1,7 +1,9 @@
 """dnn.Model as its user meets it."""
 
+import gc
 import os
 import pickle
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,10 +11,23 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from graph_support.building import assert_close, conv, graph_of, interpret, linear, random_inputs
+from graph_support.building import (
+    assert_close,
+    conv,
+    fake_quantised,
+    graph_of,
+    interpret,
+    linear,
+    quantised_weights,
+    random_inputs,
+    weights,
+)
 from plugdnn.graph import ops
+from plugdnn.graph.execution import executor
 from plugdnn.graph.ir import Requirement
 from plugdnn.graph.sizes import symbol
+from plugdnn.selection.selector import Selector
+from plugdnn.tuning.stored_choices import TunedSelector
 
 N, W = symbol("n"), symbol("w")
 
@@ -187,3 +202,79 @@ def test_a_fallback_runs_between_stages(with_a_fallback, tmp_path):
     with pytest.raises(dnn.ArgumentError, match=r"cannot be saved.*keep \(Compress\)"):
         with_a_fallback.save(tmp_path / "model.safetensors")
     assert not list(tmp_path.iterdir())
+
+
+def bytes_kept_by(action):
+    tracemalloc.start()
+    try:
+        action()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+
+
+def test_weights_are_held_once_for_all_sizes(rng):
+    x = ops.graph_input("x", (1, 512, 2, W), "float32")
+    model = dnn.Model.from_graph(graph_of(conv(rng, x, 512, 1)))
+    model(np.zeros((1, 512, 2, 20), "f4"))
+    inputs = [np.zeros((1, 512, 2, width), "f4") for width in range(21, 31)]
+    assert bytes_kept_by(lambda: [*map(model, inputs)].clear()) < 512 * 512 * 4
+
+
+def test_memory_levels_off_over_sizes(rng, monkeypatch):
+    monkeypatch.setattr(executor, "_MOST_BOUND_NODES", 300)
+    x = ops.graph_input("x", (N, 4), "float32")
+    model = dnn.Model.from_graph(graph_of(ops.make("softmax", x=linear(rng, x, 4), axis=1)))
+    rows, objects = np.zeros((700, 4), "f4"), []
+    for counts in (range(1, 2), range(2, 300), range(300, 700)):
+        for count in counts:
+            model(rows[:count])
+        gc.collect()
+        objects.append(len(gc.get_objects()))
+    assert objects[2] - objects[1] < (objects[1] - objects[0]) / 4
+
+
+def stack_of_layers(rng, quantised):
+    """Three blocks of one form. Their weights differ, and so do their scales."""
+    x = ops.graph_input("x", (N, W, 64), "float32")
+    for scale in (0.03, 0.04, 0.05):
+        w, source = weights(rng, 64, 64), x
+        if quantised:
+            w, source = quantised_weights(w), fake_quantised(x, dnn.quint8(scale, int(2e3 * scale)))
+        total = ops.elementwise("x0 + x1", ops.matmul(source, ops.transpose(w)), x)
+        x = ops.make("normalize", x=total, weight=weights(rng, 64), kind="layer")
+    return graph_of(x)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_results_do_not_depend_on_the_sizes_that_came_before(rng, quantised):
+    graph = stack_of_layers(rng, quantised)
+    sizes = [(1, 1), (1, 3), (1, 4), (3, 1), (1, 5), (1, 9), (2, 7), (3, 33), (3, 40), (0, 2)]
+    inputs = [random_inputs(graph, rng, n=n, w=w) for n, w in sizes]
+    rising, falling = dnn.Model.from_graph(graph), dnn.Model.from_graph(graph)
+    results = [falling(*arrays) for arrays in reversed(inputs)]
+    for arrays, result in zip(inputs, reversed(results), strict=True):
+        np.testing.assert_array_equal(rising(*arrays), result)
+        if result.size:
+            # A value that lies between two levels may round either way.
+            assert_close(result, interpret(graph, arrays), 0.02 if quantised else 1e-4)
+
+
+def test_nearby_sizes_share_their_choices_unless_one_was_tuned(rng, monkeypatch):
+    graph = stack_of_layers(rng, quantised=False)
+    model = dnn.Model.from_graph(graph)
+    arrays = random_inputs(graph, rng, n=1, w=20)
+    model(*random_inputs(graph, rng, n=1, w=17))
+    with monkeypatch.context() as patch:
+        patch.delattr(Selector, "ranking")
+        result = model(*arrays)
+    assert_close(result, interpret(graph, arrays))
+
+    def prefer_the_reference(selector, query):
+        is_tuned = query.problem.out.shape == (20, 64) and query.algo is None
+        return selector.decide_by_rank(query._replace(algo="reference.*")) if is_tuned else None
+
+    monkeypatch.setattr(TunedSelector, "stored", prefer_the_reference)
+    steps = dnn.Model.from_graph(graph).explain(*arrays).steps
+    assert steps[0].algorithms[0].startswith("reference.inner_product")
