@@ -39,7 +39,7 @@ def encode(graph: Graph, report: object = None) -> Document:
         "nodes": [encoder.node(node, places) for node in graph.nodes],
         "inputs": [places[node] for node in graph.inputs],
         "outputs": [[name, places[node]] for name, node in graph.outputs.items()],
-        "requirements": [[_size_to_json(margin), reason] for margin, reason in graph.requirements],
+        "requirements": [[size_to_json(margin), reason] for margin, reason in graph.requirements],
         "size_sources": [places[node] for node in graph.size_sources],
         "report": report,
     }
@@ -74,7 +74,7 @@ def decode(document: Document) -> tuple[Graph, Any]:
             tuple(_item(nodes, place) for place in content["inputs"]),
             {_text(name): _item(nodes, place) for name, place in content["outputs"]},
             tuple(
-                Requirement(_size(margin), printable(_text(why)))
+                Requirement(size_from_json(margin), printable(_text(why)))
                 for margin, why in content["requirements"]
             ),
             tuple(_item(nodes, place) for place in content["size_sources"]),
@@ -197,7 +197,7 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_to_json(item) for item in value]
     if isinstance(value, OpenSize):
-        return _size_to_json(value)
+        return size_to_json(value)
     if isinstance(value, dnn.Eltwise):
         return {"activation": [value.name, *map(_to_json, value.parameters)]}
     if isinstance(value, float) and not math.isfinite(value):
@@ -212,10 +212,10 @@ def _from_json(value: Any) -> Any:
         return value
     if "activation" in value:
         return dnn.Eltwise(*_from_json(value["activation"]))
-    return float(value["float"]) if "float" in value else _size(value)
+    return float(value["float"]) if "float" in value else size_from_json(value)
 
 
-def _size_to_json(size: Size) -> Any:
+def size_to_json(size: Size) -> Any:
     """A sum of terms, each a coefficient and its factors."""
     if isinstance(size, int):
         return size
@@ -223,7 +223,7 @@ def _size_to_json(size: Size) -> Any:
         [
             count,
             *(
-                args[0] if kind == "symbol" else [kind, *map(_size_to_json, args)]
+                args[0] if kind == "symbol" else [kind, *map(size_to_json, args)]
                 for kind, args in monomial
             ),
         ]
@@ -232,15 +232,17 @@ def _size_to_json(size: Size) -> Any:
     return {"sum": terms}
 
 
-def _size(given: Any) -> Size:
+def size_from_json(given: Any) -> Size:
     if type(given) is int:
         return given
     functions: dict[str, Any] = {"min": sizes.minimum, "max": sizes.maximum, "floor_div": floordiv}
     total: Size = 0
     for count, *factors in given["sum"]:
         values = (
-            sizes.symbol(f) if isinstance(f, str) else functions[f[0]](_size(f[1]), _size(f[2]))
+            sizes.symbol(f)
+            if isinstance(f, str)
+            else functions[f[0]](size_from_json(f[1]), size_from_json(f[2]))
             for f in factors
         )
-        total = total + _size(count) * sizes.product(values)
+        total = total + size_from_json(count) * sizes.product(values)
     return total

@@ -3,6 +3,7 @@
 from plugdnn.extras import require
 
 require("torch", "plugdnn.torch")
+from plugdnn.torch.exporting import export
 from plugdnn.torch.functional import conv, conv_transpose, linear
 from plugdnn.torch.migration import register_old_names
 from plugdnn.torch.modules import accelerate, decelerate
@@ -10,4 +11,4 @@ from plugdnn.torch.quantization import quantize
 
 register_old_names()
 
-__all__ = ["accelerate", "conv", "conv_transpose", "decelerate", "linear", "quantize"]
+__all__ = ["accelerate", "conv", "conv_transpose", "decelerate", "export", "linear", "quantize"]

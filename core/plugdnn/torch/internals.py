@@ -172,6 +172,11 @@ def sizes_of_one_allowed() -> AbstractContextManager[Any]:
     return patch
 
 
+def schema_of(operator: Any) -> list[Any]:
+    """An ATen operator's parameters, each with its name, type and default_value."""
+    return list(operator._schema.arguments)
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside a torch.compile wrapper, or else the model itself."""
     return dict(model.named_children()).get("_orig_mod", model)

@@ -19,7 +19,7 @@ _MAY_RETURN_INPUT = {
     aten.feature_dropout.default, aten.alpha_dropout.default, aten.feature_alpha_dropout.default,
     aten.atleast_1d.default, aten.atleast_2d.default, aten.atleast_3d.default,
 }  # fmt: skip
-_READ_STRIDES = {
+READ_STRIDES = {
     aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default,
     aten.view_as_complex.default, aten.view.dtype,
 }  # fmt: skip
@@ -45,7 +45,7 @@ def state_restored(module: fx.GraphModule) -> Iterator[None]:
 
 
 def free_layouts(graph: fx.Graph) -> None:
-    bases = {_base(node.args[0]) for node in graph.nodes if node.target in _READ_STRIDES}
+    bases = {_base(node.args[0]) for node in graph.nodes if node.target in READ_STRIDES}
     for base in [node for node in graph.nodes if node in bases and node.op != "get_attr"]:
         _restore_order(graph, base)
     (output,) = graph.find_nodes(op="output")
