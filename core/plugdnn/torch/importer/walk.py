@@ -6,7 +6,7 @@ import json
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -184,7 +184,7 @@ class _Walk:
         target: Any = node.target
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._value)
         if target is operator.getitem:
-            return target(*args)
+            return cast(Any, args[0])[args[1]]
         if not hasattr(target, "overloadpacket"):
             require(not isinstance(node.meta.get("val"), Tensor | list | tuple))
             return scalars.apply(target.__name__, list(args))
