@@ -11,6 +11,7 @@ from plugdnn.errors import (
     LayoutError,
     NoAlgorithmError,
     PerformanceWarning,
+    QuantizationWarning,
     ShapeError,
 )
 from plugdnn.extension.options import options
@@ -41,6 +42,7 @@ from plugdnn.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from plugdnn.graph.model import Model
+    from plugdnn.graph.quantization.quantizer import quantize
     from plugdnn.loading import load
     from plugdnn.workloads.tuning import tune
 
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Model": "plugdnn.graph.model",
     "load": "plugdnn.loading",
+    "quantize": "plugdnn.graph.quantization.quantizer",
     "tune": "plugdnn.workloads.tuning",
 }
 
@@ -75,6 +78,7 @@ __all__ = [
     "NoAlgorithmError",
     "PerformanceWarning",
     "Plan",
+    "QuantizationWarning",
     "ShapeError",
     "Spec",
     "Tensor",
@@ -101,6 +105,7 @@ __all__ = [
     "qint4",
     "qint8",
     "qint32",
+    "quantize",
     "quint4",
     "quint8",
     "relayout",

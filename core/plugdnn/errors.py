@@ -31,3 +31,7 @@ class NoAlgorithmError(Error, RuntimeError):
 
 class PerformanceWarning(UserWarning):
     """A slow last-resort kernel ran a large problem, because no tuned algorithm took it."""
+
+
+class QuantizationWarning(UserWarning):
+    """No layer of a model became int8, or its error is above the tolerance."""

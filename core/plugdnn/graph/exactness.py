@@ -10,15 +10,23 @@ from plugdnn.graph.ir import PRODUCTS, Node
 def is_exact(node: Node) -> bool:
     """Sums of floats are not, since their order is the kernel's own."""
     if node.op in PRODUCTS:
+        return not node.x.dtype.is_float and has_defined_functions(node)
+    if node.op in ("pool", "reduce"):
+        return node["kind"] in ("max", "min", "max_abs") or not node.x.dtype.is_float
+    is_inexact = node.op in ("normalize", "softmax", "attention", "foreign")
+    return not is_inexact and has_defined_functions(node)
+
+
+def has_defined_functions(node: Node) -> bool:
+    """Whether its post-ops, or its expression, have defined bits in its dtype."""
+    if node.op in PRODUCTS:
         steps = [s.name for op in node["post_ops"] if isinstance(op, Eltwise) for s in op.steps()]
-        return not node.x.dtype.is_float and _has_defined_bits(steps, node)
+        return _has_defined_bits(steps, node)
     if node.op == "elementwise":
         dtypes = [each.dtype for each in node.inputs.values()]
         program = elementwise_program(node["expression"], dtypes, node.dtype)
         return _has_defined_bits([step.op for step in program], node)
-    if node.op in ("pool", "reduce"):
-        return node["kind"] in ("max", "min", "max_abs") or not node.x.dtype.is_float
-    return node.op not in ("normalize", "softmax", "attention", "foreign")
+    return True
 
 
 def _has_defined_bits(functions: list[str], node: Node) -> bool:

@@ -89,14 +89,14 @@ class Model:
         return all(map(exactness.is_exact, self.graph.nodes))
 
     @property
-    def report(self) -> Report | None:
-        """What the quantiser did, or None if this model did not come from it."""
-        return self._report
+    def report(self) -> Report:
+        """Which layers are int8 and, if it came from the quantiser, why and at what error."""
+        return self._report or Report.of(self.graph)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         if named or len(inputs) != len(self._names):
             inputs = self._ordered(inputs, named)
-        results = self._executor(inputs, self._current_options())
+        results = self._executor(inputs, self.current_options())
         return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +105,7 @@ class Model:
             raise ArgumentError(
                 f"run takes a dict of the inputs by name; got {type(feeds).__name__}."
             )
-        results = self._executor(self._ordered((), feeds), self._current_options())
+        results = self._executor(self._ordered((), feeds), self.current_options())
         return dict(zip(self.graph.outputs, results, strict=True))
 
     def to(self, device: object = None, dtype: object = None) -> Model:
@@ -117,19 +117,19 @@ class Model:
             moved = Model(self.graph, device, self._report)
         else:
             moved = Model.from_graph(self.graph, device, dtype, self._report)
-        moved._options = self._current_options()
+        moved._options = self.current_options()
         return moved
 
     def explain(self, /, *inputs: Any, **named: Any) -> explanation.ModelExplanation:
         """The steps for these inputs, with their algorithms, dtypes and memory. It runs once."""
         return explanation.explain(
-            self._executor, self._ordered(inputs, named), self._current_options(), False
+            self._executor, self._ordered(inputs, named), self.current_options(), False
         )
 
     def profile(self, /, *inputs: Any, **named: Any) -> explanation.ModelExplanation:
         """`explain`, with each step's time."""
         return explanation.explain(
-            self._executor, self._ordered(inputs, named), self._current_options(), True
+            self._executor, self._ordered(inputs, named), self.current_options(), True
         )
 
     def save(self, file_name: str | os.PathLike[str]) -> None:
@@ -170,7 +170,7 @@ class Model:
                 f"{', '.join(map(_label, lacking))}."
             )
 
-    def _current_options(self) -> Options:
+    def current_options(self) -> Options:
         options = get_options()
         return self._options if options.key == _DEFAULT_OPTIONS else options
 

@@ -179,7 +179,7 @@ class Executor:
         for stage, executor in self._stages:
             if stage.writes:
                 given = [values[node] for node in stage.reads]
-                call, addresses = executor._stage_call(given, sizes, library, options)
+                call, addresses = executor.stage_call(given, sizes, library, options)
                 if observer:
                     observer(call, addresses.copy())
                 values |= zip(stage.writes, call(given, addresses), strict=True)
@@ -191,7 +191,7 @@ class Executor:
                 values.pop(node, None)
         return [values[node] for node in self.graph.outputs.values()]
 
-    def _stage_call(
+    def stage_call(
         self,
         arrays: Sequence[Any],
         sizes: Mapping[str, int],

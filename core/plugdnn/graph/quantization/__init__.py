@@ -1,0 +1,1 @@
+"""The quantiser. `quantizer.quantize` calls the steps, each of which has a file."""
