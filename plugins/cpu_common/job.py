@@ -34,16 +34,16 @@ class KernelModule(NamedTuple):
 class Job:
     """Builds one launch. It numbers the operands, and owns all that its C struct points to."""
 
-    def __init__(self, module: KernelModule) -> None:
-        self.module = module
-        self._names: list[str] = []
-        self._owned: list[object] = []
+    __slots__ = ("_names", "_owned", "module")
 
-    def branch(self) -> Job:
-        """Another launch's job, whose struct may point to all that this one owns."""
-        other = Job(self.module)
-        other._names, other._owned = self._names.copy(), [self]
-        return other
+    def __init__(self, module: KernelModule, parent: Job | None = None) -> None:
+        """With a `parent`, it has that job's slots, and may point to all that it owns."""
+        self.module = module
+        self._names: list[str] = parent._names.copy() if parent else []
+        self._owned: list[object] = [parent]
+        if parent is None:
+            cpus = list(usable_cpus())
+            module.lib.set_usable_cpus(cpus, len(cpus))
 
     def slot(self, name: str) -> int:
         """Where a run's `pointers` holds this operand's address."""
@@ -70,9 +70,7 @@ class Job:
 
     def launch_on(self, runner: Any, job: Any) -> Launch:
         """The same, on a struct from `new`."""
-        run = self.module.lib.run_job
-        addresses, cpus = itemgetter(*self._names), list(usable_cpus())
-        self.module.lib.set_usable_cpus(cpus, len(cpus))
+        run, addresses = self.module.lib.run_job, itemgetter(*self._names)
 
         def launch(pointers: Mapping[str, int], workspace: int, stream: int, _: Job = self) -> None:
             run(runner, job, addresses(pointers), workspace)

@@ -81,7 +81,7 @@ def explain(
             return
         memory.append((part.bound.arena_bytes, part.bound.live_bytes))
         times = iter(_times(part, addresses, executor.device) if timed else ())
-        for step, plan, *_ in part.bound.steps:
+        for step, plan in zip(part.bound.steps, part.bound.plans, strict=True):
             if plan is not None:
                 problem = plan.problem
                 dtypes = f"{problem.x.dtype.name} -> {problem.out.dtype.name}"

@@ -21,14 +21,16 @@ from plugdnn.backend import (
     Selection,
 )
 from plugdnn.graph import folding
+from plugdnn.graph.execution.locations import Locations
 from plugdnn.graph.execution.memory import Lifetimes
-from plugdnn.graph.execution.posing import Poser, Sizes, form_key
-from plugdnn.graph.execution.regions import Order, Storage
+from plugdnn.graph.execution.posing import Poser, Sizes, form_key, has_open_sizes
+from plugdnn.graph.execution.regions import Order
 from plugdnn.graph.execution.schedule import Schedule, Step
 from plugdnn.graph.ir import PRODUCTS, Node
 from plugdnn.graph.sizes import symbols
 
 _MOST_TYPICAL_SIZES = 32
+_MOST_OPTIONS = 8
 
 
 class Weights:
@@ -60,17 +62,12 @@ class Weights:
         return self._leaves.setdefault((node, order), buffer) if is_fixed else buffer
 
 
-class BoundStep(NamedTuple):
-    step: Step
-    plan: BoundPlan | None  # None if its output is empty
-    fixed: dict[str, int]  # addresses
-    in_arena: dict[str, int]  # offsets
-    external: list[tuple[str, int, int]]  # each operand's name, its array's index, and an offset
-    workspace: int  # its offset in the arena
-
-
 class BoundSchedule(NamedTuple):
-    steps: list[BoundStep]
+    steps: list[Step]
+    plans: list[BoundPlan | None]  # None where a step's output is empty
+    locations: Locations
+    offsets: list[int]  # each location's, in the arena or a caller's array; a leaf's address
+    workspaces: list[int]  # each step's offset in the arena
     body: range
     arena_bytes: int
     live_bytes: int  # the most that one step needs
@@ -83,19 +80,16 @@ class Binder:
     def __init__(self, schedule: Schedule, weights: Weights) -> None:
         self.schedule, self._weights = schedule, weights
         self._families = [weights.family(step) for step in schedule.steps]
-        spans: dict[Storage, tuple[int, int]] = {}
-        for place, step in enumerate(schedule.steps):
-            for region in step.operands.values():
-                if region.storage.kind == "arena":
-                    spans[region.storage] = spans.get(region.storage, (place,))[0], place
-        self._storages = list(spans)
+        self._locations = Locations(schedule.steps)
         workspaces = [(place, place) for place in range(len(schedule.steps))]
-        self._lifetimes = Lifetimes([*spans.values(), *workspaces])
-        self._is_first = True
+        self._lifetimes = Lifetimes([*self._locations.spans, *workspaces])
         firsts: dict[Hashable, int] = {}
         # For each step, the place of the first that has its form.
         self._alike = [firsts.setdefault(form_key(s), i) for i, s in enumerate(schedule.steps)]
-        self._forms = [(i, schedule.steps[i], self._families[i]) for i in firsts.values()]
+        is_open = {first: has_open_sizes(schedule.steps[first]) for first in firsts.values()}
+        self._open_forms = [first for first in is_open if is_open[first]]
+        self._open = [place for place, first in enumerate(self._alike) if is_open[first]]
+        self._first_plans: LruCache[Hashable, list[BoundPlan | None]] = LruCache(_MOST_OPTIONS)
         self._typical: LruCache[Hashable, dict[int, Problem]] = LruCache(_MOST_TYPICAL_SIZES)
         self._choices: LruCache[Hashable, Any] = LruCache(_MOST_TYPICAL_SIZES * len(firsts))
 
@@ -116,52 +110,52 @@ class Binder:
         for margin, reason in self.schedule.requirements:
             if sizes.of(margin) < 0:
                 raise dnn.ShapeError(f"the model cannot run with {sizes.told(margin)}: {reason}.")
-        steps, plans = self.schedule.steps, self._plans(sizes, alignments, context)
-        nbytes = [sizes.of(storage.nbytes) for storage in self._storages]
-        nbytes += (plan.workspace if plan else 0 for plan in plans)
-        offsets, arena_bytes = self._lifetimes.plan(nbytes)
-        starts = dict(zip(self._storages, offsets, strict=False))
-        bound, buffers = [], []
-        for step, plan, workspace in zip(steps, plans, offsets[len(starts) :], strict=True):
-            fixed, in_arena, external = dict(plan.constants if plan else {}), {}, []
-            for name, source in plan.sources.items() if plan else ():
-                storage, offset, _, _, _ = step.operands[source]
-                offset = offset if isinstance(offset, int) else sizes.of(offset)
-                if storage.leaf:
-                    buffers.append(self._weights.leaf(*storage.leaf, sizes.values))
-                    fixed[name] = buffers[-1].address + offset
-                elif storage.kind == "arena":
-                    in_arena[name] = starts[storage] + offset
-                else:
-                    external.append((name, storage.index, offset))
-            bound.append(BoundStep(step, plan, fixed, in_arena, external, workspace))
-        live_bytes = self._lifetimes.most_live(nbytes)
-        return BoundSchedule(bound, self.schedule.body, arena_bytes, live_bytes, buffers)
+        plans, locations = self._plans(sizes, alignments, context), self._locations
+        nbytes = [*sizes.of(locations.nbytes), *(plan.workspace if plan else 0 for plan in plans)]
+        starts, arena_bytes, live_bytes = self._lifetimes.plan(nbytes)
+        offsets, buffers = list(sizes.of(locations.offsets)), []
+        for location, storage in locations.in_arena:
+            offsets[location] += starts[storage]
+        for location, (leaf, readers) in locations.leaves.items():
+            if any(plans[place] for place in readers):
+                buffers.append(self._weights.leaf(*leaf, sizes.values))
+                offsets[location] += buffers[-1].address
+        return BoundSchedule(
+            self.schedule.steps, plans, locations, offsets, starts[len(locations.nbytes) :],
+            self.schedule.body, arena_bytes, live_bytes, buffers,
+        )  # fmt: skip
 
     def _plans(
         self, sizes: Sizes, alignments: Mapping[int, int], context: Context
     ) -> list[BoundPlan | None]:
+        """The steps that have no open size keep the plans that they first got."""
+        steps, families, alike = self.schedule.steps, self._families, self._alike
         poser, planning = Poser(sizes, alignments, context), Planning(context, self._choices)
         typical: Mapping[int, Problem] = {}
         if planning.takes_typical_sizes and not self.schedule.has_open_strides:
             typical = self._typical_problems(sizes, alignments, context)
+        key = context.options.key, *alignments.values()
+        earlier = self._first_plans.get(key)
         selections: dict[int, Selection] = {
-            place: planning.select(poser.problem(step, family), typical.get(place))
-            for place, step, family in self._forms
-            if not poser.is_empty(step)
+            first: planning.select(poser.problem(steps[first], families[first]), typical.get(first))
+            for first in (self._open_forms if earlier else dict.fromkeys(alike))
+            if not poser.is_empty(steps[first])
         }
 
-        def plan(step: Step, family: PlanFamily, first: int) -> BoundPlan | None:
-            if first not in selections:
+        def plan(place: int) -> BoundPlan | None:
+            if (selection := selections.get(alike[place])) is None:
                 return None
-            return family.bind(selections[first], partial(poser.problem, step, family), context)
+            family = families[place]
+            return family.bind(selection, partial(poser.problem, steps[place], family), context)
 
-        layers = zip(self.schedule.steps, self._families, self._alike, strict=True)
+        if not earlier:
+            tasks = [partial(plan, place) for place in range(len(steps))]
+            return self._first_plans.put(key, planning.in_parallel(tasks))
         # Later sizes mostly find their kernels compiled, and threads would only slow them down.
-        if self._is_first:
-            self._is_first = False
-            return planning.in_parallel([partial(plan, *layer) for layer in layers])
-        return [plan(*layer) for layer in layers]
+        plans = earlier.copy()
+        for place in self._open:
+            plans[place] = plan(place)
+        return plans
 
     def _typical_problems(
         self, sizes: Sizes, alignments: Mapping[int, int], context: Context
@@ -171,9 +165,10 @@ class Binder:
         key = *rounded.items(), *alignments.values()
         if (problems := self._typical.get(key)) is None:
             poser, problems = Poser(Sizes(rounded), alignments, context), {}
-            for place, step, family in self._forms:
+            for first in self._open_forms:
+                step, family = self.schedule.steps[first], self._families[first]
                 with suppress(dnn.Error):
                     if poser.has_positive_sizes(step):
-                        problems[place] = poser.problem(step, family)
+                        problems[first] = poser.problem(step, family)
             self._typical.put(key, problems)
         return problems

@@ -45,6 +45,7 @@ class Executor:
     def __init__(self, graph: Graph, device: Device, arenas: Arenas | None = None) -> None:
         self.graph, self.device = graph, device
         self._weights, self._arenas = Weights(device), arenas or Arenas()
+        self._has_foreign_nodes = any(node.op == "foreign" for node in graph.nodes)
         self._binders: LruCache[Hashable, Binder] = LruCache(16)
         self._calls: LruCache[Hashable, Call] = LruCache(
             min(max(_MOST_BOUND_NODES // max(len(graph.nodes), 1), 16), 512)
@@ -75,7 +76,7 @@ class Executor:
             for array, node in zip(arrays, self.graph.inputs, strict=True)
         ):
             return partial(self._run_from_host, options)
-        if any(node.op == "foreign" for node in self.graph.nodes):
+        if self._has_foreign_nodes:
             return partial(self._run_stages, sizes, options)
         return self._native_call(operands, sizes, self._library(arrays), options)
 
@@ -149,7 +150,7 @@ class Executor:
 
     @cached_property
     def _stages(self) -> list[tuple[Stage, Executor]]:
-        if not any(node.op == "foreign" for node in self.graph.nodes):
+        if not self._has_foreign_nodes:
             graph = self.graph
             return [(Stage(graph, [*graph.inputs], [*graph.outputs.values()], [], []), self)]
         return [

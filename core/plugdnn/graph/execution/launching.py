@@ -51,14 +51,23 @@ class Launcher:
     def __init__(self, bound: BoundSchedule, arena: int) -> None:
         self.launches: Launches = []
         self._patches: list[tuple[dict[str, int], str, int, int]] = []
-        self._body: list[int] = []
-        self._runs = 0
-        for place, (_, plan, fixed, in_arena, external, workspace) in enumerate(bound.steps):
-            if plan is not None:
-                pointers = fixed | {name: arena + offset for name, offset in in_arena.items()}
-                self._patches += ((pointers, *each) for each in external)
-                self._body += [len(self.launches)] * (place in bound.body)
-                self.launches.append((plan.launch, pointers, arena + workspace))
+        self._bound, self._runs = bound, 0
+        locations, addresses = bound.locations, bound.offsets.copy()
+        for location, _ in locations.in_arena:
+            addresses[location] += arena
+        for place, plan in enumerate(bound.plans):
+            if plan is None:
+                continue
+            pointers, own = {**plan.constants}, locations.of_steps[place]
+            for name, source in plan.sources.items():
+                pointers[name] = addresses[own[source]]
+            if external := locations.external.get(place):
+                self._patches += [
+                    (pointers, name, external[source], pointers[name])
+                    for name, source in plan.sources.items()
+                    if source in external
+                ]
+            self.launches.append((plan.launch, pointers, arena + bound.workspaces[place]))
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
         for pointers, name, index, offset in self._patches:
@@ -69,9 +78,11 @@ class Launcher:
     def record_if_repeated(self, device: Device) -> None:
         """Recording costs more than a run, so sizes that come only once go without."""
         self._runs += 1
-        if self._runs == 2 and len(self._body) >= _FEWEST_REPLAYED:
-            body = slice(self._body[0], self._body[-1] + 1)
-            launches = self.launches[body]
+        if self._runs != 2:
+            return
+        plans, steps = self._bound.plans, self._bound.body
+        body = slice(*(sum(map(bool, plans[:end])) for end in (steps.start, steps.stop)))
+        if len(launches := self.launches[body]) >= _FEWEST_REPLAYED:
 
             def run_body(stream: int) -> None:
                 for launch, pointers, workspace in launches:

@@ -81,3 +81,8 @@ def form_key(step: Step) -> Hashable:
     )  # fmt: skip
     constants = tuple((n, node.shape, node.dtype.form()) for n, node in step.constants.items())
     return step.operator, operands, constants, repr(step.parameters)
+
+
+def has_open_sizes(step: Step) -> bool:
+    sizes = tuple((each.offset, each.shape, each.strides) for each in step.operands.values())
+    return bool(symbols((sizes, *step.parameters.values())))

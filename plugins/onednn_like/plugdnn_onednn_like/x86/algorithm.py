@@ -206,7 +206,7 @@ class _FusedKernel(PackingKernel[F]):
         numbers = self._numbers.get(key) or self._numbers.put(
             key, self._numbers_for(problem, config, weights)
         )
-        job = numbers.job.branch()
+        job = Job(numbers.job.module, numbers.job)
         struct = config.new_struct(job)
         struct.factors, struct.epilogue = numbers.factors[0], numbers.epilogue[0]
         struct.epilogue.sizes = sizes

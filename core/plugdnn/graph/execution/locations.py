@@ -1,0 +1,36 @@
+"""Numbering the places where a schedule's operands start, so that a size only fills in a list."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from plugdnn.graph.execution.regions import Order, Storage
+from plugdnn.graph.execution.schedule import Step
+from plugdnn.graph.ir import Node
+from plugdnn.graph.sizes import Size
+
+
+class Locations:
+    """A location is a storage and an offset into it. The arena's storages are numbered too."""
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self.of_steps: list[dict[str, int]] = []  # by operand
+        self.leaves: dict[int, tuple[tuple[Node, Order], list[int]]] = {}  # with their readers
+        self.external: dict[int, dict[str, int]] = {}  # by step and operand: the array's index
+        numbers: dict[tuple[Storage, Size], int] = {}
+        spans: dict[Storage, tuple[int, int]] = {}
+        for place, step in enumerate(steps):
+            self.of_steps.append(own := {})
+            for name, (storage, offset, *_) in step.operands.items():
+                own[name] = numbers.setdefault((storage, offset), len(numbers))
+                if storage.leaf:
+                    self.leaves.setdefault(own[name], (storage.leaf, []))[1].append(place)
+                elif storage.kind == "arena":
+                    spans[storage] = spans.get(storage, (place,))[0], place
+                else:
+                    self.external.setdefault(place, {})[name] = storage.index
+        self.offsets = tuple(offset for _, offset in numbers)
+        self.nbytes = tuple(storage.nbytes for storage in spans)
+        self.spans = list(spans.values())  # each storage's first and last step
+        storages = {storage: number for number, storage in enumerate(spans)}
+        self.in_arena = [(n, storages[s]) for (s, _), n in numbers.items() if s in storages]
