@@ -101,8 +101,8 @@ def activate(name: str, x: Values, alpha: float, beta: float, defined: bool) -> 
 
 
 def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
-    """The steps, with the last but for clips in its coarse form if out's levels allow that."""
-    last = max((i for i, step in enumerate(steps) if step.name != "clip"), default=None)
+    """The steps, with one in its coarse form if out's levels and the steps after it allow that."""
+    last = max((i for i, step in enumerate(steps) if step.name not in _KEEP_ERRORS), default=None)
     if last is None or out.is_float or (name := f"coarse_{steps[last].name}") not in COARSE:
         return tuple(steps)
     # silu(x, a) is silu(a x, 1) / a, so its levels are in effect a times as wide.
@@ -113,6 +113,7 @@ def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
     return (*steps[:last], coarse, *steps[last + 1 :])
 
 
+_KEEP_ERRORS = ("clip", "add", "sub", "min", "max")  # These steps never make an error larger.
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _SIXTH = float(np.float32(1) / 6)
 _DEFAULTS: dict[str, tuple[float, ...]] = {  # of the parameters that each one has
