@@ -23,7 +23,6 @@ def write(content: Document, path: Path) -> None:
 
 
 def read(path: Path) -> Document:
-    _ = dnn.bfloat16.unpacked  # NumPy knows that dtype only once it has been imported.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -33,6 +32,8 @@ def read(path: Path) -> Document:
                 )
             document.check_version(metadata["plugdnn"])
             names = file.keys()
+            if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+                _ = dnn.bfloat16.unpacked  # NumPy knows it only after an import, which is slow.
             content = Document(metadata["plugdnn"], {name: file.get_tensor(name) for name in names})
     except dnn.Error:
         raise

@@ -10,6 +10,7 @@ from plugdnn import DType, DTypeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, PRODUCTS, VIEWS, Graph, Node, transform
 
+_LARGEST_HALF = 65504
 _FACTORS = {"attention": ("q", "k", "v"), "matmul": ("a", "b"), "gather": ("table",)}
 
 
@@ -56,7 +57,10 @@ def _converted(node: Node, dtype: DType) -> Node:
         return ops.convert(node, dtype)
     with np.errstate(over="ignore"):
         values = node.data.astype(dtype.unpacked)
-    if np.isinf(values).sum() > np.isinf(node.data).sum():
+    is_small = (
+        -_LARGEST_HALF <= node.data.min(initial=0) <= node.data.max(initial=0) <= _LARGEST_HALF
+    )
+    if not is_small and np.isinf(values).sum() > np.isinf(node.data).sum():
         raise DTypeError(
             f"the weights {node.name!r} are too large for {dtype}. Use bfloat16 or float32."
         )
