@@ -142,17 +142,19 @@ def opcode(module: KernelModule, name: str, float_version: bool) -> int:
 
 def stays_finite(problem: Fused) -> bool:
     """Whether the scales are too small for an integer sum to become an infinity or NaN."""
-    scales = np.append(problem.sum_scales, problem.z.dtype.scale if problem.z else 1)
-    with np.errstate(all="ignore"):
-        return bool(np.all(scales / problem.out.dtype.scale < _SAFE_SCALE))
+    largest = _scales(problem).max()
+    residual = float(problem.z.dtype.scale) if problem.z else 1
+    return bool(largest < _SAFE_SCALE) and residual / float(problem.out.dtype.scale) < _SAFE_SCALE
 
 
 def clip_bounds(clips: Sequence[PostOp], out: DType) -> tuple[float, float]:
     """Clamps in a row, and out's saturation, are one clamp: to where they send the infinities."""
-    bounds = np.array([-math.inf, math.inf], np.float32)
-    with np.errstate(all="ignore"):
-        for step in clips:
-            bounds = bounds.clip(*(np.array([step.alpha, step.beta], np.float32) / out.scale))
+    lowest, highest = -math.inf, math.inf
+    for step in clips:
+        with np.errstate(all="ignore"):
+            low, high = (np.array([step.alpha, step.beta], np.float32) / out.scale).tolist()
+        lowest, highest = (min(max(bound, low), high) for bound in (lowest, highest))
     if not out.is_float:
-        bounds = bounds.clip(out.lowest - out.zero_point, out.highest - out.zero_point)
-    return float(bounds[0]), float(bounds[1])
+        low, high = out.lowest - out.zero_point, out.highest - out.zero_point
+        lowest, highest = (min(max(bound, low), high) for bound in (lowest, highest))
+    return float(lowest), float(highest)

@@ -70,9 +70,13 @@ class Job:
 
     def launch_on(self, runner: Any, job: Any) -> Launch:
         """The same, on a struct from `new`."""
-        run, addresses = self.module.lib.run_job, itemgetter(*self._names)
+        # A default makes fewer objects than a closure does. The last keeps the memory alive.
+        parts = self.module.lib.run_job, runner, job, itemgetter(*self._names), self._owned
 
-        def launch(pointers: Mapping[str, int], workspace: int, stream: int, _: Job = self) -> None:
+        def launch(
+            pointers: Mapping[str, int], workspace: int, stream: int, own: Any = parts
+        ) -> None:
+            run, runner, job, addresses, _ = own
             run(runner, job, addresses(pointers), workspace)
 
         return launch

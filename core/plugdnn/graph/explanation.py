@@ -110,7 +110,7 @@ def _times(call: NativeCall, addresses: list[int], device: Device) -> list[float
     device.synchronize()
     launcher.run(addresses, 0)
     runs = [
-        partial(launch, pointers, workspace) for launch, pointers, workspace in launcher.launches
+        partial(launch, pointers, workspace) for launch, pointers, workspace in launcher.steps()
     ]
     if device.replays:
         return [device.seconds([run]) for run in runs]

@@ -62,12 +62,12 @@ class Problem(Frozen):
         return any(0 in operand.shape for operand in self.operands.values())
 
     def with_operands(self, **changed: Operand) -> Self:
-        if all(map(is_, changed.values(), map(self.operands.get, changed))):
+        old, count = self.operands, len(self.inputs)
+        new = {name: changed.get(name, operand) for name, operand in old.items()}
+        if all(map(is_, new.values(), old.values())):
             return self
-        return self.replace(
-            inputs=tuple([(name, changed.get(name, old)) for name, old in self.inputs]),
-            outputs=tuple([(name, changed.get(name, old)) for name, old in self.outputs]),
-        )
+        pairs = tuple(new.items())
+        return self.replace(inputs=pairs[:count], outputs=pairs[count:], operands=new)
 
     def map(self, change: Callable[[Operand], Operand]) -> Self:
         return self.with_operands(**{name: change(old) for name, old in self.operands.items()})

@@ -53,7 +53,7 @@ class Selection(NamedTuple):
     form: Problem
     choice: Choice
     route: Route | None
-    key: Hashable  # equal where the same built kernels serve
+    key: str  # equal where the same built kernels serve
     launches: dict[Hashable, tuple[Launch, object]]  # that any such layer may use, by its scales
 
 
@@ -106,7 +106,7 @@ class Planning:
         self, form: Problem, choice: Choice, route: Route | None, sizes: Hashable
     ) -> Selection:
         key = self.context.options.key, choice.signature, sizes, route and route.wiring
-        return Selection(form, choice, route, key, {})
+        return Selection(form, choice, route, repr(key), {})  # A string remembers its hash.
 
     def in_parallel(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         """Do tasks that build plans, side by side where that means waiting for a compiler."""

@@ -111,7 +111,9 @@ class Request:
                 for item in parameters["post_ops"]
             ]
         _check_no_indices(operator, operands, self.out_dtype)
-        problem = described(operator, inputs, parameters).replace(device=self.context.device.name)
+        problem = described(operator, inputs, parameters)
+        if problem.device != self.context.device.name:
+            problem = problem.replace(device=self.context.device.name)
         changed = self._outputs(problem, operands.get("out"))
         for name, operand in (dict(problem.operands) | changed).items():
             if (layout := operand.layout.lettered(name in operator.weights)) is not operand.layout:
@@ -206,6 +208,8 @@ def workspace_operand(workspace: Any, device: Device, first: str) -> Operand:
 
 
 def _check_writable_once(out: Operand) -> None:
+    if out.strides is None:
+        return
     reach = out.itemsize
     for stride, size in sorted(zip(map(abs, out.array_strides), out.array_shape, strict=True)):
         if size > 1 and stride < reach and out.size:

@@ -63,10 +63,11 @@ def in_layouts_of(planned: Problem, problem: Problem) -> Problem | None:
     """The same memory in the layouts of another problem, if strides can describe that."""
     renamed = {}
     for name, operand in problem.operands.items():
-        if (same := operand.relabelled(planned.operands[name].layout)) is None:
-            return None
-        renamed[name] = same
-    return problem.with_operands(**renamed)
+        if operand.layout is not (layout := planned.operands[name].layout):
+            if (same := operand.relabelled(layout)) is None:
+                return None
+            renamed[name] = same
+    return problem.with_operands(**renamed) if renamed else problem
 
 
 def adapted(problem: Problem, native: Native) -> Problem | None:

@@ -26,8 +26,11 @@ class Frozen:
 
     def replace(self, **changes: Any) -> Self:
         """As `dataclasses.replace`, but it calls no `__init__` or `__post_init__`."""
-        other, state = object.__new__(type(self)), self.__getstate__()
-        object.__setattr__(other, "__dict__", state | changes)
+        other, own = object.__new__(type(self)), self.__dict__
+        state = other.__dict__
+        for name in _names(type(self)):
+            state[name] = own[name]
+        state.update(changes)
         return other
 
     def __getstate__(self) -> dict[str, Any]:

@@ -100,9 +100,9 @@ class Operand(Frozen):
     def nbytes(self) -> int:
         return self.span[1] - self.span[0]
 
-    @cached_property
+    @property
     def is_element_aligned(self) -> bool:
-        return math.gcd(self.alignment, *self.array_strides) % self.itemsize == 0
+        return math.gcd(self.alignment, *self.strides or ()) % self.itemsize == 0
 
     def form(self) -> Operand:
         """With stand-ins for its scales and zero points."""
@@ -138,6 +138,8 @@ class Operand(Frozen):
     def with_strides(self, strides: Sequence[int]) -> Operand:
         """With these array strides, less what cannot matter, so that like operands are equal."""
         dense = dense_strides(self.array_shape, self.itemsize)
+        if self.strides is None and tuple(strides) == dense:
+            return self
         kept = tuple(
             [s if n > 1 else d for n, s, d in zip(self.array_shape, strides, dense, strict=True)]
         )
@@ -168,7 +170,7 @@ class Operand(Frozen):
 
     def in_memory_order(self) -> Operand:
         """Relabelled so that strides fall along the layout. The present order wins a tie."""
-        if not self.is_plain or self.strides is None:
+        if self.strides is None or not self.is_plain:
             return self
         strides = [abs(stride) for stride in self.logical_strides]
         moving = sorted((a for a in self.layout.order if strides[a]), key=lambda a: -strides[a])

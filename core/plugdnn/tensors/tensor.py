@@ -6,7 +6,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -223,8 +223,14 @@ def operand_of(tensor: Tensor) -> Operand:
             f"the array of {tensor} has been changed in place, to {facts.shape} {stored}. "
             "Make a new Tensor of it."
         )
-    placed = replace(described, alignment=alignment_of(library.metadata_key(array)[1]))
-    return placed.with_strides(facts.strides).in_memory_order()
+    alignment = alignment_of(library.metadata_key(array)[1])
+    placed = _placed(described.form(), tuple(facts.strides), alignment)
+    return placed.rescaled(described.dtype) if described.dtype.is_quantised else placed
+
+
+@lru_cache(maxsize=256)
+def _placed(form: Operand, strides: tuple[int, ...], alignment: int) -> Operand:
+    return form.replace(alignment=alignment).with_strides(strides).in_memory_order()
 
 
 def array_operand(value: Any, name: str) -> Operand:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,6 @@ from plugdnn.graph.execution.binding import BoundSchedule
 _MOST_STREAMS = 16
 _PER_THREAD_STREAM = 2  # CUDA's handle, which means another stream in each thread
 _FEWEST_REPLAYED = 3
-Launches = list[tuple[Launch, dict[str, int], int]]
 
 
 class Arena(NamedTuple):
@@ -49,7 +48,10 @@ class Launcher:
     """A bound schedule in one arena. Only the call that holds the arena uses it."""
 
     def __init__(self, bound: BoundSchedule, arena: int) -> None:
-        self.launches: Launches = []
+        # Three lists, since a tuple for each step and size would burden the garbage collector.
+        self.launches: list[Launch] = []
+        self.pointers: list[dict[str, int]] = []
+        self.workspaces: list[int] = []
         self._patches: list[tuple[dict[str, int], str, int, int]] = []
         self._bound, self._runs = bound, 0
         locations, addresses = bound.locations, bound.offsets.copy()
@@ -67,12 +69,17 @@ class Launcher:
                     for name, source in plan.sources.items()
                     if source in external
                 ]
-            self.launches.append((plan.launch, pointers, arena + bound.workspaces[place]))
+            self.launches.append(plan.launch)
+            self.pointers.append(pointers)
+            self.workspaces.append(arena + bound.workspaces[place])
+
+    def steps(self) -> Iterator[tuple[Launch, dict[str, int], int]]:
+        return zip(self.launches, self.pointers, self.workspaces)  # noqa: B905 (it is quicker)
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
         for pointers, name, index, offset in self._patches:
             pointers[name] = addresses[index] + offset
-        for launch, pointers, workspace in self.launches:
+        for launch, pointers, workspace in self.steps():
             launch(pointers, workspace, stream)
 
     def record_if_repeated(self, device: Device) -> None:
@@ -82,7 +89,7 @@ class Launcher:
             return
         plans, steps = self._bound.plans, self._bound.body
         body = slice(*(sum(map(bool, plans[:end])) for end in (steps.start, steps.stop)))
-        if len(launches := self.launches[body]) >= _FEWEST_REPLAYED:
+        if len(launches := list(self.steps())[body]) >= _FEWEST_REPLAYED:
 
             def run_body(stream: int) -> None:
                 for launch, pointers, workspace in launches:
@@ -93,7 +100,8 @@ class Launcher:
             def replay_body(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
                 replay(stream)
 
-            self.launches[body] = [(replay_body, {}, 0)]
+            self.launches[body], self.pointers[body] = [replay_body], [{}]
+            self.workspaces[body] = [0]
 
 
 class NativeCall:
