@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -41,10 +41,10 @@ class Weights:
         self._families: dict[Hashable, PlanFamily] = {}
         self._leaves: dict[tuple[Node, Order], Buffer] = {}
 
-    def family(self, step: Step) -> PlanFamily:
+    def family(self, step: Step, form: Hashable) -> PlanFamily:
+        """Steps that have no constants are one layer if they agree in their form and scales."""
         dtypes = tuple((region.dtype, len(region.shape)) for region in step.operands.values())
-        # A copy of an elementwise node's result is another layer than the node itself.
-        key = step.node, step.operator, step.parameters.get("expression"), dtypes
+        key = step.node if step.constants else form, dtypes
         if key not in self._families:
             constants = {role: (node.data, node.dtype) for role, node in step.constants.items()}
             if step.operator in PRODUCTS:
@@ -79,24 +79,28 @@ class Binder:
 
     def __init__(self, schedule: Schedule, weights: Weights) -> None:
         self.schedule, self._weights = schedule, weights
-        self._families = [weights.family(step) for step in schedule.steps]
-        self._locations = Locations(schedule.steps)
-        workspaces = [(place, place) for place in range(len(schedule.steps))]
+        self._locations = Locations(steps := schedule.steps)
+        workspaces = [(place, place) for place in range(len(steps))]
         self._lifetimes = Lifetimes([*self._locations.spans, *workspaces])
-        firsts: dict[Hashable, int] = {}
-        # For each step, the place of the first that has its form.
-        self._alike = [firsts.setdefault(form_key(s), i) for i, s in enumerate(schedule.steps)]
-        is_open = {first: has_open_sizes(schedule.steps[first]) for first in firsts.values()}
-        self._open_forms = [first for first in is_open if is_open[first]]
-        self._open = [place for place, first in enumerate(self._alike) if is_open[first]]
-        self._first_plans: LruCache[Hashable, list[BoundPlan | None]] = LruCache(_MOST_OPTIONS)
+        forms = [form_key(step) for step in steps]
+        self._families = list(map(weights.family, steps, forms))
+        # For each step, the place of the first that has its form, and of the first with its plan.
+        self._alike = _firsts(forms)
+        self._same = _firsts(zip(self._alike, self._families, strict=True))
+        self._open_forms = [i for i in dict.fromkeys(self._alike) if has_open_sizes(steps[i])]
+        is_open = set(self._open_forms)
+        self._open = [i for i in dict.fromkeys(self._same) if self._alike[i] in is_open]
+        self._first_plans: LruCache[Hashable, dict[int, BoundPlan | None]] = LruCache(_MOST_OPTIONS)
         self._typical: LruCache[Hashable, dict[int, Problem]] = LruCache(_MOST_TYPICAL_SIZES)
-        self._choices: LruCache[Hashable, Any] = LruCache(_MOST_TYPICAL_SIZES * len(firsts))
+        self._choices: LruCache[Hashable, Any] = LruCache(
+            _MOST_TYPICAL_SIZES * len(self._open_forms) + 1
+        )
 
     def check(self, sizes: Sizes, context: Context) -> None:
         """Pose every problem. Only where a size is open may it be the sizes that do not fit."""
         poser = Poser(sizes, defaultdict(lambda: 16), context)
-        for step, family in zip(self.schedule.steps, self._families, strict=True):
+        for place in dict.fromkeys(self._same):
+            step, family = self.schedule.steps[place], self._families[place]
             try:
                 if not poser.is_empty(step):
                     poser.problem(step, family)
@@ -111,9 +115,11 @@ class Binder:
             if sizes.of(margin) < 0:
                 raise dnn.ShapeError(f"the model cannot run with {sizes.told(margin)}: {reason}.")
         plans, locations = self._plans(sizes, alignments, context), self._locations
-        nbytes = [*sizes.of(locations.nbytes), *(plan.workspace if plan else 0 for plan in plans)]
+        values = sizes.of(locations.sizes)
+        nbytes = [values[index] for index in locations.nbytes]
+        nbytes += [plan.workspace if plan else 0 for plan in plans]
         starts, arena_bytes, live_bytes = self._lifetimes.plan(nbytes)
-        offsets, buffers = list(sizes.of(locations.offsets)), []
+        offsets, buffers = [values[index] for index in locations.offsets], []
         for location, storage in locations.in_arena:
             offsets[location] += starts[storage]
         for location, (leaf, readers) in locations.leaves.items():
@@ -148,14 +154,13 @@ class Binder:
             family = families[place]
             return family.bind(selection, partial(poser.problem, steps[place], family), context)
 
-        if not earlier:
-            tasks = [partial(plan, place) for place in range(len(steps))]
-            return self._first_plans.put(key, planning.in_parallel(tasks))
-        # Later sizes mostly find their kernels compiled, and threads would only slow them down.
-        plans = earlier.copy()
-        for place in self._open:
-            plans[place] = plan(place)
-        return plans
+        if earlier:  # Their kernels are mostly compiled, and threads would only slow them down.
+            plans = earlier | {place: plan(place) for place in self._open}
+        else:
+            tasks = {place: partial(plan, place) for place in self._same}
+            plans = dict(zip(tasks, planning.in_parallel([*tasks.values()]), strict=True))
+            self._first_plans.put(key, plans)
+        return [plans[first] for first in self._same]
 
     def _typical_problems(
         self, sizes: Sizes, alignments: Mapping[int, int], context: Context
@@ -172,3 +177,9 @@ class Binder:
                         problems[first] = poser.problem(step, family)
             self._typical.put(key, problems)
         return problems
+
+
+def _firsts(keys: Iterable[Hashable]) -> list[int]:
+    """For each key, the place of the first that equals it."""
+    seen: dict[Hashable, int] = {}
+    return [seen.setdefault(key, place) for place, key in enumerate(keys)]

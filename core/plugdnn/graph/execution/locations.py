@@ -29,8 +29,11 @@ class Locations:
                     spans[storage] = spans.get(storage, (place,))[0], place
                 else:
                     self.external.setdefault(place, {})[name] = storage.index
-        self.offsets = tuple(offset for _, offset in numbers)
-        self.nbytes = tuple(storage.nbytes for storage in spans)
+        # Few sizes are distinct, so these two lists hold places in `sizes`.
+        sizes: dict[Size, int] = {}
+        self.offsets = [sizes.setdefault(offset, len(sizes)) for _, offset in numbers]
+        self.nbytes = [sizes.setdefault(storage.nbytes, len(sizes)) for storage in spans]
+        self.sizes = tuple(sizes)
         self.spans = list(spans.values())  # each storage's first and last step
         storages = {storage: number for number, storage in enumerate(spans)}
         self.in_arena = [(n, storages[s]) for (s, _), n in numbers.items() if s in storages]

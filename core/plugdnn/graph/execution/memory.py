@@ -52,8 +52,9 @@ class Lifetimes:
         """The most bytes that one step needs, which no arena can go below."""
         changes = [0] * (self._steps + 1)
         for (first, last), size in zip(self._spans, sizes, strict=True):
-            changes[first] += size
-            changes[last + 1] -= size
+            if size:
+                changes[first] += size
+                changes[last + 1] -= size
         return max(accumulate(changes))
 
     def _place(self, buffers: Sequence[int], sizes: Sequence[int]) -> tuple[list[int], int]:
