@@ -1,8 +1,9 @@
-"""Host time: importing plugdnn, and one call of a tiny convolution, beside PyTorch's.
+"""Host time: importing plugdnn, calls of tiny layers and models, and a model's new sizes.
 
-    python benchmarks/overhead.py [--device cpu|cuda]
+    python benchmarks/overhead.py [--device cpu|cuda] [--minilm]
 
-On a GPU the clock stops before the device is waited for, so these are times to enqueue.
+On a GPU the clock stops before the device is waited for, so the calls' times are times to enqueue.
+With --minilm it downloads Xenova/all-MiniLM-L6-v2, and times that instead.
 """
 
 import argparse
@@ -20,9 +21,13 @@ import numpy as np
 
 import plugdnn as dnn
 from plugdnn.backend import get_device
+from plugdnn.graph import ops
+from plugdnn.graph.ir import Graph
 
 IMPORT_TARGET_MS = 60
 CALLS, ROUNDS = 200, 40  # Few enough calls that a GPU's launch queue never fills.
+MODEL_STEPS = 50
+LENGTHS, NEW_SIZES_TARGET = range(10, 110), 1.5
 IMPORT = (
     "import numpy, time; t = time.perf_counter(); import plugdnn; print(time.perf_counter() - t)"
 )
@@ -77,6 +82,15 @@ def rows(library: str, device: str) -> Iterator[Row]:
         lambda: quantised(dnn.Tensor(xq.array, dtype=next(scales)), out=yq),
         calls=20,
     )
+    # More sizes than a plan remembers, so each comes as a new one. The kernel's time is included.
+    batches = array(2 * CALLS, *image[1:]), array(2 * CALLS, *image[1:])
+    parts = itertools.cycle([[each[:n] for each in batches] for n in range(2, 2 * CALLS)])
+
+    def on_the_next_batch() -> None:
+        x, y = next(parts)
+        plan(x, out=y)
+
+    yield Row(f"{library}: plan(x, out=y), a new batch size", on_the_next_batch, calls=20)
     scale = array(1)
     dynamic = dnn.conv.plan(
         xq, wq, post_ops=[dnn.Binary("mul", dnn.Spec((1,), real, device=device))]
@@ -88,9 +102,48 @@ def rows(library: str, device: str) -> Iterator[Row]:
     yield Row(
         f"{library}: conv(x, w, bias, relu)", lambda: dnn.conv(x, w, bias, activation="relu"), plain
     )
+    one, many = (chain_of_convolutions(steps, x, device) for steps in (1, MODEL_STEPS))
+    yield Row(f"{library}: a Model of 1 step", lambda: one(x))
+    whole = 2 * MODEL_STEPS if on_cpu else 30
+    yield Row(f"{library}: a Model of {MODEL_STEPS} steps", lambda: many(x), whole, calls=10)
     if library == "torch":
         yield Row("PyTorch's conv2d(x, w)", lambda: module.conv2d(x, w))
         yield Row("PyTorch's conv2d(x, w, bias).relu_()", lambda: module.conv2d(x, w, bias).relu_())
+
+
+def chain_of_convolutions(steps: int, x: Any, device: str) -> dnn.Model:
+    """Each is 1x1, with ReLU."""
+    tensor = dnn.Tensor(x)
+    channels = tensor.shape[1]
+    identity = np.eye(channels, dtype=tensor.dtype.storage)[:, :, None, None]
+    node = first = ops.graph_input("x", tensor.shape, tensor.dtype)
+    for _ in range(steps):
+        node = ops.elementwise("relu(x0)", ops.make("conv", x=node, w=ops.constant(identity)))
+    return dnn.Model.from_graph(Graph((first,), {"y": node}), device)
+
+
+def new_sizes(file_name: str, device: str) -> None:
+    """Two passes over lengths that MiniLM has not seen, on one thread and with host arrays."""
+    path = import_module("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", file_name)
+    with dnn.options(threads=1):
+        model = dnn.load(path, device)
+    rng = np.random.default_rng(0)
+
+    def sentence(length: int) -> list[Any]:
+        words = rng.integers(1000, 30000, (1, length))
+        return [words, np.ones_like(words), np.zeros_like(words)]
+
+    steps = len(model.explain(*sentence(8)).steps)
+    sentences, passes = [sentence(length) for length in LENGTHS], []
+    for _ in range(2):
+        start = time.perf_counter()
+        for inputs in sentences:
+            model(*inputs)
+        passes.append(1e3 * (time.perf_counter() - start) / len(sentences))
+    print(f"{file_name}: {steps} steps, {LENGTHS[0]} to {LENGTHS[-1]} tokens")
+    report("a length's first call", passes[0], "ms", None)
+    report("its second call", passes[1], "ms", None)
+    report("their ratio", passes[0] / passes[1], "x ", NEW_SIZES_TARGET)
 
 
 def microseconds(measured: list[Row], wait: Callable[[], None]) -> list[float]:
@@ -115,8 +168,14 @@ def report(name: str, value: float, unit: str, target: float | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    device = get_device(parser.parse_args().device)
+    parser.add_argument("--minilm", action="store_true")
+    arguments = parser.parse_args()
+    device = get_device(arguments.device)
     print(device.description)
+    if arguments.minilm:
+        for file_name in ("onnx/model.onnx", "onnx/model_quantized.onnx"):
+            new_sizes(file_name, device.name)
+        return
     importing = import_milliseconds()
     libraries = [device.array_module]
     if find_spec("torch") and (device.kind == "cpu" or import_module("torch").cuda.is_available()):

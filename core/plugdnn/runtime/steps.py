@@ -247,6 +247,16 @@ def _bind_stages(
         parts.append((bound.launch, wires, step))  # A step owns memory that its launch reads.
         deepest = max(deepest, bound.workspace)
 
+    def renaming(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+        part, wires, _ = parts[0]
+        renamed = {}
+        for name, source, offset in wires:
+            renamed[name] = pointers[source] + offset
+        part(renamed, workspace, stream)
+
+    if len(parts) == 1 and not scratch and not constants:
+        return Bound(renaming, deepest)
+
     def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
         places = dict(pointers)
         for source, buffer in constants.items():
