@@ -344,3 +344,19 @@ def test_a_plan_outlives_fork_and_operators_cross_to_spawned_processes():
             print(os.waitpid(child, 0)[1], pool.apply(dnn.conv, (dnn.Tensor(x), w)).numpy().min())
     """
     assert python(script) == "0 288"
+
+
+def test_every_new_scale_is_checked_and_used(rng):
+    levels = rng.integers(0, 256, (3, 8), dtype=np.uint8)
+    w = dnn.Tensor(rng.integers(-127, 128, (4, 8), dtype=np.int8), dtype=dnn.qint8(0.25))
+    bias = dnn.Tensor(np.arange(4, dtype=np.int32), dtype=dnn.qint32(0.125))
+    first = dnn.Tensor(levels, dtype=dnn.quint8(0.5, 3))
+    plan, with_bias = dnn.inner_product.plan(first, w), dnn.inner_product.plan(first, w, bias)
+    with_bias(first)
+    for scale, zero_point in [(0.5, 3), (0.1, 3), (0.1, 200), (2, 0), (3, 0), (0.5, 3)]:
+        x = dnn.Tensor(levels, dtype=dnn.quint8(scale, zero_point))
+        assert_same(plan(x), dnn.inner_product(x, w, algo="reference.*"))
+    with pytest.raises(dnn.DTypeError, match="must have the scale"):
+        with_bias(dnn.Tensor(levels, dtype=dnn.quint8(0.1, 3)))
+    with pytest.raises(dnn.DTypeError, match="takes x in quint8"):
+        plan(dnn.Tensor(levels.view(np.int8), dtype=dnn.qint8(0.1, 3)))

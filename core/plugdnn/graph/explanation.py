@@ -81,9 +81,9 @@ def explain(
             return
         memory.append((part.bound.arena_bytes, part.bound.live_bytes))
         times = iter(_times(part, addresses, executor.device) if timed else ())
-        for step, plan in zip(part.bound.steps, part.bound.plans, strict=True):
+        for place, plan in enumerate(part.bound.plans):
             if plan is not None:
-                problem = plan.problem
+                step, problem = part.bound.steps[place], part.bound.problem(place)
                 dtypes = f"{problem.x.dtype.name} -> {problem.out.dtype.name}"
                 nbytes = sum(o.size * o.dtype.bits // 8 for o in problem.operands.values())
                 labels, shape = tuple(plan.steps), problem.out.shape

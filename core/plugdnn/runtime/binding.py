@@ -46,12 +46,10 @@ class Binding:
                 tensors["workspace"], step.context.device, self._first
             )
             room = self._operands["workspace"].nbytes
-        # The step owns memory that the launch reads.
-        self.step, (self._launch, needed) = _bind_within(step, problem, room)
+        self._library, self._room = library, room
+        self._bind(step, problem)
         self._stream = library.stream(problem.device)
         self._address = library.address
-        if needed and "workspace" not in tensors:
-            self._launch = library.with_scratch(self._launch, needed, problem.device)
         self._results = [
             (name, *_result_maker(operand, first, library, problem.device, layout_given))
             for name, operand in problem.outputs
@@ -77,6 +75,20 @@ class Binding:
         # Distances that are within bounds but harmless, as between two slices of one array.
         self._harmless: LruCache[tuple[str, str, int], bool] = LruCache(_MOST_DISTANCES)
         self._z_may_be_out = bool(same and same.strides == out.strides)
+
+    def _bind(self, step: Step, problem: Problem) -> None:
+        self.problem = problem
+        # The step owns memory that the launch reads.
+        self.step, (self._launch, needed) = _bind_within(step, problem, self._room)
+        if needed and "workspace" not in self._operands:
+            self._launch = self._library.with_scratch(self._launch, needed, problem.device)
+
+    def rescaled(self, problem: Problem) -> Binding:
+        """For the same problem with other scales or zero points on its inputs."""
+        other = object.__new__(Binding)
+        other.__dict__.update(self.__dict__)
+        other._bind(self.step, problem)
+        return other
 
     def run(self, pointers: dict[str, int], out: Any, workspace: Any) -> Any:
         """`pointers` has the addresses of the given tensors, and gains those of the rest."""

@@ -11,14 +11,16 @@ from plugdnn.caching import LruCache
 from plugdnn.errors import ArgumentError, DTypeError, ShapeError
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
+from plugdnn.operators.fused import FusedOperator
 from plugdnn.runtime import planner
 from plugdnn.runtime.binding import Binding, Shortcut, no_shortcut
 from plugdnn.runtime.open_layouts import plan_operands
 from plugdnn.runtime.request import Request
 from plugdnn.selection.selector import nonempty
-from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, metadata_key
+from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, Tensor, form_key, metadata_key
 
 MOST_BINDINGS = 256
+_MOST_FORMS = 16
 
 
 class Plan:
@@ -45,6 +47,14 @@ class Plan:
         self._first = request.first
         self._bindings: LruCache[Hashable, tuple[Binding, Shortcut]] = LruCache(MOST_BINDINGS)
         self._shortcut: Shortcut = no_shortcut
+        self._by_form: LruCache[Hashable, Binding] = LruCache(_MOST_FORMS)
+        # Nothing else in a product's problem follows from its activations' scales.
+        is_product = isinstance(request.operator, FusedOperator)
+        self._rescalable = [
+            name
+            for name, operand in problem.inputs
+            if is_product and name not in request.operator.constants and operand.dtype.is_quantised
+        ]
         # The plan keeps none of the caller's arrays alive.
         self._request = replace(
             request.without_tensors(),
@@ -86,7 +96,7 @@ class Plan:
             key = key, name, seen, value is out
         known = self._bindings.get(key)
         if known is None:
-            binding = self._bind(tensors)
+            binding = self._bind_or_rescale(tensors)
             known = self._bindings.put(key, (binding, binding.shortcut(tensors, self._constants)))
         binding, self._shortcut = known
         return binding.run(pointers, out, workspace)
@@ -100,6 +110,25 @@ class Plan:
         return metadata_key(value, name)
 
     @delaying_fork()
+    def _bind_or_rescale(self, tensors: dict[str, Any]) -> Binding:
+        """A call that differs from an earlier one only in its scales needs few of the checks."""
+        scaled = {n: t for n in self._rescalable if isinstance(t := tensors.get(n), Tensor)}
+        if not scaled:
+            return self._bind(tensors)
+        key = tuple(
+            (
+                name,
+                (form_key if name in scaled else metadata_key)(value, name)[0],
+                value is tensors.get("out"),
+            )
+            for name, value in tensors.items()
+        )
+        if (earlier := self._by_form.get(key)) is None:
+            return self._by_form.put(key, self._bind(tensors))
+        problem = earlier.problem.rescaled({name: each.dtype for name, each in scaled.items()})
+        self._request.operator.validate(problem)
+        return earlier.rescaled(problem)
+
     def _bind(self, tensors: dict[str, Any]) -> Binding:
         passed = {name: value for name, value in tensors.items() if name != "workspace"}
         if (names := set(passed) - {"out"}) != set(self.inputs):

@@ -42,7 +42,6 @@ class BoundPlan(NamedTuple):
     workspace: int
     constants: Mapping[str, int]
     sources: Mapping[str, str]
-    problem: Problem  # its form
     steps: list[str]  # all that it runs, as for a Plan
     owner: object
 
@@ -50,7 +49,6 @@ class BoundPlan(NamedTuple):
 class Selection(NamedTuple):
     """How to run a form. The layers that differ only in their weights and scales share it."""
 
-    form: Problem
     choice: Choice
     route: Route | None
     key: str  # equal where the same built kernels serve
@@ -90,10 +88,10 @@ class Planning:
             choice = self._typical_choice(typical)
             route = choice and route_of(choice, form, context)
             if choice and route and (query.limit is None or route.workspace <= query.limit):
-                return self._selection(form, choice, route, sizes)
+                return self._selection(choice, route, sizes)
         choice = self._selector.require(query)
         warn_if_slow(choice, query, self._selector)
-        return self._selection(form, choice, route_of(choice, form, context), sizes)
+        return self._selection(choice, route_of(choice, form, context), sizes)
 
     def _typical_choice(self, typical: Problem) -> Choice | None:
         key = self.context.options.key, typical.form()
@@ -102,11 +100,9 @@ class Planning:
             self._remembered.put(key, choice)
         return None if choice is None or choice.is_last_resort else choice
 
-    def _selection(
-        self, form: Problem, choice: Choice, route: Route | None, sizes: Hashable
-    ) -> Selection:
+    def _selection(self, choice: Choice, route: Route | None, sizes: Hashable) -> Selection:
         key = self.context.options.key, choice.signature, sizes, route and route.wiring
-        return Selection(form, choice, route, repr(key), {})  # A string remembers its hash.
+        return Selection(choice, route, repr(key), {})  # A string remembers its hash.
 
     def in_parallel(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
         """Do tasks that build plans, side by side where that means waiting for a compiler."""
@@ -150,7 +146,7 @@ class PlanFamily:
 
         `pose` gives this layer's own problem, whose scales must be the same at every size.
         """
-        form, choice, route, key, launches = selection
+        choice, route, key, launches = selection
         built = self._steps.get(key) or self._steps.put(key, self._build(selection, pose, context))
         step, labels, leaf, constants, sources, _ = built
         owner: object = built
@@ -163,7 +159,7 @@ class PlanFamily:
             owner = built, lender
         else:
             launch, workspace = leaf.kernel.bind(route.form.rescaled(leaf.scaled)), route.workspace
-        return BoundPlan(launch, workspace, constants, sources, form, labels, owner)
+        return BoundPlan(launch, workspace, constants, sources, labels, owner)
 
     def _build(self, selection: Selection, pose: Callable[[], Problem], context: Context) -> _Built:
         dtypes = {name: operand.dtype for name, operand in pose().operands.items()}

@@ -156,6 +156,8 @@ class Step:
 
     def _bind(self, problem: Problem) -> Bound:
         planned, context = self.choice.problem, self.context
+        if self._kernel is not None and problem.form() == planned:
+            return Bound(self._kernel.bind(problem), self.choice.workspace)
         if problem.is_empty:
             return _bind_empty(problem, context)
         fitted = adaptation.in_layouts_of(planned, problem)

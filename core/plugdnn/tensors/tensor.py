@@ -195,6 +195,19 @@ def metadata_key(value: Any, name: str) -> tuple[Hashable, int]:
     return (find_key_function(value) or library_of(value, name).metadata_key)(value)
 
 
+def form_key(tensor: Tensor, name: str) -> tuple[Hashable, int]:
+    """As `metadata_key`, but equal for Tensors that differ only in their scale and zero point."""
+    key, address = metadata_key(tensor._array, name)
+    described = tensor._described
+    return (
+        key,
+        described.shape,
+        described.layout,
+        described.groups,
+        described.dtype.form(),
+    ), address
+
+
 def guard(value: Any) -> Callable[[Any], int]:
     """Gives the address of an array or Tensor with this one's key, and 0 for any other value."""
     if not isinstance(value, Tensor):

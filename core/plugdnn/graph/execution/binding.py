@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -65,6 +65,7 @@ class Weights:
 class BoundSchedule(NamedTuple):
     steps: list[Step]
     plans: list[BoundPlan | None]  # None where a step's output is empty
+    problem: Callable[[int], Problem]  # poses the step at a place anew
     locations: Locations
     offsets: list[int]  # each location's, in the arena or a caller's array; a leaf's address
     workspaces: list[int]  # each step's offset in the arena
@@ -127,9 +128,16 @@ class Binder:
                 buffers.append(self._weights.leaf(*leaf, sizes.values))
                 offsets[location] += buffers[-1].address
         return BoundSchedule(
-            self.schedule.steps, plans, locations, offsets, starts[len(locations.nbytes) :],
-            self.schedule.body, arena_bytes, live_bytes, buffers,
+            self.schedule.steps, plans, partial(self._problem, sizes, alignments, context),
+            locations, offsets, starts[len(locations.nbytes) :], self.schedule.body,
+            arena_bytes, live_bytes, buffers,
         )  # fmt: skip
+
+    def _problem(
+        self, sizes: Sizes, alignments: Mapping[int, int], context: Context, place: int
+    ) -> Problem:
+        poser = Poser(sizes, alignments, context)
+        return poser.problem(self.schedule.steps[place], self._families[place])
 
     def _plans(
         self, sizes: Sizes, alignments: Mapping[int, int], context: Context
