@@ -218,3 +218,26 @@ def test_a_jax_array_in_a_layout_of_its_own(x, w):
 
     last = Format(Layout((0, 2, 3, 1)), jax.sharding.SingleDeviceSharding(CPU))
     assert_close(dnn.conv(jax.device_put(x, last), w), dnn.conv(x, w))
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC", "NCHW4c"])
+@pytest.mark.parametrize("dtype", [np.int64, bool])
+def test_relayout_moves_indices_and_masks_unchanged(dtype, layout):
+    values = np.random.default_rng(0).integers(-(2**63), 2**63, (2, 5, 3, 14))
+    x = (values > 0 if dtype is bool else values)[:, ::-1, :, ::2]
+    for algo in (None, "reference.*"):
+        moved = dnn.relayout(x, layout, algo=algo)
+        np.testing.assert_array_equal(dnn.Tensor(moved).numpy(), x, strict=True)
+        np.testing.assert_array_equal(dnn.relayout(moved, "NCHW", algo=algo).array, x, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [("int64", "int32"), ("int64", "bool"), ("bool", "float32"), ("float32", "int64")],
+)
+def test_relayout_does_not_convert_indices_or_masks(old, new):
+    x, out = np.ones((2, 3), old), np.zeros((2, 3), new)
+    for keywords in ({"dtype": new}, {"out": out}):
+        with pytest.raises(dnn.DTypeError, match=f"cannot turn {old} into {new}"):
+            dnn.relayout(x, **keywords)
+    assert not out.any()

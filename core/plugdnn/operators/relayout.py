@@ -62,6 +62,7 @@ class Relayout(Operator):
 
     name = "relayout"
     inputs = ("x",)
+    takes_indices = True
     aliases = {"layout": "out_layout", "dtype": "out_dtype"}  # noqa: RUF012
 
     def describe(
@@ -74,6 +75,11 @@ class Relayout(Operator):
 
     def validate(self, problem: Conversion) -> None:
         old, new = problem.x.dtype, problem.out.dtype
+        if old.name != new.name and {old.name, new.name} & {"int64", "bool"}:
+            raise DTypeError(
+                f"relayout moves int64 and bool unchanged, so it cannot turn {old.name} into "
+                f"{new.name}. Convert x with your array library first, or keep its dtype."
+            )
         if old.kind == "integer" and new.is_quantised:
             raise DTypeError(
                 f"x holds plain {old.name}, and quantising it would change the numbers. If they "
