@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -195,9 +195,7 @@ def _tie_scales(case: Case, problem: Problem, dtypes: dict[str, dnn.DType]) -> N
 
 
 def _family(dtype: dnn.DType) -> QuantisedFamily:
-    family = get_dtype(dtype.name)
-    assert isinstance(family, QuantisedFamily)
-    return family
+    return cast(QuantisedFamily, get_dtype(dtype.name))
 
 
 def _terms(problem: Problem) -> int:
