@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import plugdnn as dnn
-from plugdnn.backend import get_device
+from plugdnn.backend import get_device, median_seconds
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Graph
 
@@ -147,17 +147,15 @@ def new_sizes(file_name: str, device: str) -> None:
 
 
 def microseconds(measured: list[Row], wait: Callable[[], None]) -> list[float]:
-    """The median over interleaved rounds."""
-    rounds = np.empty((ROUNDS + 1, len(measured)))
-    for times in rounds:
-        for column, (_, call, _, calls) in enumerate(measured):
-            wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                call()
-            times[column] = 1e6 * (time.perf_counter() - start) / calls
+    """The median over interleaved rounds. Rows that make fewer calls have rounds of their own."""
+    taken: dict[Row, float] = {}
+    for calls in sorted({row.calls for row in measured}):
+        alike = [row for row in measured if row.calls == calls]
+        runs = [row.call for row in alike]
+        seconds = median_seconds(runs, rounds=ROUNDS, repeats=calls, prepare=lambda _: wait())
+        taken |= zip(alike, seconds, strict=True)
     wait()
-    return list(np.median(rounds[1:], axis=0))
+    return [1e6 * taken[row] for row in measured]
 
 
 def report(name: str, value: float, unit: str, target: float | None) -> None:

@@ -9,7 +9,6 @@ import argparse
 import copy
 import cProfile
 import pstats
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +21,7 @@ from torch import Tensor, nn
 
 import plugdnn as dnn
 import plugdnn.torch as pt
+from plugdnn.backend import median_seconds
 from plugdnn.torch.int8 import Int8Layer
 
 Run = Callable[[], object]
@@ -49,18 +49,11 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-def best_seconds(runs: Mapping[str, Run], repeats: int) -> dict[str, float]:
+def seconds_of(runs: Mapping[str, Run], repeats: int) -> dict[str, float]:
     """Interleaved, so that a change of clock speed touches all alike."""
-    best = dict.fromkeys(runs, float("inf"))
-    for _ in range(ROUNDS):
-        for name, run in runs.items():
-            wait()
-            start = time.perf_counter()
-            for _ in range(repeats):
-                run()
-            wait()
-            best[name] = min(best[name], (time.perf_counter() - start) / repeats)
-    return best
+    wait()
+    medians = median_seconds([*runs.values()], rounds=ROUNDS, repeats=repeats, wait=wait)
+    return dict(zip(runs, medians, strict=True))
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -189,7 +182,7 @@ def main() -> None:
                 torch.backends.cudnn.benchmark = False  # until the float32 runs are over
                 with dnn.options(strategy=args.strategy):
                     runs = task(model, x, half, args)
-                seconds = best_seconds(runs, 10 if device == "cuda" else 1)
+                seconds = seconds_of(runs, 10 if device == "cuda" else 1)
                 for who, each in seconds.items():
                     print(f"  {who}: {1e3 * each:.2f} ms, {args.batch / each:.0f} images/s")
                 target = f" (target {TARGETS[task.__name__]})" * (
@@ -199,7 +192,7 @@ def main() -> None:
                 if args.host and task is training:
                     print_host_time(runs["plugdnn"])
                 if args.graphs and task is training:
-                    seconds = best_seconds({who: graphed(run) for who, run in runs.items()}, 3)
+                    seconds = seconds_of({who: graphed(run) for who, run in runs.items()}, 3)
                     print(
                         "  as CUDA graphs:", *(f"{w} {1e3 * s:.2f} ms" for w, s in seconds.items())
                     )

@@ -49,6 +49,7 @@ def layers_of(workload: str, threads: int) -> list[Run]:
 
 
 def mean_seconds(runs: list[Run], between: Run, seconds: float) -> float:
+    """Not the median, which would hide the rare long stalls that this script looks for."""
     start, passes = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - start) < seconds:
         for run in runs:
