@@ -49,8 +49,8 @@ class Winograd(ConvolutionAlgorithm):
         """More tiles use each weight more often, so long as their transforms stay in L2."""
         batch, _, height, width = problem.out.shape
         share = batch * -(-height // 2) * -(-width // 2) // context.options.threads
-        fitting = _L2_BYTES // (16 * 2 * problem.w.shape[1])
-        best = max(min(share, fitting), 16)
+        most = _L2_BYTES // (16 * 2 * problem.w.shape[1])
+        best = max(min(share, most), 16)
         return sorted(_TILES, key=lambda name: (_TILES[name] > best, -_TILES[name]))
 
 

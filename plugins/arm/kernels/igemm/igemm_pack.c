@@ -3,7 +3,7 @@
 #include "igemm/igemm.h"
 
 // One tap of one panel.
-struct slab {
+struct tap_block {
     const uint8_t *from;
     const ptrdiff_t *outs, *ins;
     ptrdiff_t columns, inputs;
@@ -34,7 +34,8 @@ INLINE void put_quad(uint8_t *to, int column, const int8x16_t columns[4], size_t
 }
 
 // The first `inputs` of a whole panel, 16 bytes of depth at a time, where they adjoin.
-INLINE void pack_along(struct slab s, ptrdiff_t inputs, size_t item, size_t granule, uint8_t flip) {
+INLINE void pack_along(struct tap_block s, ptrdiff_t inputs, size_t item, size_t granule,
+                       uint8_t flip) {
     for (int column = 0; column < BLOCK; column += 4) {
         const uint8_t *from[4];
         UNROLLED_FOR (int j = 0; j < 4; j++) from[j] = s.from + s.ins[0] + s.outs[column + j];
@@ -49,7 +50,7 @@ INLINE void pack_along(struct slab s, ptrdiff_t inputs, size_t item, size_t gran
 }
 
 // The same where the columns adjoin.
-INLINE void pack_across(struct slab s, ptrdiff_t inputs, size_t item, size_t granule,
+INLINE void pack_across(struct tap_block s, ptrdiff_t inputs, size_t item, size_t granule,
                         uint8_t flip) {
     const uint8_t *from = s.from + s.outs[0];
     uint8_t *to = place(s.to, s.depth, 0, granule);
@@ -68,7 +69,7 @@ INLINE void pack_across(struct slab s, ptrdiff_t inputs, size_t item, size_t gra
     }
 }
 
-INLINE void pack_slab(const struct filter *f, struct slab s, size_t item, size_t granule) {
+INLINE void pack_block(const struct filter *f, struct tap_block s, size_t item, size_t granule) {
     const uint8_t flip = item == 1 ? sign_flip(f->element) : 0;
     ptrdiff_t i = 0;
     if (s.columns == BLOCK && s.depth % granule == 0 && (f->ins_adjoin || f->outs_adjoin)) {
@@ -130,18 +131,18 @@ void pack_panel(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct 
     const int granule = granule_of(job->arithmetic);
     if (job->batch.matrix_offsets) w += job->batch.matrix_offsets[unit / panels / job->groups];
 
-    struct slab slab = {.outs = f->outs + channel,
-                        .ins = f->ins,
-                        .inputs = job->in_channels,
-                        .columns = MIN(BLOCK, job->out_channels - first),
-                        .to = to};
+    struct tap_block block = {.outs = f->outs + channel,
+                              .ins = f->ins,
+                              .inputs = job->in_channels,
+                              .columns = MIN(BLOCK, job->out_channels - first),
+                              .to = to};
     for (ptrdiff_t tap = 0; tap < taps_of(job); tap++) {
-        slab.from = w + f->taps[tap];
-        slab.depth = tap / s.taps * s.padded + tap % s.taps * job->in_channels * item_bytes(job);
-        if (!is_integer(job)) pack_slab(f, slab, 4, 4);
-        else if (granule == 4) pack_slab(f, slab, 1, 4);
-        else if (granule == 8) pack_slab(f, slab, 1, 8);
-        else pack_slab(f, slab, 1, 16);
+        block.from = w + f->taps[tap];
+        block.depth = tap / s.taps * s.padded + tap % s.taps * job->in_channels * item_bytes(job);
+        if (!is_integer(job)) pack_block(f, block, 4, 4);
+        else if (granule == 4) pack_block(f, block, 1, 4);
+        else if (granule == 8) pack_block(f, block, 1, 8);
+        else pack_block(f, block, 1, 16);
     }
     if (!is_integer(job)) return;
 
@@ -149,7 +150,7 @@ void pack_panel(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct 
     else if (granule == 8) sum_columns(to, s.depth, 8, header->weight_sums);
     else sum_columns(to, s.depth, 16, header->weight_sums);
     const uint32_t terms = taps_of(job) * job->in_channels;
-    for (ptrdiff_t j = 0; j < slab.columns; j++)
+    for (ptrdiff_t j = 0; j < block.columns; j++)
         header->weight_sums[j] -= terms * weight_zero_point(job, channel + j);
     if (job->arithmetic == ARM_NEON) header->overflows = find_overflows(to, s.depth);
 }
