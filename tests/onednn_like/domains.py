@@ -159,8 +159,9 @@ def _is_by_rows(b):
     return b.layout.order == (0, 1) and b.shape[1] > 1
 
 
-def check(name, seed, threads=1):
+def check(name, seed, threads=1, most_cases=None):
     cases, fields = DOMAINS[name]
+    cases = min(cases, most_cases or cases)
     algo, options = f"onednn_like.{name.split()[0]}", {"threads": threads}
     # The suite draws only what a plan takes, and a plan would have its weights turned.
     lies_by_rows = _is_by_rows if "by rows" in name else matmul._lies_by_rows
