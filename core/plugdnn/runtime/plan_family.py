@@ -20,7 +20,7 @@ from plugdnn.runtime.request import Request
 from plugdnn.runtime.routes import Route, route_of
 from plugdnn.runtime.steps import Leaf, Step
 from plugdnn.selection.fallback_warning import warn_if_slow
-from plugdnn.selection.selector import Choice
+from plugdnn.selection.selector import Choice, Query
 from plugdnn.tensors import storage
 from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.dtypes import DType, Values
@@ -71,10 +71,11 @@ class Planning:
         self.context, self._selector = context, selector_for(context)
         self._remembered = LruCache(_MOST_STEPS) if remembered is None else remembered
 
-    @property
-    def takes_typical_sizes(self) -> bool:
-        """A kernel that is compiled or measured for a problem is fitted to its exact sizes."""
-        return not self.context.device.compiles and self.context.options.strategy != "profile"
+    def typical_size(self, size: int) -> int:
+        """Rounded up to a power of two. A GPU's tiles are fitted closer: to within a quarter."""
+        bits = 2 if self.context.device.compiles else 0
+        unit = 1 << max(size.bit_length() - 1 - bits, 0)
+        return size + -size % unit
 
     def select(self, problem: Problem, typical: Problem | None = None) -> Selection:
         """`typical` is the same layer at nearby sizes, which many sizes share.
@@ -84,7 +85,7 @@ class Planning:
         """
         query, context = self._selector.query(problem), self.context
         form, sizes = query.problem, _fixed_sizes(problem)
-        if typical and _fixed_sizes(typical) == sizes and not self._selector.stored(query):
+        if typical and _fixed_sizes(typical) == sizes and self._may_stand_in(query):
             choice = self._typical_choice(typical)
             route = choice and route_of(choice, form, context)
             if choice and route and (query.limit is None or route.workspace <= query.limit):
@@ -92,6 +93,13 @@ class Planning:
         choice = self._selector.require(query)
         warn_if_slow(choice, query, self._selector)
         return self._selection(choice, route_of(choice, form, context), sizes)
+
+    def _may_stand_in(self, query: Query) -> bool:
+        """Not for a tuned problem, nor for a kernel whose variant is compiled for its shape."""
+        device, options = self.context
+        if device.compiles and get_operator(query.problem.operator).any_shape:
+            return False
+        return options.strategy != "profile" and not self._selector.stored(query)
 
     def _typical_choice(self, typical: Problem) -> Choice | None:
         key = self.context.options.key, typical.form()

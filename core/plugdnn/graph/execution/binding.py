@@ -146,8 +146,9 @@ class Binder:
         steps, families, alike = self.schedule.steps, self._families, self._alike
         poser, planning = Poser(sizes, alignments, context), Planning(context, self._choices)
         typical: Mapping[int, Problem] = {}
-        if planning.takes_typical_sizes and not self.schedule.has_open_strides:
-            typical = self._typical_problems(sizes, alignments, context)
+        if not self.schedule.has_open_strides:
+            rounded = {name: planning.typical_size(n) for name, n in sizes.values.items()}
+            typical = self._typical_problems(rounded, alignments, context)
         key = context.options.key, *alignments.values()
         earlier = self._first_plans.get(key)
         selections: dict[int, Selection] = {
@@ -171,10 +172,9 @@ class Binder:
         return [plans[first] for first in self._same]
 
     def _typical_problems(
-        self, sizes: Sizes, alignments: Mapping[int, int], context: Context
+        self, rounded: Mapping[str, int], alignments: Mapping[int, int], context: Context
     ) -> Mapping[int, Problem]:
-        """With each size rounded up to a power of two, for the steps that can take that."""
-        rounded = {name: n and 1 << (n - 1).bit_length() for name, n in sizes.values.items()}
+        """For the steps that can take these sizes."""
         key = *rounded.items(), *alignments.values()
         if (problems := self._typical.get(key)) is None:
             poser, problems = Poser(Sizes(rounded), alignments, context), {}
