@@ -31,7 +31,7 @@ from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.regions import Order, Region, inverse
 from plugdnn.graph.execution.schedule import schedule, stride_name
 from plugdnn.graph.execution.stages import Stage, stages
-from plugdnn.graph.ir import Graph, Node
+from plugdnn.graph.ir import LEAVES, VIEWS, Graph, Node
 from plugdnn.graph.sizes import symbols
 
 # call(arrays, their addresses) gives the results.
@@ -47,8 +47,9 @@ class Executor:
         self._weights, self._arenas = Weights(device), arenas or Arenas()
         self._has_foreign_nodes = any(node.op == "foreign" for node in graph.nodes)
         self._binders: LruCache[Hashable, Binder] = LruCache(16)
+        nodes = sum(node.op not in (*LEAVES, *VIEWS) for node in graph.nodes)
         self._calls: LruCache[Hashable, Call] = LruCache(
-            min(max(_MOST_BOUND_NODES // max(len(graph.nodes), 1), 16), 512)
+            min(max(_MOST_BOUND_NODES // max(nodes, 1), 16), 512)
         )
 
     def __call__(self, arrays: Sequence[Any], options: Options) -> list[Any]:
