@@ -36,7 +36,7 @@ def quantise(real: Values, dtype: DType) -> Values:
     return saturate(np.rint(real.astype(np.float32) / dtype.broadcast(real.ndim)[0]), dtype)
 
 
-def finish(
+def epilogue(
     sums: Values,
     sum_scale: Any,
     post_ops: Sequence[PostOp],

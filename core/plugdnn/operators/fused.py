@@ -288,7 +288,7 @@ def apply_tail(problem: Fused, sums: Values, values: Mapping[str, Values]) -> Va
         values = {**values, "bias": values["bias"].reshape(along_channels)}
     scales = problem.sum_scales.reshape(along_channels)
     types = {name: operand.dtype for name, operand in problem.operands.items()}
-    return arithmetic.finish(sums, scales, problem.post_ops, values, types, problem.is_integer)
+    return arithmetic.epilogue(sums, scales, problem.post_ops, values, types, problem.is_integer)
 
 
 def _check_sum_scale(name: str, dtype: DType, problem: Fused) -> None:

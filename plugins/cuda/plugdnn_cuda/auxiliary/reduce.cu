@@ -76,15 +76,15 @@ extern "C" __global__ __launch_bounds__(THREADS,
       if (HOW == by_sum || term + u * sharing < end) R::take(values, loaded[u], a.x.scaling);
   }
 
-  auto finish = [&](int column, int i, Value value) {
+  auto epilogue = [&](int column, int i, Value value) {
     const Index index = first_output + column;
     if (index >= Index(a.outputs)) return;
     if (a.splits > 1) a.parts[(i64(index) * WIDTH + i) * a.splits + split] = value;
     else write(a, a.out.at({index, a.kept}) + i * a.out.step, value);
   };
-  if constexpr (ACROSS) combine_columns<THREADS>(values, low, R::combine, finish);
+  if constexpr (ACROSS) combine_columns<THREADS>(values, low, R::combine, epilogue);
   else {
     combine_threads<THREADS>(values, low, high, R::combine);
-    if (share == 0) finish(own, 0, values[0]);
+    if (share == 0) epilogue(own, 0, values[0]);
   }
 }

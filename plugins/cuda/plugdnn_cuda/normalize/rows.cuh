@@ -90,16 +90,16 @@ struct Row {
   template <int N, class Combine> void combine(float (&values)[N], Combine how) {
     combine_threads<THREADS>(values, BESIDE, BESIDE * LANES, how);
   }
-  // finish(values, vector) turns a vector's values into its outputs.
+  // epilogue(values, vector) turns a vector's values into its outputs.
   // The stores come last, since no load of a weight could start before an earlier store.
-  template <class Finish> void write(Finish finish) {
+  template <class Epilogue> void write(Epilogue epilogue) {
     constexpr Access ACCESS = Access(ACCESSES::at(role_out));
     const auto& out = a.operands[role_out];
     rounds([&](Index first) {
       Vector<DST, VECTOR, ACCESS> outputs[HELD];
 #pragma unroll
       for (int h = 0; h < HELD; ++h) {
-        finish(held[h], min(first + h * LANES + lane, Index(a.vectors - 1)));
+        epilogue(held[h], min(first + h * LANES + lane, Index(a.vectors - 1)));
         outputs[h] = encode<VECTOR, ACCESS, false>(held[h], out.scaling);
       }
 #pragma unroll
