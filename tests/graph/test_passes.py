@@ -180,3 +180,12 @@ def test_padded_channels_change_no_bit(rng, monkeypatch):
     padded, (x,) = dnn.Model(plain.graph), random_inputs(plain.graph, rng, **SIZES)
     assert np.array_equal(padded(x), plain(x))
     assert [step.shape[1] % 16 for step in padded.explain(x).steps[:-1]] == [0] * 10
+
+
+def test_halves_that_are_concatenated_again_need_no_copy(rng):
+    both = conv(rng, IMAGE, 32)
+    first, second = (ops.sliced(both, 1, start, 16) for start in (0, 16))
+    whole = ops.concat([first, second, conv(rng, second, 16)], 1)
+    model = checked(rng, conv(rng, whole, 16), **SIZES)
+    steps = model.explain(*random_inputs(model.graph, rng, **SIZES)).steps
+    assert [step.operator for step in steps] == ["conv"] * 3

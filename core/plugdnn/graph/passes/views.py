@@ -15,12 +15,30 @@ def simplify(node: Node, _: IsOnlyUse) -> Node | None:
         return node.x if node["axes"] == tuple(range(node.rank)) else None
     if node.op == "reinterpret" and node.x.op == "reinterpret":
         return ops.reinterpret(node.x.x, node.dtype)
-    if node.op == "concat" and any(part.shape[node["axis"]] == 0 for part in node.inputs.values()):
-        parts = [part for part in node.inputs.values() if part.shape[node["axis"]] != 0]
-        return ops.concat(parts or [node.x], node["axis"], node.name)
+    if node.op == "concat":
+        return _concat(node)
     if node.op == "elementwise":
         return _elementwise(node)
     return None
+
+
+def _concat(node: Node) -> Node | None:
+    """Drop empty parts, and join slices that were side by side, so that they need no copy."""
+    axis = node["axis"]
+    parts: list[Node] = []
+    for part in node.inputs.values():
+        if parts and _are_adjacent(last := parts[-1], part, axis):
+            parts[-1] = ops.sliced(last.x, axis, last["start"], last["count"] + part["count"])
+        elif part.shape[axis] != 0:
+            parts.append(part)
+    if len(parts) == len(node.inputs):
+        return None
+    return ops.concat(parts or [node.x], axis, node.name)
+
+
+def _are_adjacent(a: Node, b: Node, axis: int) -> bool:
+    are_runs = all(n.op == "slice" and (n["axis"], n["step"]) == (axis, 1) for n in (a, b))
+    return are_runs and a.x is b.x and a["start"] + a["count"] == b["start"]
 
 
 def _reshape(node: Node) -> Node | None:
