@@ -146,6 +146,8 @@ def test_resize_with_aligned_corners():
     x = randn(2, 3, 7, 14)
     expected = functional.interpolate(x, (1, 30), mode="bilinear", align_corners=True)
     assert_close(run("resize", x, (1, 30), mode="linear", coordinates="align_corners"), expected)
+    expected = functional.interpolate(x, scale_factor=1.37, mode="bilinear", align_corners=True)
+    assert_close(run("resize", x, scale=1.37, mode="linear", coordinates="align_corners"), expected)
 
 
 def test_normalize():

@@ -97,11 +97,11 @@ class ResizeProblem(Problem):
         over, under = (1, self.scales[axis]) if self.scales else (size, outputs)
         if self.coordinates == "asymmetric":
             return ResizeMapping(0, over, under)
-        length = size * under / over
-        if length == 1 and self.coordinates in ("align_corners", "pytorch_half_pixel"):
+        if outputs == 1 and self.coordinates in ("align_corners", "pytorch_half_pixel"):
             return ResizeMapping(0, 0, 1)
         if self.coordinates == "align_corners":
-            return ResizeMapping(0, size - 1, length - 1)
+            return ResizeMapping(0, size - 1, outputs - 1)
+        length = size * under / over
         shift = size / 2 * (1 - outputs / length) * (self.coordinates == "half_pixel_symmetric")
         return ResizeMapping(0.5, over, under, shift)
 
