@@ -21,7 +21,7 @@ from torch.nn import functional
 _TIMM: dict[str, dict[str, Any]] = {
     "resnet50": {"layers": (2, 1, 1, 1)},
     "mobilenetv3_large_100": {},
-    "efficientnet_b0": {"depth_multiplier": 0.5},
+    "efficientnet_b0": {},
     "convnext_tiny": {"depths": (1, 1, 1, 1)},
     "densenet121": {"block_config": (3, 2, 2, 2)},
     "vit_base_patch16_224": {"depth": 2},

@@ -121,13 +121,13 @@ def test_bench_counts_repeats_and_draws(plugdnn, tmp_path):
     assert "float32 generic.conv.group" in picture
 
 
-def test_a_model_has_one_total_though_its_layers_differ_in_dtype(plugdnn, monkeypatch):
+def test_layers_have_one_sum_though_they_differ_in_dtype(plugdnn, monkeypatch):
     (layer,) = workloads.load(SMALL)
     layers = [layer, replace(layer, dtypes=(dnn.float16,) * 3)]
     monkeypatch.setattr(workloads, "load", lambda *_: layers)
-    (total,) = plugdnn("bench", "model.onnx", "--json").json["totals"]
+    (total,) = plugdnn("bench", "layers", "--json").json["totals"]
     assert (total["dtype"], total["count"]) == ("mixed", 4)
-    compared = plugdnn("bench", "model.onnx", "--dtype=int8", "--dtype=float32", "--json")
+    compared = plugdnn("bench", "layers", "--dtype=int8", "--dtype=float32", "--json")
     assert [total["dtype"] for total in compared.json["totals"]] == ["int8", "float32"]
 
 
@@ -137,7 +137,7 @@ def test_bench_prints_a_table_with_repeated_steps_counted(plugdnn):
     ).out.splitlines()
     assert header.split()[:3] == ["layer", "problem", "count"]
     assert row.split()[:4] == ["small", "g2mb3ic8oc12ih7kh3ph1", "2", "float32"]
-    assert " x2" in row and total.startswith("total")
+    assert " x2" in row and total.startswith("sum of these layers")
 
 
 def test_tuning_steers_later_plans_and_moves_between_caches(plugdnn, tmp_path):

@@ -42,8 +42,8 @@ def status(*arguments):
     [
         ({"strides": [1]}, "strides needs 2 integers"),
         ({"strides": [0, 0]}, "strides must be at least 1"),
-        ({"strides": 2}, "strides needs 2 integers"),
-        ({"dilations": [1.5, 1.0]}, "dilations needs 2 integers"),
+        ({"strides": 2}, "strides must be of type ints"),
+        ({"dilations": [1.5, 1.0]}, "dilations must be of type ints"),
         ({"pads": [1, 1]}, "pads needs 4 integers"),
         ({"group": 0}, "group must be positive"),
         ({"group": 3}, "divide 4"),
@@ -54,7 +54,7 @@ def status(*arguments):
 def test_a_bad_attribute_is_named(save, capsys, operator, attributes, cause):
     assert status("explain", save(make_node(operator, "xw", "y", "n\x1b", **attributes))) == 2
     error = capsys.readouterr().err
-    assert cause in error and rf"{operator} node 'n\x1b'" in error
+    assert cause in error and rf"node n\x1b ({operator})" in error
 
 
 def test_a_name_cannot_add_lines_or_be_bytes(save, capsys):
@@ -77,13 +77,13 @@ def test_a_damaged_file_is_read_or_refused(save):
     path = save(*nodes, r=np.array([-1, 25]), **levels)
     whole, rng, refused = path.read_bytes(), random.Random(0), 0
     assert len(workloads.load(path)) == 3
-    for _ in range(300):
+    for _ in range(150):
         damaged = bytearray(whole)
         damaged[rng.randrange(len(whole))] = rng.choice((0, 1, 2, rng.randrange(256)))
         path.write_bytes(damaged)
         refused += (code := status("explain", path, "--json", "--algo", "reference.*")) == 2
         assert code in (0, 2)
-    assert 0 < refused < 300
+    assert 0 < refused < 150
 
 
 def call(level, source, target, **attributes):

@@ -5,13 +5,11 @@ import onnx
 import onnx.parser
 import pytest
 from onnx.helper import make_node
-from onnx.reference import ReferenceEvaluator
 
 import plugdnn as dnn
 from plugdnn import workloads
 from plugdnn.backend import store_tuning_results, tuning_results
 from plugdnn.cli import main
-from plugdnn.onnx import OPS
 
 
 @pytest.fixture
@@ -49,14 +47,15 @@ def plugdnn(*arguments):
 def test_layers_are_read_with_their_shapes_counts_and_dtypes(saved):
     layers = workloads.load(saved, batch=3)
     assert [(layer.name, str(layer), layer.count) for layer in layers] == [
-        ("first", "mb3ic4oc4ih6kh3ph1", 2),
+        ("first", "mb3ic4oc4ih6kh3ph1", 1),
+        ("second", "mb3ic4oc4ih6kh3ph1", 1),  # It quantises its output.
         ("int8", "mb3ic4oc4ih6kh1", 1),
         ("up", "conv_transpose:3x4x6x6:4x4x3x3", 1),
         ("attend", "matmul:3x4x13x13:3x4x13x13", 1),
         ("mix", "mb156ic13oc2", 1),
         ("fc", "mb3ic104oc4", 1),
     ]
-    x, w, out = workloads.instances(layers)[1].dtypes
+    x, w, out = workloads.instances(layers)[2].dtypes
     assert (x.name, w.name, out.name) == ("quint8", "qint8", "quint8")
     assert (x.has_zero_point, w.has_zero_point, w.per_channel) == (True, False, True)
 
@@ -67,20 +66,14 @@ def test_each_verb_takes_a_model(saved, verb, capsys):
     assert "attend" in capsys.readouterr().out
 
 
-def test_tuning_a_model_steers_the_evaluator(saved, cache_dir):
+def test_tuning_a_model_steers_it(saved, cache_dir):
     assert plugdnn("tune", saved) == 0
     # The heuristic never chooses the reference, so a plan that does has followed the cache.
     store_tuning_results(
         [r._replace(algo=f"reference.{r.algo.split('.')[1]}.numpy") for r in tuning_results()]
     )
-    session = ReferenceEvaluator(onnx.load(saved, "protobuf"), new_ops=OPS)
-    session.run(None, {"x": np.zeros((1, 4, 6, 6), np.float32)})
-    planned = [node for node in session.rt_nodes_ if type(node) in OPS]
-    steered = {
-        node.onnx_node.name
-        for node in planned
-        if all(plan.algo.startswith("reference.") for plan in node.plans.values())
-    }
+    steps = dnn.load(saved).explain(np.zeros((1, 4, 6, 6), np.float32)).steps
+    steered = {step.name for step in steps if step.algorithms[0].startswith("reference.")}
     assert steered >= {"first", "second", "int8", "up", "mix", "fc"}
 
 
@@ -112,7 +105,7 @@ def exported(tmp_path):
     model = onnx.parser.parse_model("""
         <ir_version: 7, opset_import: ["" : 11, "custom" : 1]>
         g (float[batch, tokens, 8] x, float[-1, 1, ?] wave, float[8, 2] w, float[3, 1, 2] filter)
-          => (y)
+          => (scores, y, sound, after_known, after_unknown)
         <int64[1] one = {1}, int64[1] rest = {-1}, int64 first = {0}, float[batch, 5, 8] told> {
             sizes = Shape(x)
             batch = Gather(sizes, first)
@@ -140,7 +133,7 @@ def exported(tmp_path):
 def test_open_sizes_are_given_by_name_and_followed_through_arithmetic(exported):
     with pytest.warns(UserWarning, match="1 of 5 layers, from 'after_unknown' on"):
         layers = workloads.load(f"{exported}:tokens=6, wave.2 = 9")
-    expected = ["matmul:1x6x2x4:1x6x4x2", "mb6ic8oc2", "mb1ic1oc3iw9kw2", "mb5ic8oc2"]
+    expected = ["matmul:1x6x2x4:1x6x4x2", "matmul:6x8:8x2", "mb1ic1oc3iw9kw2", "matmul:1x5x8:8x2"]
     assert list(map(str, layers)) == expected
 
 
@@ -160,13 +153,17 @@ def test_bad_sizes_name_their_cause(exported, sizes, cause):
 @pytest.mark.parametrize(("levels", "name"), [(np.uint8, "quint8"), (np.uint16, "float32")])
 def test_a_layer_between_levels_is_quantised_if_plugdnn_has_them(model_of, tmp_path, levels, name):
     nodes = [
-        make_node("DequantizeLinear", ["x", "s"], ["real"]),
+        make_node("QuantizeLinear", ["x", "s", "z"], ["levels"]),
+        make_node("DequantizeLinear", ["levels", "s"], ["real"]),
         make_node("DequantizeLinear", ["q", "s"], ["w"]),
         make_node("FusedConv", ["real", "w"], ["sum"], domain="com.microsoft", activation="Relu"),
-        make_node("QuantizeLinear", ["sum", "s", "z"], ["y"]),
+        make_node("QuantizeLinear", ["sum", "s", "z"], ["out"]),
+        make_node("DequantizeLinear", ["out", "s"], ["y"]),
     ]
     constants = {"s": np.float32(1), "z": levels(0), "q": np.ones((2, 3, 1), np.int8)}
-    onnx.save(model_of(nodes, {"x": np.ones((1, 3, 4), levels)}, constants), tmp_path / "a.onnx")
+    model = model_of(nodes, {"x": np.ones((1, 3, 4), np.float32)}, constants)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    onnx.save(model, tmp_path / "a.onnx")
     (layer,) = workloads.load(tmp_path / "a.onnx")
     assert layer.dtypes[0].name == layer.dtypes[2].name == name
 
@@ -185,7 +182,7 @@ def test_bad_models_name_their_cause(saved, model_of, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(saved.read_bytes()[:500])
     for name, cause in [
         ("open", r"leaves height open.*open\.onnx:height=128"),
-        ("relu", "has none of these nodes"),
+        ("relu", "has no convolution or matrix product"),
         ("cut", "cannot be read as an ONNX model"),
     ]:
         with pytest.raises(dnn.Error, match=cause):

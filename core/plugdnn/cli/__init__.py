@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import plugdnn as dnn
-from plugdnn.cli import cache, installed, layers
+from plugdnn.cli import cache, installed, layers, models
 from plugdnn.cli.arguments import on_workloads
 from plugdnn.cli.output import print_message
 
@@ -21,6 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(models.run)
 app.command()(installed.algos)
 app.command()(installed.plugins)
 for verb in (layers.explain, layers.check, layers.bench, layers.tune):
@@ -40,7 +41,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Fast, fused convolution and inner product: list, explain, check, time and tune them."""
+    """Run models, and list, explain, check, time and tune the kernels that they are made of."""
 
 
 def main(arguments: list[str] | None = None) -> None:

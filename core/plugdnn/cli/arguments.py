@@ -12,10 +12,11 @@ import plugdnn as dnn
 from plugdnn import workloads
 from plugdnn.backend import Device, get_device
 from plugdnn.cli.output import AsJson
+from plugdnn.workloads.model_files import ModelFile
 
 _WORKLOAD = (
     f"A network ({', '.join(workloads.NETWORKS)}), a problem string such as "
-    "mb1ic64oc64ih56kh3ph1, a shape file or an .onnx file."
+    "mb1ic64oc64ih56kh3ph1, a shape file, or an .onnx or .safetensors model."
 )
 _DTYPE = (
     "float32, float16, bfloat16, int8, uint8, int4 or uint4, or x:w:out as in "
@@ -56,6 +57,10 @@ class SharedArguments:
                 f"no layer of this workload has the direction {self.direction}."
             )
         return [instance for alike in zip(*by_dtype, strict=True) for instance in alike]
+
+    @property
+    def model_files(self) -> list[ModelFile]:
+        return [file for text in self.workload if (file := ModelFile.named(text))]
 
     @property
     def processor(self) -> Device:

@@ -9,6 +9,7 @@ import typer
 
 import plugdnn as dnn
 from plugdnn.backend import printable, tuning_file
+from plugdnn.cli import models
 from plugdnn.cli.arguments import SharedArguments
 from plugdnn.cli.cache import store
 from plugdnn.cli.output import print_json, print_table, with_progress
@@ -20,7 +21,7 @@ MISMATCH = 1
 
 
 def explain(given: SharedArguments) -> None:
-    """Rank the algorithms for each layer, and give every objection. Runs nothing."""
+    """Rank the algorithms for each layer, and give every objection. Of a model, its steps too."""
 
     def explained(instance: LayerInstance) -> Iterator[Record]:
         for pattern in given.patterns:
@@ -32,10 +33,12 @@ def explain(given: SharedArguments) -> None:
             yield {"ranking": ranking, "objections": text.objections, "text": str(text)}
 
     records = _for_each_instance(given, "explaining", explained)
+    wholes = models.describe(given)
     if given.as_json:
-        _print_document(given, records)
+        _print_document(given, records, models=wholes)
     else:
         print("\n\n".join(f"{printable(r['layer'])}: {r['text']}" for r in records))
+        models.print_described(wholes)
 
 
 def check(
@@ -76,7 +79,7 @@ def bench(
         Path | None, typer.Option(dir_okay=False, help="Draw the times in a .png, .svg or .pdf.")
     ] = None,
 ) -> None:
-    """Time each layer, and check its result. Repeat --algo or --dtype to compare."""
+    """Time and check each layer, and time a whole model. Repeat --algo or --dtype to compare."""
     if plot:
         from plugdnn.cli import chart
 
@@ -105,9 +108,11 @@ def _measure(given: SharedArguments, verb: str, strategy: str, every: bool) -> l
             yield record | {"series": series, "operations": instance.layer.operations}
 
     records = _for_each_instance(given, verb, measured)
-    totals = _totals(records, by_dtype=bool(given.dtype))
+    # A model has a time of its own, which the sum over its layers is not.
+    totals = [] if given.model_files else _totals(records, by_dtype=bool(given.dtype))
+    wholes = models.describe(given, strategy)
     if given.as_json:
-        _print_document(given, records, totals=totals)
+        _print_document(given, records, totals=totals, models=wholes)
         return records
 
     def figures(record: Record) -> tuple[str, str]:
@@ -124,10 +129,14 @@ def _measure(given: SharedArguments, verb: str, strategy: str, every: bool) -> l
         return record["layer"], record["problem"] * (record["problem"] != record["layer"])
 
     rows = [(*names(r), r["count"], r["dtype"], *figures(r), ran(r)) for r in records]
-    rows += [("total", "", t["count"], t["dtype"], *figures(t), t["series"]) for t in totals]
+    rows += [
+        ("sum of these layers", "", t["count"], t["dtype"], *figures(t), t["series"])
+        for t in totals
+    ]
     print(given.processor.description)
     header = ("layer", "problem", "count", "dtype", "us", "GOP/s", "algorithm")
     print_table(header, rows, numeric=("count", "us", "GOP/s"))
+    models.print_described(wholes)
     return records
 
 

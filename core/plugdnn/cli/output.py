@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import sys
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
 import typer
@@ -36,6 +38,21 @@ def print_table(
     for line in lines:
         cells = zip(line, widths, header, strict=True)
         print("  ".join(c.rjust(w) if h in numeric else c.ljust(w) for c, w, h in cells).rstrip())
+
+
+@contextmanager
+def working(message: str) -> Iterator[None]:
+    """For one long task. On a terminal it shows until that ends; in a log, once it proves long."""
+    if sys.stderr.isatty():
+        for _ in with_progress([message], "", str):
+            yield
+        return
+    timer = threading.Timer(_QUIET_SECONDS, print, [printable(message)], {"file": sys.stderr})
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def with_progress(items: Sequence[T], verb: str, name: Callable[[T], str]) -> Iterator[T]:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+import plugdnn as dnn
 from plugdnn import ArgumentError, DType, ShapeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
@@ -155,6 +156,11 @@ def fixed(size: Size, what: str) -> int:
     if not isinstance(size, int):
         raise Unsupported(f"{what} depends on the input sizes")
     return size
+
+
+def wide(x: Node) -> DType:
+    """The float type for squares and sums of x, which could overflow 16 bits."""
+    return dnn.float64 if x.dtype.bits == 64 else dnn.float32
 
 
 def scalar(size: Size) -> Node:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -18,10 +19,23 @@ from plugdnn.backend import printable
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import Shape, Size, symbol
-from plugdnn.onnx.tensors import DTYPES, Deferred, ForeignStep, Value, as_value, type_of
+from plugdnn.onnx.tensors import (
+    DTYPES,
+    Deferred,
+    ForeignStep,
+    Value,
+    as_value,
+    single_node_model,
+    type_of,
+)
 
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+_MOST_FOLDED = 1 << 24
 _FEW_VALUES = 256  # Inference reads constants up to this size, such as axes and shapes.
+
+
+class UnknownOperatorError(ArgumentError):
+    """Neither plugdnn nor the evaluator can run a node."""
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -120,12 +134,8 @@ def _in_order(last: ForeignStep) -> list[ForeignStep]:
 
 
 def _model_of(step: ForeignStep) -> onnx.ModelProto:
-    inputs = [helper.make_value_info(name, type_of(v)) for name, v in step.arguments.items()]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in step.node.output if name]
-    opsets = [helper.make_opsetid(*each) for each in step.opsets.items()]
-    return helper.make_model(
-        helper.make_graph([step.node], "fallback", inputs, outputs), opset_imports=opsets
-    )
+    types = {name: type_of(value) for name, value in step.arguments.items()}
+    return single_node_model(step.node, types, step.opsets)
 
 
 class Fallbacks:
@@ -145,19 +155,25 @@ class Fallbacks:
         try:
             call.evaluators()
         except Exception as error:
-            raise ArgumentError(
+            raise UnknownOperatorError(
                 f"{reason}, and ONNX's evaluator cannot run it either: {str(error)[:160]}"
             ) from None
-        if all(n.is_constant for n in inputs) and not any(_is_random(s.node) for s in steps):
+        types = self._types(step)
+        is_fixed = all(n.is_constant for n in inputs) and all(_can_fold(s.node) for s in steps)
+        if is_fixed and all(_stated_size(each) <= _MOST_FOLDED for each in types):
             values = call([each.data for each in inputs], {})
             if all(isinstance(value, np.ndarray) for value in values):
                 return [as_value(value, name) for value in values]
-        return self._foreign(step, call, inputs, name)
+        return self._foreign(step, call, inputs, types, name)
 
     def _foreign(
-        self, step: ForeignStep, call: Evaluation, inputs: list[Node], name: str
+        self,
+        step: ForeignStep,
+        call: Evaluation,
+        inputs: list[Node],
+        types: list[onnx.TypeProto],
+        name: str,
     ) -> list[Value]:
-        types = self._types(step)
         known = {str(size): size for each in inputs for size in each.shape}
         found = [self._shape(each, known, name) for each in types]
         held = [
@@ -234,6 +250,10 @@ def _rank(step: ForeignStep, index: int) -> int | None:
     return None
 
 
-def _is_random(node: onnx.NodeProto) -> bool:
-    inner = (each for graph in subgraphs(node) for each in graph.node)
-    return node.op_type.startswith(_RANDOM) or any(map(_is_random, inner))
+def _can_fold(node: onnx.NodeProto) -> bool:
+    """Random numbers differ from run to run, and a loop might never end."""
+    return not node.op_type.startswith(_RANDOM) and not list(subgraphs(node))
+
+
+def _stated_size(found: onnx.TypeProto) -> int:
+    return math.prod(max(dim.dim_value, 1) for dim in found.tensor_type.shape.dim)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import plugdnn as dnn
@@ -15,7 +17,13 @@ from plugdnn.onnx.tensors import TensorReader
 def read_graph(path: Path) -> Graph:
     """The parsed file, and with it the second copy of the weights, is gone when this returns."""
     model = read_inlined(path)
-    try:
+    with naming(path):
         return Importer(model, TensorReader(path)).graph()
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except dnn.Error as error:
         raise type(error)(f"{printable(str(path))} cannot be loaded: {error}") from None

@@ -3,40 +3,35 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from graphlib import CycleError, TopologicalSorter
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 import plugdnn as dnn
-from plugdnn import ArgumentError, DTypeError, ShapeError
+from plugdnn import ArgumentError
 from plugdnn.backend import printable
-from plugdnn.graph import ops
 from plugdnn.graph.ir import Graph, Node, in_order
-from plugdnn.graph.sizes import Size, symbol, symbols
-from plugdnn.onnx import operators  # noqa: F401  It fills IMPORTERS.
-from plugdnn.onnx.call import IMPORTERS, Call, Unsupported
+from plugdnn.graph.sizes import symbols
+from plugdnn.onnx.call import Call, Unsupported
 from plugdnn.onnx.fallback import Fallbacks, names_read, subgraphs
+from plugdnn.onnx.operators import IMPORTERS
 from plugdnn.onnx.schemas import Schema, attribute_value, schema_of
+from plugdnn.onnx.structure import Scope, graph_input, graph_output, in_dependency_order
 from plugdnn.onnx.symbolic import SizeArithmetic
 from plugdnn.onnx.tensors import (
-    DTYPES,
     ForeignStep,
     TensorReader,
     Value,
     as_value,
-    type_name,
-    type_of,
 )
 
 OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
+NEWEST_OPSET = 29  # An operator that changed after it may have a meaning that we lack.
 # ONNX Runtime writes these in the default domain, even in opsets that lack them.
 _OF_RUNTIMES = ("LayerNormalization", "SimplifiedLayerNormalization")
-Scope = MutableMapping[str, Value]
 Opsets = Mapping[str, int]
 _MALFORMED = (
     ArithmeticError,
@@ -76,12 +71,14 @@ class Importer:
         with _blaming("its inputs and initialisers"):
             scope = self._initialisers(graph)
             scope.update(self._given)
-            scope.update({i.name: _graph_input(i) for i in graph.input if i.name not in scope})
+            scope.update({i.name: graph_input(i) for i in graph.input if i.name not in scope})
         given = [scope[name] for name in dict.fromkeys(each.name for each in graph.input)]
         inputs = tuple(node for node in given if isinstance(node, Node) and node.op == "input")
         self.run(graph.node, scope, opsets)
-        outputs = {each.name: _graph_output(each.name, scope) for each in graph.output}
-        return self._pruned(inputs, outputs)
+        return self._pruned(inputs, self._outputs(scope))
+
+    def _outputs(self, scope: Scope) -> dict[str, Node]:
+        return {str(each.name): graph_output(each.name, scope) for each in self._model.graph.output}
 
     def _pruned(self, inputs: tuple[Node, ...], outputs: dict[str, Node]) -> Graph:
         """A fallback stays if the outputs need it, or a size that it gives."""
@@ -99,14 +96,15 @@ class Importer:
     def _initialisers(self, graph: onnx.GraphProto) -> dict[str, Value]:
         arrays = {each.name: self._reader.dense(each) for each in graph.initializer}
         arrays |= {each.values.name: self._reader.sparse(each) for each in graph.sparse_initializer}
-        return {name: as_value(array, name) for name, array in arrays.items()}
+        return {name: as_value(array, str(name)) for name, array in arrays.items()}
 
     def run(
         self, nodes: Sequence[onnx.NodeProto], scope: Scope, opsets: Opsets, within: str = ""
     ) -> None:
         """`within` names the node that these are the expansion of, which falls back as a whole."""
-        for node in _sorted(nodes, scope):
-            name = within or node.name or next(filter(None, node.output), "")
+        for node in in_dependency_order(nodes, scope):
+            # Protobuf gives bytes for a name that is not UTF-8.
+            name = str(within or node.name or next(filter(None, node.output), ""))
             with _blaming(f"the node {name} ({node.op_type})", is_outermost=not within):
                 results = self._results(node, name, scope, opsets, bool(within))
                 for output, result in zip(node.output, results, strict=False):
@@ -140,10 +138,13 @@ class Importer:
         if is_inner and not all(isinstance(v, Node) and v.is_constant for v in arguments.values()):
             raise Unsupported(reason)
         step = ForeignStep(self._self_contained(node), opsets, arguments)
-        for index, value in zip(named, self._fallbacks.results(step, name, reason), strict=True):
+        for index, value in zip(named, self._fall_back(step, name, reason), strict=True):
             if results[index] is None:
                 results[index] = value
         return results
+
+    def _fall_back(self, step: ForeignStep, name: str, reason: str) -> list[Value]:
+        return self._fallbacks.results(step, name, reason)
 
     def _lowered(
         self, node: onnx.NodeProto, name: str, scope: Scope, opsets: Opsets, is_inner: bool
@@ -159,6 +160,8 @@ class Importer:
             schema.check(node, values)
         if not domain and opset < OLDEST_OPSET and not _is_unchanged(node.op_type, schema):
             raise Unsupported(f"opset {opset} is too old")
+        if not domain and schema and schema.version > NEWEST_OPSET:
+            raise Unsupported(f"plugdnn does not know its form of opset {schema.version}")
         given = (schema.defaults if schema else {}) | {each.name: each for each in node.attribute}
         attributes = {key: attribute_value(each, self._reader) for key, each in given.items()}
         call = Call(
@@ -236,67 +239,3 @@ def _opsets(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
 def _is_unchanged(op_type: str, schema: Schema | None) -> bool:
     later = schema_of("", op_type, OLDEST_OPSET)
     return bool(schema and later and schema.version == later.version)
-
-
-def _sorted(nodes: Sequence[onnx.NodeProto], scope: Scope) -> Sequence[onnx.NodeProto]:
-    """ONNX wants each node after its inputs, but tools that edit graphs do not all keep to that."""
-    writers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
-    needs: dict[int, list[int]] = {}
-    for index, node in enumerate(nodes):
-        read = names_read(node)
-        if missing := [name for name in read if name not in writers and name not in scope]:
-            raise ArgumentError(
-                printable(
-                    f"the node {node.name} ({node.op_type}) reads {missing[0]!r}, which no node, "
-                    "input or initialiser gives."
-                )
-            )
-        needs[index] = [writers[name] for name in read if name in writers]
-    if all(need < index for index, each in needs.items() for need in each):
-        return nodes
-    try:
-        return [nodes[index] for index in TopologicalSorter(needs).static_order()]
-    except CycleError as error:
-        node = nodes[error.args[1][0]]
-        raise ArgumentError(
-            printable(f"the node {node.name} ({node.op_type}) depends on its own result.")
-        ) from None
-
-
-def _graph_input(info: onnx.ValueInfoProto) -> Node:
-    tensor = info.type.tensor_type
-    if tensor.elem_type not in DTYPES:
-        raise DTypeError(f"the input {info.name} is {_described(info.type)}. {_HELD}")
-    if not tensor.HasField("shape"):
-        raise ShapeError(f"the input {info.name} states no shape. Give it one, with open sizes.")
-    return ops.graph_input(
-        info.name,
-        (_size(dim, f"{info.name}_{axis}") for axis, dim in enumerate(tensor.shape.dim)),
-        DTYPES[tensor.elem_type],
-    )
-
-
-def _size(dim: Any, default_name: str) -> Size:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return int(dim.dim_value)
-    # Some exporters give these names to sizes that have nothing to do with each other.
-    return symbol(default_name if dim.dim_param in ("", "?", "None", "-1") else dim.dim_param)
-
-
-_HELD = f"A model's inputs and outputs are tensors of {', '.join(map(str, DTYPES.values()))}."
-
-
-def _described(found: onnx.TypeProto) -> str:
-    if found.tensor_type.elem_type in DTYPES:
-        return "of a rank that the model does not state"
-    if found.tensor_type.elem_type:
-        return type_name(found.tensor_type.elem_type)
-    return f"of the kind {found.WhichOneof('value') or 'unknown'}"
-
-
-def _graph_output(name: str, scope: Scope) -> Node:
-    if name not in scope:
-        raise ArgumentError(printable(f"no node gives the output {name!r}."))
-    if not isinstance(value := scope[name], Node):
-        raise DTypeError(printable(f"the output {name} is {_described(type_of(value))}. {_HELD}"))
-    return value

@@ -1,174 +1,149 @@
-"""ONNX's convolutions and products, in plugdnn's terms. The evaluator finds each by its name."""
+"""Nodes for ONNX's reference evaluator, each of which runs as a Model of that one node.
+
+The evaluator does not say which inputs are constants, and a feed may replace an initialiser. So
+weights are recognised by their contents or, at no cost, by lying in memory that cannot be written.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
+from onnx import helper
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops import load_op
 
-import plugdnn as dnn
-from plugdnn.onnx.geometry import conv_geometry
-from plugdnn.onnx.planned import Array, PlannedNode, is_supported
-from plugdnn.onnx.scales import QuantisedWeights
+from plugdnn.graph import ops
+from plugdnn.graph.sizes import Shape, symbol
+from plugdnn.onnx.specialised import Feeds, Specialised, run
+from plugdnn.onnx.tensors import CODES, Value, as_value, single_node_model, type_of
 
-
-def _dtype(like: Array, scale: Array, zero_point: Array, axis: int = 0) -> dnn.DType:
-    family = dnn.qint8 if like.dtype == np.int8 else dnn.quint8
-    return family(1 if scale is None else scale, 0 if zero_point is None else zero_point, axis)
-
-
-def _quantised(values: Array, scale: Array, zero_point: Array, axis: int = 0) -> dnn.Tensor:
-    return dnn.Tensor(values, dtype=_dtype(values, scale, zero_point, axis))
+Array = Any
+MOST_PLANS = 16
 
 
-def _are_positive(*scales: Array) -> bool:
-    return all(np.all(scale > 0) for scale in scales)
+class NodePlan(Specialised):
+    last_feeds: Feeds
+
+    @property
+    def steps(self) -> list[str]:
+        """The algorithms of its latest run."""
+        model = self.model_for(self.last_feeds)
+        found = model.explain(*(self.last_feeds[name] for name in model.inputs))
+        return [algorithm for step in found.steps for algorithm in step.algorithms]
 
 
-class _Convolution(PlannedNode):
-    def convolve(
-        self,
-        x: dnn.Tensor,
-        weights: Sequence[Array],
-        attributes: dict[str, Any],
-        operands: Callable[[], dict[str, Any]],
-    ) -> tuple[Array]:
-        """`weights` starts with the filter."""
-        is_transposed = isinstance(self, ConvTranspose)
+class _Layer(OpRun):
+    """`plans` has one for each kind of input seen."""
 
-        def arguments() -> dict[str, Any]:
-            geometry = conv_geometry(attributes, x.shape, weights[0].shape, is_transposed)
-            return operands() | geometry | {"out_layout": f"N{'DHW'[5 - len(x.shape) :]}C"}
+    data_inputs: ClassVar[tuple[int, ...]] = (0,)  # The others are usually constants.
+    weight_input: ClassVar[int] = 1
 
-        function = dnn.conv_transpose if is_transposed else dnn.conv
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.plans: dict[Hashable, NodePlan] = {}
+        self._first_weights: dict[str, Array] | None = None
+
+    def _run(self, *inputs: Array, **attributes: Any) -> Any:
+        arrays = {str(i): np.asarray(each) for i, each in enumerate(inputs) if each is not None}
+        if any(array.dtype.name not in CODES for array in arrays.values()):
+            return self._leave_to_onnx(inputs, attributes)
+        constants = self._constants(
+            {n: a for n, a in arrays.items() if int(n) not in self.data_inputs}
+        )
+        feeds = {name: array for name, array in arrays.items() if name not in constants}
+        shapes: dict[str, Shape] = {name: array.shape for name, array in feeds.items()}
+        if constants and (inputs[self.weight_input].ndim == 2 or "Conv" in self.op_type):
+            shapes["0"] = _with_open_rows(arrays["0"].shape, "Conv" in self.op_type)
         # Inside an ONNX function, attributes may differ from call to call.
-        traits = repr(attributes) if self.has_linked_attribute else None
-        return (self.compute(function, x, weights, arguments, traits),)
+        stated = {each.name: attributes[each.name] for each in self.onnx_node.attribute}
+        key = *shapes.items(), *(array.dtype for array in feeds.values()), repr(stated)
+        if (plan := self.plans.get(key)) is None:
+            if len(self.plans) >= MOST_PLANS:
+                self.plans = {}
+            names = [str(i) * (each is not None) for i, each in enumerate(inputs)]
+            node = helper.make_node(self.op_type, names, ["y"], self.onnx_node.name, **stated)
+            plan = self.plans[key] = self._plan(node, arrays, shapes, constants)
+        plan.last_feeds = feeds
+        return (run(plan.model_for(feeds), feeds)["y"],)
+
+    def _leave_to_onnx(self, inputs: Sequence[Array], attributes: Mapping[str, Any]) -> Any:
+        own = load_op("", self.op_type, self.run_params["opsets"][""])
+        node = own(self.onnx_node, self.run_params)
+        return node._run(*inputs, **{name: attributes[name] for name in node.attributes_names_})
+
+    def _plan(
+        self, node: Any, arrays: Feeds, shapes: Mapping[str, Shape], constants: Feeds
+    ) -> NodePlan:
+        given: dict[str, Value] = {name: as_value(array) for name, array in constants.items()}
+        given |= {n: ops.graph_input(n, shape, arrays[n].dtype) for n, shape in shapes.items()}
+        types = {name: type_of(array) for name, array in arrays.items()}
+        return NodePlan(single_node_model(node, types, self.run_params["opsets"]), given=given)
+
+    def _constants(self, weights: dict[str, Array]) -> Feeds:
+        """The weights as they first came, or none once they have changed."""
+        if self._first_weights is None:
+            self._first_weights = {n: w if _is_frozen(w) else w.copy() for n, w in weights.items()}
+        elif not all(_is_same(w, weights.get(name)) for name, w in self._first_weights.items()):
+            self._first_weights, self.plans = {}, {}
+        return self._first_weights
 
 
-class Conv(_Convolution):
-    def _run(self, x: Array, w: Array, bias: Array = None, **attributes: Any) -> Any:
-        if not is_supported(x, w):
-            return self.leave_to_onnx(x, w, bias, **attributes)
-        return self.convolve(dnn.Tensor(x), (w, bias), attributes, lambda: {"w": w, "bias": bias})
+def _with_open_rows(shape: Sequence[int], is_image: bool) -> Shape:
+    """So that one plan, and one copy of the packed weights, serves every batch and length."""
+    count = 1 if is_image else len(shape) - 1
+    return tuple(symbol(f"n{i}") if i < count and n > 1 else n for i, n in enumerate(shape))
 
 
-class ConvTranspose(Conv):
+def _is_frozen(array: Array) -> bool:
+    """An initialiser is usually a view of the bytes that were read from the file."""
+    while isinstance(array, np.ndarray) and not array.flags.writeable:
+        array = array.base
+    return isinstance(array, bytes)
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    if a is b or b is None:
+        return a is b
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    if (a.ctypes.data, a.strides) == (b.ctypes.data, b.strides):  # another view of frozen bytes
+        return True
+    return np.array_equal(a.view(bits := f"u{a.itemsize}"), b.view(bits))
+
+
+# The evaluator finds each by its name.
+class Conv(_Layer):
     pass
 
 
-class ConvInteger(_Convolution):
-    def _run(
-        self, x: Array, w: Array, x_zero: Array = None, w_zero: Array = None, **attributes: Any
-    ) -> Any:
-        if not is_supported(x, w):
-            return self.leave_to_onnx(x, w, x_zero, w_zero, **attributes)
-
-        def operands() -> dict[str, Any]:
-            return {"w": _quantised(w, None, w_zero), "out_dtype": dnn.int32}
-
-        return self.convolve(_quantised(x, None, x_zero), (w, w_zero), attributes, operands)
+class ConvTranspose(_Layer):
+    pass
 
 
-class QLinearConv(_Convolution):
-    def _run(self, *inputs: Array, **attributes: Any) -> Any:
-        with_bias: Sequence[Array] = (*inputs, None)[:9]
-        x, x_scale, x_zero, *weights = with_bias
-        w, w_scale, w_zero, y_scale, y_zero, bias = weights
-        if not is_supported(x, w) or not _are_positive(x_scale, y_scale):
-            return self.leave_to_onnx(*inputs, **attributes)
-
-        def operands() -> dict[str, Any]:
-            out_dtype = _dtype(y_zero, y_scale, y_zero)
-            found = QuantisedWeights(w, w_scale, w_zero, bias).with_positive_scales(0)
-            return {"w": _quantised(*found[:3]), "bias": found.bias, "out_dtype": out_dtype}
-
-        return self.convolve(_quantised(x, x_scale, x_zero), weights, attributes, operands)
+class Gemm(_Layer):
+    pass
 
 
-class _Product(PlannedNode):
-    def multiply(
-        self,
-        a: Sequence[Array],
-        b: Sequence[Array],
-        out: Sequence[Array] = (),
-        bias: Array = None,
-        out_dtype: object = None,
-    ) -> Array:
-        """a, b and out are each (values, scale, zero point), or a float array alone."""
-
-        def tensor(values: Array, form: Sequence[Array], axis: int) -> dnn.Tensor:
-            return _quantised(values, form[0], form[1], axis) if form else dnn.Tensor(values)
-
-        def arguments() -> dict[str, Any]:
-            values, *form = b
-            if form and form[0] is not None:
-                values, *form, _ = QuantisedWeights(*b).with_positive_scales(-1)
-            if w.ndim == 2:  # A plan takes the order that `plugdnn tune` times, to share results.
-                factor = {"w": tensor(values.T if self.weights_vary else values.T.copy(), form, 0)}
-            else:
-                factor = {"b": tensor(values, form, -1)}
-            return factor | {"bias": bias, "out_dtype": _dtype(*out) if out else out_dtype}
-
-        x, w, weights = a[0], b[0], (*b, *out, bias)
-        if w.ndim != 2:
-            return self.compute(dnn.matmul, tensor(x, a[1:], 0), weights, arguments)
-        # All of a's leading axes are rows for the one matrix, so one plan serves any number.
-        rows = tensor(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), a[1:], 0)
-        y = self.compute(dnn.inner_product, rows, weights, arguments, out_dtype)
-        return y.reshape(*x.shape[:-1], w.shape[1])
+class MatMul(_Layer):
+    pass
 
 
-def _takes(a: Sequence[Array], b: Sequence[Array]) -> bool:
-    """plugdnn has one scale and zero point for a, and one for b or for each of its columns."""
-    by_row = any(p is not None and p.size > 1 for p in a[1:])
-    by_matrix = any(p is not None and math.prod(p.shape[:-1]) > 1 for p in b[1:])
-    return is_supported(a[0], b[0]) and not by_row and not by_matrix
+class ConvInteger(_Layer):
+    data_inputs = (0, 2)
 
 
-def _as_column(parameter: Array) -> Array:
-    """A vector of parameters for a is one for each row, which ONNX's own nodes overlook."""
-    is_vector = parameter is not None and parameter.ndim == 1 and parameter.size > 1
-    return parameter[:, None] if is_vector else parameter
+class MatMulInteger(ConvInteger):
+    pass
 
 
-class MatMul(_Product):
-    def _run(self, a: Array, b: Array) -> Any:
-        return (self.multiply([a], [b]),) if is_supported(a, b) else self.leave_to_onnx(a, b)
+class QLinearConv(_Layer):
+    data_inputs, weight_input = (0, 1, 2), 3
 
 
-class MatMulInteger(_Product):
-    def _run(self, a: Array, b: Array, a_zero: Array = None, b_zero: Array = None) -> Any:
-        factors = (a, None, a_zero), (b, None, b_zero)
-        if not _takes(*factors):
-            return self.leave_to_onnx(a, b, _as_column(a_zero), b_zero)
-        return (self.multiply(*factors, out_dtype=dnn.int32),)
+class QLinearMatMul(QLinearConv):
+    pass
 
 
-class QLinearMatMul(_Product):
-    def _run(self, *inputs: Array) -> Any:
-        a, b, (y_scale, y_zero) = inputs[:3], inputs[3:6], inputs[6:]
-        takes_output = y_scale.size == 1 and y_zero.dtype.kind in "iu"
-        if not (_takes(a, b) and takes_output and _are_positive(a[1], y_scale)):
-            return self.leave_to_onnx(a[0], *map(_as_column, a[1:]), *inputs[3:])
-        return (self.multiply(a, b, (y_zero, y_scale, y_zero)),)
-
-
-class Gemm(_Product):
-    def _run(self, a: Array, b: Array, c: Array = None, **attributes: Any) -> Any:
-        if not is_supported(a, b) or b.ndim != 2:
-            return self.leave_to_onnx(a, b, c, **attributes)
-        alpha, beta = attributes["alpha"], attributes["beta"]
-        a = a.swapaxes(-1, -2) if attributes["transA"] and a.ndim > 1 else a
-        b = b.T if attributes["transB"] else b
-        c = c if beta else None
-        if alpha == 1 and (c is None or (beta == 1 and c.shape == b.shape[1:])):
-            return (self.multiply([a], [b], bias=c),)
-        wide = np.float64 if a.itemsize == 8 else np.float32
-        y = self.multiply([a], [b], out_dtype=wide)
-        y *= alpha
-        if c is not None:
-            y += beta * c.astype(wide)
-        return (y.astype(a.dtype, copy=False),)
+OPS = [Conv, ConvInteger, QLinearConv, ConvTranspose, Gemm, MatMul, MatMulInteger, QLinearMatMul]

@@ -35,6 +35,10 @@ DTYPES: dict[int, DType] = {
 CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 
 
+class MissingDataError(ArgumentError):
+    """A model's external file is not there."""
+
+
 @dataclass(frozen=True)
 class Deferred:
     """A result that no node can hold, such as an int16 tensor or a sequence of unknown length.
@@ -81,6 +85,15 @@ def type_of(value: Value) -> onnx.TypeProto:
         )
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
     return helper.make_tensor_type_proto(CODES[value.dtype.name], shape)
+
+
+def single_node_model(
+    node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto], opsets: Mapping[str, int]
+) -> onnx.ModelProto:
+    inputs = [helper.make_value_info(*each) for each in types.items()]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    graph = helper.make_graph([node], "node", inputs, outputs)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid(*o) for o in opsets.items()])
 
 
 class TensorReader:
@@ -145,7 +158,7 @@ class TensorReader:
                 "folder. Save the model with its data beside it."
             )
         if not real.is_file():
-            raise ArgumentError(
+            raise MissingDataError(
                 f"the external data file {path} is missing. Copy it there, with the model."
             )
         return real

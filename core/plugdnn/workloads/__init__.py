@@ -12,6 +12,7 @@ from typing import Any
 from plugdnn import ArgumentError
 from plugdnn.workloads.instances import DIRECTIONS, LayerInstance, instances
 from plugdnn.workloads.layers import Layer, merged
+from plugdnn.workloads.model_files import ModelFile
 from plugdnn.workloads.networks import NETWORKS
 from plugdnn.workloads.problem_strings import parse_problem
 from plugdnn.workloads.shape_files import read_shape_file
@@ -22,7 +23,7 @@ Workload = str | os.PathLike[str] | Layer
 
 
 def load(workload: Workload | Iterable[Workload], batch: int | None = None) -> list[Layer]:
-    """The layers of a built-in network, a problem string, a shape file or an .onnx file.
+    """The layers of a built-in network, a problem string, a shape file or a model file.
 
     Several may be given in a list. `batch` replaces their own batch size, which is 1 for networks.
     """
@@ -42,15 +43,12 @@ def _layers_of(workload: Workload) -> list[Layer]:
         for name, network in NETWORKS.items():
             if name.replace("_", "") == re.sub("[-_ ]", "", text.lower()):
                 return merged(network())
-    path, sizes = Path(os.path.expanduser(text)), ""
-    if not os.path.exists(path) and (sized := re.fullmatch(r"(.*?\.onnx):(.*)", text, re.I)):
-        path, sizes = Path(os.path.expanduser(sized[1])), sized[2]
-    if os.path.exists(path) and text:
-        if path.suffix.lower() != ".onnx":
-            return read_shape_file(path)
-        from plugdnn.workloads.onnx_models import read_model
+    if model := ModelFile.named(text):
+        from plugdnn.workloads.models import read_layers
 
-        return merged(read_model(path, sizes))
+        return merged(read_layers(model))
+    if os.path.exists(path := os.path.expanduser(text)):
+        return read_shape_file(Path(path))
     if isinstance(workload, str) and re.match(r"(g|mb|[iokspd][cdhw])-?\d[^./]*($|n)", text, re.I):
         return [parse_problem(text)]
     raise ArgumentError(

@@ -46,7 +46,7 @@ def instances(
         raise dnn.ArgumentError(
             f"there is no direction {direction!r}. Use one of: {', '.join(DIRECTIONS)}."
         )
-    names = None if dtype is None else _dtype_names(dtype)
+    names = None if dtype is None else dtype_names(dtype)
     if names and spelt != "forward" and not {*names} <= {*_FLOATS}:
         raise dnn.DTypeError(
             f"gradients take floats; got {dtype}. Use float32, float16 or bfloat16."
@@ -60,7 +60,7 @@ def instances(
     ]
 
 
-def _dtype_names(dtype: object) -> list[str]:
+def dtype_names(dtype: object) -> list[str]:
     name = getattr(dtype, "name", None) or getattr(dtype, "__name__", dtype)
     text = str(name).removeprefix("torch.")
     parts = (part.strip().removeprefix("q") for part in text.lower().split(":"))

@@ -1,5 +1,6 @@
 """How each ONNX operator becomes nodes. A file is a family, and adds its own to `IMPORTERS`."""
 
+from plugdnn.onnx.call import IMPORTERS
 from plugdnn.onnx.operators import (
     constants,
     elementwise,
@@ -15,6 +16,7 @@ from plugdnn.onnx.operators import (
 )
 
 __all__ = [
+    "IMPORTERS",
     "constants",
     "elementwise",
     "indexing",

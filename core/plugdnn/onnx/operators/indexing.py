@@ -63,6 +63,8 @@ def _element_places(call: Call, x: Node, indices: Node) -> Node:
 def _slice_places(call: Call, x: Node, indices: Node, batch: int) -> tuple[Node, Node]:
     """x with the indexed axes as one, and the places along that axis."""
     depth = batch + fixed(indices.shape[-1], "the length of an index")
+    if depth == 0:
+        raise Unsupported("its indices are empty")
     if not 0 <= batch < indices.rank or not batch < depth <= x.rank:
         raise ShapeError(f"indices of shape {indices.shape} do not fit data of shape {x.shape}.")
     last = indices.rank - 1
@@ -102,9 +104,9 @@ def _scatter(call: Call) -> Node:
     if targets.size and not -count <= targets.min() <= targets.max() < count:
         raise ShapeError(f"an index is outside the data, of shape {x.shape}.")
     updates = ops.reshape(updates, (targets.size, *rows.shape[1:]))
-    if (kind := call.choice("reduction", "none", "add", "mul", "max", "min")) != "none":
-        if len(np.unique(targets % count)) < targets.size:
-            raise Unsupported("it reduces over repeated indices")
+    if (kind := call.choice("reduction", "none", "add", "mul", "max", "min", "mean")) != "none":
+        if kind == "mean" or len(np.unique(targets % count)) < targets.size:
+            raise Unsupported("it takes means, or reduces over repeated indices")
         old = call.make("gather", indices=ops.constant(targets), table=rows)
         updates = call.compute(f"{kind}(x0, x1)", old, updates, dtype=x.dtype)
     sources = np.arange(count)

@@ -57,17 +57,16 @@ def _gemm(call: Call) -> Node:
 
 
 def gemm(call: Call, a: Node, b: Node, c: Node | None) -> Node:
-    if (a.rank, b.rank) != (2, 2):
-        raise ShapeError(f"it takes matrices; got the shapes {a.shape} and {b.shape}.")
-    a = ops.transpose(a) if call.get("transA") else a
+    if b.rank != 2:
+        raise ShapeError(f"B must be a matrix; got the shape {b.shape}.")
+    a = ops.transpose(a) if call.get("transA") and a.rank > 1 else a
     y = multiply(call, a, ops.transpose(b) if call.get("transB") else b)
     if (alpha := call.get("alpha", 1.0)) != 1:
         y = call.compute("x0 * x1", y, alpha)
     if c is None or (beta := call.get("beta", 1.0)) == 0:
         return y
-    if broadcast_shapes(y.shape, c.shape) != y.shape:
-        raise ShapeError(f"C has shape {c.shape}, which does not broadcast to {y.shape}.")
-    return call.compute("x0 + x1", y, c if beta == 1 else call.compute("x0 * x1", c, beta))
+    c = c if beta == 1 else call.compute("x0 * x1", c, beta)
+    return call.compute("x0 + x1", y, ops.broadcast(c, y.shape))
 
 
 @imports("Einsum")

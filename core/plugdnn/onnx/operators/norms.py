@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import plugdnn as dnn
-from plugdnn import ArgumentError, DType
+from plugdnn import ArgumentError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import product
-from plugdnn.onnx.call import Call, Unsupported, along, imports
-
-
-def _wide(x: Node) -> DType:
-    return dnn.float64 if x.dtype.bits == 64 else dnn.float32
+from plugdnn.onnx.call import Call, Unsupported, along, imports, wide
 
 
 @imports("BatchNormalization")
@@ -23,16 +19,16 @@ def _batch_norm(call: Call) -> Node:
         call.require_equal(
             each.size, product(x.shape[1:2]), "the statistics' size and the channels"
         )
-    factor = call.compute("x0 / sqrt(x1 + x2)", scale, variance, call["epsilon"], dtype=_wide(x))
-    shift = call.compute("x0 - x1 * x2", bias, mean, factor, dtype=_wide(x))
-    scaled = call.compute("x0 * x1", x, along(factor, 1, x.rank), dtype=_wide(x))
+    factor = call.compute("x0 / sqrt(x1 + x2)", scale, variance, call["epsilon"], dtype=wide(x))
+    shift = call.compute("x0 - x1 * x2", bias, mean, factor, dtype=wide(x))
+    scaled = call.compute("x0 * x1", x, along(factor, 1, x.rank), dtype=wide(x))
     return call.compute("x0 + x1", scaled, along(shift, 1, x.rank), dtype=x.dtype)
 
 
 @imports("LayerNormalization")
 def _layer_norm(call: Call) -> tuple[Node, Node, Node]:
     y = normalize(call, call.x, call.input(1), call.optional(2), "layer")
-    x = ops.convert(call.x, _wide(call.x))
+    x = ops.convert(call.x, wide(call.x))
     axes = range(call.axis(x.rank, -1), x.rank)
     mean = ops.reduce(x, "mean", axes, True, call.name)
     variance = ops.reduce(call.compute("square(x0 - x1)", x, mean), "mean", axes, True, call.name)
@@ -83,7 +79,7 @@ def _group_norm(call: Call) -> Node:
 @imports("LpNormalization")
 def _lp_norm(call: Call) -> Node:
     x, is_euclidean = call.x, call.choice("p", 2, 1) == 2
-    terms = call.compute("x0 * x0" if is_euclidean else "abs(x0)", x, dtype=_wide(x))
+    terms = call.compute("x0 * x0" if is_euclidean else "abs(x0)", x, dtype=wide(x))
     total = ops.reduce(terms, "sum", [call.axis(x.rank)], True, call.name)
     norm = call.compute("sqrt(x0)", total) if is_euclidean else total
     return call.compute("where(x1 == 0, 0.0, x0 / x1)", x, norm, dtype=x.dtype)
@@ -93,7 +89,7 @@ def _lp_norm(call: Call) -> Node:
 def _local_response_norm(call: Call) -> Node:
     """The mean over neighbouring channels is a pooling, with the channels as its one axis."""
     x, size = call.x, call["size"]
-    squares = call.compute("x0 * x0", x, dtype=_wide(x))
+    squares = call.compute("x0 * x0", x, dtype=wide(x))
     pixels = ops.transpose(ops.reshape(squares, (*x.shape[:2], product(x.shape[2:]))))
     padding = [((size - 1) // 2, size // 2)]
     mean = call.make("pool", x=pixels, kind="average", size=[size], stride=1, padding=padding)

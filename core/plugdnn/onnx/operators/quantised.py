@@ -153,7 +153,7 @@ def integer_bias(call: Call, index: int, scales: Sequence[int]) -> Node | None:
     if call.known(index) is None or not unit.is_constant or bias.rank != 1:
         return call.compute("x0 * x1", bias, unit, dtype=dnn.float32)
     # A weight scale that is not positive has been made so, and the bias follows it.
-    scale = np.where(unit.data == 0, units[0].data, np.abs(unit.data))
+    scale = np.where(unit.data == 0, call.array(scales[0]).item() or 1, unit.data)
     levels = ops.constant(bias.data * np.sign(unit.data).astype(np.int32), name=bias.name)
     return ops.convert(ops.reinterpret(levels, dnn.qint32(np.abs(scale))), dnn.float32)
 

@@ -10,7 +10,7 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import axis_of
 from plugdnn.graph.sizes import at_least, product
-from plugdnn.onnx.call import Call, filled, fixed, imports, positions, scalar
+from plugdnn.onnx.call import Call, filled, fixed, imports, positions, scalar, wide
 
 # What is done to each value, the reduction, and what is done to its result.
 _REDUCTIONS = {
@@ -34,9 +34,7 @@ def _reduce(call: Call) -> Node:
     axes = call.axes(1, x.rank)
     if not axes and not call.get("noop_with_empty_axes"):
         axes = list(range(x.rank))
-    # Squares and their sums would overflow 16 bits.
-    wide = dnn.float32 if x.dtype.is_float and x.dtype.bits < 32 else x.dtype
-    y = call.compute(before, x, dtype=wide) if before else x
+    y = call.compute(before, x, dtype=wide(x) if x.dtype.is_float else dnn.int64) if before else x
     y = _reduced(call, y, kind, axes) if axes else y
     y = call.compute(after, y, dtype=x.dtype) if after else ops.convert(y, x.dtype)
     if call["keepdims"]:
@@ -55,7 +53,7 @@ def _reduced(call: Call, x: Node, kind: str, axes: list[int]) -> Node:
         return x
     if kind == "log_sum_exp":
         top = call.compute("where(abs(x0) < inf, x0, 0)", _reduced(call, x, "max", axes))
-        total = _reduced(call, call.compute("exp(x0 - x1)", x, top), "sum", axes)
+        total = _reduced(call, call.compute("exp(x0 - x1)", x, top, dtype=wide(x)), "sum", axes)
         return call.compute("log(x0) + x1", total, top)
     if kind == "mean" and not x.dtype.is_float:
         total = _reduced(call, x, "sum", axes)

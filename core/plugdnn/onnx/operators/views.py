@@ -9,7 +9,7 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import axis_of
 from plugdnn.graph.sizes import Size, at_least, maximum, minimum, product
-from plugdnn.onnx.call import Call, Unsupported, fixed, imports
+from plugdnn.onnx.call import Call, Unsupported, filled, imports
 
 _ENDLESS = (1 << 31) - 1  # Exporters write "to the end" as the limit of int32 or of int64.
 
@@ -156,10 +156,9 @@ def _pad(call: Call) -> Node:
     pairs = dict(zip(axes, zip(pads[: len(axes)], pads[len(axes) :], strict=True), strict=True))
     padding = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
     if mode == "constant":
-        if (value := call.optional(2)) and value.size != 0 and not value.is_constant:
-            return padded_with(x, padding, value, call.name)
-        number = value.data.item() if value and value.size != 0 else call.get("value", 0)
-        return call.make("pad", x=x, padding=padding, value=number)
+        if not call.has(2) or call.input(2).size == 0:
+            return padded_with(x, padding, filled(call.get("value", 0), x.dtype, ()), call.name)
+        return padded_with(x, padding, call.input(2), call.name)
     for size, pair in zip(x.shape, padding, strict=True):
         most = size - (mode == "reflect") + sum(minimum(side, 0) for side in pair)
         if mode != "edge" and any(side != 0 and at_least(side - 1, most) for side in pair):
@@ -168,20 +167,24 @@ def _pad(call: Call) -> Node:
 
 
 def padded_with(x: Node, padding: Sequence[Sequence[Size]], value: Node, name: str) -> Node:
-    """With a value that is known only at run time."""
+    """Negative padding crops, and may reach into what the other side adds."""
+    added = [(maximum(before, 0), maximum(after, 0)) for before, after in padding]
+    if value.is_constant:
+        x = ops.make("pad", None, name, x=x, padding=added, value=value.data.item())
     for axis, (before, after) in enumerate(padding):
-        start, cut = maximum(-before, 0), maximum(-after, 0)
+        if not value.is_constant and added[axis] != (0, 0):
+            first, last = (
+                ops.broadcast(ops.reshape(value, ()), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
+                for n in added[axis]
+            )
+            x = ops.concat([first, x, last], axis, name)
+        start, cut = added[axis][0] - before, added[axis][1] - after
         x = ops.sliced(x, axis, start, x.shape[axis] - start - cut)
-        first, last = (
-            ops.broadcast(ops.reshape(value, ()), (*x.shape[:axis], n, *x.shape[axis + 1 :]))
-            for n in (maximum(before, 0), maximum(after, 0))
-        )
-        x = x if before == after == 0 else ops.concat([first, x, last], axis, name)
     return x
 
 
 def _blocks(call: Call) -> tuple[int, bool]:
-    if call.x.rank != 4 or (block := fixed(call["blocksize"], "blocksize")) < 1:
+    if call.x.rank != 4 or (block := call["blocksize"]) < 1:
         raise ShapeError(f"it needs 4 axes and a positive blocksize; got the shape {call.x.shape}.")
     return block, call.choice("mode", "DCR", "CRD") == "DCR"
 

@@ -1,0 +1,231 @@
+"""dnn.load on ONNX files, beside ONNX Runtime."""
+
+import pickle
+import random
+import shutil
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import plugdnn as dnn
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, opset=17, **constants):
+        imports = f'["" : {opset}, "com.microsoft" : 1, "own" : 1]'
+        model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: {imports}> g {text}")
+        model.graph.initializer.extend(
+            numpy_helper.from_array(np.asarray(a), name) for name, a in constants.items()
+        )
+        onnx.save(model, path := tmp_path / "model.onnx")
+        return path
+
+    return save
+
+
+def assert_matches(path, *feeds, model=None, tolerance=1e-5):
+    model, session = model or dnn.load(path), onnxruntime.InferenceSession(path)
+    for fed in feeds:
+        for actual, wanted in zip(model.run(fed).values(), session.run(None, fed), strict=True):
+            np.testing.assert_allclose(actual, wanted, tolerance, tolerance, strict=True)
+    return model
+
+
+def images(*sizes):
+    return [{"x": floats(n, 2, h, w)} for n, h, w in sizes]
+
+
+IMAGE = "(float[n, 2, h, w] x) => (y)"
+ON_OPEN_SIZES = {
+    "resize by floored floats": """s = Shape<start = 2>(x) f = Cast<to = 1>(s) g = Mul(f, half3)
+        k = Floor(g) i = Cast<to = 7>(k) l = Shape<end = 2>(x) all = Concat<axis = 0>(l, i)
+        y = Resize<mode = "linear">(x, "", "", all)""",
+    "pad to a multiple": """s = Shape(x) r = Mod(s, window) d = Sub(window, r) e = Mod(d, window)
+        p = Concat<axis = 0>(zeros, e) y = Pad(x, p)""",
+    "slice from a size of either sign": """s = Shape<start = 3>(x) a = Sub(s, four)
+        y = Slice(x, a, end, three)""",
+    "slice backwards": "a = Neg(end) b = Neg(two) y = Slice(x, end, a, three, b)",
+    "scale by a size": "s = Size(x) f = Cast<to = 1>(s) r = Sqrt(f) y = Div(x, r)",
+    "choose by a size": """s = Shape<start = 3>(x) c = Greater(s, four) e = Where(c, four, two)
+        z = Sub(e, e) y = Slice(x, z, e, three)""",
+    "same padding": """y = MaxPool<kernel_shape = [3, 3], strides = [2, 2],
+        auto_pad = "SAME_LOWER">(x)""",
+    "running sums": "f = Flatten(x) y = CumSum<reverse = 1, exclusive = 1>(f, one)",
+    "sequences": """q = SplitToSequence<axis = 1>(x) a = SequenceAt(q, one) e = SequenceErase(q)
+        r = SequenceInsert(e, a) count = SequenceLength(r) b = SequenceInsert(r, a, count)
+        y = ConcatFromSequence<axis = 2, new_axis = 1>(b)""",
+    "a branch on a fixed size": """s = Shape<start = 1, end = 2>(x) c = Equal(s, two)
+        y = If(c) <then_branch = t () => (float[] a) { a = Relu(x) },
+                   else_branch = e () => (float[] b) { b = Atan(x) }>""",
+    "gather by a maximum": "i = ArgMax<axis = 2>(x) y = GatherElements<axis = 2>(x, i)",
+    "einsum": """t = Einsum<equation = "...ij,...kj->...ik">(x, x) y = Trilu(t)""",
+}
+CONSTANTS = {"half3": np.float32(1.5), "window": np.array([1, 1, 4, 4]), "one": np.int64(1)}
+CONSTANTS |= {"zeros": np.zeros(4, np.int64), "end": np.array([2**63 - 1])}
+CONSTANTS |= {"two": np.array([2]), "three": np.array([3]), "four": np.array([4])}
+
+
+@pytest.mark.parametrize("name", ON_OPEN_SIZES)
+def test_open_sizes_need_no_fallback(saved, name):
+    path = saved(f"{IMAGE} {{ {ON_OPEN_SIZES[name]} }}", **CONSTANTS)
+    assert not assert_matches(path, *images((2, 5, 7), (1, 1, 3), (3, 8, 4))).fallbacks
+
+
+FALLING_BACK = {
+    "an operator that we lack": "a = Relu(x) b = Atan(a) y = Add(a, b)",
+    "sizes from data": """c = Greater(x, half3) i = NonZero(c) t = Transpose(i)
+        g = GatherND(x, t) y = Neg(g)""",
+    "a type that we lack": "a = Mul(x, half3) b = Cast<to = 5>(a) y = Cast<to = 1>(b)",
+    "a branch on data": """a = Abs(x) m = ReduceMax<keepdims = 0>(x) c = Greater(m, half3)
+        y = If(c) <then_branch = t () => (float[n, 2, h, w] p) { p = Add(a, x) },
+                   else_branch = e () => (float[n, 2, h, w] q) { q = Sub(a, half3) }>""",
+}
+
+
+@pytest.mark.parametrize("name", FALLING_BACK)
+def test_fallbacks_warn_once_and_survive_a_pickle(saved, name):
+    path = saved(f"{IMAGE} {{ {FALLING_BACK[name]} }}", **CONSTANTS)
+    with pytest.warns(dnn.PerformanceWarning, match="1 nodes run in ONNX's evaluator") as warned:
+        model = dnn.load(path)
+    assert len(warned) == 1
+    feeds = [*images((2, 5, 7), (1, 3, 3)), {"x": np.zeros((1, 2, 1, 1), np.float32)}]
+    assert_matches(path, *feeds, model=pickle.loads(pickle.dumps(model)))
+
+
+def test_an_empty_input_never_takes_the_wrong_branch(saved):
+    text = "(float[n] x) => (y) { s = Size(x) y = Less(s, one) }"
+    with pytest.raises(dnn.ShapeError, match="not empty"):
+        dnn.load(saved(text, one=np.int64(1)))(floats(0))
+
+
+def test_functions_initialisers_as_inputs_and_unsorted_nodes(saved):
+    path = saved(
+        """(float[n, 3] x, float[3] w) => (y) { y = own.Twice<slope = 0.3>(t) t = Mul(x, w) }
+        <domain: "own", opset_import: ["" : 17]>
+        Twice<slope>(a) => (c) { b = LeakyRelu<alpha: float = @slope>(a) c = Add(b, b) }""",
+        w=floats(3),
+    )
+    model, t = dnn.load(path), floats(2, 3) * floats(3)
+    assert model.inputs == {"x": (dnn.float32, ("n", 3))}
+    np.testing.assert_allclose(model(floats(2, 3)), 2 * np.where(t > 0, t, 0.3 * t), 1e-6)
+
+
+def test_a_cast_to_float16_rounds(saved):
+    path = saved(f"{IMAGE} {{ a = Exp(x) h = Cast<to = 10>(a) f = Cast<to = 1>(h) y = Neg(f) }}")
+    y = dnn.load(path)(floats(1, 2, 3, 4))
+    assert np.array_equal(y, y.astype(np.float16))
+
+
+TOKENS = "(float[n, length, 16] x, int32[n, length] mask) => (y)"
+RUNTIMES = {
+    "attention": "y = com.microsoft.Attention<num_heads = 2>(x, w3, b3, mask)",
+    "causal": "y = com.microsoft.Attention<num_heads = 4, unidirectional = 1>(x, w3, b3)",
+    "heads": "y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, x, x, b3, mask)",
+    "norm": """g = com.microsoft.BiasGelu(x, b) q = com.microsoft.QuickGelu(g)
+        y = com.microsoft.SkipLayerNormalization(q, x, b, b, b)""",
+    "product": """f = com.microsoft.FastGelu(x)
+        y = com.microsoft.FusedMatMul<alpha = 0.5, transB = 1>(f, x)""",
+    "dynamic": "y = com.microsoft.DynamicQuantizeMatMul(x, levels, scale, zero, b)",
+    "4 bits": "y = com.microsoft.MatMulNBits<K = 16, N = 16, block_size = 16>(x, packed, scale)",
+    "embedding": "y, m = com.microsoft.EmbedLayerNormalization(mask, mask, w, w, w, b, b, mask)",
+}
+
+
+@pytest.mark.parametrize("name", RUNTIMES)
+def test_onnx_runtimes_fused_nodes(saved, name):
+    levels = np.random.default_rng(0).integers(0, 256, (16, 16), np.uint8)
+    path = saved(
+        f"{TOKENS} {{ {RUNTIMES[name]} }}",
+        w=floats(16, 16), w3=floats(16, 48) / 4, b=floats(16), b3=floats(48), levels=levels,
+        scale=np.abs(floats(16)) / 99, zero=levels[0], packed=levels[:, None, :8],
+    )  # fmt: skip
+    mask = np.int32([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+    assert not assert_matches(path, {"x": floats(2, 5, 16), "mask": mask}, tolerance=1e-4).fallbacks
+
+
+@pytest.fixture
+def external(saved, tmp_path):
+    model = onnx.load(saved("(float[n, 64] x) => (y) { y = MatMul(x, w) }", w=floats(64, 8)))
+    (folder := tmp_path / "model").mkdir()
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location="m.data")
+    return folder
+
+
+def test_external_data_is_read_also_through_a_caches_links(external, tmp_path):
+    (links := tmp_path / "snapshot").mkdir()
+    for name in "m.onnx", "m.data":
+        (links / name).symlink_to(external / name)
+    for folder in external, links:
+        y = dnn.load(folder / "m.onnx")(floats(2, 64))
+        np.testing.assert_allclose(y, floats(2, 64) @ floats(64, 8), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated", "above", "absolute", "linked"])
+def test_bad_external_data_is_named(external, tmp_path, fault):
+    model = onnx.load(external / "m.onnx", load_external_data=False)
+    outside = shutil.move(external / "m.data", tmp_path / "m.data")
+    if fault == "truncated":
+        (external / "m.data").write_bytes(outside.read_bytes()[:99])
+    if fault == "linked":
+        (external / "m.data").symlink_to(outside)
+    location = {"above": "../m.data", "absolute": str(outside)}.get(fault, "m.data")
+    model.graph.initializer[0].external_data[0].value = location
+    (external / "m.onnx").write_bytes(model.SerializeToString())
+    cause = fault if fault in ("missing", "truncated") else "outside the model's folder"
+    with pytest.raises(dnn.ArgumentError, match=rf"m\.data.*{cause}"):
+        dnn.load(external / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("text", "opset", "cause"),
+    [
+        (f"{IMAGE} {{ y = Relu(x) }}", 999, "has opset 999"),
+        (f"{IMAGE} {{ y = own.Thing(x) }}", 17, r"y \(Thing\), plugdnn lacks this operator"),
+        (f"{IMAGE} {{ y = Relu(z) }}", 17, "reads 'z', which no node"),
+        (f"{IMAGE} {{ y = Relu(z) z = Relu(y) }}", 17, "depends on its own result"),
+        (f"{IMAGE} {{ y = Cast<to = 5>(x) }}", 17, "the output y is int16"),
+        ("(string[n] x) => (y) { y = Identity(x) }", 17, "the input x is string"),
+    ],
+)
+def test_a_bad_model_names_its_cause(saved, text, opset, cause):
+    with pytest.raises(dnn.Error, match=rf"model\.onnx cannot be loaded: .*{cause}"):
+        dnn.load(saved(text, opset))
+
+
+@pytest.mark.filterwarnings("ignore::plugdnn.PerformanceWarning")
+def test_any_attributes_and_parameters_raise_only_our_errors(saved):
+    bodies = [
+        *ON_OPEN_SIZES.values(),
+        "a = Conv(x, w) b = ConvTranspose(a, w) y = AveragePool<kernel_shape = [2, 2]>(b)",
+        "a = SpaceToDepth<blocksize = 2>(x) b = LRN<size = 3>(a) y = Softmax(b)",
+        "a, b = Split<axis = 1>(x) c = Transpose(a) d = Unsqueeze(c, two) y = ReduceL2(d)",
+        "a = Tile(x, window) b = Reshape(a, zeros) c = Expand(b, window) y = LpNormalization(c)",
+    ]
+    rng, refused = random.Random(0), 0
+    numbers = (-(2**63), -5, -1, 0, 1, 2, 3, 7, 2**31, 2**63 - 1)
+    for _ in range(400):
+        start = rng.choice([IMAGE, "(float[1, 2, 4, 6] x) => (y)"])
+        path = saved(f"{start} {{ {rng.choice(bodies)} }}", **CONSTANTS, w=floats(2, 2, 1, 1))
+        node = rng.choice((model := onnx.load(path)).graph.node)
+        ints = [rng.choice(numbers) for _ in range(rng.choice((1, 2, 2, 4)))]
+        if names := sorted(onnx.defs.get_schema(node.op_type, 17).attributes):
+            value = rng.choice([ints, ints, ints[0], ints[0], np.nan, "linear", b"\xff"])
+            node.attribute.append(helper.make_attribute(rng.choice(names), value))
+        else:
+            node.input[-1] = "odd"
+            model.graph.initializer.append(numpy_helper.from_array(np.array(ints), "odd"))
+        onnx.save(model, path)
+        try:
+            dnn.load(path)
+        except dnn.Error:
+            refused += 1
+    assert 100 < refused < 400
