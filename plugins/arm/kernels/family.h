@@ -7,11 +7,11 @@
 // Weights  They are packed in units of up to 16 output channels: a header, then the family's own.
 #pragma once
 
-#include "neon.h"
+#include "requantise.h"
 
 struct header {
     int32_t weight_sums[BLOCK];  // sum(w - zw)
-    uint32_t overflows;          // see igemm/gemm.h
+    bool overflows;              // Two weights of -128 lie where plain NEON would add in int16.
 } __attribute__((aligned(16)));
 
 enum { HEADER_BYTES = 2 * CACHE_LINE };
@@ -27,6 +27,7 @@ struct call {
     const char *packed;
     ptrdiff_t unit_bytes;  // with the header
     char *scratch;
+    struct requantiser requantiser;
 };
 
 struct family {
@@ -35,7 +36,7 @@ struct family {
     // `header` and `to` hold zeros beforehand.
     void (*pack)(const struct job *, const uint8_t *w, ptrdiff_t unit, struct header *header,
                  void *to);
-    ptrdiff_t (*scratch_bytes)(const struct job *);  // for all threads
+    ptrdiff_t (*scratch_bytes)(const struct job *);  // for all threads; NULL if it needs none
     void (*run)(const struct call *);
 };
 
@@ -57,6 +58,10 @@ INLINE int signed_zero_point(const struct job *job) {
 // zw, for weights that have been made signed like x.
 INLINE int weight_zero_point(const struct job *job, ptrdiff_t channel) {
     return job->filter.zero_points[channel] - sign_flip(job->filter.element);
+}
+
+INLINE bool has_dense_pixels(const struct job *job) {
+    return job->x_pitch == job->groups * job->in_channels * item_bytes(job);
 }
 
 INLINE ptrdiff_t taps_of(const struct job *job) {
@@ -81,6 +86,14 @@ struct span {
 INLINE struct span span_within(ptrdiff_t first, ptrdiff_t count, ptrdiff_t size) {
     const ptrdiff_t begin = MIN(MAX(-first, 0), count);
     return (struct span){begin, MAX(MIN(size - first, count), begin)};
+}
+
+// The outputs for which this tap reads x, and not its padding.
+INLINE struct span outputs_inside(const struct axis *axis, ptrdiff_t tap) {
+    const ptrdiff_t ahead = axis->before - tap * axis->dilation;
+    const ptrdiff_t begin = MIN(ceil_div(MAX(ahead, 0), axis->stride), axis->out);
+    const ptrdiff_t end = MIN(ceil_div(MAX(ahead + axis->in, 0), axis->stride), axis->out);
+    return (struct span){begin, end};
 }
 
 // The size of the fewest, most equal parts of at most `most`, in multiples of `step`.

@@ -62,6 +62,13 @@ INLINE uint8x16_t take_strided(const uint8_t **from, ptrdiff_t step) {
     return bytes;
 }
 
+// Stores 16 bytes, or with 2 `quads` the first 8, and moves the pointer on in the same way.
+INLINE void put_strided(uint8_t **to, ptrdiff_t step, uint8x16_t bytes, int quads) {
+    if (quads == 2)
+        __asm__ volatile("st1 {%1.8b}, [%0], %2" : "+r"(*to) : "w"(bytes), "r"(step) : "memory");
+    else __asm__ volatile("st1 {%1.16b}, [%0], %2" : "+r"(*to) : "w"(bytes), "r"(step) : "memory");
+}
+
 // Sums travel from the kernels to the epilogue in rows of this many, four vectors.
 enum { BLOCK = 16, CACHE_LINE = 64 };
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 from plugdnn.backend import (
     Algorithm,
@@ -16,6 +15,7 @@ from plugdnn.backend import (
     Layout,
     Native,
     PackingKernel,
+    Problem,
     Setup,
     packing_workspace,
 )
@@ -23,13 +23,17 @@ from plugdnn.backend import (
 from . import machine
 from .common.job import F, Job, threads_for, unknown_dtypes, whole_bytes
 from .epilogue import epilogue_fields
-from .geometry import Fields, convolution_filter, convolution_sizes
+from .geometry import Fields, convolution_filter, convolution_sizes, has_gaps, row_pitch
 
 # Parsing a name would load the plugins, and find this one half imported.
 NCHW, NCHW44 = Layout((0, 1, 2, 3)), Layout((0, 1, 2, 3), ((1, 4),))
 # The variants that name what multiplies, and their `enum arithmetic`.
 ARITHMETIC = {"smlal": "ARM_NEON", "sdot": "ARM_DOTPROD", "smmla": "ARM_I8MM", "fmla": "ARM_FLOAT"}
 _GRAIN = 1 << 17  # operations that are worth a thread
+
+
+def threads(problem: Problem, context: Context) -> int:
+    return threads_for(problem.operations, _GRAIN, context)
 
 
 class ArmAlgorithm(Algorithm[F]):
@@ -40,11 +44,15 @@ class ArmAlgorithm(Algorithm[F]):
 
     @abstractmethod
     def layout(self, problem: Fused) -> Layout:
-        """In which x and out are dense."""
+        """Of x and out. They are dense in it, except that channels-last pixels may have gaps."""
 
     @abstractmethod
-    def sizes(self, problem: F) -> Fields:
-        """The fields of a job from `images` to `width`, and `batch.matrices`."""
+    def sizes(self, problem: F, job: Job) -> Fields:
+        """The fields of a job from `images` to `phases`, and `batch.matrices`."""
+
+    @abstractmethod
+    def x_pitch(self, problem: F) -> int | None:
+        """The bytes from one pixel of a channels-last x to the next."""
 
     @abstractmethod
     def weights(self, problem: F, job: Job) -> Fields:
@@ -68,7 +76,7 @@ class ArmAlgorithm(Algorithm[F]):
         else:
             yield from unknown_dtypes(problem)
 
-    def shape(self, problem: F, variant: str, context: Context) -> Fields:
+    def shape(self, problem: F, variant: str, context: Context, job: Job) -> Fields:
         """The fields of a job that its memory follows from. A problem's form is enough."""
         loaded, layout = machine.load(), self.layout(problem)
         arithmetic, number = self.settings(variant)
@@ -79,19 +87,21 @@ class ArmAlgorithm(Algorithm[F]):
             "layout": getattr(
                 loaded.lib, "NCHW44" if layout.blocks else "NCHW" if is_planar else "NHWC"
             ),
-            "threads": threads_for(problem.operations, _GRAIN, context),
+            "threads": threads(problem, context),
             "variant": number,
             "x_element": loaded.element(problem.x),
-            **self.sizes(problem),
+            **self.sizes(problem, job),
         }
 
-    def sized_job(self, problem: F, variant: str, context: Context) -> Any:
-        """A `struct job` with only those fields."""
-        return machine.load().ffi.new("struct job *", self.shape(problem, variant, context))
+    def memory(self, problem: F, variant: str, context: Context) -> tuple[int, int]:
+        """The bytes of its packed weights, and of its scratch."""
+        job = Job(machine.load())
+        sized = job.new("struct job *", self.shape(problem, variant, context, job))
+        return job.module.lib.packed_bytes(sized), job.module.lib.scratch_bytes(sized)
 
     def workspace(self, problem: F, variant: str, context: Context) -> int:
-        lib, job = machine.load().lib, self.sized_job(problem, variant, context)
-        return packing_workspace(problem, lib.packed_bytes(job)) + int(lib.scratch_bytes(job))
+        packed, scratch = self.memory(problem, variant, context)
+        return packing_workspace(problem, packed) + scratch
 
     def build(self, setup: Setup[F]) -> Kernel[F]:
         return _FamilyKernel(self, setup)
@@ -102,11 +112,11 @@ class _FamilyKernel(PackingKernel[F]):
 
     def __init__(self, algorithm: ArmAlgorithm[F], setup: Setup[F]) -> None:
         self._algorithm, self._variant, self._context = algorithm, setup.variant, setup.context
-        job = algorithm.sized_job(setup.problem, setup.variant, setup.context)
-        super().__init__(setup, machine.load().lib.packed_bytes(job))
+        packed, _ = algorithm.memory(setup.problem, setup.variant, setup.context)
+        super().__init__(setup, packed)
 
     def _fields(self, problem: F, job: Job) -> Fields:
-        shape = self._algorithm.shape(problem, self._variant, self._context)
+        shape = self._algorithm.shape(problem, self._variant, self._context, job)
         return shape | self._algorithm.weights(problem, job)
 
     def packers(self, problem: F) -> list[Launch]:
@@ -121,6 +131,7 @@ class _FamilyKernel(PackingKernel[F]):
         (x, _), (w, _) = problem.inputs[:2]
         fields = self._fields(problem, job)
         fields |= {"x_slot": job.slot(x), "x_zero_point": problem.x.dtype.zero_point}
+        fields["x_pitch"] = self._algorithm.x_pitch(problem) or 0
         if weights:
             fields["packed"] = job.module.ffi.cast("char *", weights)
             job.keep(self.weights)
@@ -133,8 +144,11 @@ class _FamilyKernel(PackingKernel[F]):
 class ConvolutionAlgorithm(ArmAlgorithm[Convolution]):
     """Takes weights in any layout, the epilogue's operands in any strides, and z also like out."""
 
-    def sizes(self, problem: Convolution) -> Fields:
-        return convolution_sizes(problem)
+    def sizes(self, problem: Convolution, job: Job) -> Fields:
+        return convolution_sizes(problem, job)
+
+    def x_pitch(self, problem: Convolution) -> int | None:
+        return row_pitch(problem.x, 1)
 
     def weights(self, problem: Convolution, job: Job) -> Fields:
         return {"filter": convolution_filter(problem, job)}
@@ -143,10 +157,17 @@ class ConvolutionAlgorithm(ArmAlgorithm[Convolution]):
         layout, w = self.layout(problem), problem.w
         if layout.rank != problem.x.rank:  # It objects to that.
             return Native()
-        layouts = {"x": layout, "out": layout}
+        ends = problem.inputs[0], *problem.outputs
+        takes_gaps = layout == Layout.channels_last(layout.rank)
+        layouts = {name: layout for name, end in ends if not (takes_gaps and has_gaps(end, 1))}
         if problem.z and problem.z.shape == problem.out.shape and not problem.z.is_plain:
             layouts["z"] = layout
-        if not w.is_plain and w.dtype.bits >= 8:
+        # A block of a transposed filter's first axis could span two groups.
+        if (
+            not w.is_plain
+            and w.dtype.bits >= 8
+            and not (problem.is_transposed and problem.window.groups > 1)
+        ):
             layouts["w"] = w.layout
         block = layout.block(1)
         return Native(layouts, whole_bytes(problem), in_channels=block, out_channels=block)
@@ -158,7 +179,7 @@ class ConvolutionAlgorithm(ArmAlgorithm[Convolution]):
         if layout.rank != problem.x.rank:  # It objects to that.
             return {}
         weights = Layout.channels_last(problem.w.rank)
-        return {"w": weights, **dict.fromkeys(("x", "z", "out"), layout)}
+        return {"w": weights, **dict.fromkeys((problem.inputs[0][0], "z", "out"), layout)}
 
 
 def square_window_objections(

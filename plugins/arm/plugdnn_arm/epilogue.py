@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from plugdnn.backend import Fused, Layout, Operand
 
 from .common.epilogue import EpilogueViews, clip_bounds, stays_finite
 from .common.job import Job, stored_as
-from .geometry import Fields
+from .geometry import Fields, row_pitch
 
 
 def epilogue_fields(problem: Fused, job: Job, layout: Layout, one_channel: bool = False) -> Fields:
@@ -53,6 +51,14 @@ def _lies_like_out(operand: Operand, problem: Fused, layout: Layout) -> bool:
     return operand.shape == problem.out.shape and operand.is_dense_in(layout)
 
 
+def _is_in_rows(operand: Operand, problem: Fused, layout: Layout) -> bool:
+    """Whether the epilogues in registers can walk it, as z or out."""
+    axis = problem.channel_axis
+    if layout.blocks or layout.order[-1] != axis:
+        return _lies_like_out(operand, problem, layout)
+    return row_pitch(operand, axis) is not None
+
+
 def _without_bias(problem: Fused) -> Fused:
     return replace(problem, inputs=tuple(each for each in problem.inputs if each[0] != "bias"))
 
@@ -74,7 +80,8 @@ def _in_registers(problem: Fused, job: Job, layout: Layout) -> Fields:
         (out.bits == 16 if problem.is_integer else out.name != "float32")
         or any(step.name != "clip" for step in clips)
         or (bias and not (_is_vector(bias, "float32") and bias.strides is None))
-        or (z and not (stored_as(z) in residuals and _lies_like_out(z, problem, layout)))
+        or (z and not (stored_as(z) in residuals and _is_in_rows(z, problem, layout)))
+        or not _is_in_rows(problem.out, problem, layout)
     ):
         return {}
     if problem.is_raw:
@@ -83,10 +90,8 @@ def _in_registers(problem: Fused, job: Job, layout: Layout) -> Fields:
     lowest, highest = clip_bounds(clips, out)
     if not problem.is_integer:
         kind = lib.EPILOGUE_FLOAT
-    elif out.is_float or bias or hardswish or not stays_finite(problem):
+    elif out.is_float or hardswish or not stays_finite(problem):
         kind = lib.EPILOGUE_FLEXIBLE
-    elif z or np.ptp(np.rint([lowest, highest])) < out.highest - out.lowest:
-        kind = lib.EPILOGUE_CLAMP
     else:
-        kind = lib.EPILOGUE_SATURATE
+        kind = lib.EPILOGUE_REQUANTISE
     return {"epilogue_kind": kind, "hardswish": hardswish, "lowest": lowest, "highest": highest}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -9,18 +10,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn.backend import Axis, Convolution, Fused, Operand, spatial_axes
+from plugdnn.backend import Axis, Convolution, Fused, Operand, merged_stride, phases
 
 from .common.job import Job
 
 Offsets = NDArray[np.intp]
 Fields = dict[str, Any]
+LANES = 16  # channels in a unit of a depthwise kernel
 
 
-def three_axes(problem: Convolution) -> list[Axis]:
+def in_three_dimensions(axes: Sequence[Axis]) -> list[Axis]:
     """A convolution in fewer than 3 dimensions has outer axes of size 1."""
-    axes = spatial_axes(problem.window, problem.x.shape[2:], problem.out.shape[2:])
     return [*[Axis()] * (3 - len(axes)), *axes]
+
+
+def phase_axes(problem: Convolution) -> list[list[Axis]]:
+    """The three axes of each phase. A forward convolution has one phase."""
+    return [in_three_dimensions(axes) for axes in phases(problem)]
 
 
 def axis_fields(axes: Sequence[Axis]) -> Fields:
@@ -29,16 +35,44 @@ def axis_fields(axes: Sequence[Axis]) -> Fields:
     return dict(zip(("depth", "height", "width"), structs, strict=True))
 
 
-def convolution_sizes(problem: Convolution) -> Fields:
-    window = problem.window
-    return {
+def convolution_sizes(problem: Convolution, job: Job) -> Fields:
+    groups, all_axes = problem.window.groups, phase_axes(problem)
+    sizes = {
         "images": problem.x.shape[0],
-        "groups": window.groups,
-        "in_channels": problem.in_channels // window.groups,
-        "out_channels": problem.out_channels // window.groups,
-        **axis_fields(three_axes(problem)),
+        "groups": groups,
+        "in_channels": problem.in_channels // groups,
+        "out_channels": problem.out_channels // groups,
         "batch": {"matrices": 1},
     }
+    if not problem.is_transposed:
+        return sizes | axis_fields(all_axes[0])
+    structs, first_tap, space = [], 0, (1, 1, *problem.out.shape[2:])[-3:]
+    for axes in all_axes:
+        spreads = [(n, a.first_out, a.out_step) for n, a in zip(space, axes, strict=True)]
+        structs.append({**axis_fields(axes), "spreads": spreads, "first_tap": first_tap})
+        first_tap += math.prod(axis.taps for axis in axes)
+    return sizes | {"phase_count": len(structs), "phases": job.new("struct phase[]", structs)}
+
+
+def row_pitch(operand: Operand, channel_axis: int) -> int | None:
+    """The bytes from one position to the next, if all are evenly spaced and their channels adjoin.
+
+    That holds for a dense channels-last tensor, and for a slice of its channels.
+    """
+    if not operand.is_plain or not operand.is_element_aligned:
+        return None
+    shape, strides = list(operand.shape), list(operand.logical_strides)
+    channels, step = shape.pop(channel_axis), strides.pop(channel_axis)
+    if channels > 1 and step != operand.itemsize:
+        return None
+    width = channels * operand.itemsize
+    pitch = merged_stride(shape, strides) if math.prod(shape) > 1 else width
+    return pitch if pitch and pitch >= width else None
+
+
+def has_gaps(operand: Operand, channel_axis: int) -> bool:
+    """Whether it has a row pitch, and that is more than its channels fill."""
+    return (row_pitch(operand, channel_axis) or 0) > operand.shape[channel_axis] * operand.itemsize
 
 
 def axis_offsets(operand: Operand) -> list[Offsets]:
@@ -84,5 +118,14 @@ def filter_fields(problem: Fused, job: Job, outs: Offsets, ins: Offsets, taps: O
 
 def convolution_filter(problem: Convolution, job: Job) -> Fields:
     outs, ins, *space = axis_offsets(problem.w)
-    taps = flattened(space)
-    return filter_fields(problem, job, outs, ins, taps[::-1] if problem.window.flip else taps)
+    if (
+        problem.is_transposed
+    ):  # Its first axis has all groups' inputs, and its second one's outputs.
+        inputs = problem.in_channels // problem.window.groups
+        outs, ins = flattened([outs[::inputs], ins]), outs[:inputs]
+    taps = [flattened(list(map(_taps_along, space, axes))) for axes in phases(problem)]
+    return filter_fields(problem, job, outs, ins, np.concatenate(taps))
+
+
+def _taps_along(offsets: Offsets, axis: Axis) -> Offsets:
+    return offsets[axis.first_tap :: axis.tap_step][: axis.taps]

@@ -20,7 +20,9 @@ from .geometry import (
     axis_offsets,
     filter_fields,
     flattened,
-    three_axes,
+    has_gaps,
+    phase_axes,
+    row_pitch,
 )
 
 
@@ -41,17 +43,19 @@ class _Gemm(ArmAlgorithm[F]):
 
 
 class ImplicitGemm(_Gemm[Convolution], ConvolutionAlgorithm):
-    name = "arm.conv.igemm"
     summary = "Channels-last implicit GEMM of any geometry, on SMMLA, SDOT, plain NEON or float32"
+
+    def __init__(self, operator: str) -> None:
+        self.name = f"arm.{operator}.igemm"
 
     def layout(self, problem: Fused) -> Layout:
         return Layout.channels_last(problem.x.rank)
 
-    def sizes(self, problem: Convolution) -> Fields:
-        sizes = super().sizes(problem)
-        if all(axis.is_pointwise for axis in three_axes(problem)):
+    def sizes(self, problem: Convolution, job: Job) -> Fields:
+        sizes, (axes, *other_phases) = super().sizes(problem, job), phase_axes(problem)
+        if not other_phases and all(axis.is_pointwise for axis in axes):
             # A pointwise filter: all pixels make one long row, whose windows are quick to find.
-            sizes |= _one_row(problem.x.size // problem.in_channels)
+            sizes |= _one_row(problem.x.size // problem.in_channels) | {"phase_count": 0}
         return sizes
 
 
@@ -70,7 +74,12 @@ class Matmul(_Gemm[Fused]):
 
     def native(self, problem: Fused, context: Context) -> Native:
         dtypes = whole_bytes(problem) | ({"b": "float32"} if problem.x.dtype.is_float else {})
-        layouts = {name: Layout.logical(problem.operands[name].rank) for name in ("a", "out")}
+        ends = {"a": problem.x, "out": problem.out}
+        layouts = {
+            n: Layout.logical(end.rank)
+            for n, end in ends.items()
+            if not (end.rank and has_gaps(end, -1))
+        }
         return Native(layouts, dtypes)
 
     def preferred_layouts(
@@ -78,7 +87,10 @@ class Matmul(_Gemm[Fused]):
     ) -> Mapping[str, Layout]:
         return {name: Layout.logical(problem.operands[name].rank) for name in free}
 
-    def sizes(self, problem: Fused) -> Fields:
+    def x_pitch(self, problem: Fused) -> int | None:
+        return row_pitch(problem.x, -1)
+
+    def sizes(self, problem: Fused, job: Job) -> Fields:
         a, b = problem.x.shape, problem.w.shape
         columns, matrices = b[-1] if len(b) > 1 else 1, math.prod(b[:-2])
         rows = math.prod(a[-2:-1] if matrices > 1 else a[:-1])

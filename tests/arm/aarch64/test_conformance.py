@@ -10,7 +10,7 @@ BYTES = ["qint8", "quint8/qint8", "quint8/qint8", "quint8", "qint8/quint8", "int
 # The tails that stay in registers. A draw from all tails seldom is one.
 USUAL_TAILS = {
     "out_dtypes": ["qint8", "qint8", "quint8", "quint8", "float32", "int32"],
-    "biases": [None, "int32", "int32", "int32", "float"],
+    "biases": [None, "int32", "int32", "float", "float"],
     "activations": [None, None, "relu", "relu6", "hardswish"],
     "binaries": [None],
     "views": ["dense"],
@@ -56,6 +56,49 @@ def test_depthwise_common_filters(conforms, stride):
     shapes = {"groups": ["depthwise"], "multipliers": [1], "sizes": PLANES, "batches": [1, 2]}
     types = {"dtypes": ["qint8", "quint8/qint8", "float32"], "zero_points": ["x", "z", "out"]}
     conforms("arm.conv.depthwise", 3, **squares([3, 3, 5], stride), **shapes, **types)
+
+
+@TAILS
+def test_depthwise_3x3(conforms, tails):
+    shapes = {"groups": ["depthwise"], "multipliers": [1], "in_channels": [16, 17, 32, 67]}
+    types = {"dtypes": ["qint8", "quint8/qint8"], "zero_points": ["x", "z", "out"]}
+    conforms("arm.conv.depthwise_3x3", 3, dims=[2], kernels=[3], **shapes, **types, **tails)
+
+
+@pytest.mark.parametrize("technique", ["igemm", "depthwise"])
+@pytest.mark.parametrize(
+    ("operator", "domain"),
+    [
+        ("conv_transpose", {"dtypes": [*BYTES, "float32"]}),
+        ("conv_transpose", {"dtypes": [*BYTES, "float32"], **USUAL_TAILS}),
+        ("conv_backward_data", {"dtypes": ["float32"]}),
+        ("conv_backward_weights", {"dtypes": ["float32"]}),
+    ],
+    ids=["transposed-any_tail", "transposed-usual_tail", "data", "weights"],
+)
+def test_transposed_and_gradients(conforms, operator, domain, technique):
+    groups = {"groups": ["depthwise"]} if technique == "depthwise" else {}
+    small = {
+        "dims": [1, 2, 2, 2, 3],
+        "sizes": range(1, 7),
+        "kernels": [1, 2, 3, 4],
+        "batches": [1, 2],
+    }
+    channels = dict.fromkeys(("in_channels", "out_channels"), (1, 3, 8, 16, 17, 35))
+    conforms(
+        f"arm.{operator}.{technique}",
+        2,
+        strides=[1, 2, 2, 3],
+        **small,
+        **channels,
+        **groups,
+        **domain,
+    )
+
+
+@pytest.mark.parametrize("gradient", ["data.gemm", "weights.igemm"])
+def test_inner_product_gradients(conforms, gradient):
+    conforms(f"arm.inner_product_backward_{gradient}", 2, dtypes=["float32"])
 
 
 @STRIDES
@@ -120,8 +163,16 @@ def test_other_layouts_and_nibbles_reach_the_kernels(conforms, algo):
 
 def test_no_algorithm_is_left_out():
     strided = ["direct_s{}", "dot_direct_s{}", "chanwise_s{}_nchw44"]
-    techniques = ["igemm", "depthwise", *(each.format(s) for each in strided for s in (1, 2))]
+    techniques = [
+        "igemm",
+        "depthwise",
+        "depthwise_3x3",
+        *(each.format(s) for each in strided for s in (1, 2)),
+    ]
     techniques += [f"winograd_f23{suffix}" for suffix in ("", "_nchw44", "_f32_nchw44")]
     above = {"matmul.gemm", "relayout.tiles", "epilogue.tiles", *(f"conv.{t}" for t in techniques)}
     above |= {f"{operator}.tiles" for operator in OPERATORS}
+    backward = ["conv_transpose", "conv_backward_data", "conv_backward_weights"]
+    above |= {f"{operator}.{each}" for operator in backward for each in ("igemm", "depthwise")}
+    above |= {"inner_product_backward_data.gemm", "inner_product_backward_weights.igemm"}
     assert {a.name.removeprefix("arm.") for a in dnn.algos() if a.plugin == "arm"} == above

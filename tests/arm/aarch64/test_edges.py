@@ -13,6 +13,7 @@ from plugdnn.testing import Array, Case
 CONVOLUTIONS = [
     ("igemm", "NHWC", 1, 1),
     ("depthwise", "NHWC", 1, 32),
+    ("depthwise_3x3", "NHWC", 1, 32),
     *((f"{kind}_s{s}", "NCHW", s, 1) for kind in ("direct", "dot_direct") for s in (1, 2)),
     *((f"chanwise_s{s}_nchw44", "NCHW44", s, 32) for s in (1, 2)),
     ("winograd_f23", "NCHW", 1, 1),
@@ -39,6 +40,8 @@ def test_the_greatest_products(labels_of, technique, layout, stride, groups):
         x = full((1, 32, 5, 5), x_level, x_type, layout)
         w = full((32, 32 // groups, 3, 3), w_level, w_type)
         arguments = {"stride": stride, "groups": groups, "out_dtype": "int32"}
+        if technique == "depthwise_3x3" and product != 128 * 128:
+            continue  # It objects to these weights.
         for label in labels_of(f"arm.conv.{technique}", x, w, **arguments):
             sums = dnn.conv(x, w, **arguments, algo=label).numpy()
             assert np.unique(sums).tolist() == [product * 9 * 32 // groups], label
@@ -64,11 +67,11 @@ def test_offsets_beyond_32_bits(labels_of, technique, layout, stride, groups):
     np.testing.assert_array_equal(dnn.conv(x, w, **arguments, algo=label).numpy(), expected)
 
 
-def test_smlal_widens_only_the_columns_that_could_overflow():
+def test_smlal_widens_the_panels_that_could_overflow():
     rng = np.random.default_rng(0)
-    a, b = np.full((7, 1040), -128, np.int8), rng.integers(-127, 128, (1040, 32), np.int8)
-    for column in range(0, 32, 5):
-        b[[33 * column // 16 * 16 + column % 8 + k for k in (0, 8)], column] = -128
+    a, b = np.full((7, 536), -128, np.int8), rng.integers(-127, 128, (536, 80), np.int8)
+    for depth, column in [(0, 0), (261, 23), (532, 40), (533, 63)]:
+        b[[depth, depth + 2], column] = -128
     sums = dnn.matmul(a, b, algo="arm.matmul.gemm:smlal")
     np.testing.assert_array_equal(sums, a.astype(np.int64) @ b)
 
@@ -96,6 +99,22 @@ def test_float_winograd_keeps_odd_sums_beyond_24_bits():
     np.testing.assert_array_equal(sums.numpy()[0, :, 1, 1], -127 * w.sum((1, 2, 3), dtype=np.int64))
 
 
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_float_bias_that_is_not_finite(groups):
+    x, w = (
+        full((1, 16, 4, 5), 3, dnn.quint8(1), "NHWC"),
+        full((16, 16 // groups, 3, 3), 1, dnn.qint8(1)),
+    )
+    arguments = {"groups": groups, "activation": "relu", "out_dtype": dnn.qint8(4.7)}
+    for odd in (np.inf, -np.inf, np.nan):
+        bias = np.float32([*range(15), odd])
+        ours, expected = (
+            dnn.conv(x, w, bias, **arguments, algo=algo).numpy()
+            for algo in ("arm.*", "reference.*")
+        )
+        np.testing.assert_array_equal(ours, expected)
+
+
 def convolution(x_shape, w_shape, layout, dtypes="quint8/qint8", w_layout="OHWI", **arguments):
     x_type, w_type = dtypes.split("/")
     is_float = x_type == "float32"
@@ -108,11 +127,21 @@ def convolution(x_shape, w_shape, layout, dtypes="quint8/qint8", w_layout="OHWI"
 
 FLOATS = "float32/float32"
 SEAMS = {
-    # Segments that start halfway through a step of 16, and weights packed along either side.
+    # Segments that end halfway through a vector, and weights packed along either side.
     "igemm-odd_segments": convolution((1, 24, 5, 9), (24, 24, 3, 3), "NHWC", padding=1),
     "igemm-across": convolution((1, 40, 3, 4), (40, 40, 2, 1), "NHWC", "qint8/quint8", "HWIO"),
     "igemm-along_floats": convolution((1, 21, 3, 5), (36, 21, 1, 1), "NHWC", FLOATS, z="out"),
     "igemm-stem": convolution((1, 3, 20, 21), (16, 3, 7, 7), "NHWC", stride=2, padding=3),
+    # Matrices of whole tiles: half a panel and an odd step, then two blocks of depth.
+    "igemm-shallow": convolution((1, 24, 9, 22), (24, 24, 1, 1), "NHWC"),
+    "igemm-deep": convolution((1, 528, 2, 3), (32, 528, 1, 1), "NHWC", activation="relu6"),
+    # Two chunks and an overlapping unit, and rows longer than the buffer of padding.
+    "depthwise_3x3-chunks": convolution(
+        (1, 290, 2, 19), (290, 1, 3, 3), "NHWC", groups=290, padding=1
+    ),
+    "depthwise_3x3-spans": convolution(
+        (1, 17, 25, 47), (17, 1, 3, 3), "NHWC", groups=17, padding=9, dilation=9, z="out"
+    ),
     # More than one patch each way, more channels than a task, and a last unit that is partial.
     "depthwise-patches": convolution((1, 17, 37, 70), (17, 1, 3, 3), "NHWC", groups=17, padding=1),
     "depthwise-units": convolution((2, 150, 7, 7), (150, 1, 7, 7), "NHWC", groups=150, padding=3),
@@ -130,6 +159,17 @@ SEAMS = {
 @pytest.mark.parametrize("name", SEAMS)
 def test_seams(holds, name):
     holds(f"arm.conv.{name.partition('-')[0]}", SEAMS[name])
+
+
+@pytest.mark.parametrize(
+    ("technique", "x_shape", "w_shape"),
+    [("igemm", (3, 16, 7, 7), (50, 16, 3, 3)), ("depthwise", (1, 17, 7, 8), (17, 1, 7, 5))],
+)
+def test_a_weight_gradient_in_several_blocks(holds, technique, x_shape, w_shape):
+    x, dy = Array(x_shape), Array((x_shape[0], w_shape[0], *x_shape[2:]))
+    window = {"padding": "same", "groups": x_shape[1] // w_shape[1], "flip": True}
+    case = Case("conv_backward_weights", x=x, dy=dy, w_shape=w_shape, with_bias=True, **window)
+    holds(f"arm.conv_backward_weights.{technique}", case)
 
 
 def test_a_blocked_bias_of_the_outputs_shape_serves_other_batches(holds):

@@ -63,7 +63,7 @@ def test_channels_last_layers_need_no_wrapper():
     igemm = f"arm.conv.igemm:{best_arithmetic()}"
     assert plan(3, 32, 3, "NHWC", stride=2).steps == [igemm]
     assert plan(64, 32, 1, "NHWC").steps == [igemm]
-    assert plan(32, 32, 3, "NHWC", groups=32).algo.startswith("arm.conv.depthwise:")
+    assert plan(32, 32, 3, "NHWC", groups=32).algo.startswith("arm.conv.depthwise_3x3:")
     dense = plan(32, 32, 3, "NHWC").algo
     assert dense.startswith(igemm if machine.has_dotprod() else "arm.conv.winograd_f23:")
 
@@ -83,8 +83,8 @@ def test_few_channels_favour_direct_even_with_one_in_each_group(ins, outs):
 
 @pytest.mark.parametrize(
     ("size", "arguments", "technique"),
-    [(1, {"stride": 3}, "depthwise"), (3, {"dilation": 36}, "depthwise"),
-     (3, {"dilation": 900}, "igemm"), (1, {"stride": 40}, "igemm")],
+    [(1, {"stride": 3}, "depthwise"), (5, {"dilation": 18}, "depthwise"),
+     (5, {"dilation": 900}, "igemm"), (1, {"stride": 40}, "igemm")],
 )  # fmt: skip
 def test_depthwise_yields_only_if_it_would_mostly_stage_unread_pixels(size, arguments, technique):
     chosen = plan(16, 16, size, "NHWC", groups=16, **arguments)

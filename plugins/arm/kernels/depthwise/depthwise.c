@@ -98,10 +98,11 @@ INLINE ptrdiff_t first_pixel(const struct job *job, const struct window *w, ptrd
 }
 
 // Lanes past the last channel may hold anything. Rows are read in place up to the one in which
-// such lanes would lie beyond x, unless a multiplier repeats channels.
+// such lanes would lie beyond x, unless a multiplier repeats channels or pixels have gaps.
 INLINE ptrdiff_t rows_in_place(const struct job *job, const struct window *w) {
     if (job->out_channels > 1) return 0;
     if (w->channel + BLOCK <= job->groups) return job->height.in;
+    if (!has_dense_pixels(job)) return 0;
     const ptrdiff_t read = w->inside.end - w->inside.begin + (w->channel + BLOCK - 1) / job->groups;
     const ptrdiff_t pixels = job->images * job->height.in * job->width.in;
     const ptrdiff_t to_spare = pixels - first_pixel(job, w, 0) - read;
@@ -112,7 +113,7 @@ OUTLINE struct source copy_row(const struct call *call, const struct window *w, 
                                uint8_t *spare) {
     const struct job *job = call->job;
     const ptrdiff_t count = w->inside.end - w->inside.begin;
-    const ptrdiff_t item = item_bytes(job), step = job->groups * item;
+    const ptrdiff_t item = item_bytes(job), step = job->x_pitch;
     const uint8_t *from = call->x + first_pixel(job, w, y) * step;
     for (int c = 0; c < MIN(BLOCK, channels_of(job) - w->channel); c++) {
         const uint8_t *input = from + (w->channel + c) / job->out_channels * item;
@@ -173,8 +174,7 @@ INLINE void stage_lines(const struct staging *s, const struct window *w, ptrdiff
     const struct source pad = {w->padding, 0};
     const struct span inside = w->inside;
     const ptrdiff_t line_bytes = s->line_bytes, pitch = s->pitch;
-    const ptrdiff_t item = item_bytes(job), step = job->groups * item,
-                    row_step = job->width.in * step;
+    const ptrdiff_t item = item_bytes(job), step = job->x_pitch, row_step = job->width.in * step;
     const ptrdiff_t height = inside.begin < inside.end ? job->height.in : 0;
     const ptrdiff_t in_place = height ? rows_in_place(job, w) : 0;
     const uintptr_t origin =

@@ -22,21 +22,22 @@ TARGET INLINE void NAME(step)(int pairs, int quads, SUMS acc[TILE_ROWS][4], cons
     *next_a = a, *next_b = b;
 }
 
-TARGET INLINE void NAME(tile)(int pairs, int quads, int steps, struct product p) {
+TARGET INLINE void NAME(tile)(int pairs, int quads, int steps, struct product *p) {
     SUMS acc[TILE_ROWS][4];
-    UNROLLED_FOR (int r = 0; r < 2 * pairs; r++, p.start += p.start_step) {
-        OPAQUE(p.start);
-        UNROLLED_FOR (int q = 0; q < quads; q++) acc[r][q] = (SUMS)vld1q_s32(p.start + 4 * q);
-    }
+    int32x4_t bits[TILE_ROWS][4];
+    load_start(p, bits, 0, 2 * pairs, quads);
+    UNROLLED_FOR (int r = 0; r < 2 * pairs; r++)
+        UNROLLED_FOR (int q = 0; q < quads; q++) acc[r][q] = (SUMS)bits[r][q];
 
-    const ELEMENT *a = p.a, *b = p.b, *end = a + TILE_ROWS * p.depth / sizeof *a;
+    const ELEMENT *a = p->a, *b = p->b, *end = a + TILE_ROWS * p->depth / sizeof *a;
     do
         UNROLLED_FOR (int i = 0; i < steps; i++) NAME(step)(pairs, quads, acc, &a, &b);
     while (a != end);
+    p->a = a;
 
     UNROLLED_FOR (int r = 0; r < 2 * pairs; r++)
-        UNROLLED_FOR (int q = 0; q < quads; q++)
-            vst1q_s32(p.sums + r * BLOCK + 4 * q, (int32x4_t)acc[r][q]);
+        UNROLLED_FOR (int q = 0; q < quads; q++) bits[r][q] = (int32x4_t)acc[r][q];
+    store_rows(p, bits, 2 * pairs, quads, sizeof *a == 1 && pairs == 3);
 }
 
 #undef NAME

@@ -23,13 +23,11 @@ INLINE void put_quad(uint8_t *to, int column, const int8x16_t columns[4], size_t
     if (granule == 4) {
         transpose_words(v);
         UNROLLED_FOR (int k = 0; k < 4; k++) vst1q_s32(first + k * BLOCK, v[k]);
-    } else if (granule == 8) {
+    } else {
         UNROLLED_FOR (int j = 0; j < 4; j += 2)
             vst1q_s32(first + 2 * j, low_halves(v[j], v[j + 1]));
         UNROLLED_FOR (int j = 0; j < 4; j += 2)
             vst1q_s32(first + 2 * (BLOCK + j), high_halves(v[j], v[j + 1]));
-    } else {
-        UNROLLED_FOR (int j = 0; j < 4; j++) vst1q_s32(first + 4 * j, v[j]);
     }
 }
 
@@ -77,7 +75,7 @@ INLINE void pack_block(const struct filter *f, struct tap_block s, size_t item, 
         if (f->ins_adjoin) pack_along(s, i, item, granule, flip);
         else pack_across(s, i, item, granule, flip);
     }
-    const ptrdiff_t bytes = MIN(granule, 8), each = bytes / item;
+    const ptrdiff_t bytes = granule, each = bytes / item;
     for (; s.depth % bytes == 0 && i + each <= s.inputs; i += each) {
         uint8_t *to = place(s.to, s.depth + i * item, 0, granule);
         const bool adjoin = f->ins_adjoin || each == 1;
@@ -100,26 +98,24 @@ INLINE void pack_block(const struct filter *f, struct tap_block s, size_t item, 
 
 // The sum of each column's bytes. A granule of all 16 columns is as many vectors as it has bytes.
 INLINE void sum_columns(const int8_t *panel, ptrdiff_t depth, int granule, int32_t sums[BLOCK]) {
-    int32x4_t acc[16] = {0};
+    int32x4_t acc[8] = {0};
     for (const int8_t *end = panel + depth * BLOCK; panel != end; panel += granule * BLOCK)
         UNROLLED_FOR (int v = 0; v < granule; v++)
             acc[v] = vpadalq_s16(acc[v], vpaddlq_s8(vld1q_s8(panel + 16 * v)));
-    if (granule > 8)
-        UNROLLED_FOR (int v = 0; v < 8; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
     if (granule > 4)
         UNROLLED_FOR (int v = 0; v < 4; v++) acc[v] = vpaddq_s32(acc[2 * v], acc[2 * v + 1]);
     UNROLLED_FOR (int q = 0; q < 4; q++) vst1q_s32(sums + 4 * q, acc[q]);
 }
 
-static uint32_t find_overflows(const int8_t *panel, ptrdiff_t depth) {
-    int8x8_t least[BLOCK] = {0};  // of the greater weight of each pair
-    for (const int8_t *end = panel + depth * BLOCK; panel != end; panel += 16 * BLOCK)
-        UNROLLED_FOR (int j = 0; j < BLOCK; j++)
-            least[j] =
-                vmin_s8(least[j], vmax_s8(vld1_s8(panel + 16 * j), vld1_s8(panel + 16 * j + 8)));
-    uint32_t overflows = 0;
-    UNROLLED_FOR (int j = 0; j < BLOCK; j++) overflows |= (vminv_s8(least[j]) == INT8_MIN) << j;
-    return overflows;
+// Rearranges a panel for plain NEON, and says whether some pair of its products could overflow.
+static bool split_granules(int16_t *panel, ptrdiff_t depth) {
+    int8x16_t least = {0};  // of the greater weight of each pair
+    for (const int16_t *end = panel + depth * BLOCK / 2; panel != end; panel += 16) {
+        const int16x8x2_t halves = vld2q_s16(panel);
+        vst1q_s16_x2(panel, halves);
+        least = vminq_s8(least, vmaxq_s8((int8x16_t)halves.val[0], (int8x16_t)halves.val[1]));
+    }
+    return vminvq_s8(least) == INT8_MIN;
 }
 
 void pack_panel(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct header *header,
@@ -141,16 +137,14 @@ void pack_panel(const struct job *job, const uint8_t *w, ptrdiff_t unit, struct 
         block.depth = tap / s.taps * s.padded + tap % s.taps * job->in_channels * item_bytes(job);
         if (!is_integer(job)) pack_block(f, block, 4, 4);
         else if (granule == 4) pack_block(f, block, 1, 4);
-        else if (granule == 8) pack_block(f, block, 1, 8);
-        else pack_block(f, block, 1, 16);
+        else pack_block(f, block, 1, 8);
     }
     if (!is_integer(job)) return;
 
     if (granule == 4) sum_columns(to, s.depth, 4, header->weight_sums);
-    else if (granule == 8) sum_columns(to, s.depth, 8, header->weight_sums);
-    else sum_columns(to, s.depth, 16, header->weight_sums);
+    else sum_columns(to, s.depth, 8, header->weight_sums);
     const uint32_t terms = taps_of(job) * job->in_channels;
     for (ptrdiff_t j = 0; j < block.columns; j++)
         header->weight_sums[j] -= terms * weight_zero_point(job, channel + j);
-    if (job->arithmetic == ARM_NEON) header->overflows = find_overflows(to, s.depth);
+    if (job->arithmetic == ARM_NEON) header->overflows = split_granules(to, s.depth);
 }

@@ -84,7 +84,8 @@ INLINE void transform_inputs(const struct call *call, ptrdiff_t group, const str
                              ptrdiff_t count, char *v, enum layout layout, bool to_float) {
     const struct job *job = call->job;
     const ptrdiff_t height = job->height.in, width = job->width.in, plane = height * width;
-    const ptrdiff_t inputs = job->in_channels, channels = job->groups * inputs;
+    const ptrdiff_t inputs = job->in_channels;
+    const ptrdiff_t image_bytes = plane * (layout == NHWC ? job->x_pitch : job->groups * inputs);
     const ptrdiff_t step = position_bytes(job), channel_bytes = layout == NHWC ? 1 : plane;
     const uint8_t padding = job->x_zero_point, flip = sign_flip(job->x_element);
     for (ptrdiff_t i = 0; i < count; i++) {
@@ -95,8 +96,8 @@ INLINE void transform_inputs(const struct call *call, ptrdiff_t group, const str
         const uint32_t in_columns = 0x1111 * ((1 << columns.end) - (1 << columns.begin));
         const struct tile_source source = {top * width + left, width, in_rows & in_columns};
         struct channel_block block = {
-            .x = call->x + tiles[i].image * channels * plane + group * inputs * channel_bytes,
-            .pixel_step = layout == NHWC     ? channels
+            .x = call->x + tiles[i].image * image_bytes + group * inputs * channel_bytes,
+            .pixel_step = layout == NHWC     ? job->x_pitch
                           : layout == NCHW44 ? 4
                                              : 1,
             .channel_step = layout == NCHW44 ? 4 * plane : plane};
