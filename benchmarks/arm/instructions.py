@@ -1,9 +1,9 @@
-"""Executed instructions for each multiply-accumulate, beside LiteRT (XNNPACK), under QEMU.
+"""Executed instructions of layers and whole models, beside LiteRT (XNNPACK), under QEMU.
 
-    python benchmarks/arm/instructions.py [--cpu NAME] [LAYER ...]
+    python benchmarks/arm/instructions.py [--cpu NAME] [LAYER ...] [MODEL.safetensors ...]
 
-A layer is anything that `plugdnn bench` takes. These are counts, not times: they know nothing of
-caches, stalls or dual issue.
+A layer is anything that `plugdnn bench` takes, and int8_models.py writes the models. These are
+counts, not times: they know nothing of caches, stalls or dual issue.
 """
 
 import argparse
@@ -17,21 +17,28 @@ from typing import NamedTuple
 
 HERE = Path(__file__).resolve().parent
 RUN_PYTHON = HERE.parents[1] / "plugins/arm/run-python"
-LAYERS = ["ic64oc64_ih56kh3ph1", "ic256oc64_ih56kh1", "g144ic144oc144_ih56kh3ph1"]
+LAYERS = [
+    "ic64oc64_ih56kh3ph1",
+    "ic256oc64_ih56kh1",
+    "ic32oc16_ih56kh1",
+    "ic16oc96_ih56kh1",
+    "g144ic144oc144_ih56kh3ph1",
+    "g576ic576oc576_ih14kh3sh2ph1",
+    "g64ic64oc64_ih33kh3ph12dh11",
+]
 
 
 class Cpu(NamedTuple):
     qemu: str
     part: int
     features: str
-    targets: tuple[float, ...]  # for LAYERS
 
 
 # Out-of-order cores: for in-order ones, XNNPACK picks kernels that execute more instructions.
 CPUS = {
-    "neon": Cpu("cortex-a72", 0xD08, "fp asimd", (0.16, 0.28, 0.60)),
-    "dotprod": Cpu("neoverse-n1", 0xD0C, "fp asimd asimddp", (0.082, 0.082, 0.45)),
-    "i8mm": Cpu("max,sve=off,sme=off", 0xD40, "fp asimd asimddp i8mm", (0.054, 0.056, 0.45)),
+    "neon": Cpu("cortex-a72", 0xD08, "fp asimd"),
+    "dotprod": Cpu("neoverse-n1", 0xD0C, "fp asimd asimddp"),
+    "i8mm": Cpu("max,sve=off,sme=off", 0xD40, "fp asimd asimddp i8mm"),
 }
 
 
@@ -76,8 +83,7 @@ def main() -> int:
         folder = Path(scratch)
         counter = build_counter(folder)
         for name in arguments.cpu or CPUS:
-            targets = f", targets {CPUS[name].targets}" * (arguments.layers == LAYERS)
-            print(f"\n{name} ({CPUS[name].qemu}){targets}", flush=True)
+            print(f"\n{name} ({CPUS[name].qemu})", flush=True)
             settings = {
                 "QEMU_CPU": CPUS[name].qemu,
                 "QEMU_PLUGIN": str(counter),
@@ -89,7 +95,7 @@ def main() -> int:
             }
             command = [
                 str(RUN_PYTHON),
-                str(HERE / "count_layers.py"),
+                str(HERE / "count.py"),
                 *arguments.layers,
                 *for_guest,
             ]
