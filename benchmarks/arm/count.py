@@ -72,9 +72,10 @@ def count_layer(layer: workloads.Layer, algo: str | None) -> tuple[int, int, str
     rival = interpreter_for(Graph((conv.x,), {"y": conv}), stored, 1)
     rival.invoke()
     # LiteRT folds the scales in another order, so it may round a tie the other way.
-    gap = np.abs(output_of(rival).astype(int) - plan(x).array).max()
+    gap = np.abs(output_of(rival).astype(int) - (out := plan(x)).array).max()
     assert gap <= 1, f"the results for {layer} differ by {gap} levels"
-    return instructions(lambda: plan(x)), instructions(rival.invoke), plan.algo
+    plan(x, out=out)  # LiteRT too writes into memory that it already has.
+    return instructions(lambda: plan(x, out=out)), instructions(rival.invoke), plan.algo
 
 
 def count_layers(layers: list[workloads.Layer], algo: str | None) -> None:
