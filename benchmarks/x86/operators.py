@@ -30,7 +30,7 @@ TURN_SECONDS = 0.003  # long enough that nearly all its runs are warm
 LEVELS = dnn.qint8(1 / 32)
 
 
-class Case(NamedTuple):
+class Contest(NamedTuple):
     name: str
     operator: str
     inputs: list[torch.Tensor]  # a, b and c to ONNX
@@ -48,24 +48,30 @@ def heads(length: int, count: int, size: int) -> list[torch.Tensor]:
     return list(torch.randn(1, length, 3, count, size).permute(2, 0, 3, 1, 4))
 
 
-def elementwise_cases() -> Iterator[Case]:
-    def case(name: str, text: str, inputs: list[torch.Tensor], *rivals: Any) -> Case:
-        return Case(name, "elementwise", inputs, {"expression": text}, *rivals)
+def elementwise_contests() -> Iterator[Contest]:
+    def contest(name: str, text: str, inputs: list[torch.Tensor], *rivals: Any) -> Contest:
+        return Contest(name, "elementwise", inputs, {"expression": text}, *rivals)
 
-    yield case("add 64x56x56", "x0 + x1", [image(64, 56), image(64, 56)], torch.add, "y=Add(a,b)")
-    yield case(
+    yield contest(
+        "add 64x56x56", "x0 + x1", [image(64, 56), image(64, 56)], torch.add, "y=Add(a,b)"
+    )
+    yield contest(
         "batch norm and ReLU, a slice of 256x28x28",
         "relu(x0 * x1 + x2)",
         [image(512, 28)[:, :256], image(256, 1), image(256, 1)],
         lambda x, scale, shift: torch.addcmul(shift, x, scale).relu_(),
         "m=Mul(a,b) s=Add(m,c) y=Relu(s)",
     )
-    yield case(
+    yield contest(
         "gate 144x28x28", "x0 * x1", [image(144, 28), image(144, 1)], torch.mul, "y=Mul(a,b)"
     )
-    yield case("gate 16x56x56", "x0 * x1", [image(16, 56), image(16, 1)], torch.mul, "y=Mul(a,b)")
-    yield case("GELU 128x1536", "gelu(x0)", [torch.randn(128, 1536)], functional.gelu, "y=Gelu(a)")
-    planar = Case(
+    yield contest(
+        "gate 16x56x56", "x0 * x1", [image(16, 56), image(16, 1)], torch.mul, "y=Mul(a,b)"
+    )
+    yield contest(
+        "GELU 128x1536", "gelu(x0)", [torch.randn(128, 1536)], functional.gelu, "y=Gelu(a)"
+    )
+    planar = Contest(
         "NCHW to NHWC 3x224x224", "elementwise", [torch.randn(1, 3, 224, 224)], {}, torch.neg
     )
     yield planar._replace(
@@ -74,8 +80,8 @@ def elementwise_cases() -> Iterator[Case]:
     )
 
 
-def image_cases() -> Iterator[Case]:
-    yield Case(
+def image_contests() -> Iterator[Contest]:
+    yield Contest(
         "max pool 3x3/2 64x112x112",
         "pool",
         [image(64, 112)],
@@ -84,7 +90,7 @@ def image_cases() -> Iterator[Case]:
         "y=MaxPool<kernel_shape=[3,3],strides=[2,2],pads=[1,1,1,1]>(a)",
     )
     for name, x in (("", image(128, 56)), (" NCHW", image(128, 56).contiguous())):
-        yield Case(
+        yield Contest(
             f"average pool 2x2 128x56x56{name}",
             "pool",
             [x],
@@ -93,7 +99,7 @@ def image_cases() -> Iterator[Case]:
             "y=AveragePool<kernel_shape=[2,2],strides=[2,2]>(a)",
         )
     for channels, side in ((2048, 7), (96, 56)):
-        yield Case(
+        yield Contest(
             f"global pool {channels}x{side}x{side}",
             "pool",
             [image(channels, side)],
@@ -102,7 +108,7 @@ def image_cases() -> Iterator[Case]:
             "y=GlobalAveragePool(a)",
         )
     for mode, theirs in (("nearest", "nearest"), ("linear", "bilinear")):
-        yield Case(
+        yield Contest(
             f"{mode} x2 64x40x40",
             "resize",
             [image(64, 40)],
@@ -110,7 +116,7 @@ def image_cases() -> Iterator[Case]:
             partial(functional.interpolate, scale_factor=2, mode=theirs),
             f's=Constant<value_floats=[1.0,1.0,2.0,2.0]>() y=Resize<mode="{mode}">(a,,s)',
         )
-    yield Case(
+    yield Contest(
         "group norm and SiLU 256x64x64",
         "normalize",
         [image(256, 64), torch.randn(256), torch.randn(256)],
@@ -119,9 +125,9 @@ def image_cases() -> Iterator[Case]:
     )
 
 
-def transformer_cases() -> Iterator[Case]:
+def transformer_contests() -> Iterator[Contest]:
     for rows, width in ((3136, 96), (128, 384), (197, 768), (64, 4096)):
-        yield Case(
+        yield Contest(
             f"layer norm {rows}x{width}",
             "normalize",
             [torch.randn(rows, width), torch.randn(width), torch.randn(width)],
@@ -130,12 +136,12 @@ def transformer_cases() -> Iterator[Case]:
             "y=LayerNormalization(a,b,c)",
         )
     x = [torch.randn(197, 768)]
-    yield Case(
+    yield Contest(
         "max_abs 197x768", "reduce", x, {"kind": "max_abs", "axes": 1}, lambda x: x.abs().amax(1)
     )
-    yield Case("softmax 197x768", "softmax", x, {}, lambda x: x.softmax(1), "y=Softmax(a)")
+    yield Contest("softmax 197x768", "softmax", x, {}, lambda x: x.softmax(1), "y=Softmax(a)")
     for length, count, size in ((16, 12, 32), (128, 12, 32), (197, 12, 64), (1500, 6, 64)):
-        yield Case(
+        yield Contest(
             f"attention {count}x{length}x{size}",
             "attention",
             heads(length, count, size),
@@ -145,18 +151,18 @@ def transformer_cases() -> Iterator[Case]:
             "s=MatMul(q,k) p=Softmax(s) y=MatMul(p,c)",
         )
     inputs = [torch.randint(8000, (128,)), torch.randn(8000, 384)]
-    yield Case("embedding 128x384", "gather", inputs, {}, functional.embedding, "y=Gather(b,a)")
+    yield Contest("embedding 128x384", "gather", inputs, {}, functional.embedding, "y=Gather(b,a)")
 
 
-def onnx_runtime(case: Case, threads: int) -> Callable[[], object]:
-    arrays = {name: x.contiguous().numpy() for name, x in zip("abc", case.inputs, strict=False)}
+def onnx_runtime(contest: Contest, threads: int) -> Callable[[], object]:
+    arrays = {name: x.contiguous().numpy() for name, x in zip("abc", contest.inputs, strict=False)}
     inputs = ", ".join(
         f"{'int64' if x.dtype == np.int64 else 'float'}{list(x.shape)} {name}"
         for name, x in arrays.items()
     )
-    result = np.empty(case.pytorch(*case.inputs).shape, np.float32)
+    result = np.empty(contest.pytorch(*contest.inputs).shape, np.float32)
     header = '<ir_version: 9, opset_import: ["": 20]>'
-    text = f"{header} g ({inputs}) => (float{list(result.shape)} y) {{ {case.nodes} }}"
+    text = f"{header} g ({inputs}) => (float{list(result.shape)} y) {{ {contest.nodes} }}"
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -170,25 +176,25 @@ def onnx_runtime(case: Case, threads: int) -> Callable[[], object]:
     return lambda kept=(arrays, result): session.run_with_iobinding(binding)  # type: ignore[misc]
 
 
-def ours(case: Case, inputs: list[Any], **options: Any) -> Callable[[], Any]:
-    call = partial(dnn.operator(case.operator), *inputs, **case.arguments, **options)
+def ours(contest: Contest, inputs: list[Any], **options: Any) -> Callable[[], Any]:
+    call = partial(dnn.operator(contest.operator), *inputs, **contest.arguments, **options)
     return partial(call, out=call())
 
 
-def quantised(case: Case) -> list[Any]:
+def quantised(contest: Contest) -> list[Any]:
     """With the largest inputs in int8."""
-    most = max(x.numel() for x in case.inputs)
+    most = max(x.numel() for x in contest.inputs)
     return [
         dnn.Tensor((32 * x).round().clamp(-127, 127).to(torch.int8), dtype=LEVELS)
         if x.numel() == most
         else x
-        for x in case.inputs
+        for x in contest.inputs
     ]
 
 
-def binding(case: Case) -> Callable[[], object]:
-    problem, context = pose(case.operator, *case.inputs, **case.arguments)
-    kernel = get_algorithm(f"onednn_like.{case.operator}.tiles").build(
+def binding(contest: Contest) -> Callable[[], object]:
+    problem, context = pose(contest.operator, *contest.inputs, **contest.arguments)
+    kernel = get_algorithm(f"onednn_like.{contest.operator}.tiles").build(
         Setup(problem, "", context, {})
     )
     return partial(kernel.bind, problem)
@@ -196,30 +202,32 @@ def binding(case: Case) -> Callable[[], object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("words", nargs="*", help="run only the cases whose name has one of these")
+    parser.add_argument(
+        "words", nargs="*", help="run only the contests whose name has one of these"
+    )
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--seconds", type=float, default=0.5, help="for each case")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each contest")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     columns = ("float32", "int8", "bind", "PyTorch", "ORT")
     print(f"{'microseconds':42}" + "".join(f"{name:>9}" for name in (*columns, "ratio")))
-    for case in (*elementwise_cases(), *image_cases(), *transformer_cases()):
-        if args.words and not any(word in case.name for word in args.words):
+    for contest in (*elementwise_contests(), *image_contests(), *transformer_contests()):
+        if args.words and not any(word in contest.name for word in args.words):
             continue
         calls: list[Callable[[], Any]] = [
-            ours(case, case.inputs, threads=args.threads),
-            ours(case, quantised(case), threads=args.threads, out_dtype=LEVELS),
-            binding(case),
-            partial(case.pytorch, *case.inputs),
-            *([onnx_runtime(case, args.threads)] if case.nodes else []),
+            ours(contest, contest.inputs, threads=args.threads),
+            ours(contest, quantised(contest), threads=args.threads, out_dtype=LEVELS),
+            binding(contest),
+            partial(contest.pytorch, *contest.inputs),
+            *([onnx_runtime(contest, args.threads)] if contest.nodes else []),
         ]
-        result, expected = dnn.Tensor(calls[0]()).numpy(), case.pytorch(*case.inputs).numpy()
+        result, expected = dnn.Tensor(calls[0]()).numpy(), contest.pytorch(*contest.inputs).numpy()
         if wrong := mismatch(result, expected, dnn.float32):
-            raise SystemExit(f"{case.name} is wrong: {wrong}")
+            raise SystemExit(f"{contest.name} is wrong: {wrong}")
         repeats = math.ceil(TURN_SECONDS / median_seconds(calls[:1])[0])
         times = median_seconds(calls, seconds=args.seconds, repeats=repeats)
         shown = "".join(f"{1e6 * each:9.1f}" for each in times)
-        print(f"{case.name:42}{shown:45}{min(times[3:]) / times[0]:9.2f}", flush=True)
+        print(f"{contest.name:42}{shown:45}{min(times[3:]) / times[0]:9.2f}", flush=True)
 
 
 if __name__ == "__main__":
