@@ -12,7 +12,7 @@ from plugdnn.caching import LruCache
 from plugdnn.errors import ArgumentError, LayoutError, NoAlgorithmError
 from plugdnn.operators.base import Problem
 from plugdnn.runtime.request import workspace_operand
-from plugdnn.runtime.steps import Bound, Step, bind_in_chunks
+from plugdnn.runtime.steps import Bound, Step
 from plugdnn.tensors import storage
 from plugdnn.tensors.arrays import ArrayLibrary, library_of
 from plugdnn.tensors.layouts import Layout
@@ -188,14 +188,14 @@ def _bind_within(step: Step, problem: Problem, room: int | None) -> tuple[Step, 
     try:
         bound = step.bind(problem)
     except NoAlgorithmError:
-        if can_cut and (chunked := bind_in_chunks(step, problem, planned.shape[0])):
+        if can_cut and (chunked := _bind_in_chunks(step, problem, planned.shape[0])):
             bound = chunked
         elif is_free:
             bound = (step := _chosen_again(step, problem)).bind(problem)
         else:
             raise
     if room is not None and bound.workspace > room and can_cut:
-        if chunked := bind_in_chunks(step, problem, planned.shape[0]):
+        if chunked := _bind_in_chunks(step, problem, planned.shape[0]):
             bound = chunked
         elif is_free and step.context.options.workspace_limit is not None:
             bound = (step := _chosen_again(step, problem)).bind(problem)
@@ -205,6 +205,29 @@ def _bind_within(step: Step, problem: Problem, room: int | None) -> tuple[Step, 
             f"workspace_limit allows {room}. Allow more, or pass tensors laid out as planned."
         )
     return step, bound
+
+
+def _bind_in_chunks(step: Step, problem: Problem, chunk: int) -> Bound | None:
+    """Run `chunk` items of the batch at a time, or give None if the batch cannot be cut so."""
+    batch, parts = problem.x.shape[0], []
+    bound: dict[Problem, Bound] = {}
+    for start in range(0, batch, chunk):
+        if (cut := problem.batch_slice(start, min(chunk, batch - start))) is None:
+            return None
+        part, offsets = cut
+        if part not in bound:
+            bound[part] = step.bind(part)
+        parts.append((bound[part].launch, offsets))
+
+    def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+        for part, offsets in parts:
+            part(
+                {name: address + offsets[name] for name, address in pointers.items()},
+                workspace,
+                stream,
+            )
+
+    return Bound(launch, max(each.workspace for each in bound.values()))
 
 
 def _chosen_again(step: Step, problem: Problem) -> Step:

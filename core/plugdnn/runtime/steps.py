@@ -287,26 +287,3 @@ def _bind_empty(problem: Problem, context: Context) -> Bound:
     zero = device.upload(np.zeros(16, np.uint8)) if stages else None
     constants = {"zero": Buffer(zero, device.library.address(zero))} if stages else {}
     return _bind_stages(problem, stages, {}, constants, context)
-
-
-def bind_in_chunks(step: Step, problem: Problem, chunk: int) -> Bound | None:
-    """Run `chunk` items of the batch at a time, or give None if the batch cannot be cut so."""
-    batch, parts = problem.x.shape[0], []
-    bound: dict[Problem, Bound] = {}
-    for start in range(0, batch, chunk):
-        if (cut := problem.batch_slice(start, min(chunk, batch - start))) is None:
-            return None
-        part, offsets = cut
-        if part not in bound:
-            bound[part] = step.bind(part)
-        parts.append((bound[part].launch, offsets))
-
-    def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
-        for part, offsets in parts:
-            part(
-                {name: address + offsets[name] for name, address in pointers.items()},
-                workspace,
-                stream,
-            )
-
-    return Bound(launch, max(each.workspace for each in bound.values()))
