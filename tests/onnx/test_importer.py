@@ -59,6 +59,8 @@ ON_OPEN_SIZES = {
         z = Sub(e, e) y = Slice(x, z, e, three)""",
     "same padding": """y = MaxPool<kernel_shape = [3, 3], strides = [2, 2],
         auto_pad = "SAME_LOWER">(x)""",
+    "ceil mode": """p = Pad(x, pads) y = MaxPool<kernel_shape = [2, 2], strides = [2, 2],
+        auto_pad = "VALID", ceil_mode = 1>(p)""",
     "running sums": "f = Flatten(x) y = CumSum<reverse = 1, exclusive = 1>(f, one)",
     "sequences": """q = SplitToSequence<axis = 1>(x) a = SequenceAt(q, one) e = SequenceErase(q)
         r = SequenceInsert(e, a) count = SequenceLength(r) b = SequenceInsert(r, a, count)
@@ -71,6 +73,7 @@ ON_OPEN_SIZES = {
 }
 CONSTANTS = {"half3": np.float32(1.5), "window": np.array([1, 1, 4, 4]), "one": np.int64(1)}
 CONSTANTS |= {"zeros": np.zeros(4, np.int64), "end": np.array([2**63 - 1])}
+CONSTANTS |= {"pads": np.array([0, 0, 1, 2, 0, 0, 1, -1])}
 CONSTANTS |= {"two": np.array([2]), "three": np.array([3]), "four": np.array([4])}
 
 
@@ -101,10 +104,18 @@ def test_fallbacks_warn_once_and_survive_a_pickle(saved, name):
     assert_matches(path, *feeds, model=pickle.loads(pickle.dumps(model)))
 
 
-def test_an_empty_input_never_takes_the_wrong_branch(saved):
-    text = "(float[n] x) => (y) { s = Size(x) y = Less(s, one) }"
-    with pytest.raises(dnn.ShapeError, match="not empty"):
-        dnn.load(saved(text, one=np.int64(1)))(floats(0))
+@pytest.mark.parametrize(
+    ("body", "size", "cause"),
+    [
+        ("s = Size(x) y = Less(s, one)", 0, "not empty"),
+        ("s = Sub(three, two) z = Sub(s, s) t = Slice(x, z, s) y = Shape(t)", 0, "not empty"),
+        ("t = Add(x, other) y = Shape(t)", 1, "the size m must be 1 or equal n"),
+    ],
+)
+def test_sizes_that_break_an_assumption_are_refused(saved, body, size, cause):
+    model = dnn.load(saved(f"(float[n] x, float[m] other) => (y) {{ {body} }}", **CONSTANTS))
+    with pytest.raises(dnn.ShapeError, match=cause):
+        model(floats(size), floats(3))
 
 
 def test_functions_initialisers_as_inputs_and_unsorted_nodes(saved):

@@ -71,6 +71,8 @@ class SizeArithmetic:
             inputs = {role: self.settle(each) for role, each in node.inputs.items()}
             settled = self._evaluated(folding.folded(node.with_inputs(**inputs)))
             self._settled[node] = self._settled[settled] = settled
+            if node.op == "elementwise":
+                self._require_broadcast(node)
         return settled
 
     def values(self, node: Node) -> NDArray[Any] | None:
@@ -83,6 +85,15 @@ class SizeArithmetic:
     def require(self, margin: Size, reason: str) -> None:
         if isinstance(margin, OpenSize):
             self.requirements.append(Requirement(margin, reason))
+
+    def _require_broadcast(self, node: Node) -> None:
+        """Open sizes that meet are taken to be equal. That matters even if just a shape is used."""
+        for each in node.inputs.values():
+            for size, result in zip(reversed(each.shape), reversed(node.shape), strict=False):
+                if size not in (1, result):
+                    reason = f"in {node.name}, the size {size} must be 1 or equal {result}"
+                    self.require((size - 1) * (size - result), reason)
+                    self.require((size - 1) * (result - size), reason)
 
     def _evaluated(self, node: Node) -> Node:
         if node.is_constant or node.dtype.is_quantised or sizes.symbols(node.shape):
@@ -166,7 +177,7 @@ class SizeArithmetic:
         if op == "logical_not":
             return 1 - self._truth(x.over)
         if op in ("neg", "abs"):
-            over = -x.over if op == "neg" else self._larger(x.over, -x.over)
+            over = -x.over if op == "neg" else self.larger(x.over, -x.over)
             return Ratio(over, x.under) if is_float else over
         if len(ratios) != 2:
             raise _Unknown
@@ -189,8 +200,8 @@ class SizeArithmetic:
             "add": lambda: a + b,
             "sub": lambda: a - b,
             "mul": lambda: a * b,
-            "max": lambda: self._larger(a, b),
-            "min": lambda: self._smaller(a, b),
+            "max": lambda: self.larger(a, b),
+            "min": lambda: self.smaller(a, b),
         }
         if b != 0:
             results |= {"mod": lambda: a % b, "floor_div": lambda: a // b * under}
@@ -231,10 +242,10 @@ class SizeArithmetic:
             return 1
         return 0 if self._is_certain(b - 1, a) else sizes.minimum(sizes.maximum(a - b + 1, 0), 1)
 
-    def _larger(self, a: Size, b: Size) -> Size:
+    def larger(self, a: Size, b: Size) -> Size:
         return a if self._is_certain(a, b) else b if self._is_certain(b, a) else sizes.maximum(a, b)
 
-    def _smaller(self, a: Size, b: Size) -> Size:
+    def smaller(self, a: Size, b: Size) -> Size:
         return b if self._is_certain(a, b) else a if self._is_certain(b, a) else sizes.minimum(a, b)
 
     def _is_certain(self, a: Size, b: Size) -> bool:

@@ -73,9 +73,10 @@ def _layer(node: Node, sizes: Mapping[str, int], batch: int) -> Layer:
         x_shape = math.prod(x_shape[:-1]), x_shape[-1]
     x_shape = (1,) * (len(w_shape) - len(x_shape)) + x_shape
     x_type, w_type, out_type = (each.dtype.form() for each in (x, w, node))
+    name = node.name.partition(" + ")[0]  # Merged products have all their names.
     return Layer(
-        node.name, node.op, x_shape, w_shape,
-        **{name: _at(node[name], sizes) for name in _WINDOW if name in node.attributes},
+        name, node.op, x_shape, w_shape,
+        **{key: _at(node[key], sizes) for key in _WINDOW if key in node.attributes},
         bias="bias" in node.inputs,
         residual="z" in node.inputs,
         activation=_activation(node["post_ops"]),

@@ -56,7 +56,7 @@ def pool(call: Call, x: Node, kind: str, count_padding: bool = False) -> Node:
     axes = zip(kernel, window["dilation"], window["padding"], strict=True)
     if x.rank > 5 or any(at_least(side, (k - 1) * d + 1) for k, d, pair in axes for side in pair):
         raise Unsupported("it has more than three spatial axes, or windows of padding alone")
-    is_ceil = call.get("ceil_mode", 0) and call.get("auto_pad", "NOTSET") in ("NOTSET", "")
+    is_ceil = call.get("ceil_mode", 0)
     counts = count_padding or call.get("count_include_pad", 0)
     return call.make(
         "pool", x=x, kind=kind, size=kernel, ceil_mode=is_ceil, count_padding=counts, **window

@@ -124,11 +124,11 @@ def _slice(call: Call) -> Node:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis_of(axis, x.rank)]
         if step > 0:
-            first = _clamped(start, size, 0, size)
-            span = _clamped(end, size, 0, size) - first
+            first = _clamped(call, start, size, 0, size)
+            span = _clamped(call, end, size, 0, size) - first
         else:
-            first = _clamped(start, size, 0, size - 1)
-            span = first - _clamped(end, size, -1, size - 1)
+            first = _clamped(call, start, size, 0, size - 1)
+            span = first - _clamped(call, end, size, -1, size - 1)
         if abs(step) >= _ENDLESS:
             span, step = minimum(span, 1), 1
         count = maximum((span + abs(step) - 1) // abs(step), 0)
@@ -136,14 +136,13 @@ def _slice(call: Call) -> Node:
     return x
 
 
-def _clamped(index: Size, size: Size, lowest: int, highest: Size) -> Size:
+def _clamped(call: Call, index: Size, size: Size, lowest: int, highest: Size) -> Size:
     """An index that may count from the end."""
     if isinstance(index, int) and abs(index) >= _ENDLESS and not isinstance(size, int):
         return highest if index > 0 else lowest
-    if at_least(index, 0):
-        return minimum(index, highest)
-    index = index + size * minimum(maximum(-index, 0), 1)
-    return minimum(maximum(index, lowest), highest)
+    if not at_least(index, 0):
+        index = call.arithmetic.larger(index + size * minimum(maximum(-index, 0), 1), lowest)
+    return call.arithmetic.smaller(index, highest)
 
 
 @imports("Pad")
