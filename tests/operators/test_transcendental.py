@@ -74,6 +74,8 @@ def test_the_coarse_ones_are_close_and_unbiased(name):
         (["gelu"], dnn.qint8(0.01), ["coarse_gelu"]),
         (["silu", dnn.Binary("add", np.ones(1, "f4"))], "int8", ["coarse_silu", "add"]),
         (["silu", dnn.Binary("div", np.ones(1, "f4"))], "int8", ["silu", "div"]),
+        (["silu", dnn.Binary("mul", np.ones(1, "f4"))], "int8", ["silu", "mul"]),
+        (["silu", dnn.Binary("attenuate", np.ones(1, "f4"))], "int8", ["coarse_silu", "mul"]),
         (["gelu", "silu", "relu6"], "int8", ["gelu", "coarse_silu", "clip"]),
         (["gelu"], dnn.qint8(0.005), ["gelu"]),
         (["gelu"], "float16", ["gelu"]),

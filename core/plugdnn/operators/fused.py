@@ -142,7 +142,7 @@ def fuse(
         if isinstance(item, Binary):
             name = binary_name(sum(step.operand is not None for step in steps))
             operands[name] = _broadcast(item.tensor, out, f"the tensor of Binary({item.name!r})")
-            steps.append(PostOp(item.name, operand=name))
+            steps.append(item.step(name))
         elif item is not None:
             steps += (item if isinstance(item, Eltwise) else Eltwise(item)).steps()
     return {"inputs": named(**operands), "outputs": named(out=out), "post_ops": tuple(steps)}

@@ -31,6 +31,12 @@ class PostOp(NamedTuple):
     def is_relu(self) -> bool:
         return self == RELU
 
+    @property
+    def keeps_errors(self) -> bool:
+        """Whether it never makes an error larger."""
+        is_attenuation = (self.name, self.alpha) == ("mul", 1)
+        return is_attenuation or self.name in ("clip", "add", "sub", "min", "max")
+
     def __repr__(self) -> str:
         return f"{self.name}({self.operand or f'{self.alpha!r}, {self.beta!r}'})"
 
@@ -102,7 +108,7 @@ def activate(name: str, x: Values, alpha: float, beta: float, defined: bool) -> 
 
 def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
     """The steps, with one in its coarse form if out's levels and the steps after it allow that."""
-    last = max((i for i, step in enumerate(steps) if step.name not in _KEEP_ERRORS), default=None)
+    last = max((i for i, step in enumerate(steps) if not step.keeps_errors), default=None)
     if last is None or out.is_float or (name := f"coarse_{steps[last].name}") not in COARSE:
         return tuple(steps)
     # silu(x, a) is silu(a x, 1) / a, so its levels are in effect a times as wide.
@@ -113,7 +119,6 @@ def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
     return (*steps[:last], coarse, *steps[last + 1 :])
 
 
-_KEEP_ERRORS = ("clip", "add", "sub", "min", "max")  # These steps never make an error larger.
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 _SIXTH = float(np.float32(1) / 6)
 _DEFAULTS: dict[str, tuple[float, ...]] = {  # of the parameters that each one has
@@ -210,10 +215,17 @@ class Binary:
     tensor: Any
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "name", _known(self.name, "binary operation", list(BINARY)))
+        names = [*BINARY, "attenuate"]
+        object.__setattr__(self, "name", _known(self.name, "binary operation", names))
         if isinstance(self.tensor, Real):
             raise ArgumentError(
                 f"Binary takes an array; got the number {self.tensor}. Use "
                 'Eltwise("linear", a, b) to scale and shift, Eltwise("clip", low, high) to bound, '
                 "or an array of shape ()."
             )
+
+    def step(self, operand: str) -> PostOp:
+        """Kernels see "attenuate" as a mul. Its alpha is the most that its factors may be."""
+        if self.name == "attenuate":
+            return PostOp("mul", 1.0, operand=operand)
+        return PostOp(self.name, operand=operand)
