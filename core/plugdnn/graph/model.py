@@ -44,7 +44,7 @@ class Model:
         self._executor = Executor(pad_channels(graph, target.vector_bytes), target)
         self._names = [node.name for node in graph.inputs]
         if self.device != "cpu":
-            self._refuse_fallbacks(f"run on {self.device}", DeviceError, only_host=True)
+            self.refuse_fallbacks(f"run on {self.device}", DeviceError, only_host=True)
 
     @classmethod
     def from_graph(
@@ -134,7 +134,7 @@ class Model:
 
     def save(self, file_name: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `dnn.load` runs on any device."""
-        self._refuse_fallbacks("be saved", ArgumentError)
+        self.refuse_fallbacks("be saved", ArgumentError)
         file.write(self.encode(), Path(file_name).expanduser())
 
     def encode(self) -> document.Document:
@@ -156,7 +156,7 @@ class Model:
                 stacklevel=stacklevel + 1,
             )
 
-    def _refuse_fallbacks(
+    def refuse_fallbacks(
         self, action: str, error: type[Exception], only_host: bool = False
     ) -> None:
         # A foreign call says, by `runs_on_devices`, whether it takes a GPU's arrays too.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from itertools import pairwise
 from typing import Any
 
@@ -96,22 +96,27 @@ def _refusal(graph: Graph, sizes: Mapping[str, int]) -> str | None:
     return None
 
 
-def batch_symbol(graph: Graph) -> str | None:
-    """The name of the batch size, if it is open and leads every shape that has it."""
+def batch_symbols(graph: Graph, sizes: Mapping[str, int]) -> frozenset[str]:
+    """The names of the batch size, which importers may give each input its own of.
+
+    There are none if cutting the batch might change what the inputs mean.
+    """
     first = graph.inputs[0]
-    name = name_of(first.shape[0]) if first.rank > 1 else None
-    for node in graph.inputs:
-        is_leading = name not in symbols(node.shape[:1]) or name_of(node.shape[0]) == name
-        if not is_leading or name in symbols(node.shape[1:]):
-            return None
-    return name
+    if first.rank < 2 or (name := name_of(first.shape[0])) is None:
+        return frozenset()
+    leading = [name_of(node.shape[0]) if node.rank else None for node in graph.inputs]
+    names = frozenset(each for each in leading if each and sizes[each] == sizes[name])
+    for node, each in zip(graph.inputs, leading, strict=True):
+        if symbols(node.shape[1:]) & names or (symbols(node.shape) and each not in names):
+            return frozenset()
+    return names
 
 
 class Reservoir:
     """Copies of small pieces of the batches. Every piece has the same chance to be kept."""
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._symbol = graph, batch_symbol(graph)
+        self._graph = graph
         self._shapes = {node.shape for node in graph.nodes if node.op in (*PRODUCTS, "input")}
         self._random = np.random.default_rng(0)
         self._kept: list[tuple[float, float, Batch]] = []  # key, share of the budget, piece
@@ -125,31 +130,32 @@ class Reservoir:
         known = (shape for shape in self._shapes if symbols(shape) <= batch.sizes.keys())
         largest = max(math.prod(evaluate(size, batch.sizes) for size in shape) for shape in known)
         per_sample = max(largest / batch.samples, 1)
-        for start, stop in self._spans(batch, per_sample):
+        names = batch_symbols(self._graph, batch.sizes)
+        for start, stop in self._spans(batch, names, per_sample):
             if (key := self._random.random()) < self._highest_key:
                 share = (stop - start) * max(1 / _MOST_SAMPLES, per_sample / _MOST_ELEMENTS)
-                self._kept.append((key, share, self._piece(batch, start, stop)))
+                self._kept.append((key, share, self._piece(batch, names, start, stop)))
                 self._kept.sort(key=lambda entry: entry[0])
                 while len(self._kept) > 1 and sum(entry[1] for entry in self._kept) > 1:
                     self._highest_key = self._kept.pop()[0]
 
-    def _spans(self, batch: Batch, per_sample: float) -> list[tuple[int, int]]:
+    def _spans(self, batch: Batch, names: Set[str], per_sample: float) -> list[tuple[int, int]]:
         # Never a piece of one sample, for which a model may have another path.
         size = min(max(int(_PIECE_ELEMENTS / per_sample), 2), _PIECE_SAMPLES)
-        count = max(batch.samples // size, 1) if self._symbol else 1
+        count = max(batch.samples // size, 1) if names else 1
         ends = [batch.samples * place // count for place in range(count + 1)]
         spans = list(pairwise(ends))
         for samples in {stop - start for start, stop in spans}:
-            if self._symbol and _refusal(self._graph, {**batch.sizes, self._symbol: samples}):
+            if _refusal(self._graph, {**batch.sizes, **dict.fromkeys(names, samples)}):
                 return [(0, batch.samples)]
         return spans
 
-    def _piece(self, batch: Batch, start: int, stop: int) -> Batch:
+    def _piece(self, batch: Batch, names: Set[str], start: int, stop: int) -> Batch:
         """A copy, since a data loader may fill the same array again."""
         arrays = []
         for node, array in zip(self._graph.inputs, batch.arrays, strict=True):
-            part = array[start:stop] if self._symbol in symbols(node.shape) else array
+            part = array[start:stop] if names & symbols(node.shape) else array
             arrays.append(dnn.operator("elementwise")(part, expression="x0", out_dtype=part.dtype))
         arrays = [array.array if isinstance(array, dnn.Tensor) else array for array in arrays]
-        sizes = {**batch.sizes, self._symbol: stop - start} if self._symbol else batch.sizes
+        sizes = {**batch.sizes, **dict.fromkeys(names, stop - start)}
         return Batch(arrays, sizes, stop - start)

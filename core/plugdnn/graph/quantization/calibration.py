@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,10 +27,16 @@ class Ranges:
     high: Values
     mean: Values
     square: Values  # the mean of the squares
+    rows: int  # how many values of each channel were seen
 
     @property
     def peak(self) -> Values:
         return np.maximum(-self.low, self.high)
+
+    @property
+    def step(self) -> float:
+        """Between levels that cover all channels."""
+        return float(self.high.max() - self.low.min()) / 255
 
     def divided(self, gain: Values) -> Ranges:
         low, high, mean = self.low / gain, self.high / gain, self.mean / gain
@@ -40,13 +46,13 @@ class Ranges:
 class Observer:
     """The samples with the highest peaks are held apart, until it is known whether they are odd."""
 
-    def __init__(self, node: Node, axis: int | None, batch_symbol: str | None) -> None:
+    def __init__(self, node: Node, axis: int | None, batch: Set[str]) -> None:
         self._axis = axis if axis is not None and isinstance(node.shape[axis], int) else None
-        batched = (a for a, size in enumerate(node.shape) if batch_symbol in symbols(size))
+        batched = (a for a, size in enumerate(node.shape) if batch & symbols(size))
         self._sample_axis = next(batched, 0)
         self._extremes: Values | None = None  # (samples, 2, channels); the last is all the rest
         self._sums: Values | float = 0.0
-        self._samples = self._rows = 0
+        self._samples = self._rows = self._summed = 0
 
     def add(self, values: Values, samples: int) -> bool:
         """Whether all the values are finite."""
@@ -57,6 +63,7 @@ class Observer:
         if not np.isfinite(extremes).all():
             return False
         self._samples += len(rows)
+        self._rows += rows.size // rows.shape[-1]
         if self._extremes is not None:
             extremes = np.concatenate([self._extremes, extremes])
         extremes = extremes[np.argsort(-extremes.max((1, 2)), kind="stable")]
@@ -67,7 +74,7 @@ class Observer:
         step = rows.size // _MOMENT_VALUES | 1  # An odd step meets all columns of most images.
         some = rows.reshape(-1, rows.shape[-1])[::step].astype(np.float64)
         self._sums = self._sums + np.stack([some.sum(0), np.square(some).sum(0)])
-        self._rows += len(some)
+        self._summed += len(some)
         return True
 
     def _as_rows(self, values: Values, samples: int) -> Values:
@@ -87,9 +94,10 @@ class Observer:
         most = min(max(self._samples // _ODD_ONE_IN, self._samples >= 8), _MOST_ODD)
         gaps = [n for n in range(1, most + 1) if 0 < _ODD_RATIO * peaks[n] < peaks[n - 1]]
         below, above = np.maximum(self._extremes[max(gaps, default=0) :].max(0), 0).astype("f8")
-        mean, square = np.asarray(self._sums) / self._rows
+        mean, square = np.asarray(self._sums) / self._summed
         peak = np.maximum(below, above)
-        return Ranges(self._axis, -below, above, mean.clip(-peak, peak), square.clip(0, peak**2))
+        mean, square = mean.clip(-peak, peak), square.clip(0, peak**2)
+        return Ranges(self._axis, -below, above, mean, square, self._rows)
 
 
 def calibrate(
@@ -97,11 +105,11 @@ def calibrate(
     batches: Iterable[Batch],
     axes: Mapping[Node, int | None],
     interpreter: Interpreter,
-    batch_symbol: str | None,
 ) -> dict[Node, Ranges]:
     """The ranges of the nodes in `axes`, less those that the data says nothing about."""
     floats = {node: None for node in graph.inputs if node.dtype.is_float}
-    observers = {n: Observer(n, axis, batch_symbol) for n, axis in {**floats, **axes}.items()}
+    leading = symbols(tuple(node.shape[:1] for node in graph.inputs))
+    observers = {n: Observer(n, axis, leading) for n, axis in {**floats, **axes}.items()}
     for batch in batches:
         run = Run(interpreter, graph, batch)
         for node in filter(observers.__contains__, run.walk(graph)):

@@ -12,7 +12,7 @@ import numpy as np
 from plugdnn import DType
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, Graph, Node, transform
-from plugdnn.graph.quantization import biases, lowering, storage, weights
+from plugdnn.graph.quantization import biases, lowering, rescaling, storage, weights
 from plugdnn.graph.quantization.calibration import Ranges
 from plugdnn.graph.quantization.clipping import Tails, dtype_for
 from plugdnn.graph.quantization.interpreter import Batch, Interpreter, Run, Values, last_uses
@@ -28,12 +28,16 @@ class Choices:
     float_readers: Collection[Node] = ()
     required: Collection[Node] = ()  # the tensors that must be int8 for the model to be exact
 
+    def copy(self) -> Choices:
+        copies = dict(self.precisions), dict(self.reasons), dict(self.float_tensors)
+        return Choices(*copies, self.float_readers, self.required)
+
 
 class Candidate(NamedTuple):
     graph: Graph
+    choices: Choices
     errors: dict[str, float]  # of each output
     piece_errors: Values  # (pieces, outputs)
-    distances: Values  # of each output
 
     @property
     def error(self) -> float:
@@ -86,7 +90,11 @@ class Builder:
         return storage.sharing_a_scale(self.graph, stored)
 
     def dtype_of(self, group: Sequence[Node]) -> DType:
-        return dtype_for([self._intervals[storage.same_values(node)] for node in group])
+        writers = list(map(storage.same_values, group))
+        # Clipping must not undo what the gains were chosen for.
+        equalised = (node for node in writers if "attenuate" in node.attributes.get("post_ops", ()))
+        finest = max(map(rescaling.finest_coarse_scale, equalised), default=0)
+        return dtype_for([self._intervals[node] for node in writers], finest)
 
     def layer(
         self, old: Node, node: Node, precision: str, runs: Mapping[int, Run], x: Node
@@ -135,15 +143,10 @@ class Builder:
         outputs = {
             name: ops.convert(built.outputs[name], old.dtype) for name, old in graph.outputs.items()
         }
-        results = [[run.stored(node) for node in outputs.values()] for run in runs.values()]
-        pairs = [
-            list(zip(self.measures, actual, expected, strict=True))
-            for actual, expected in zip(results, self.expected, strict=True)
-        ]
-        errors = np.array([[m.error(a, b) for m, a, b in piece] for piece in pairs])
-        distances = np.array([[m.distance(a, b) for m, a, b in piece] for piece in pairs])
-        samples = [piece.samples for piece in self.pieces]
-        means = dict(zip(outputs, np.average(errors, 0, samples).tolist(), strict=True))
-        return Candidate(
-            replace(built, outputs=outputs), means, errors, np.average(distances, 0, samples)
-        )
+        errors = np.zeros((len(runs), len(outputs)))
+        for column, (measure, node) in enumerate(zip(self.measures, outputs.values(), strict=True)):
+            for row, run in runs.items():
+                errors[row, column] = measure.error(run.stored(node), self.expected[row][column])
+        means = np.average(errors, 0, [piece.samples for piece in self.pieces]).tolist()
+        by_name = dict(zip(outputs, means, strict=True))
+        return Candidate(replace(built, outputs=outputs), choices, by_name, errors)

@@ -13,6 +13,7 @@ _BINS = 256
 _LEAST_KEPT = 0.25  # of the range
 # A large value says more than a usual one, and new data has larger ones still.
 _CLIPPING_WEIGHT = 4
+_FEWEST_ROWS = 1024  # With fewer, the true range is more likely to be wider than narrower.
 _MOST_LOST_TO_SYMMETRY = 1.3
 
 Interval = tuple[float, float]
@@ -25,6 +26,7 @@ class Tails:
         self._low, self._high = float(ranges.low.min()), float(ranges.high.max())
         self._peak = max(-self._low, self._high)
         self._counts, self._total = np.zeros(_BINS + 1), 0
+        self._may_clip = ranges.rows >= _FEWEST_ROWS
 
     def add(self, values: Values) -> None:
         flat = values.ravel("K")
@@ -37,7 +39,7 @@ class Tails:
 
     def interval(self) -> Interval:
         """The histogram is of a sample, so it decides only which share of the range is kept."""
-        if not self._counts.any():
+        if not (self._may_clip and self._counts.any()):
             return self._low, self._high
         top = int(np.flatnonzero(self._counts)[-1])
         limits = np.arange(int(_LEAST_KEPT * _BINS), top + 1)
@@ -49,10 +51,11 @@ class Tails:
         return max(self._low, -limit), min(self._high, limit)
 
 
-def dtype_for(intervals: list[Interval]) -> dnn.DType:
+def dtype_for(intervals: list[Interval], finest: float = 0) -> dnn.DType:
     """Kernels are fastest with a zero point of 0, so there is another only where it gains much."""
     low, high = min(each[0] for each in intervals), max(each[1] for each in intervals)
-    scale, symmetric = (max(s, SMALLEST_SCALE) for s in ((high - low) / 255, max(-low, high) / 127))
+    scales = (high - low) / 255, max(-low, high) / 127
+    scale, symmetric = (max(each, finest, SMALLEST_SCALE) for each in scales)
     if symmetric <= _MOST_LOST_TO_SYMMETRY * scale:
         return dnn.qint8(symmetric)
     return dnn.quint8(scale, round(-low / scale))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plugdnn.graph.ir import Graph, Node, transform
-from plugdnn.graph.quantization import rescaling, weights
+from plugdnn.graph.quantization import rescaling, storage, weights
 from plugdnn.graph.quantization.calibration import Ranges
 from plugdnn.graph.quantization.interpreter import Values
 
@@ -21,7 +21,10 @@ _EXPONENTS = (0.25, 0.5, 0.75, 1.0)
 # Errors here are variances of the rounding noise, relative to the signal's.
 _LEAST_SAVED = 1e-5
 _LEAST_SAVED_AT_A_COST = 1e-3
-_QUIET = 0.5  # A channel below this share of the median peak may wake up, so it gets room.
+# A quiet channel may wake up. So it gets room for this share of the median peak, divided by the
+# square root of the number of values that were seen.
+_ROOM = 48
+_LEAST_ROOM = 0.02
 
 
 class Equalised(NamedTuple):
@@ -42,7 +45,7 @@ def equalise(
     late: dict[Node, Values] = {}  # for inputs that are divided in a step of their own
     # A later layer comes first, since it may read a concatenation of what earlier ones read.
     tensors = [node for node in reversed(graph.nodes) if node in ranges]
-    for x in sorted(tensors, key=lambda node: node not in readers):
+    for x in sorted(tensors, key=lambda node: (_is_pooled(node), node not in readers)):
         axis, channels = ranges[x].axis, len(ranges[x].low)
         if x in gains or axis is None or channels < 2:
             continue
@@ -57,12 +60,21 @@ def equalise(
             and (node not in ranges or rescaling.varies_only_along(each, ranges[node].axis))
             for node, each in labels.items()
         ):
-            if saved > _LEAST_SAVED_AT_A_COST or not any(map(rescaling.costs_time, labels)):
+            costly = rescaling.costly(graph, labels)
+            if costly:
+                gain = _for_coarse_activations(ranges[x], gain, costly)
+            if saved > _LEAST_SAVED_AT_A_COST or not costly:
                 gains |= {node: np.append(gain, 1)[each] for node, each in labels.items()}
         elif x in readers and (saved > _LEAST_SAVED_AT_A_COST or _is_converted(x, stored)):
             late[x] = weights.along(gain, x.rank, axis)
     late = {x: gain for x, gain in late.items() if x not in gains}
     return _apply(graph, ranges, gains, late, layers)
+
+
+def _is_pooled(x: Node) -> bool:
+    """A gate's input shares its gains with the tensor that is gated, which needs them more."""
+    x = storage.same_values(x)
+    return x.op == "reduce" or (x.op == "pool" and "output_size" in x.attributes)
 
 
 def _takes_gains(layer: Node, axis: int) -> bool:
@@ -72,15 +84,22 @@ def _takes_gains(layer: Node, axis: int) -> bool:
 
 def _is_converted(x: Node, stored: Collection[Node]) -> bool:
     """Whether quantising it takes a pass anyway. That of an input may have to transpose as well."""
-    while x.op in ("reshape", "permute", "slice"):
-        x = x.x
+    x = storage.behind_views(x)
     return x not in stored and x.op != "input"
+
+
+def _for_coarse_activations(ranges: Ranges, gain: Values, writers: Sequence[Node]) -> Values:
+    """Gains from 1 on, which give no channel finer levels than a coarse activation can fill."""
+    finest = max(map(rescaling.finest_coarse_scale, writers))
+    gain = np.maximum(gain, finest / ranges.divided(gain).step)
+    return np.asarray(gain / gain.min())
 
 
 def _best_gain(ranges: Ranges, layers: Sequence[Node]) -> tuple[Values, float]:
     """With the error that it saves."""
     peak = ranges.peak
-    peak = np.maximum(peak, _QUIET * np.median(peak[peak > 0]))
+    room = np.clip(_ROOM / np.sqrt(ranges.rows), _LEAST_ROOM, 1)
+    peak = np.maximum(peak, room * np.median(peak[peak > 0]))
     noises = [_Noise(ranges, layer) for layer in layers] or [_Noise(ranges, None)]
     columns = np.max([noise.columns for noise in noises], 0)
     columns = np.maximum(columns, max(columns.max() / 64, 1e-30))
@@ -110,8 +129,7 @@ class _Noise:
 
     def __call__(self, gain: Values) -> float:
         x = self._ranges.divided(gain)
-        step = (x.high.max() - x.low.min()) / 255
-        noise = step**2 * (self._energy @ gain**2)
+        noise = x.step**2 * (self._energy @ gain**2)
         if self._peaks is not None:
             groups = len(self._peaks)
             scaled = self._peaks * gain.reshape(groups, 1, -1).astype(np.float32)

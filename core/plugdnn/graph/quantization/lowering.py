@@ -12,7 +12,7 @@ from plugdnn.graph.ir import Node
 from plugdnn.graph.quantization.interpreter import Values
 from plugdnn.graph.quantization.storage import VIEWS
 from plugdnn.graph.quantization.weights import SMALLEST_SCALE, Quantised, along, channel_axis
-from plugdnn.graph.weighted import INT8, PER_ROW, weights_role
+from plugdnn.graph.weighted import INT8, PER_ROW, weights_of, weights_role
 
 
 def reading_int8(old: Node, node: Node, dtype: dnn.DType) -> Node:
@@ -50,10 +50,23 @@ def quantised_layer(layer: Node, precision: str, weights: Quantised) -> Node:
         rows = ops.elementwise("x0 / x1", layer.x, scales, dtype=dnn.qint8(1), name=layer.name)
         layer = with_data(layer, rows)
         multipliers.append(scales)
-    assert precision != INT8 or layer.x.dtype.is_quantised
     if weights.factors is not None:
         multipliers.append(ops.constant(along(weights.factors, layer.rank, axis)))
-    return _with_sums_multiplied(layer, multipliers) if multipliers else layer
+    if multipliers:
+        return _with_sums_multiplied(layer, multipliers)
+    return _with_integer_bias(layer) if precision == INT8 else layer
+
+
+def _with_integer_bias(layer: Node) -> Node:
+    """Kernels start their sums from it, while a float bias costs an addition for each output."""
+    bias, w = layer.inputs.get("bias"), weights_of(layer)
+    if bias is None or not has_plain_bias(layer) or layer.dtype.bits > 8:
+        return layer
+    units = np.rint(bias.data.astype(np.float64) / (layer.x.dtype.scale * w.dtype.scale))
+    largest_sum = w.data.size // bias.data.size * 255 * 128
+    if not np.abs(units).max() + largest_sum < 2**31:
+        return layer
+    return layer.with_inputs(bias=ops.constant(units.astype(np.int32), name=bias.name))
 
 
 def with_data(layer: Node, x: Node) -> Node:

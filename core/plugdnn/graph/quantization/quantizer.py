@@ -21,7 +21,8 @@ from plugdnn.graph.quantization.calibration import Ranges, calibrate
 from plugdnn.graph.quantization.candidate import Builder, Candidate, Choices
 from plugdnn.graph.quantization.equalisation import equalise
 from plugdnn.graph.quantization.interpreter import Batch, Interpreter
-from plugdnn.graph.quantization.refinement import Progress, refine
+from plugdnn.graph.quantization.ranking import Progress
+from plugdnn.graph.quantization.refinement import refine
 from plugdnn.graph.report import Report
 from plugdnn.graph.weighted import FLOAT, INT8, WEIGHTS
 
@@ -63,7 +64,7 @@ def quantize(
     with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
         layers, stored = _int8_parts(graph, choices)
         axes = storage.observed_axes(graph, layers, stored)
-        ranges = calibrate(graph, read(), axes, interpreter, batches.batch_symbol(graph))
+        ranges = calibrate(graph, read(), axes, interpreter)
         interpreter.forget()
 
         progress("equalising channels")
@@ -79,9 +80,9 @@ def quantize(
         candidate = builder.build(choices)
         progress(f"error {candidate.error:.4f}")
         if tolerance is not None:
-            candidate = refine(builder, choices, candidate, tolerance, exact, progress)
+            candidate = refine(builder, candidate, tolerance, exact, progress)
 
-    report = _report(builder, choices, candidate, tolerance)
+    report = _report(builder, candidate, tolerance)
     result = Model.from_graph(candidate.graph, model.device, report=report)
     if exact:
         _refuse_inexact(node for node in result.graph.nodes if not exactness.is_exact(node))
@@ -155,7 +156,7 @@ def _with_outliers(
             if user.op not in storage.VIEWS
         )
         typical = np.sqrt(np.median(each.square[each.square > 0])) if each.square.any() else 0
-        if is_stream and (each.high.max() - each.low.min()) / 255 > typical:
+        if is_stream and each.step > typical:
             found[node] = "has outliers"
     return found
 
@@ -184,12 +185,9 @@ def _refuse_inexact(nodes: Iterable[Node]) -> None:
         )
 
 
-def _report(
-    builder: Builder, choices: Choices, candidate: Candidate, tolerance: float | None
-) -> Report:
-    sizes = dict(builder.pieces[0].sizes)
-    if (batch := batches.batch_symbol(builder.graph)) is not None:
-        sizes[batch] = 1
+def _report(builder: Builder, candidate: Candidate, tolerance: float | None) -> Report:
+    choices, sizes = candidate.choices, builder.pieces[0].sizes
+    sizes = {**sizes, **dict.fromkeys(batches.batch_symbols(builder.graph, sizes), 1)}
     layers = {n: (each, choices.reasons.get(n, "")) for n, each in choices.precisions.items()}
     tensors = ((node, choices.float_tensors.get(node)) for node in builder.graph.nodes)
     return replace(

@@ -6,14 +6,17 @@ their weights. On the way, labels say which channel of the first tensor each ele
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
 from plugdnn import Eltwise
+from plugdnn.backend import COARSE
 from plugdnn.graph import folding, ops
 from plugdnn.graph.ir import PRODUCTS, Graph, Node
+from plugdnn.graph.passes import chains
 from plugdnn.graph.passes.matching import as_call
 from plugdnn.graph.quantization import weights
 from plugdnn.graph.quantization.interpreter import Values
@@ -51,11 +54,22 @@ def spread(graph: Graph, start: Node, axis: int, channels: int) -> dict[Node, Va
     return labels
 
 
-def costs_time(node: Node) -> bool:
-    """Whether dividing this node's result takes one more multiplication for each element."""
-    if node.op == "elementwise":
-        return _gate(node) is None and _constant_factors(node) is None
-    return node.op in PRODUCTS and not _is_homogeneous(node)
+def costly(graph: Graph, divided: Collection[Node]) -> list[Node]:
+    """The nodes that would take one more multiplication for each element."""
+    found = [node for node in divided if node.op in PRODUCTS and not _is_homogeneous(node)]
+    writers = [node for node in divided if node.op == "elementwise" and not _constant_factors(node)]
+    readers = [user for node in divided for user in graph.users[node] if user.op == "elementwise"]
+    return found + [node for node in (*writers, *readers) if _gate(node) is None]
+
+
+def finest_coarse_scale(node: Node) -> float:
+    """With levels as wide as this, its last activation takes its coarse form. 0 if it has none."""
+    post_ops = node["post_ops"] if node.op in PRODUCTS else ()
+    last = next((step for step in reversed(post_ops) if step != "attenuate"), None)
+    if not isinstance(last, Eltwise) or (form := COARSE.get(f"coarse_{last.name}")) is None:
+        return 0
+    slope = last.alpha if last.name == "silu" else 1
+    return form.finest_scale / slope * 1.001 if slope > 0 else 0
 
 
 def varies_only_along(labels: Values, *axes: int | None) -> bool:
@@ -142,7 +156,7 @@ def _is_homogeneous(node: Node) -> bool:
     """Whether a positive factor passes through its activations."""
     steps = node["post_ops"] if node.op in PRODUCTS else filter(None, [node["activation"]])
     names = {step.name if isinstance(step, Eltwise) else step for step in steps}
-    return names <= {"identity", "relu", "leaky_relu", "prelu", "abs", "mul", "div"}
+    return names <= {"identity", "relu", "leaky_relu", "prelu", "abs", "mul", "attenuate", "div"}
 
 
 def _starts(concat: Node) -> Iterator[tuple[Node, Size]]:
@@ -169,7 +183,11 @@ def _placed(labels: Values, axis: int, start: object, size: object) -> Values:
 
 
 def _reshaped(labels: Values, old: Shape, new: Shape) -> Values:
-    """The axes along which they vary must be adjacent, before and after."""
+    """Unless only axes of size 1 come and go, those along which they vary must be adjacent."""
+    if [size for size in old if size != 1] == [size for size in new if size != 1]:
+        kept = (count for count, size in zip(labels.shape, old, strict=True) if size != 1)
+        if labels.size == math.prod(shape := [1 if size == 1 else next(kept) for size in new]):
+            return labels.reshape(shape)
     varying = [axis for axis, size in enumerate(labels.shape) if size > 1]
     _require(bool(varying) and product(old[varying[0] : varying[-1] + 1]) == labels.size)
     inner = product(old[varying[-1] + 1 :])
@@ -199,8 +217,9 @@ def rescaled(node: Node, given: Mapping[str, Values], gain: Values | None) -> No
         if "bias" in node.inputs:
             node = node.with_inputs(bias=_times(node.inputs["bias"], 1 / gain.ravel()))
     elif gain is not None:
+        name = "attenuate" if gain.min() >= 1 else "mul"  # The first keeps a coarse activation.
         factors = {f"binary{count_binaries(node)}": ops.constant(np.float32(1 / gain))}
-        node = node.with_inputs(**factors).with_attributes(post_ops=(*node["post_ops"], "mul"))
+        node = node.with_inputs(**factors).with_attributes(post_ops=(*node["post_ops"], name))
     return node.with_inputs(w=ops.constant(weights.ungrouped(node, w), old.dtype, old.name))
 
 
@@ -222,14 +241,16 @@ def _rescaled_elementwise(node: Node, given: Mapping[str, Values], gain: Values 
         for each in given.values():
             factors = factors * each
         return node.with_inputs(**{gate: multiplied(node.inputs[gate], factors, node.name)})
-    node = node.with_inputs(
-        **{r: multiplied(node.inputs[r], g, node.name) for r, g in given.items()}
-    )
+    if gain is not None and (roles := _constant_factors(node)) is not None:
+        node = node.with_inputs(**{role: _times(node.inputs[role], 1 / gain) for role in roles})
+        gain = None
+    restored = {role: multiplied(node.inputs[role], g, node.name) for role, g in given.items()}
+    node = node.with_inputs(**restored)
+    node = chains.fuse(node, lambda each: each in restored.values()) or node
     if gain is None:
         return node
-    if (roles := _constant_factors(node)) is not None:
-        return node.with_inputs(**{role: _times(node.inputs[role], 1 / gain) for role in roles})
-    return multiplied(node, 1 / gain, node.name)
+    divided = multiplied(node, 1 / gain, node.name)
+    return chains.fuse(divided, lambda each: each is node) or divided
 
 
 def _gate(node: Node) -> str | None:

@@ -1,0 +1,144 @@
+"""Each step of the quantiser, on a small model that would be ruined without it."""
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from graph_support.building import conv, random_inputs, weights
+from graph_support.quantizing import (
+    apply,
+    batched,
+    dense,
+    model_of,
+    nodes,
+    precisions,
+    quantized,
+    relative_error,
+)
+from graph_support.random_graphs import random_graph
+from plugdnn.graph import ops
+from plugdnn.graph.quantization import equalisation, storage
+from plugdnn.graph.quantization.calibration import Ranges
+from plugdnn.graph.quantization.measure import Measure
+from plugdnn.graph.weighted import is_layer
+
+GAIN = np.logspace(0, 2.3, 16, dtype=np.float32)
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_unequal_channels_before_a_depthwise_layer(rng, activation):
+    y = apply("x0 * x1", conv(rng, batched(8, 12, 12), 16, 1), ops.constant(GAIN[:, None, None]))
+    w = ops.constant(weights(rng, 16, 1, 3, 3).data / GAIN[:, None, None, None])
+    y = ops.make("conv", x=apply(f"{activation}(x0)", y), w=w, groups=16)
+    first, _ = nodes(quantized(rng, y), "conv")
+    assert ("attenuate" in first["post_ops"]) == (activation == "silu")
+
+
+def test_outlier_features_move_into_the_norm_and_through_attention(rng):
+    x = ops.make("normalize", x=batched(12, 16), weight=ops.constant(GAIN), kind="layer")
+    w = rng.standard_normal((48, 16)) / 4 / GAIN
+    w[32:] *= GAIN[:, None]
+    heads = ops.permute(ops.reshape(dense(rng, x, 48, w=w), (-1, 12, 3, 2, 8)), (2, 0, 3, 1, 4))
+    q, k, v = (ops.reshape(ops.sliced(heads, 0, i, 1), heads.shape[1:]) for i in range(3))
+    y = ops.permute(ops.make("attention", q=q, k=k, v=v, scale=0.3), (0, 2, 1, 3))
+    y = dense(rng, ops.reshape(y, x.shape), 16, w=rng.standard_normal((16, 16)) / GAIN)
+    assert not nodes(quantized(rng, y), "elementwise")
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_equalising_never_changes_what_a_graph_computes(rng, seed):
+    model = dnn.Model.from_graph(random_graph(seed))
+    layers = [node for node in model.graph.nodes if is_layer(node) and node.op != "gather"]
+    stored = storage.stored_as_int8(model.graph, layers, lambda _: True)
+    ranges = {}
+    for node, axis in storage.observed_axes(model.graph, layers, stored).items():
+        if axis is not None and isinstance(node.shape[axis], int):
+            peak = 10 ** rng.uniform(0, 3, node.shape[axis])
+            ranges[node] = Ranges(axis, -peak, peak, 0 * peak, (peak / 300) ** 2, 1 << 20)
+    graph = equalisation.equalise(model.graph, ranges, layers, stored).graph
+    feeds = {"x": random_inputs(graph, rng, n=2, w=3)[0]}
+    for name, actual in dnn.Model.from_graph(graph).run(feeds).items():
+        assert relative_error(actual, model.run(feeds)[name]) < 1e-4
+
+
+def test_one_odd_sample_does_not_set_a_range(rng):
+    model = model_of(conv(rng, apply("relu(x0)", conv(rng, batched(3, 12, 12), 16)), 8, bias=None))
+    x = rng.standard_normal((136, 3, 12, 12), np.float32)
+    x[80, 0, 5, 5] = 255
+    int8 = dnn.quantize(model, np.split(x[8:], 16))
+    assert int8.report.int8_share == 1
+    assert relative_error(int8(x[:8]), model(x[:8])) < 0.03
+
+
+@pytest.mark.parametrize("op", ["conv", "conv_transpose"])
+def test_biases_take_up_the_mean_error(rng, op):
+    w = np.full((8, 8, 3, 3), 0.0039, np.float32)  # All but the centres round to zero.
+    w[:, :, 1, 1] = np.roll(np.eye(8), 1, 0) + 1
+    model = model_of(ops.make(op, x=batched(8, 7, 7), w=ops.constant(w), stride=2, padding=1))
+    x = rng.random((32, 8, 7, 7), np.float32)
+    error = dnn.quantize(model, [x[:16]], tolerance=None)(x[16:]) - model(x[16:])
+    assert abs(error.mean()) < 0.002
+
+
+def test_a_token_with_outliers_gets_a_scale_of_its_own(rng):
+    y = dense(rng, batched(10, 32), 32, "first")
+    y = dense(rng, apply("tanh(x0)", ops.make("normalize", x=y, kind="layer")), 32, "second")
+    model, x = model_of(y), rng.standard_normal((32, 10, 32), np.float32)
+    x[:, 0] *= 300
+    assert dnn.quantize(model, [x], tolerance=None).report.error > 0.3
+    int8 = dnn.quantize(model, [x[:24]])
+    assert precisions(int8) == {"first": "int8 per row", "second": "int8"}
+    assert relative_error(int8(x[24:]), model(x[24:])) < 0.03
+
+
+def test_each_output_is_checked_whatever_its_size(rng):
+    x = batched(10, 32)
+    small = ops.sliced(dense(rng, apply("x0 * 1e-4", x), 16, "small"), 1, 1, 9)
+    model = model_of(dense(rng, apply("tanh(x0) * 1000", x), 16, "large"), small)
+    data = rng.standard_normal((16, 10, 32), np.float32)
+    data[:, 0] *= 300
+    assert precisions(dnn.quantize(model, [data])) == {"large": "int8", "small": "int8 per row"}
+
+
+def test_layers_that_saw_only_zeros_stay_float(rng):
+    a, b = batched(16, name="a"), batched(16, name="b")
+    hidden = apply("tanh(x0 + 1)", dense(rng, b, 16, "b1"))
+    model = model_of(apply("x0 + x1", dense(rng, a, 16, "a"), dense(rng, hidden, 16, "b2")))
+    x = rng.standard_normal((64, 16), np.float32)
+    int8 = dnn.quantize(model, [(x, 0 * x)])
+    assert precisions(int8) == {"a": "int8", "b1": "float", "b2": "float"}
+    assert relative_error(int8(x, x), model(x, x)) < 0.02
+
+
+def test_each_channel_of_a_grouped_transposed_layer_has_its_own_scale(rng):
+    w = weights(rng, 8, 2, 4, 4).data * np.logspace(0, -2.5, 8, dtype="f4")[:, None, None, None]
+    bias = ops.constant(np.full(16, 1e-3, np.float32))
+    y = ops.make("conv_transpose", x=batched(8, 6, 6), w=ops.constant(w), bias=bias, groups=8)
+    assert quantized(rng, ops.sliced(y, 1, 15, 1), error=0.02).report.int8_share == 1
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (3, 16, 16)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_constant_factors_on_either_side(rng, shape, order):
+    y = ops.matmul(*[batched(3, 16, 16), weights(rng, *shape)][::order])
+    assert quantized(rng, apply("relu(x0 + x1)", y, weights(rng, 16))).report.int8_share == 1
+
+
+def test_embeddings_have_a_scale_for_each_row(rng):
+    table = ops.constant(weights(rng, 16, 32).data * GAIN[:, None])
+    ids = ops.graph_input("ids", (4, 4), "int64")
+    model = model_of(dense(rng, ops.make("gather", indices=ids, table=table), 8))
+    int8 = dnn.quantize(model, [np.arange(16).reshape(4, 4)])
+    assert nodes(int8, "gather")[0].inputs["table"].dtype.scale.shape == (16,)
+    assert int8.report.error < 0.05
+
+
+def test_scores_are_compared_as_probabilities_and_features_by_distance(rng):
+    output = dense(rng, batched(16), 8)
+    scores = np.float32([[10, 9.9, *[-50] * 6]])
+    swapped = scores + np.float32([-3, 3, *[0] * 6])
+    assert Measure(output, [scores]).error(scores + 7, scores) < 1e-6
+    assert Measure(output, [scores]).error(swapped, scores) == pytest.approx(0.52, abs=0.01)
+    features = Measure(apply("tanh(x0)", output), [scores])
+    assert features.error(swapped, scores) == pytest.approx(0.029, abs=0.001)
+    assert features.error(scores * np.nan, scores) == features.error(scores[:0], scores) == 1
