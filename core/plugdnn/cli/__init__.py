@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import plugdnn as dnn
-from plugdnn.cli import cache, installed, layers, models
+from plugdnn.cli import cache, installed, layers, models, quantization
 from plugdnn.cli.arguments import on_workloads
 from plugdnn.cli.output import print_message
 
@@ -22,6 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(models.run)
+app.command()(quantization.quantize)
 app.command()(installed.algos)
 app.command()(installed.plugins)
 for verb in (layers.explain, layers.check, layers.bench, layers.tune):

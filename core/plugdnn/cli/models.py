@@ -34,9 +34,9 @@ def run(
 ) -> None:
     """Run a model on arrays from .npy or .npz files, and write its outputs."""
     sources = [model.expanduser(), *(split_argument(each)[1] for each in inputs or ())]
-    target = _output_file(output, sources)
+    target = output_file(output, sources)
     with dnn.options(threads=threads):
-        loaded = _load(model, device, dtype and dtype_names(dtype)[0])
+        loaded = load_model(model, device, dtype and dtype_names(dtype)[0])
         if target.suffix.lower() == ".npy" and len(loaded.outputs) > 1:
             raise dnn.ArgumentError(
                 f"the model has {len(loaded.outputs)} outputs, and {target} can hold one. "
@@ -54,7 +54,7 @@ def run(
         print(printable(f"Wrote {target}"))
 
 
-def _output_file(given: Path | None, sources: list[Path]) -> Path:
+def output_file(given: Path | None, sources: list[Path]) -> Path:
     target = (given or _DEFAULT_OUTPUT).expanduser()
     if not target.exists():
         if not target.parent.is_dir():
@@ -66,7 +66,7 @@ def _output_file(given: Path | None, sources: list[Path]) -> Path:
     return target
 
 
-def _load(path: Path, device: str, dtype: str | None) -> "dnn.Model":
+def load_model(path: Path, device: str, dtype: str | None) -> "dnn.Model":
     with working(f"loading {path}"):
         model = dnn.load(path, device, dtype)
     if fallbacks := model.fallbacks:
@@ -96,7 +96,7 @@ def _describe(
     if dtype and (dtype := dtype_names(dtype)[0]) not in _FLOATS:
         raise dnn.DTypeError(f"for {dtype}, quantise it first, with `plugdnn quantize`.")
     with dnn.options(**given.options, strategy=strategy or "heuristic"):
-        model = _load(file.path, given.device, dtype)
+        model = load_model(file.path, given.device, dtype)
         arrays = _sample_inputs(model, file, given.batch)
         with working(f"{'timing' if strategy else 'explaining'} {file.path}"):
             found = model.profile(*arrays) if strategy else model.explain(*arrays)
