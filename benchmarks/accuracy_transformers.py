@@ -12,9 +12,9 @@ import re
 import subprocess
 import tempfile
 import time
+import timeit
 import wave
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -25,7 +25,6 @@ import transformers
 from PIL import Image
 
 import plugdnn as dnn
-from plugdnn.backend import median_seconds
 
 Pair = tuple[dnn.Model, dnn.Model]
 
@@ -52,10 +51,13 @@ def float_and_int8(
     model, start = dnn.load(file), time.process_time()
     int8 = dnn.quantize(model, batches)
     print(f"{file.stem}: quantised in {time.process_time() - start:.0f} s\n{int8.report}")
-    calls = [partial(each, batches[0][:1]) for each in (model, int8)]
-    before, after = median_seconds(calls, seconds=0.5, rounds=3)
-    print(f"One input: {before * 1e3:.1f} ms in float, {after * 1e3:.1f} ms in int8")
+    before, after = (cpu_milliseconds(each, batches[0][:1]) for each in (model, int8))
+    print(f"One input: {before:.1f} ms in float, {after:.1f} ms in int8")
     return model, int8
+
+
+def cpu_milliseconds(model: dnn.Model, x: Any) -> float:
+    return 1e3 * min(timeit.repeat(lambda: model(x), timer=time.process_time, repeat=3, number=1))
 
 
 def sentences(count: int) -> tuple[list[str], list[str]]:
@@ -167,7 +169,7 @@ def detr(cache: Path, photos: Path) -> None:
     name = "facebook/detr-resnet-50"
     files = sorted(photos.rglob("*.jpg"))
     files = files[:: max(len(files) // 48, 1)][:48]
-    pixels = np.stack([Image.open(file).convert("RGB").resize((320, 320)) for file in files])
+    pixels = np.array([Image.open(file).convert("RGB").resize((320, 320)) for file in files])
     normal = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
     images = list(normal.astype(np.float32).transpose(0, 3, 1, 2)[:, None])
 

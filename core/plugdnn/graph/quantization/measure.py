@@ -39,7 +39,7 @@ class Measure:
         return float(np.nan_to_num(gaps.sum(-1) / 2, nan=1).mean())
 
     def distance(self, actual: Values, expected: Values) -> float:
-        """The mean over rows of |a - b| / (|a| + |b|). For integers, the share that differ."""
+        """|a - b| / (|a| + |b|) of a row that is worse than most. For integers, the share off."""
         if actual.shape != expected.shape or not expected.size:
             return float(actual.shape != expected.shape)
         if not self._is_float:
@@ -56,7 +56,9 @@ class Measure:
             sizes = _norms(a) + _norms(b)
             # A row that is nearly zero, such as padding, is not judged by its own size.
             sizes = np.maximum(sizes, max(np.median(sizes) / 4, 1e-30))
-            return float(np.nan_to_num(_norms(a - b) / sizes, nan=1).mean())
+            distances = np.nan_to_num(_norms(a - b) / sizes, nan=1, posinf=1)
+        # The mean alone would hide a few ruined rows among many easy ones.
+        return min(float(distances.mean() + distances.std()), 1)
 
     def _probabilities(self, scores: Values) -> Values:
         rows = np.moveaxis(scores, self._axis, -1).reshape(-1, scores.shape[self._axis])
