@@ -22,7 +22,6 @@ from torch import Tensor, nn
 import plugdnn as dnn
 import plugdnn.torch as pt
 from plugdnn.backend import median_seconds
-from plugdnn.torch.int8 import Int8Layer
 
 Run = Callable[[], object]
 TARGETS = {"inference": 2.0, "training": 1.0}  # for ResNet-50 at batch 64 on Hopper
@@ -67,21 +66,6 @@ def side_by_side(runs: Iterable[Run], strategy: str) -> None:
             list(pool.map(lambda run: run(), runs))
 
 
-def first_int8_runs(quantised: Any, x: Tensor) -> Iterable[Run]:
-    runs = {}
-    for node in quantised.graph.graph.find_nodes(op="call_module"):
-        if isinstance(layer := quantised.graph.get_submodule(node.target), Int8Layer):
-            # Quantize's nodes are new, so their shape is that of their own input.
-            traced = [(n.meta or n.args[0].meta)["val"] for n in node.args]
-            dtypes = [torch.uint8 if name in layer.dtypes else x.dtype for name in "xz"]
-            inputs = [
-                x.new_zeros(len(x), *map(int, value.shape[1:]), dtype=dtype)
-                for value, dtype in zip(traced, dtypes, strict=False)
-            ]
-            runs[repr(layer), inputs[0].shape, len(inputs)] = partial(layer, *inputs)
-    return runs.values()
-
-
 def first_training_runs(model: nn.Module, x: Tensor, half: torch.dtype) -> Iterable[Run]:
     def run(layer: nn.Module, like: Tensor) -> None:
         with torch.autograd.set_multithreading_enabled(False):
@@ -103,15 +87,15 @@ def first_training_runs(model: nn.Module, x: Tensor, half: torch.dtype) -> Itera
 @torch.no_grad()
 def inference(model: nn.Module, x: Tensor, half: torch.dtype, args: Any) -> dict[str, Run]:
     model = copy.deepcopy(model).eval()
-    expected, quantised = model(x), pt.quantize(model, [x]).to(half)
+    # With random weights, errors say nothing about which layers should stay in float.
+    expected, quantised = model(x), pt.quantize(model, [x], tolerance=None).to(half)
     torch.backends.cudnn.benchmark = True
     compiled: Any = model.to(half) if args.eager else torch.compile(model.to(half))
     x = x.to(half)
-    side_by_side(first_int8_runs(quantised, x), args.strategy)
     errors = (relative_error(each(x), expected) for each in (quantised, compiled))
     print("  error against float32: int8 {:.3f}, PyTorch {:.3f}".format(*errors))
-    plans = [p for m in quantised.modules() for p in getattr(m, "plans", {}).values()]
-    print("  steps:", dict(Counter(step.split(":")[0] for p in plans for step in p.steps)))
+    steps = pt.export(quantised).explain(x).steps
+    print("  steps:", dict(Counter(n.split(":")[0] for step in steps for n in step.algorithms)))
     return {"plugdnn": graphed(lambda: quantised(x)), "PyTorch": graphed(lambda: compiled(x))}
 
 

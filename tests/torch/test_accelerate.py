@@ -29,7 +29,7 @@ LAYERS = [
 def calls_plugdnn(model, x):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(x)
-    return any(event.name == "PlugdnnLayer" for event in profile.events())
+    return any(event.name == "PlugdnnFunction" for event in profile.events())
 
 
 def network():

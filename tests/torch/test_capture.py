@@ -89,8 +89,6 @@ def test_what_cannot_be_captured_says_why(x):
         pt.quantize(Model(), x.double())
     with pytest.raises(dnn.ArgumentError, match=r"cannot capture the model: .*numpy"):
         pt.quantize(Model(lambda self, x: self.conv(torch.from_numpy(x.numpy()))), x)
-    with pytest.raises(dnn.ArgumentError, match="has a batch axis"):
-        pt.quantize(Model(), list(x))
     quantised = pt.quantize(Model(), x)
     with pytest.raises(dnn.ArgumentError, match="quantised already"):
         pt.quantize(quantised, x)

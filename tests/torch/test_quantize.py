@@ -1,7 +1,9 @@
 import copy
 import io
+import json
 import pickle
 import pickletools
+from collections import Counter
 
 import pytest
 import safetensors.torch
@@ -12,6 +14,7 @@ from torch.nn.utils import prune
 
 import plugdnn as dnn
 import plugdnn.torch as pt
+from plugdnn.torch.quantized import formats
 
 
 def normed(ins, outs, kernel, stride=1, groups=1):
@@ -94,30 +97,32 @@ def error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-def left_to_pytorch(model):
-    calls = (node.target for node in model.graph.graph.nodes if node.op == "call_function")
-    names = {call.__name__.partition(".")[0] for call in calls if hasattr(call, "overloadpacket")}
-    return names - {"sym_size", "_assert_scalar", "contiguous"}
+def precisions(module):
+    return {layer.name: layer.precision for layer in pt.report(module).layers}
 
 
 @pytest.mark.parametrize(
-    ("architecture", "in_float", "quantisations"),
+    ("architecture", "between_layers"),
     [
-        (ResNet, {"adaptive_avg_pool2d", "reshape"}, 2),
-        (MobileNet, {"reshape"}, 1),
-        (ConvNeXt, {"layer_norm"}, 2),
+        (ResNet, {"relayout": 1, "pool": 2}),
+        (MobileNet, {"relayout": 2}),
+        (ConvNeXt, {"relayout": 2, "elementwise": 1, "normalize": 1}),
     ],
 )
-def test_networks_stay_close_and_stay_in_int8(architecture, in_float, quantisations, device):
+def test_networks_stay_close_and_stay_in_int8(architecture, between_layers, device):
     model, x = trained(architecture()).to(device), torch.randn(8, 3, 24, 24, device=device)
-    quantised = pt.quantize(model, x.chunk(2))
-    assert left_to_pytorch(quantised) == in_float
-    assert [type(m).__name__ for m in quantised.modules()].count("Quantize") == quantisations
-    assert not any(t.is_floating_point() and t.dim() > 1 for t in quantised.parameters())
+    quantised = pt.quantize(model, x.chunk(2), tolerance=None)
+    assert set(precisions(quantised).values()) == {"int8"}
+    assert set(precisions(quantised)) < set(dict(model.named_modules()))
+    counts = Counter(step.operator for step in pt.export(quantised).explain(x).steps)
+    assert counts["conv"] + counts["inner_product"] == len(precisions(quantised))
+    del counts["conv"], counts["inner_product"]
+    assert counts <= Counter(between_layers) + Counter(relayout=2 * (device == "cuda"))
     with torch.no_grad():
         for batch in x, x[:1], x[:3].contiguous(memory_format=torch.channels_last):
             assert 0 < error(quantised(batch), model(batch.contiguous())) < 0.04
-        assert quantised(x).is_contiguous()
+            assert quantised(batch).is_contiguous()
+        assert quantised(x[:0]).shape == model(x)[:0].shape
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -133,7 +138,8 @@ def test_arguments_results_and_open_axes(device):
         actual, expected = quantised(x, gate=gate), model(x, gate)
     assert error(actual["wave"], expected["wave"]) < 0.02
     assert max(map(error, actual["more"], expected["more"])) < 0.02
-    assert not any(name.startswith("conv") for name in left_to_pytorch(quantised))
+    assert set(precisions(quantised)) == {"up.0", "mix", "volume"}
+    assert pt.export(quantised).fallbacks == []
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +157,6 @@ def resnet():
 def test_it_saves_and_loads(resnet):
     quantised, x = resnet
     expected = quantised(x)
-    assert left_to_pytorch(quantised) == {"adaptive_avg_pool2d", "reshape"}
     torch.save(quantised, file := io.BytesIO())
     assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), expected)
 
@@ -163,39 +168,51 @@ def test_it_saves_and_loads(resnet):
 
 def test_the_stored_formats(resnet):
     state = resnet[0].state_dict()
-    assert state["_extra_state"] == 1
-    kinds = {(name.rpartition(".")[2], value.dtype) for name, value in state.items()}
-    assert kinds == {
-        ("_extra_state", torch.int64), ("weight", torch.int8), ("bias", torch.int32),
-        *((f"{name}_scale", torch.float32) for name in ("weight", "x", "z", "out")),
-        *((f"{name}_zero_point", torch.int64) for name in ("x", "z", "out")),
-    }  # fmt: skip
+    assert state.pop("_extra_state") == 2
+    header = json.loads(state.pop("graph.header").numpy().tobytes())
+    assert set(header) == {"graph", "programs", "float_dtype", "tensors", "arguments"}
+    assert list(state) == [f"graph.tensors.{name}" for name in header["tensors"]]
+    assert state["graph.tensors.second.0.weight"].dtype == torch.int8
     steps = pickletools.genops(pickle.dumps(resnet[0], 2))
-    named = {name for step, name, _ in steps if step.name == "GLOBAL" and "plugdnn" in name}
-    assert named == {
-        "plugdnn.torch.capture.module CapturedModel", "plugdnn.torch.capture.signature Signature",
-        *(f"plugdnn.torch.int8 {name}" for name in ("Int8Layer", "MaxPool", "Quantize")),
-        "plugdnn.torch.capture.stored StoredGraph", "plugdnn.torch.capture.stored Reference",
+    named = {name for step, name, _ in steps if step.name == "GLOBAL" and "torch" not in name[:5]}
+    assert named <= {
+        "plugdnn.torch QuantizedModule", "collections OrderedDict", "__builtin__ set",
+        "_codecs encode",
     }  # fmt: skip
 
 
-def test_other_formats_and_missing_scales_are_refused(resnet):
-    quantised, state = copy.deepcopy(resnet[0]), resnet[0].state_dict()
-    with pytest.raises(dnn.ArgumentError, match="has format 2"):
-        quantised.load_state_dict(state | {"_extra_state": torch.tensor(2)})
-    del state["graph.int8_linear.x_scale"]
-    with pytest.raises(RuntimeError, match=r"Missing key.*int8_linear\.x_scale"):
+def test_other_formats_models_and_missing_tensors_are_refused(resnet, monkeypatch):
+    (quantised, x), state = copy.deepcopy(resnet), resnet[0].state_dict()
+    with pytest.raises(dnn.ArgumentError, match="has format 3"):
+        quantised.load_state_dict(state | {"_extra_state": torch.tensor(3)})
+    with pytest.raises(dnn.ArgumentError, match="is damaged"):
+        quantised.load_state_dict(state | {"graph.header": state["graph.header"][:-9]})
+    with pytest.raises(dnn.ArgumentError, match="that of another model"):
+        quantised.load_state_dict(pt.quantize(nn.Conv2d(3, 4, 1), x).state_dict())
+    del state["graph.tensors.second.0.weight"]
+    with pytest.raises(RuntimeError, match=r"Missing key.*second\.0\.weight"):
         quantised.load_state_dict(state)
-    quantised.format_version = 2
-    with pytest.raises(dnn.ArgumentError, match="has format 2"):
-        pickle.loads(pickle.dumps(quantised))
+    assert torch.equal(quantised(x), resnet[0](x))
+    with monkeypatch.context() as patch:
+        patch.setattr(formats, "VERSION", 3)
+        later = pickle.dumps(quantised)
+    with pytest.raises(dnn.ArgumentError, match="has format 3"):
+        pickle.loads(later)
+
+
+def test_a_state_dict_cannot_add_calls_of_pytorch():
+    x = torch.randn(8, 4)
+    plain, other = nn.Linear(4, 4), nn.Linear(4, 4)
+    other.register_forward_hook(lambda module, given, y: y.atan())
+    with pytest.raises(dnn.ArgumentError, match=r"calls 'aten\.atan"):
+        pt.quantize(plain, x).load_state_dict(pt.quantize(other, x).state_dict())
 
 
 def test_a_pruned_model():
     model, x = nn.Conv1d(4, 4, 3), torch.randn(2, 4, 8)
     prune.l1_unstructured(model, "weight", 0.5)
     quantised = pt.quantize(model, x)
-    assert left_to_pytorch(quantised) == set()
+    assert pt.report(quantised).int8_share == 1
     assert error(quantised(x), model(x)) < 0.02
 
 
@@ -213,7 +230,7 @@ class Fused(nn.Module):
 def test_plugdnns_own_operators_are_quantised_too():
     model, x = Fused(), torch.randn(4, 4, 6)
     quantised = pt.quantize(model, x)
-    assert left_to_pytorch(quantised) == {"relu", "reshape", "tanh"}
+    assert len(pt.report(quantised).layers) == 3
     assert error(quantised(x), model(x)) < 0.04
 
 
@@ -232,9 +249,9 @@ def test_dead_channels_keep_their_bias():
 
 def test_named_modules_stay_in_float():
     model, x = trained(ResNet()), torch.randn(2, 3, 24, 24)
-    quantised = pt.quantize(model, x, keep_float=["head", "stem.*.0"])
-    assert [type(m).__name__ for m in quantised.modules()].count("Int8Layer") == 4
-    assert {"conv2d", "linear"} <= left_to_pytorch(quantised)
+    quantised = pt.quantize(model, x, keep_float=["head", "stem.*.0", "first.1"])
+    in_float = {name for name, precision in precisions(quantised).items() if precision == "float"}
+    assert in_float == {"head.2", "stem.0.0"}
     assert error(quantised(x), model(x)) < 0.04
     with pytest.raises(dnn.ArgumentError, match="'tail' matches no module"):
         pt.quantize(model, x, keep_float="tail")
@@ -249,19 +266,13 @@ def test_other_image_sizes_run_if_asked_for():
 def test_a_single_sample_runs_though_attention_guards_against_it():
     model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(3, 5, 8)
     quantised = pt.quantize(model, x)
-    assert "linear" not in left_to_pytorch(quantised)
+    assert set(precisions(quantised)) == {"self_attn", "self_attn.out_proj", "linear1", "linear2"}
     assert error(quantised(x[:1]), model(x[:1])) < 0.02
 
 
 def test_it_runs_under_torch_compile(resnet):
     quantised, x = resnet
     assert torch.equal(torch.compile(quantised, backend="eager")(x), quantised(x))
-
-
-def test_pooling_compiles_to_one_graph_as_a_gpu_needs(resnet):
-    pool, x = resnet[0].graph.int8_max_pool2d, torch.randint(256, (2, 3, 8, 8), dtype=torch.uint8)
-    compiled = torch.compile(pool, backend="eager", fullgraph=True)
-    assert torch.equal(compiled(x), F.max_pool2d(x, 3, 2, 1))
 
 
 class Branching(nn.Linear):
@@ -302,7 +313,7 @@ def test_labels_stay_out_of_optional_parameters():
 
 def test_bad_input_names_its_cause():
     fixed = pt.quantize(nn.Conv1d(2, 2, 1), torch.ones(1, 2, 5))
-    with pytest.raises(dnn.ShapeError, match=r"input = \(n0, 2, 5\); got \(4, 2, 6\)"):
+    with pytest.raises(dnn.ShapeError, match=r"\(4, 2, 6\), .* takes \(batch, 2, 5\).*any_size"):
         fixed(torch.ones(4, 2, 6))
     with pytest.raises(dnn.ArgumentError, match="no value for gate"):
         pt.quantize(Decoder(), (torch.ones(1, 4, 8), torch.ones(1, 6, 1)))
@@ -320,7 +331,7 @@ def test_bad_input_names_its_cause():
 def test_a_gpu_gives_the_cpus_bits_in_a_cuda_graph(replayed):
     model = trained(nn.Sequential(ResNet().stem, normed(16, 32, 3), nn.ReLU6(), normed(32, 8, 1)))
     x = torch.randn(4, 3, 32, 32)
-    quantised = pt.quantize(model, [x])
+    quantised = pt.quantize(model, [x], exact=True)
     expected, static = quantised(x), torch.zeros_like(x, device="cuda")
     quantised.cuda()
     result, replay = replayed(lambda: quantised(static))

@@ -89,6 +89,11 @@ class Model:
         return all(map(exactness.is_exact, self.graph.nodes))
 
     @property
+    def is_captured(self) -> bool:
+        """Whether a caller's CUDA graph has recorded its launches, and so holds its weights."""
+        return self._executor.is_captured
+
+    @property
     def report(self) -> Report:
         """Which layers are int8 and, if it came from the quantiser, why and at what error."""
         return self._report or Report.of(self.graph)

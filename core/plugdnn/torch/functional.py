@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 import plugdnn as dnn
 from plugdnn.torch.internals import dual_level, saved_tensor_hooks
 from plugdnn.torch.training import layer_cache
-from plugdnn.torch.training.eager import EagerLayer
+from plugdnn.torch.training.eager import EagerPlan
 from plugdnn.torch.training.geometry import (
     Padding,
     PerAxis,
@@ -133,7 +133,7 @@ def _layer(
         )
     if key is None or not is_eager(*tensors):
         return call(name, tensors, geometry, activation)
-    return layer_cache.add(key, EagerLayer(name, tensors, geometry, activation)).run(x, w, bias, z)
+    return layer_cache.add(key, EagerPlan(name, tensors, geometry, activation)).run(x, w, bias, z)
 
 
 def _check_operands(x: Any, w: Any, bias: Any, z: Any) -> None:

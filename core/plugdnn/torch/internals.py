@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 
 import plugdnn as dnn
@@ -177,9 +177,30 @@ def schema_of(operator: Any) -> list[Any]:
     return list(operator._schema.arguments)
 
 
+def has_hooks(model: nn.Module) -> bool:
+    """Whether a hook sees the arguments of the model's own calls."""
+    return any(getattr(model, name, True) for name in ("_forward_pre_hooks", "_forward_hooks"))
+
+
 def uncompiled(model: nn.Module) -> nn.Module:
     """The module inside a torch.compile wrapper, or else the model itself."""
     return dict(model.named_children()).get("_orig_mod", model)
+
+
+# Whether anything has asked to write to a tensor's memory since it was marked
+is_marked = _private("torch:_C._is_cow_tensor", lambda tensor: False)
+_lazy_clone = _private("torch:_lazy_clone", lambda tensor: None)
+
+
+def mark_copy_on_write(tensor: Tensor) -> None:
+    with suppress(RuntimeError):  # Its memory is shared, or mapped from a file.
+        _lazy_clone(tensor)
+
+
+def is_module_state(node: fx.Node, example: Any) -> bool:
+    """Whether an input of Dynamo's graph is a parameter or a buffer."""
+    is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return isinstance(example, nn.Parameter) or bool(is_static)
 
 
 def _pytree(name: str) -> Any:
@@ -201,4 +222,5 @@ tree_leaves = _pytree("tree_leaves")
 tree_leaves_with_path = _pytree("tree_leaves_with_path")
 tree_map = _pytree("tree_map")
 tree_map_only = _pytree("tree_map_only")
+tree_structure = _pytree("tree_structure")
 tree_unflatten = _pytree("tree_unflatten")

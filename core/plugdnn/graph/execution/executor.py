@@ -65,6 +65,10 @@ class Executor:
             call = self._calls.put(tuple(key), self._prepare(arrays, options))
         return call(arrays, addresses)
 
+    @property
+    def is_captured(self) -> bool:
+        return bool(self._arenas.captured)
+
     def observe(self, arrays: Sequence[Any], options: Options, observer: Observer) -> None:
         """Run once, and show each part to the observer while its inputs are there."""
         self._run_stages(self._sizes(arrays)[0], options, self._on_device(arrays), [], observer)

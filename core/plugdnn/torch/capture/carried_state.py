@@ -11,7 +11,7 @@ from torch import fx, nn
 import plugdnn as dnn
 from plugdnn.torch.capture.layouts import written
 from plugdnn.torch.capture.model_state import Snapshot, preserved
-from plugdnn.torch.capture.recorder import Recorder
+from plugdnn.torch.capture.recorder import Recorder, is_cache
 
 _CURE = (
     "Keep such state in a registered buffer and change it in place, as in self.past.copy_(...), or "
@@ -28,6 +28,11 @@ def check_state(model: nn.Module, batch: dict[str, Any]) -> set[str]:
     with preserved(model) as holders:
         recorder, at_first = Recorder(model), Snapshot(holders)
         first = recorder.run(batch)
+        if cache := next((type(each) for each in first.results if is_cache(each)), None):
+            raise dnn.ArgumentError(
+                f"the model returns a {cache.__name__}, which a captured graph cannot hold. Set "
+                "model.config.use_cache = False, or give use_cache=False in each batch and call."
+            )
         after_one_call = Snapshot(holders)
         if recorder.run(batch).expressions != first.expressions:
             raise _frozen(at_first.changed_names())

@@ -1,4 +1,4 @@
-"""int8 layers give channels-last tensors, whatever was traced. A graph must be right even so."""
+"""A Model lays tensors out in its own way, whatever was traced. A graph must be right even so."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 aten = torch.ops.aten
 _VIEWS = {aten.view.default, aten._unsafe_view.default}
@@ -49,9 +49,7 @@ def free_layouts(graph: fx.Graph) -> None:
     for base in [node for node in graph.nodes if node in bases and node.op != "get_attr"]:
         _restore_order(graph, base)
     (output,) = graph.find_nodes(op="output")
-    with graph.inserting_before(output):
-        output.args = ([_contiguous_if_it_was(graph, result) for result in output.args[0]],)
-    needs_copies, copied_results = bool(written(graph)), set(map(_owner, output.all_input_nodes))
+    needs_copies, copied_results = bool(written(graph)), set(map(owner, output.all_input_nodes))
     for node in list(graph.nodes):
         if node.target in _VIEWS:
             node.target = aten.reshape.default
@@ -69,10 +67,10 @@ def _base(node: Any) -> Any:
     return _base(source.args[0]) if getattr(source.target, "is_view", False) else node
 
 
-def _owner(node: Any) -> Any:
+def owner(node: Any) -> Any:
     """Like `_base`, but also through operators that return their input when they have no work."""
     base = _base(node)
-    return _owner(base.args[0]) if base.target in _MAY_RETURN_INPUT else base
+    return owner(base.args[0]) if base.target in _MAY_RETURN_INPUT else base
 
 
 def _restore_order(graph: fx.Graph, node: fx.Node) -> None:
@@ -87,9 +85,3 @@ def _restore_order(graph: fx.Graph, node: fx.Node) -> None:
     restored.meta["val"] = node.meta["val"]
     for user in users:
         user.replace_input_with(node, restored)
-
-
-def _contiguous_if_it_was(graph: fx.Graph, result: Any) -> Any:
-    value = result.meta.get("val") if isinstance(result, fx.Node) else None
-    is_contiguous = isinstance(value, Tensor) and value.dim() > 2 and str(value.stride(-1)) == "1"
-    return graph.call_function(aten.contiguous.default, (result,)) if is_contiguous else result

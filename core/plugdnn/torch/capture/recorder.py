@@ -56,7 +56,7 @@ class Recorder(TorchFunctionMode):
         self._start([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
         same_draws = torch.random.fork_rng(devices=[])
         with torch.no_grad(), same_draws, torch.compiler.set_stance("force_eager"), self:
-            results = tree_leaves(self._model(arguments))
+            results = tree_leaves(self._model(arguments), is_leaf=is_cache)
         writes = {name: self._writes.get(_memory(tensor)) for name, tensor in self._own.items()}
         expressions = [*map(self._described, results), *writes.values()]
         return Run(results, expressions, self._steps, {name for name in writes if writes[name]})
@@ -122,6 +122,11 @@ class Recorder(TorchFunctionMode):
 
     def _expression(self, key: Hashable, reads_input: bool) -> Expression:
         return Expression(self._numbers.setdefault(key, next(self._fresh)), reads_input)
+
+
+def is_cache(value: Any) -> bool:
+    """Whether it is a transformer's cache of keys and values."""
+    return any(kind.__name__.endswith("Cache") for kind in type(value).__mro__)
 
 
 def is_close(actual: Any, expected: Any) -> bool:

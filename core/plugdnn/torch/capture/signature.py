@@ -1,12 +1,10 @@
-"""The arguments that a captured graph is right for. The model may branch on their sizes."""
+"""The arguments that a captured graph is right for, and the form of what it returns."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ import plugdnn as dnn
 from plugdnn.torch.internals import keystr, tree_leaves_with_path
 
 CURE = "Quantise it with batches like these, or with any_size=True if only sizes differ."
-_MOST_REMEMBERED = 1024
+OTHER_KEYWORDS = "**"  # In `defaults`, it stands for all that **kwargs takes.
 
 
 def by_path(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -28,117 +26,75 @@ def by_path(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
-def without_defaults(arguments: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+def without_defaults(
+    arguments: Mapping[str, Any], defaults: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    """`defaults` has, for each name, the values that mean the same as leaving it out."""
+    others = defaults.get(OTHER_KEYWORDS, ())
     return {
         name: value
         for name, value in arguments.items()
-        if not (
-            name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
-        )
+        if not any(_is_same(value, default) for default in defaults.get(name, others))
     }
 
 
-class Signature:
-    """Each leaf of an argument is a fixed value, or a tensor's shape in numbers and symbols."""
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return type(a) is type(b) and a == b
 
-    _dtypes: Mapping[str, torch.dtype] = {}  # Release 0.1 did not store them.
 
-    def __init__(
-        self, traced: Mapping[str, Any], ranges: Mapping[Any, Any], defaults: Mapping[str, Any]
-    ) -> None:
-        """`traced` is `by_path`, in the order of the graph's inputs."""
-        self._patterns = {path: _pattern(leaf) for path, leaf in traced.items()}
-        self._ranges = {s: (float(r.lower), float(r.upper)) for s, r in ranges.items()}
-        self._dtypes = {path: t.dtype for path, t in traced.items() if isinstance(t, Tensor)}
-        self._defaults = dict(defaults)
-        self._accepted: set[tuple[Any, ...]] = set()
+class Signature(NamedTuple):
+    """A pickle of a quantised model holds these fields by name."""
 
-    @property
-    def float_dtype(self) -> torch.dtype:
-        return next((d for d in self._dtypes.values() if d.is_floating_point), torch.float32)
+    positional: list[str]  # the parameters that take arguments by position
+    defaults: dict[str, list[Any]]
+    ignored: list[str]  # the parameters that `forward` never reads
+    tensors: dict[str, torch.dtype]  # by path, in the order of the graph's inputs
+    fixed: dict[str, Any]  # the other leaves, by path
+    returned: Any  # what the model returns, with each leaf's place instead of the leaf
+    # For each leaf: "tensor" or "contiguous" with its dtype, "number", or "fixed" with its value
+    results: list[tuple[str, Any]]
 
-    def leaves(
-        self, arguments: Mapping[str, Any], converted: torch.dtype | None = None
-    ) -> list[Any]:
-        """The graph's inputs, once they are seen to fit it. Floats may also be of `converted`."""
-        found = by_path(without_defaults(arguments, self._defaults))
-        if found.keys() != self._patterns.keys():
+    def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if len(args) > len(self.positional):
             raise dnn.ArgumentError(
-                f"the model was quantised with the arguments {', '.join(self._patterns)}; got "
-                f"{', '.join(found) or 'none'}. Pass the same ones."
+                f"the model takes {', '.join(self.positional)}; got {len(args)} arguments."
             )
-        leaves = [found[path] for path in self._patterns]
-        given = tuple(map(_key, leaves))
-        if given not in self._accepted:
-            self._check(given)
-            if len(self._accepted) < _MOST_REMEMBERED:
-                self._accepted.add(given)
-        for path, dtype in self._dtypes.items():
-            if isinstance(leaf := found[path], Tensor) and leaf.dtype != dtype:
-                _check_conversion(path, leaf, dtype, converted)
-        return leaves
+        # Unlike a union of dicts, a call refuses an argument that is given twice.
+        return dict(**dict(zip(self.positional, args, strict=False)), **kwargs)
 
-    def needs_two_samples(self) -> bool:
-        return any(self._ranges.get(batch, (0, 0))[0] == 2 for batch in self._batch_sizes())
-
-    def _batch_sizes(self) -> list[Any]:
-        return [p[0] for p in self._patterns.values() if isinstance(p, tuple) and p]
-
-    def admit_batch_of_one(self) -> None:
-        for batch in self._batch_sizes():
-            low, high = self._ranges.get(batch, (0, 0))
-            if low == 2:
-                self._ranges[batch] = 1, high
-
-    def _check(self, given: tuple[Any, ...]) -> None:
-        patterns = self._patterns.values()
-        for (path, pattern), value in zip(self._patterns.items(), given, strict=True):
-            if not isinstance(pattern, tuple) and value != pattern:
+    def leaves(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        """By path, once they are seen to be the captured ones."""
+        read = {name: value for name, value in arguments.items() if name not in self.ignored}
+        found = by_path(without_defaults(read, self.defaults))
+        if found.keys() != {*self.tensors, *self.fixed}:
+            raise dnn.ArgumentError(
+                f"the model was quantised with the arguments "
+                f"{', '.join([*self.tensors, *self.fixed])}; got {', '.join(found) or 'none'}. "
+                "Pass the same ones."
+            )
+        for path, leaf in found.items():
+            if not isinstance(leaf, Tensor if path in self.tensors else Hashable):
+                raise dnn.DTypeError(
+                    f"a quantised model takes PyTorch tensors and plain values; got "
+                    f"{type(leaf).__name__} for {path}. Convert it with torch.as_tensor."
+                )
+        for path, value in self.fixed.items():
+            if isinstance(found[path], Tensor) or found[path] != value:
                 raise dnn.ShapeError(
-                    f"the model was quantised for {path} = {pattern!r}; got {value!r}. Only "
+                    f"the model was quantised for {path} = {value!r}; got {found[path]!r}. Only "
                     "tensors may change between batches. If the model ignores it, leave it out."
                 )
-        if list(map(_rank_or_value, given)) != list(
-            map(_rank_or_value, patterns)
-        ) or not self._sizes_fit(
-            [
-                pair
-                for shape, pattern in zip(given, patterns, strict=True)
-                if isinstance(pattern, tuple)
-                for pair in zip(pattern, shape, strict=True)
-            ]
-        ):
-            raise dnn.ShapeError(
-                f"the model was quantised for {self}; got {', '.join(map(str, given))}. {CURE}"
-            )
+        return found
 
-    def _sizes_fit(self, pairs: list[tuple[Any, int]]) -> bool:
-        known = {wanted: size for wanted, size in pairs if wanted.is_Symbol}
-        return all(wanted.xreplace(known) == size for wanted, size in pairs) and all(
-            low <= known.get(symbol, low) <= high for symbol, (low, high) in self._ranges.items()
-        )
-
-    def __str__(self) -> str:
-        shapes = [pattern for pattern in self._patterns.values() if isinstance(pattern, tuple)]
-        symbols = dict.fromkeys(s for shape in shapes for n in shape for s in n.free_symbols)
-        fixed = {
-            s: sympy.Integer(int(low)) for s, (low, high) in self._ranges.items() if low == high
-        }
-        free = (symbol for symbol in symbols if symbol not in fixed)
-        names = {symbol: sympy.Symbol(f"n{number}") for number, symbol in enumerate(free)}
-
-        def written(pattern: Any) -> str:
-            is_shape = isinstance(pattern, tuple)
-            return str(
-                tuple(size.xreplace(names | fixed) for size in pattern) if is_shape else pattern
-            )
-
-        parts = [f"{path} = {written(pattern)}" for path, pattern in self._patterns.items()]
-        for symbol, name in names.items():
-            low, high = self._ranges.get(symbol, (0, math.inf))
-            parts += [f"{name} >= {low:.0f}"] * (low > 1)
-            parts += [f"{name} <= {high:.0f}"] * (high < math.inf)
-        return ", ".join(parts)
+    def inputs(self, arguments: Mapping[str, Any], converted: torch.dtype | None) -> list[Tensor]:
+        """The graph's inputs, once all but their sizes fit it. Floats may also be `converted`."""
+        found = self.leaves(arguments)
+        for path, dtype in self.tensors.items():
+            if found[path].dtype != dtype:
+                _check_conversion(path, found[path], dtype, converted)
+        return [found[path] for path in self.tensors]
 
 
 def _check_conversion(
@@ -152,25 +108,3 @@ def _check_conversion(
             f"the model was quantised for {path} of {traced}; got {given.dtype}. Convert {path}, "
             "or quantise the model with batches like this one."
         )
-
-
-def _pattern(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    sizes: Any = value.shape
-    return tuple(sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in sizes)
-
-
-def _key(leaf: Any) -> Hashable:
-    if isinstance(leaf, Tensor):
-        return tuple(leaf.shape)
-    if not isinstance(leaf, Hashable):
-        raise dnn.DTypeError(
-            f"a quantised model takes PyTorch tensors and plain values; got {type(leaf).__name__}. "
-            "Convert it with torch.as_tensor."
-        )
-    return leaf
-
-
-def _rank_or_value(leaf: Any) -> Any:
-    return ("axes", len(leaf)) if isinstance(leaf, tuple) else leaf

@@ -11,7 +11,6 @@ from torch import Tensor, fx, nn
 from plugdnn.torch.capture.layouts import state_restored
 from plugdnn.torch.capture.model_state import preserved
 from plugdnn.torch.capture.recorder import Recorder, Run, is_close
-from plugdnn.torch.capture.signature import Signature
 from plugdnn.torch.internals import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -30,14 +29,27 @@ def first_samples(batch: dict[str, Any], count: int) -> Any:
 
 @torch.no_grad()
 def admit_one_sample(
-    flat: fx.GraphModule, signature: Signature, model: nn.Module, example: dict[str, Any]
+    flat: fx.GraphModule,
+    ranges: dict[Any, tuple[float, float]],
+    model: nn.Module,
+    example: dict[str, Any],
 ) -> None:
     """If the model takes the same steps for one sample as for the example, and so does `flat`."""
     one, lenient = first_samples(example, 1), _Lenient(flat)
+    inputs = (node.meta.get("val") for node in flat.graph.find_nodes(op="placeholder"))
+    leading: list[Any] = [
+        size for each in inputs if isinstance(each, Tensor) for size in each.shape[:1]
+    ]
+    batches = [size.node.expr for size in leading if not isinstance(size, int)]
+    needing_two = [size for size in batches if ranges.get(size, (0, 0))[0] == 2]
+    if not needing_two and not flat.graph.find_nodes(
+        op="call_function", target=aten._assert_scalar.default
+    ):
+        return
     try:
         with state_restored(flat):
             actual = lenient.run(*tree_leaves(tree_map_only(Tensor, torch.clone, one)))
-        if not lenient.failed and not signature.needs_two_samples():
+        if not lenient.failed and not needing_two:
             return
         single, whole = _recorded(model, one), _recorded(model, example)
     except Exception:  # Whatever the model raises, it means that one sample is no input for it.
@@ -45,7 +57,7 @@ def admit_one_sample(
     if _are_alike(single, whole, batch_size(example)) and all(
         map(is_close, actual, single.results)
     ):
-        signature.admit_batch_of_one()
+        ranges.update({size: (1, ranges[size][1]) for size in needing_two})
         _waive_for_one_sample(flat, lenient.failed)
 
 

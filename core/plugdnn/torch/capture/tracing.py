@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +14,23 @@ import plugdnn as dnn
 from plugdnn.torch import internals
 from plugdnn.torch.capture.batches import Forward
 from plugdnn.torch.capture.carried_state import check_state, check_writes
-from plugdnn.torch.capture.layouts import free_layouts, written
+from plugdnn.torch.capture.layouts import free_layouts
 from plugdnn.torch.capture.model_state import preserved
-from plugdnn.torch.capture.module import CapturedModel
-from plugdnn.torch.capture.signature import Signature, by_path
+from plugdnn.torch.capture.recurrent import WholeRecurrentLayers
+from plugdnn.torch.capture.signature import by_path
 from plugdnn.torch.capture.single_sample import admit_one_sample, batch_size, first_samples
 from plugdnn.torch.internals import tree_leaves, tree_map_only, tree_unflatten
 
-aten = torch.ops.aten
+Ranges = dict[Any, tuple[float, float]]  # the bounds of each symbol
+OpenAxes = Callable[[str, Tensor], Iterable[int]]  # those of an input, from its path and example
 
 
 class Captured(NamedTuple):
-    model: CapturedModel
-    constants: dict[fx.Node, Any]  # the value of each node that depends on no input
+    module: fx.GraphModule  # It takes the arguments' leaves, and returns a list of the results'.
+    forward: Forward
+    example: Mapping[str, Any]  # the leaves that it was traced with, by path
+    ranges: Ranges
+    returned: Any  # what the model returns, with each leaf's place instead of the leaf
 
 
 class _Caller(nn.Module):
@@ -36,20 +42,22 @@ class _Caller(nn.Module):
 
     def forward(self, arguments: dict[str, Any]) -> Any:
         args, kwargs = self._split(arguments)
-        return self.model(*args, **kwargs)
+        with WholeRecurrentLayers() if internals.is_exporting() else nullcontext():
+            return self.model(*args, **kwargs)
 
 
-def captured_name(name: str) -> str:
-    """What the graph calls a module that `named_modules` calls `name`."""
-    return f"model.{name}".rstrip(".")
+def capture(
+    model: nn.Module, forward: Forward, batch: dict[str, Any], any_size: bool | OpenAxes
+) -> Captured:
+    """The model in eval mode. Its batch axis is open, and with `any_size` the others too."""
 
+    def leading_axes(path: str, tensor: Tensor) -> range:
+        return range(tensor.dim())[: None if any_size else 1]
 
-def capture(model: nn.Module, forward: Forward, batch: dict[str, Any], any_size: bool) -> Captured:
-    """A copy of the model in eval mode."""
-    caller = _Caller(model, forward)
+    caller, open_axes = _Caller(model, forward), any_size if callable(any_size) else leading_axes
     try:
         changing = _checked_state(caller, batch)
-        return _capture(caller, forward, batch, any_size, changing)
+        return _capture(caller, forward, batch, open_axes, changing)
     except dnn.Error:
         raise
     except Exception as error:
@@ -68,33 +76,43 @@ def _checked_state(model: _Caller, batch: dict[str, Any]) -> set[str]:
 
 
 def _capture(
-    model: _Caller, forward: Forward, batch: dict[str, Any], any_size: bool, changing: set[str]
+    model: _Caller, forward: Forward, batch: dict[str, Any], open_axes: OpenAxes, changing: set[str]
 ) -> Captured:
     # Export would take one tensor in two places for one input, and a size of 1 to be fixed.
     example = tree_map_only(Tensor, _doubled if batch_size(batch) == 1 else torch.clone, batch)
     with preserved(model):
-        program, module = _export(model, example, any_size)
+        program, module = _export(model, example, open_axes)
     check_writes(model, module.graph, changing)
+    captured = _flattened(program, module, forward, example)
+    admit_one_sample(captured.module, captured.ranges, model, example)
+    return captured
+
+
+def trace(
+    model: nn.Module, forward: Forward, example: dict[str, Any], open_axes: OpenAxes
+) -> Captured:
+    """For a model that is known to keep no state outside its tensors, such as a graph."""
+    return _flattened(*_export(_Caller(model, forward), example, open_axes), forward, example)
+
+
+def _flattened(program: Any, module: Any, forward: Forward, example: dict[str, Any]) -> Captured:
     graph = fx.Graph()
     results = tree_leaves(graph.graph_copy(module.graph, {}))
     graph.output(results)
     free_layouts(graph)
-    flat = fx.GraphModule(module, graph)
-    placeholders = (node.meta.get("val") for node in graph.find_nodes(op="placeholder"))
-    traced = dict(zip(by_path(example), placeholders, strict=True))
-    signature = Signature(traced, program.range_constraints, forward.defaults)
-    outputs = tree_unflatten(range(len(results)), program.call_spec.out_spec)
-    admit_one_sample(flat, signature, model, example)
-    return Captured(CapturedModel(flat, forward.positional, signature, outputs), _constants(flat))
+    ranges = {s: (float(r.lower), float(r.upper)) for s, r in program.range_constraints.items()}
+    returned = tree_unflatten(range(len(results)), program.call_spec.out_spec)
+    return Captured(fx.GraphModule(module, graph), forward, by_path(example), ranges, returned)
 
 
-def _export(model: _Caller, example: dict[str, Any], any_size: bool) -> tuple[Any, Any]:
+def _export(model: _Caller, example: dict[str, Any], open_axes: OpenAxes) -> tuple[Any, Any]:
     shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
-    for leaf in tree_leaves(example):
-        sizes = leaf.shape[: None if any_size else 1] if isinstance(leaf, Tensor) else ()
-        if axes := [axis for axis, size in enumerate(sizes) if size > 1]:
+    for path, leaf in by_path(example).items():
+        wanted = open_axes(path, leaf) if isinstance(leaf, Tensor) else ()
+        if axes := [axis for axis in wanted if leaf.shape[axis] > 1]:
             shapes[leaf] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-    with internals.sizes_of_one_allowed(), warnings.catch_warnings():
+    in_written_order = torch.backends.opt_einsum.flags(enabled=False)  # Its search fixes all sizes.
+    with internals.sizes_of_one_allowed(), in_written_order, warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's, to itself
         warnings.filterwarnings("ignore", ".* assigned during export")  # `preserved` undoes it
         # Its guards become assertions in the graph, and so outlive the rewriting.
@@ -119,29 +137,20 @@ def _why_not(error: Exception, model: _Caller, batch: dict[str, Any]) -> dnn.Err
         )
         return dnn.ArgumentError(
             f"the model itself fails on the first calibration batch, {', '.join(given)}: "
-            f"{_gist(own)}. Give batches that it takes, such as a DataLoader's."
+            f"{gist(own)}. Give batches that it takes, such as a DataLoader's."
         )
     is_branch = isinstance(error, internals.DataDependentBranch)
-    cause = "it branches on a tensor's values" if is_branch else _gist(error)
+    cause = "it branches on a tensor's values" if is_branch else gist(error)
     return dnn.ArgumentError(
         f"torch.export cannot capture the model: {cause}. Quantise the parts that it can, as in "
         "model.backbone = quantize(model.backbone, batches)."
     )
 
 
-def _gist(error: Exception) -> str:
+def gist(error: Exception) -> str:
     """PyTorch's messages may run to pages. The whole one stays in the traceback."""
     return str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or repr(error)
 
 
 def _doubled(tensor: Tensor) -> Tensor:
     return tensor.repeat_interleave(2, 0) if tensor.shape[:1] == (1,) else tensor.clone()
-
-
-def _constants(module: fx.GraphModule) -> dict[fx.Node, Any]:
-    interpreter, changing = fx.Interpreter(module), written(module.graph)
-    for node in (node for node in module.graph.nodes if node not in changing):
-        is_known = all(source in interpreter.env for source in node.all_input_nodes)
-        if node.op in ("get_attr", "call_function") and is_known and not node.is_impure():
-            interpreter.env[node] = interpreter.run_node(node)
-    return interpreter.env

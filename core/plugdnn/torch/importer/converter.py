@@ -25,7 +25,7 @@ class Unsupported(Exception):
     """plugdnn has no node that gives PyTorch's result for these arguments."""
 
 
-class Call(NamedTuple):
+class AtenCall(NamedTuple):
     source: fx.Node
     operator: str  # such as "add"
     name: str  # the path of the module that makes the call

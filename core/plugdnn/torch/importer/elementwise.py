@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.torch.importer.arrays import DTYPES
-from plugdnn.torch.importer.converter import Call, as_node, axis_in, converts, fixed, require
+from plugdnn.torch.importer.converter import AtenCall, as_node, axis_in, converts, fixed, require
 
 _SAME_NAME = "relu relu6 sigmoid tanh silu mish hardswish hardsigmoid exp log sqrt sin cos erf neg"
 _TRUNCATED = "where(t < 0, ceil(t), floor(t))"
@@ -55,7 +54,7 @@ _TESTS = {
 }
 
 
-def promoted(call: Call, operand: Any) -> Any:
+def promoted(call: AtenCall, operand: Any) -> Any:
     """A float of any width is read as it is. Integers take the result's type first."""
     if isinstance(operand, int | float):
         return float(operand) if call.dtype.is_float else int(operand)
@@ -63,31 +62,31 @@ def promoted(call: Call, operand: Any) -> Any:
     return node if node.dtype.is_float else ops.convert(node, call.dtype)
 
 
-def _computed(call: Call, expression: str, *operands: Any) -> Node:
+def _computed(call: AtenCall, expression: str, *operands: Any) -> Node:
     return call.compute(expression, *(promoted(call, each) for each in operands))
 
 
 @converts(*_EXPRESSIONS)
-def _plain(call: Call, *operands: Any) -> Node:
+def _plain(call: AtenCall, *operands: Any) -> Node:
     return _computed(call, _EXPRESSIONS.get(call.operator) or f"{call.operator}(x0, x1)", *operands)
 
 
 @converts(*_TESTS)
-def _test(call: Call, x: Node, *others: Any) -> Node:
+def _test(call: AtenCall, x: Node, *others: Any) -> Node:
     if others and x.dtype.is_float and isinstance(others[0], int | float):
         others = (float(as_node(others[0], x.dtype).data),)  # PyTorch rounds the number first.
     return call.compute(_TESTS[call.operator], x, *others)
 
 
 @converts("add sub subtract rsub")
-def _sum(call: Call, a: Any, b: Any, alpha: Any) -> Node:
+def _sum(call: AtenCall, a: Any, b: Any, alpha: Any) -> Node:
     a, b = (b, a) if call.operator == "rsub" else (a, b)
     b = b if alpha == 1 else _computed(call, "x0 * x1", b, alpha)
     return _computed(call, "x0 + x1" if call.operator == "add" else "x0 - x1", a, b)
 
 
 @converts("div.Tensor_mode div.Scalar_mode")
-def _divide(call: Call, a: Any, b: Any, rounding: str | None) -> Node:
+def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None) -> Node:
     of_integers = "t = x0 // x1; t + int((t < 0) & (t * x1 != x0))"
     truncated = f"t = x0 / x1; {_TRUNCATED}" if call.dtype.is_float else of_integers
     return _computed(
@@ -96,7 +95,7 @@ def _divide(call: Call, a: Any, b: Any, rounding: str | None) -> Node:
 
 
 @converts("pow")
-def _power(call: Call, base: Any, exponent: Any) -> Node:
+def _power(call: AtenCall, base: Any, exponent: Any) -> Node:
     if call.dtype.is_float:
         return _computed(call, "x0 ** x1", base, exponent)
     require(fixed(exponent) in range(1, 9))
@@ -104,39 +103,39 @@ def _power(call: Call, base: Any, exponent: Any) -> Node:
 
 
 @converts("floor ceil round.default trunc")
-def _whole(call: Call, x: Node) -> Node:
+def _whole(call: AtenCall, x: Node) -> Node:
     expression = f"t = x0; {_TRUNCATED}" if call.operator == "trunc" else f"{call.operator}(x0)"
     return call.compute(expression, x) if x.dtype.is_float else x
 
 
 @converts("abs")
-def _abs(call: Call, x: Node) -> Node:
+def _abs(call: AtenCall, x: Node) -> Node:
     return call.compute("abs(x0)" if x.dtype.is_float else "max(x0, -x0)", x)
 
 
 @converts("bitwise_not")
-def _invert(call: Call, x: Node) -> Node:
+def _invert(call: AtenCall, x: Node) -> Node:
     return call.compute("not x0" if x.dtype == "bool" else "-1 - x0", x)
 
 
 @converts("addcmul addcdiv")
-def _add_product(call: Call, x: Node, a: Node, b: Node, value: Any) -> Node:
+def _add_product(call: AtenCall, x: Node, a: Node, b: Node, value: Any) -> Node:
     sign = "*" if call.operator == "addcmul" else "/"
     return _computed(call, f"x0 + x3 * x1 {sign} x2", x, a, b, value)
 
 
 @converts("where.self where.ScalarSelf where.ScalarOther where.Scalar")
-def _where(call: Call, condition: Node, a: Any, b: Any) -> Node:
+def _where(call: AtenCall, condition: Node, a: Any, b: Any) -> Node:
     return call.compute("where(x0, x1, x2)", condition, promoted(call, a), promoted(call, b))
 
 
 @converts("masked_fill")
-def masked_fill(call: Call, x: Node, mask: Node, value: Any) -> Node:
+def masked_fill(call: AtenCall, x: Node, mask: Node, value: Any) -> Node:
     return _where(call, mask, as_node(value, x.dtype), x)
 
 
 @converts("clamp clip hardtanh")
-def _clamp(call: Call, x: Node, low: Any, high: Any) -> Node:
+def _clamp(call: AtenCall, x: Node, low: Any, high: Any) -> Node:
     bounds = -math.inf if low is None else low, math.inf if high is None else high
     if (
         x.dtype.is_float
@@ -149,7 +148,7 @@ def _clamp(call: Call, x: Node, low: Any, high: Any) -> Node:
 
 
 @converts("nan_to_num")
-def _nan_to_num(call: Call, x: Node, nan: Any, highest: Any, lowest: Any) -> Node:
+def _nan_to_num(call: AtenCall, x: Node, nan: Any, highest: Any, lowest: Any) -> Node:
     if not x.dtype.is_float:
         return x
     largest = float(np.nextafter(*np.array([math.inf, 0], x.dtype.unpacked)))
@@ -160,30 +159,30 @@ def _nan_to_num(call: Call, x: Node, nan: Any, highest: Any, lowest: Any) -> Nod
 
 
 @converts("gelu")
-def _gelu(call: Call, x: Node, approximate: str) -> Node:
+def _gelu(call: AtenCall, x: Node, approximate: str) -> Node:
     return call.compute("gelu_tanh(x0)" if approximate == "tanh" else "gelu(x0)", x)
 
 
 @converts("leaky_relu")
-def _leaky_relu(call: Call, x: Node, slope: float) -> Node:
+def _leaky_relu(call: AtenCall, x: Node, slope: float) -> Node:
     return call.compute(f"leaky_relu(x0, {fixed(slope)})", x)
 
 
 @converts("elu")
-def _elu(call: Call, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
+def _elu(call: AtenCall, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
     if fixed([alpha, scale, input_scale])[1:] == [1, 1]:
         return call.compute(f"elu(x0, {alpha})", x)
     return call.compute(f"where(x0 > 0, x0, elu(x0 * {input_scale}, {alpha})) * {scale}", x)
 
 
 @converts("celu")
-def _celu(call: Call, x: Node, alpha: float) -> Node:
+def _celu(call: AtenCall, x: Node, alpha: float) -> Node:
     require(fixed(alpha) > 0)
     return _elu(call, x, alpha, 1, 1 / alpha)
 
 
 @converts("softplus")
-def _softplus(call: Call, x: Node, beta: float, threshold: float) -> Node:
+def _softplus(call: AtenCall, x: Node, beta: float, threshold: float) -> Node:
     smooth = f"softplus(x0, {fixed(beta)})"
     # From 17 on, float32 cannot tell the function from x.
     is_smooth = fixed(threshold) >= 17 and x.dtype.bits <= 32
@@ -193,7 +192,7 @@ def _softplus(call: Call, x: Node, beta: float, threshold: float) -> Node:
 
 
 @converts("prelu")
-def _prelu(call: Call, x: Node, slope: Node) -> Node:
+def _prelu(call: AtenCall, x: Node, slope: Node) -> Node:
     if slope.size == 1 and slope.is_constant:
         return _leaky_relu(call, x, float(slope.data.flat[0]))
     slope = ops.reshape(slope, (slope.size, *(1,) * (x.rank - 2)))
@@ -201,14 +200,14 @@ def _prelu(call: Call, x: Node, slope: Node) -> Node:
 
 
 @converts("glu")
-def _glu(call: Call, x: Node, axis: int) -> Node:
+def _glu(call: AtenCall, x: Node, axis: int) -> Node:
     half = x.shape[axis_in(x, axis)] // 2
     value, gate = (ops.sliced(x, axis, start, half) for start in (0, half))
     return call.compute("x0 * sigmoid(x1)", value, gate)
 
 
 @converts("_to_copy to type_as")
-def _cast(call: Call, x: Node, *_: Any) -> Node:
+def _cast(call: AtenCall, x: Node, *_: Any) -> Node:
     """Passes may skip a plain conversion's rounding, which would show in a wider result."""
     readers = (user.meta.get("val") for user in call.source.users)
     is_widened = any(isinstance(t, Tensor) and DTYPES.get(t.dtype) != call.dtype for t in readers)
@@ -218,13 +217,6 @@ def _cast(call: Call, x: Node, *_: Any) -> Node:
 
 
 @converts("dropout feature_dropout alpha_dropout feature_alpha_dropout")
-def _dropout(call: Call, x: Node, probability: float, training: bool) -> Node:
+def _dropout(call: AtenCall, x: Node, probability: float, training: bool) -> Node:
     require(not training or probability == 0)
     return x
-
-
-@converts("fake_quantize_per_tensor_affine.default")
-def _fake_quantize(call: Call, x: Node, scale: float, zero_point: int, *limits: int) -> Node:
-    require(limits in ((0, 255), (-128, 127)))
-    levels = (dnn.qint8 if limits[0] else dnn.quint8)(scale, zero_point)
-    return ops.convert(ops.convert(x, levels), x.dtype)

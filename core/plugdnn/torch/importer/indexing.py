@@ -9,7 +9,7 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import Size, product
 from plugdnn.torch.importer.converter import (
-    Call,
+    AtenCall,
     axis_in,
     converts,
     fixed,
@@ -21,23 +21,23 @@ from plugdnn.torch.importer.converter import (
 from plugdnn.torch.importer.elementwise import masked_fill
 
 
-def _take(call: Call, table: Node, indices: Node, axis: int) -> Node:
+def _take(call: AtenCall, table: Node, indices: Node, axis: int) -> Node:
     require(table.size != 0 and indices.size != 0)
     return ops.make("gather", None, call.name, indices=indices, table=table, axis=axis)
 
 
 @converts("embedding")
-def _embedding(call: Call, table: Node, indices: Node, *_: Any) -> Node:
+def _embedding(call: AtenCall, table: Node, indices: Node, *_: Any) -> Node:
     return _take(call, table, indices, 0)
 
 
 @converts("index_select.default")
-def _index_select(call: Call, x: Node, axis: int, indices: Node) -> Node:
+def _index_select(call: AtenCall, x: Node, axis: int, indices: Node) -> Node:
     return _take(call, x, ops.with_rank(indices, 1), axis_in(x, axis))
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
-def _index(call: Call, x: Node, indices: list[Node | None]) -> Node:
+def _index(call: AtenCall, x: Node, indices: list[Node | None]) -> Node:
     """By NumPy's rule, the new axes come first if the indexed ones are not side by side."""
     chosen = {axis: each for axis, each in enumerate(indices) if each}
     require(all(each.dtype.name in ("int32", "int64") for each in chosen.values()))
@@ -49,7 +49,7 @@ def _index(call: Call, x: Node, indices: list[Node | None]) -> Node:
     return _take(call, merged, _flat_index(call, list(chosen.values()), sizes), first)
 
 
-def _flat_index(call: Call, indices: list[Node], sizes: tuple[Size, ...]) -> Node:
+def _flat_index(call: AtenCall, indices: list[Node], sizes: tuple[Size, ...]) -> Node:
     """One that is outside its axis gives one that is outside the table."""
     if len(indices) == 1:
         return indices[0]
@@ -61,14 +61,14 @@ def _flat_index(call: Call, indices: list[Node], sizes: tuple[Size, ...]) -> Nod
 
 
 @converts("gather.default")
-def _gather(call: Call, x: Node, axis: int, indices: Node, _: Any) -> Node:
+def _gather(call: AtenCall, x: Node, axis: int, indices: Node, _: Any) -> Node:
     axis = axis_in(x, axis)
     every = [indices if a == axis else positions(n, a, x.rank) for a, n in enumerate(indices.shape)]
     return _index(call, x, [*every])
 
 
 @converts("index_put")
-def _index_put(call: Call, x: Node, indices: list[Any], value: Node, accumulate: bool) -> Node:
+def _index_put(call: AtenCall, x: Node, indices: list[Any], value: Node, accumulate: bool) -> Node:
     """Only x[mask] = a number."""
     *skipped, mask = indices
     require(
@@ -78,7 +78,7 @@ def _index_put(call: Call, x: Node, indices: list[Any], value: Node, accumulate:
     return masked_fill(call, x, mask, ops.reshape(value, ()))
 
 
-def _windows(call: Call, x: Node, axis: int, size: Size, step: Size, dilation: int = 1) -> Node:
+def _windows(call: AtenCall, x: Node, axis: int, size: Size, step: Size, dilation: int = 1) -> Node:
     """The axis becomes two: the window, and the place within it."""
     count = (x.shape[axis] - (size - 1) * dilation - 1) // step + 1
     if size == step and dilation == 1:
@@ -90,14 +90,14 @@ def _windows(call: Call, x: Node, axis: int, size: Size, step: Size, dilation: i
 
 
 @converts("unfold")
-def _unfold(call: Call, x: Node, axis: int, size: Size, step: Size) -> Node:
+def _unfold(call: AtenCall, x: Node, axis: int, size: Size, step: Size) -> Node:
     axis = axis_in(x, axis)
     order = [*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1]
     return ops.permute(_windows(call, x, axis, size, step), order)
 
 
 @converts("im2col")
-def _im2col(call: Call, x: Node, *window: Any) -> Node:
+def _im2col(call: AtenCall, x: Node, *window: Any) -> Node:
     size, dilation, padding, stride = (fixed(per_axis(each, 2)) for each in window)
     y = call.make("pad", x=ops.with_rank(x, 4), padding=(0, 0, *padding))
     for axis in 1, 0:

@@ -9,12 +9,19 @@ import numpy as np
 import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
-from plugdnn.torch.importer.converter import Call, axis_in, converts, fixed, require
+from plugdnn.torch.importer.converter import AtenCall, axis_in, converts, fixed, require
 
 
 @converts("_native_batch_norm_legit_no_training")
 def _batch_norm(
-    call: Call, x: Node, weight: Any, bias: Any, mean: Node, variance: Node, _: Any, epsilon: float
+    call: AtenCall,
+    x: Node,
+    weight: Any,
+    bias: Any,
+    mean: Node,
+    variance: Node,
+    _: Any,
+    epsilon: float,
 ) -> list[Node]:
     given: list[Any] = [weight or 1.0, bias or 0.0, mean, variance]
     real = dnn.float64 if x.dtype.bits == 64 else dnn.float32
@@ -32,7 +39,7 @@ def _batch_norm(
 
 @converts("batch_norm native_batch_norm")
 def _batch_norm_of_any_mode(
-    call: Call, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool,
+    call: AtenCall, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, training: bool,
     momentum: Any, epsilon: float, *_: Any,
 ) -> list[Node] | Node:  # fmt: skip
     if not training:
@@ -45,7 +52,7 @@ def _batch_norm_of_any_mode(
 
 @converts("_native_batch_norm_legit.no_stats")
 def _batch_statistics(
-    call: Call, x: Node, weight: Any, bias: Any, training: bool, _: Any, epsilon: float
+    call: AtenCall, x: Node, weight: Any, bias: Any, training: bool, _: Any, epsilon: float
 ) -> list[Node]:
     """PyTorch writes an instance norm as this, of one sample that has all the channels."""
     require(training and x.shape[0] == 1)
@@ -54,7 +61,7 @@ def _batch_statistics(
 
 @converts("instance_norm")
 def _instance_norm(
-    call: Call, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool,
+    call: AtenCall, x: Node, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool,
     momentum: Any, epsilon: float, _: Any,
 ) -> Node:  # fmt: skip
     if not own_statistics:
@@ -63,21 +70,25 @@ def _instance_norm(
     return _normalize(call, x, weight, bias, epsilon, kind="instance")
 
 
-def _normalize(call: Call, x: Node, weight: Any, bias: Any, epsilon: float, **kind: Any) -> Node:
+def _normalize(
+    call: AtenCall, x: Node, weight: Any, bias: Any, epsilon: float, **kind: Any
+) -> Node:
     require(x.size != 0)
     return call.make("normalize", x=x, weight=weight, bias=bias, epsilon=fixed(epsilon), **kind)
 
 
 @converts("layer_norm native_layer_norm")
 def _layer_norm(
-    call: Call, x: Node, shape: list[Any], weight: Any, bias: Any, epsilon: float, *_: Any
+    call: AtenCall, x: Node, shape: list[Any], weight: Any, bias: Any, epsilon: float, *_: Any
 ) -> list[Node] | Node:
     y = _normalize(call, x, weight, bias, epsilon, kind="layer", axis=-len(shape))
     return y if call.operator == "layer_norm" else [y]
 
 
 @converts("rms_norm")
-def _rms_norm(call: Call, x: Node, shape: list[Any], weight: Any, epsilon: float | None) -> Node:
+def _rms_norm(
+    call: AtenCall, x: Node, shape: list[Any], weight: Any, epsilon: float | None
+) -> Node:
     if epsilon is None:  # That of the type in which PyTorch computes
         epsilon = float(np.finfo(np.float64 if x.dtype.bits == 64 else np.float32).eps)
     return _normalize(call, x, weight, None, epsilon, kind="rms", axis=-len(shape))
@@ -85,13 +96,13 @@ def _rms_norm(call: Call, x: Node, shape: list[Any], weight: Any, epsilon: float
 
 @converts("group_norm")
 def _group_norm(
-    call: Call, x: Node, groups: int, weight: Any, bias: Any, epsilon: float, _: Any
+    call: AtenCall, x: Node, groups: int, weight: Any, bias: Any, epsilon: float, _: Any
 ) -> Node:
     return _normalize(call, x, weight, bias, epsilon, kind="group", groups=fixed(groups))
 
 
 @converts("softmax _softmax log_softmax _log_softmax")
-def _softmax(call: Call, x: Node, axis: int, _: Any) -> Node:
+def _softmax(call: AtenCall, x: Node, axis: int, _: Any) -> Node:
     require(x.size != 0)
     x = x if x.dtype.is_float else ops.convert(x, call.dtype)
     return call.make("softmax", x=x, axis=axis_in(x, axis), log="log" in call.operator)

@@ -9,18 +9,18 @@ import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.torch.importer import scalars
-from plugdnn.torch.importer.converter import Call, batched, converts, fixed, per_axis, require
+from plugdnn.torch.importer.converter import AtenCall, batched, converts, fixed, per_axis, require
 
 
 def _of_each_rank(*patterns: str) -> list[str]:
     return [pattern.format(rank) for pattern in patterns for rank in (1, 2, 3)]
 
 
-def _rank(call: Call) -> int:
+def _rank(call: AtenCall) -> int:
     return int(re.findall(r"(\d)d", call.operator)[0])
 
 
-def _sliding(call: Call, x: Node, size: Any, stride: Any, padding: Any, **more: Any) -> Node:
+def _sliding(call: AtenCall, x: Node, size: Any, stride: Any, padding: Any, **more: Any) -> Node:
     rank = _rank(call)
     size = per_axis(size, rank)
     if size == x.shape[-rank:] and not any(per_axis(padding, rank)):
@@ -38,7 +38,7 @@ def _sliding(call: Call, x: Node, size: Any, stride: Any, padding: Any, **more: 
 
 @converts(*_of_each_rank("max_pool{}d", "max_pool{}d_with_indices"))
 def _max_pool(
-    call: Call, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    call: AtenCall, x: Node, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> list[Node] | Node:
     steps = per_axis(dilation, _rank(call))
     y = _sliding(call, x, size, stride, padding, kind="max", dilation=steps, ceil_mode=ceil_mode)
@@ -47,8 +47,8 @@ def _max_pool(
 
 @converts(*_of_each_rank("avg_pool{}d"))
 def _average_pool(
-    call: Call, x: Node, size: Any, stride: Any, padding: Any, ceil_mode: bool, count_padding: bool,
-    divisor: int | None = None,
+    call: AtenCall, x: Node, size: Any, stride: Any, padding: Any, ceil_mode: bool,
+    count_padding: bool, divisor: int | None = None,
 ) -> Node:  # fmt: skip
     require(divisor is None)
     settings = {"ceil_mode": ceil_mode, "count_padding": count_padding}
@@ -56,7 +56,7 @@ def _average_pool(
 
 
 @converts(*_of_each_rank("adaptive_avg_pool{}d", "_adaptive_avg_pool{}d", "adaptive_max_pool{}d"))
-def _adaptive_pool(call: Call, x: Node, size: Any) -> list[Node] | Node:
+def _adaptive_pool(call: AtenCall, x: Node, size: Any) -> list[Node] | Node:
     kind, size = "max" if "max" in call.operator else "average", per_axis(size, _rank(call))
     require(0 not in size)
     y = x
@@ -66,19 +66,19 @@ def _adaptive_pool(call: Call, x: Node, size: Any) -> list[Node] | Node:
 
 
 @converts(*_of_each_rank("upsample_nearest{}d", "_upsample_nearest_exact{}d"))
-def _nearest(call: Call, x: Node, size: Any, *scales: Any) -> Node:
+def _nearest(call: AtenCall, x: Node, size: Any, *scales: Any) -> Node:
     coordinates = "half_pixel" if "exact" in call.operator else "asymmetric"
     return _resize(call, x, size, scales, "nearest", coordinates)
 
 
 @converts("upsample_linear1d upsample_bilinear2d upsample_trilinear3d")
-def _linear(call: Call, x: Node, size: Any, align_corners: bool, *scales: Any) -> Node:
+def _linear(call: AtenCall, x: Node, size: Any, align_corners: bool, *scales: Any) -> Node:
     return _resize(
         call, x, size, scales, "linear", "align_corners" if align_corners else "half_pixel"
     )
 
 
-def _resize(call: Call, x: Node, size: Any, scales: Any, mode: str, coordinates: str) -> Node:
+def _resize(call: AtenCall, x: Node, size: Any, scales: Any, mode: str, coordinates: str) -> Node:
     """The scales come as one list or None, or else each by itself."""
     require(x.size != 0)
     scales = scales[0] if isinstance(scales[0], list | tuple) else scales

@@ -9,10 +9,10 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import broadcast_shapes
 from plugdnn.graph.sizes import product
-from plugdnn.torch.importer.converter import Call, batched, converts, fixed, per_axis, require
+from plugdnn.torch.importer.converter import AtenCall, batched, converts, fixed, per_axis, require
 
 
-def _window(call: Call, op: str, x: Node, w: Node, bias: Node | None, **window: Any) -> Node:
+def _window(call: AtenCall, op: str, x: Node, w: Node, bias: Node | None, **window: Any) -> Node:
     require(w.size != 0)
     rank, (x, w) = w.rank - 2, _factors(call, x, w)
     for name in "stride", "dilation":
@@ -20,7 +20,7 @@ def _window(call: Call, op: str, x: Node, w: Node, bias: Node | None, **window: 
     return batched(x, rank, lambda x: call.make(op, x=x, w=w, bias=bias, **window))
 
 
-def _factors(call: Call, *factors: Node) -> list[Node]:
+def _factors(call: AtenCall, *factors: Node) -> list[Node]:
     """Autocast may leave them in other types than the result's."""
     require(call.dtype.is_float and all(each.size != 0 for each in factors))
     return [ops.convert(each, call.dtype) for each in factors]
@@ -28,7 +28,14 @@ def _factors(call: Call, *factors: Node) -> list[Node]:
 
 @converts("conv1d conv2d conv3d")
 def _conv(
-    call: Call, x: Node, w: Node, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+    call: AtenCall,
+    x: Node,
+    w: Node,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    groups: int,
 ) -> Node:
     if isinstance(padding, str):
         axes = zip(w.shape[2:], per_axis(dilation, w.rank - 2), strict=True)
@@ -40,7 +47,7 @@ def _conv(
 
 @converts("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _conv_transpose(
-    call: Call, x: Node, w: Node, bias: Any, stride: Any, padding: Any, output_padding: Any,
+    call: AtenCall, x: Node, w: Node, bias: Any, stride: Any, padding: Any, output_padding: Any,
     groups: int, dilation: Any,
 ) -> Node:  # fmt: skip
     axes = zip(per_axis(padding, w.rank - 2), per_axis(output_padding, w.rank - 2), strict=True)
@@ -51,7 +58,7 @@ def _conv_transpose(
 
 @converts("convolution _convolution")
 def _convolution(
-    call: Call, x: Node, w: Node, bias: Any, stride: Any, padding: Any, dilation: Any,
+    call: AtenCall, x: Node, w: Node, bias: Any, stride: Any, padding: Any, dilation: Any,
     transposed: bool, output_padding: Any, groups: int, *_: Any,
 ) -> Node:  # fmt: skip
     if transposed:
@@ -60,7 +67,7 @@ def _convolution(
 
 
 @converts("linear")
-def _linear(call: Call, x: Node, w: Node, bias: Node | None) -> Node:
+def _linear(call: AtenCall, x: Node, w: Node, bias: Node | None) -> Node:
     x, w = _factors(call, x, w)
     if w.rank == 2 and (bias is None or bias.shape == w.shape[:1]):
         return call.make("inner_product", x=x, w=w, bias=bias)
@@ -70,7 +77,7 @@ def _linear(call: Call, x: Node, w: Node, bias: Node | None) -> Node:
 
 @converts("conv conv_transpose", library="plugdnn")
 def _own_window(
-    call: Call, x: Node, w: Node, bias: Any, z: Any, stride: Any, padding: Any, dilation: Any,
+    call: AtenCall, x: Node, w: Node, bias: Any, z: Any, stride: Any, padding: Any, dilation: Any,
     groups: int, *activation: Any,
 ) -> Node:  # fmt: skip
     pairs = list(zip(padding[::2], padding[1::2], strict=True))
@@ -81,11 +88,11 @@ def _own_window(
 
 
 @converts("linear", library="plugdnn")
-def _own_linear(call: Call, x: Node, w: Node, bias: Any, z: Any, *activation: Any) -> Node:
+def _own_linear(call: AtenCall, x: Node, w: Node, bias: Any, z: Any, *activation: Any) -> Node:
     return _with_epilogue(call, _linear(call, x, w, bias), z, *activation)
 
 
-def _with_epilogue(call: Call, y: Node, z: Node | None, name: str | None, *given: Any) -> Node:
+def _with_epilogue(call: AtenCall, y: Node, z: Node | None, name: str | None, *given: Any) -> Node:
     y = call.compute("x0 + x1", y, z) if z else y
     if name is None:
         return y
@@ -94,13 +101,13 @@ def _with_epilogue(call: Call, y: Node, z: Node | None, name: str | None, *given
 
 
 @converts("matmul mm.default bmm.default mv dot linalg_matmul")
-def _matmul(call: Call, a: Node, b: Node) -> Node:
+def _matmul(call: AtenCall, a: Node, b: Node) -> Node:
     a, b = _factors(call, a, b)
     return ops.matmul(a, b, call.dtype, call.name)
 
 
 @converts("addmm.default baddbmm.default addmv")
-def _add_product(call: Call, z: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
+def _add_product(call: AtenCall, z: Node, a: Node, b: Node, beta: Any, alpha: Any) -> Node:
     y = _matmul(call, a, b)
     y = y if alpha == 1 else call.compute("x0 * x1", y, alpha)
     if beta == 0:  # PyTorch then ignores even a NaN.
@@ -109,12 +116,12 @@ def _add_product(call: Call, z: Node, a: Node, b: Node, beta: Any, alpha: Any) -
 
 
 @converts("outer")
-def _outer(call: Call, a: Node, b: Node) -> Node:
+def _outer(call: AtenCall, a: Node, b: Node) -> Node:
     return call.compute("x0 * x1", ops.reshape(a, (*a.shape, 1)), b)
 
 
 @converts("einsum")
-def _einsum(call: Call, equation: str, operands: list[Node], path: Any) -> Node:
+def _einsum(call: AtenCall, equation: str, operands: list[Node], path: Any) -> Node:
     terms, output = _subscripts(equation, operands)
     require(all(len(set(term)) == len(term) for term in terms))
     x, labels = operands[0], terms[0]
@@ -137,14 +144,14 @@ def _subscripts(equation: str, operands: list[Node]) -> tuple[list[str], str]:
     return terms, right.replace("...", shared) if arrow else shared + once
 
 
-def _summed(call: Call, x: Node, labels: str, needed: str) -> tuple[Node, str]:
+def _summed(call: AtenCall, x: Node, labels: str, needed: str) -> tuple[Node, str]:
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
     kept = "".join(label for label in labels if label in needed)
     return ops.reduce(x, "sum", axes, name=call.name) if axes else x, kept
 
 
 def _contracted(
-    call: Call, a: Node, left: str, b: Node, right: str, needed: str
+    call: AtenCall, a: Node, left: str, b: Node, right: str, needed: str
 ) -> tuple[Node, str]:
     (a, left), (b, right) = (
         _summed(call, a, left, right + needed),
@@ -172,7 +179,7 @@ def _contracted(
 
 @converts("scaled_dot_product_attention")
 def _attention(
-    call: Call, q: Node, k: Node, v: Node, mask: Node | None, dropout: float, causal: bool,
+    call: AtenCall, q: Node, k: Node, v: Node, mask: Node | None, dropout: float, causal: bool,
     scale: float | None, grouped: bool,
 ) -> Node:  # fmt: skip
     require(dropout == 0 and isinstance(causal, bool))

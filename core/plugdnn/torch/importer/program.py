@@ -11,7 +11,7 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ from plugdnn.torch.importer.arrays import carried, restored, to_numpy, to_tensor
 from plugdnn.torch.internals import tree_leaves
 
 _PYTHON = {"operator": operator, "math": math, "torch": torch, "builtins": builtins}
+# Outside a trace, PyTorch's own would trace the branches again.
+_FUNCTIONS = {"higher_order.cond": lambda test, a, b, operands: (a if test else b)(*operands)}
 
 
 def operator_name(target: Any) -> str:
@@ -39,6 +41,7 @@ def operator_name(target: Any) -> str:
     raise dnn.ArgumentError(f"the captured graph calls {target}, which plugdnn cannot store.")
 
 
+@lru_cache(maxsize=1024)
 def operator_named(name: str) -> Any:
     prefix, is_python, function = name.partition(":")
     return getattr(_PYTHON[prefix], function) if is_python else operator.attrgetter(name)(torch.ops)
@@ -88,9 +91,13 @@ def attribute_argument(value: Any) -> Any:
     return {"graph": content_of(value)}
 
 
-def resolved(given: Any, values: Sequence[Any], sizes: Mapping[str, int], device: Any) -> Any:
+def resolved(
+    given: Any, values: Sequence[Any], sizes: Mapping[str, int], device: Any,
+    inner_graph: Callable[[Any], Any] | None = None,
+) -> Any:  # fmt: skip
+    """An inner graph becomes a function that runs it, unless `inner_graph` makes something else."""
     if isinstance(given, list):
-        return [resolved(item, values, sizes, device) for item in given]
+        return [resolved(item, values, sizes, device, inner_graph) for item in given]
     if not isinstance(given, dict):
         return given
     ((kind, content),) = given.items()
@@ -98,13 +105,13 @@ def resolved(given: Any, values: Sequence[Any], sizes: Mapping[str, int], device
         case "value":
             return values[content]
         case "tuple":
-            return tuple(resolved(content, values, sizes, device))
+            return tuple(resolved(content, values, sizes, device, inner_graph))
         case "size":
             return evaluate(size_from_json(content), sizes)
         case "torch":
             return getattr(torch, content)
         case "graph":
-            return partial(_run, content, sizes, device)
+            return inner_graph(content) if inner_graph else partial(_run, content, sizes, device)
     return complex(*content) if kind == "complex" else device
 
 
@@ -113,7 +120,7 @@ def _run(content: Mapping[str, Any], sizes: Mapping[str, int], device: Any, *inp
     for name, arguments, keywords in content["steps"]:
         given = resolved(arguments, values, sizes, device)
         named = {key: resolved(value, values, sizes, device) for key, value in keywords.items()}
-        values.append(operator_named(name)(*given, **named))
+        values.append(_FUNCTIONS.get(name, operator_named(name))(*given, **named))
     return resolved(content["result"], values, sizes, device)
 
 

@@ -13,7 +13,7 @@ from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import product
 from plugdnn.torch.importer.arrays import DTYPES
 from plugdnn.torch.importer.converter import (
-    Call,
+    AtenCall,
     as_node,
     axis_in,
     converts,
@@ -34,7 +34,7 @@ def _axes(x: Node, given: Any) -> list[int]:
     return axes
 
 
-def _reduced(call: Call, x: Node, kind: str, axes: Any, keepdims: bool) -> Node:
+def _reduced(call: AtenCall, x: Node, kind: str, axes: Any, keepdims: bool) -> Node:
     return ops.reduce(x, kind, _axes(x, axes), keepdims, call.name)
 
 
@@ -44,23 +44,23 @@ def _wide(x: Node) -> Node:
 
 
 @converts("sum.dim_IntList mean.dim")
-def _sum(call: Call, x: Node, axes: Any, keepdims: bool, _: Any) -> Node:
+def _sum(call: AtenCall, x: Node, axes: Any, keepdims: bool, _: Any) -> Node:
     x = ops.convert(x, call.dtype) if call.dtype != "int64" or x.dtype.is_float else x
     return ops.convert(_reduced(call, x, call.operator, axes, keepdims), call.dtype)
 
 
 @converts("sum.default mean.default")
-def _sum_of_all(call: Call, x: Node, dtype: Any) -> Node:
+def _sum_of_all(call: AtenCall, x: Node, dtype: Any) -> Node:
     return _sum(call, x, None, False, dtype)
 
 
 @converts("amax amin max.default min.default")
-def _extreme(call: Call, x: Node, axes: Any = None, keepdims: bool = False) -> Node:
+def _extreme(call: AtenCall, x: Node, axes: Any = None, keepdims: bool = False) -> Node:
     return _reduced(call, x, call.operator[-3:], axes, keepdims)
 
 
 @converts("any all")
-def _any(call: Call, x: Node, axes: Any = None, keepdims: bool = False) -> Node:
+def _any(call: AtenCall, x: Node, axes: Any = None, keepdims: bool = False) -> Node:
     require(axes != [])
     kind = "max" if call.operator == "any" else "min"
     return ops.convert(
@@ -69,7 +69,9 @@ def _any(call: Call, x: Node, axes: Any = None, keepdims: bool = False) -> Node:
 
 
 @converts("argmax argmin max.dim min.dim")
-def _place_of_extreme(call: Call, x: Node, axis: int | None, keepdims: bool) -> list[Node] | Node:
+def _place_of_extreme(
+    call: AtenCall, x: Node, axis: int | None, keepdims: bool
+) -> list[Node] | Node:
     """The first such place. NaN wins."""
     if axis is None:
         place: Any = _place_of_extreme(call, ops.reshape(x, (x.size,)), 0, False)
@@ -84,7 +86,9 @@ def _place_of_extreme(call: Call, x: Node, axis: int | None, keepdims: bool) -> 
 
 
 @converts("var.correction std.correction var_mean.correction std_mean.correction")
-def _variance(call: Call, x: Node, axes: Any, correction: Any, keepdims: bool) -> list[Node] | Node:
+def _variance(
+    call: AtenCall, x: Node, axes: Any, correction: Any, keepdims: bool
+) -> list[Node] | Node:
     x = _wide(x)
     mean = _reduced(call, x, "mean", axes, True)
     centred = call.compute("x0 - x1", x, mean, dtype=x.dtype)
@@ -105,17 +109,17 @@ def _variance(call: Call, x: Node, axes: Any, correction: Any, keepdims: bool) -
 
 
 @converts("var.dim std.dim var_mean.dim std_mean.dim")
-def _variance_along(call: Call, x: Node, axes: Any, unbiased: bool, keepdims: bool) -> Any:
+def _variance_along(call: AtenCall, x: Node, axes: Any, unbiased: bool, keepdims: bool) -> Any:
     return _variance(call, x, axes, int(unbiased), keepdims)
 
 
 @converts("var.default std.default")
-def _variance_of_all(call: Call, x: Node, unbiased: bool) -> Any:
+def _variance_of_all(call: AtenCall, x: Node, unbiased: bool) -> Any:
     return _variance(call, x, None, int(unbiased), False)
 
 
 @converts("linalg_vector_norm norm.ScalarOpt_dim")
-def _norm(call: Call, x: Node, order: Any, axes: Any, keepdims: bool, _: Any = None) -> Node:
+def _norm(call: AtenCall, x: Node, order: Any, axes: Any, keepdims: bool, _: Any = None) -> Node:
     require(order in (1, 2, math.inf))
     x = _wide(x)
     terms = call.compute("x0 * x0" if order == 2 else "abs(x0)", x, dtype=x.dtype)
@@ -124,13 +128,13 @@ def _norm(call: Call, x: Node, order: Any, axes: Any, keepdims: bool, _: Any = N
 
 
 @converts("linalg_norm.default")
-def _default_norm(call: Call, x: Node, order: Any, axes: Any, keepdims: bool, _: Any) -> Node:
+def _default_norm(call: AtenCall, x: Node, order: Any, axes: Any, keepdims: bool, _: Any) -> Node:
     require(order is None or len(_axes(x, axes)) == 1)
     return _norm(call, x, 2 if order is None else order, axes, keepdims)
 
 
 @converts("cumsum.default")
-def _running_sum(call: Call, x: Node, axis: int, _: Any) -> Node:
+def _running_sum(call: AtenCall, x: Node, axis: int, _: Any) -> Node:
     """Models take it of masks, for positions. Those are short, so it needs no kernel."""
     (axis,) = _axes(x, axis)
     length = x.shape[axis]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -10,7 +11,7 @@ from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import broadcast_shapes
 from plugdnn.graph.sizes import OpenSize, Size, at_least, maximum, minimum, product, symbols
 from plugdnn.torch.importer.converter import (
-    Call,
+    AtenCall,
     Unsupported,
     axis_in,
     converts,
@@ -26,57 +27,57 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge",
 @converts(
     "clone alias detach contiguous lift_fresh_copy lift_fresh resolve_conj resolve_neg positive"
 )
-def _identity(call: Call, x: Node, *_: Any) -> Node:
+def _identity(call: AtenCall, x: Node, *_: Any) -> Node:
     return x
 
 
 @converts("sym_size.int")
-def _size(call: Call, x: Node, axis: int) -> Size:
+def _size(call: AtenCall, x: Node, axis: int) -> Size:
     rank: int = call.source.all_input_nodes[0].meta["val"].dim()  # A complex x has one more.
     return x.shape[axis % rank]
 
 
 @converts("sym_numel")
-def _count(call: Call, x: Node) -> Size:
+def _count(call: AtenCall, x: Node) -> Size:
     return x.size
 
 
 @converts("item _local_scalar_dense")
-def _item(call: Call, x: Node) -> Node:
+def _item(call: AtenCall, x: Node) -> Node:
     """As an operand, the number can stay on its device."""
     return ops.reshape(x, ())
 
 
 @converts("reshape view.default _unsafe_view view_copy.default")
-def _reshape(call: Call, x: Node, shape: list[Size]) -> Node:
+def _reshape(call: AtenCall, x: Node, shape: list[Size]) -> Node:
     return ops.reshape(x, shape)
 
 
 @converts("view_as reshape_as")
-def _reshape_as(call: Call, x: Node, other: Node) -> Node:
+def _reshape_as(call: AtenCall, x: Node, other: Node) -> Node:
     return ops.reshape(x, other.shape)
 
 
 @converts("flatten.using_ints ravel")
-def _flatten(call: Call, x: Node, first: int = 0, last: int = -1) -> Node:
+def _flatten(call: AtenCall, x: Node, first: int = 0, last: int = -1) -> Node:
     x = ops.with_rank(x, 1)
     first, end = axis_in(x, first), axis_in(x, last) + 1
     return ops.reshape(x, (*x.shape[:first], product(x.shape[first:end]), *x.shape[end:]))
 
 
 @converts("unflatten.int")
-def _unflatten(call: Call, x: Node, axis: int, sizes: list[Size]) -> Node:
+def _unflatten(call: AtenCall, x: Node, axis: int, sizes: list[Size]) -> Node:
     return ops.reshape(x, replaced(x.shape, axis_in(x, axis), *sizes))
 
 
 @converts("unsqueeze")
-def _unsqueeze(call: Call, x: Node, axis: int) -> Node:
+def _unsqueeze(call: AtenCall, x: Node, axis: int) -> Node:
     axis %= x.rank + 1
     return ops.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
 
 
 @converts("squeeze")
-def _squeeze(call: Call, x: Node, axes: Any = None) -> Node:
+def _squeeze(call: AtenCall, x: Node, axes: Any = None) -> Node:
     """An open size that is 1 in the trace has a guard that it stays so."""
     given = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     chosen = {axis % max(x.rank, 1) for axis in given}
@@ -86,22 +87,22 @@ def _squeeze(call: Call, x: Node, axes: Any = None) -> Node:
 
 
 @converts("permute")
-def _permute(call: Call, x: Node, axes: list[int]) -> Node:
+def _permute(call: AtenCall, x: Node, axes: list[int]) -> Node:
     return ops.permute(x, axes)
 
 
 @converts("transpose.int swapaxes swapdims t mT")
-def _transpose(call: Call, x: Node, first: int = -2, second: int = -1) -> Node:
+def _transpose(call: AtenCall, x: Node, first: int = -2, second: int = -1) -> Node:
     return ops.transpose(x, first, second) if x.rank > 1 else x
 
 
 @converts("numpy_T")
-def _reverse_axes(call: Call, x: Node) -> Node:
+def _reverse_axes(call: AtenCall, x: Node) -> Node:
     return ops.permute(x, reversed(range(x.rank)))
 
 
 @converts("movedim moveaxis")
-def _move_axes(call: Call, x: Node, sources: Any, targets: Any) -> Node:
+def _move_axes(call: AtenCall, x: Node, sources: Any, targets: Any) -> Node:
     sources, targets = (
         [axis_in(x, a) for a in ([each] if isinstance(each, int) else each)]
         for each in (sources, targets)
@@ -113,24 +114,24 @@ def _move_axes(call: Call, x: Node, sources: Any, targets: Any) -> Node:
 
 
 @converts("expand broadcast_to")
-def _expand(call: Call, x: Node, shape: list[Size], _: Any = None) -> Node:
+def _expand(call: AtenCall, x: Node, shape: list[Size], _: Any = None) -> Node:
     own = ops.with_rank(x, len(shape)).shape
     return ops.broadcast(x, (a if b == -1 else b for a, b in zip(own, shape, strict=True)))
 
 
 @converts("expand_as")
-def _expand_as(call: Call, x: Node, other: Node) -> Node:
+def _expand_as(call: AtenCall, x: Node, other: Node) -> Node:
     return ops.broadcast(x, other.shape)
 
 
 @converts("broadcast_tensors")
-def _broadcast_all(call: Call, parts: list[Node]) -> list[Node]:
+def _broadcast_all(call: AtenCall, parts: list[Node]) -> list[Node]:
     shape = broadcast_shapes(*(part.shape for part in parts))
     return [ops.broadcast(part, shape) for part in parts]
 
 
 @converts("meshgrid")
-def _meshgrid(call: Call, parts: list[Node], indexing: str = "ij") -> list[Node]:
+def _meshgrid(call: AtenCall, parts: list[Node], indexing: str = "ij") -> list[Node]:
     axes = list(range(len(parts)))
     axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
     shapes = (
@@ -140,7 +141,7 @@ def _meshgrid(call: Call, parts: list[Node], indexing: str = "ij") -> list[Node]
 
 
 @converts("copy")
-def _copy(call: Call, target: Node, source: Node, _: Any) -> Node:
+def _copy(call: AtenCall, target: Node, source: Node, _: Any) -> Node:
     return ops.broadcast(ops.convert(source, target.dtype), target.shape)
 
 
@@ -164,28 +165,29 @@ def _span(length: Size, start: Any, end: Any) -> tuple[Size, Size]:
 
 
 @converts("slice.Tensor")
-def _slice(call: Call, x: Node, axis: int, start: Any, end: Any, step: int) -> Node:
+def _slice(call: AtenCall, x: Node, axis: int, start: Any, end: Any, step: int) -> Node:
     first, last = _span(x.shape[axis], start, end)
     count = (last - first + fixed(step) - 1) // step
     if symbols(count):  # The tracer's guards let it drop the clamping.
-        count = call.traced_size(axis)
+        with suppress(Unsupported):
+            count = call.traced_size(axis)
     return ops.sliced(x, axis, first, count, step)
 
 
 @converts("narrow.default")
-def _narrow(call: Call, x: Node, axis: int, start: Any, count: Size) -> Node:
+def _narrow(call: AtenCall, x: Node, axis: int, start: Any, count: Size) -> Node:
     return ops.sliced(x, axis, _from_start(start, x.shape[axis]), count)
 
 
 @converts("select.int")
-def _select(call: Call, x: Node, axis: int, index: Any) -> Node:
+def _select(call: AtenCall, x: Node, axis: int, index: Any) -> Node:
     axis = axis_in(x, axis)
     one = ops.sliced(x, axis, _from_start(index, x.shape[axis]), 1)
     return ops.reshape(one, replaced(x.shape, axis))
 
 
 @converts("unbind.int")
-def _unbind(call: Call, x: Node, axis: int) -> list[Node]:
+def _unbind(call: AtenCall, x: Node, axis: int) -> list[Node]:
     return [_select(call, x, axis, index) for index in range(len(call.source.meta["val"]))]
 
 
@@ -194,7 +196,7 @@ def _cut(x: Node, axis: int, starts: list[Size]) -> list[Node]:
 
 
 @converts("split unsafe_split split_with_sizes")
-def _split(call: Call, x: Node, sizes: Any, axis: int) -> list[Node]:
+def _split(call: AtenCall, x: Node, sizes: Any, axis: int) -> list[Node]:
     if not isinstance(sizes, list | tuple):
         sizes = [sizes] * len(call.source.meta["val"])
     require(not any(isinstance(size, Node) for size in sizes))
@@ -202,50 +204,52 @@ def _split(call: Call, x: Node, sizes: Any, axis: int) -> list[Node]:
 
 
 @converts("chunk unsafe_chunk")
-def _chunk(call: Call, x: Node, count: int, axis: int) -> list[Node]:
+def _chunk(call: AtenCall, x: Node, count: int, axis: int) -> list[Node]:
     return _split(call, x, (x.shape[axis] + fixed(count) - 1) // count, axis)
 
 
 @converts("tensor_split.sections")
-def _split_evenly(call: Call, x: Node, count: int, axis: int) -> list[Node]:
+def _split_evenly(call: AtenCall, x: Node, count: int, axis: int) -> list[Node]:
     size, longer = x.shape[axis] // fixed(count), x.shape[axis] % count
     return _cut(x, axis, [part * size + minimum(part, longer) for part in range(count)])
 
 
 @converts("slice_scatter")
-def _into_slice(call: Call, x: Node, new: Node, axis: int, start: Any, end: Any, step: int) -> Node:
+def _into_slice(
+    call: AtenCall, x: Node, new: Node, axis: int, start: Any, end: Any, step: int
+) -> Node:
     require(step == 1)
     before, _, after = _cut(x, axis, [0, *_span(x.shape[axis], start, end)])
     return _concat(call, [before, new, after], axis)
 
 
 @converts("select_scatter")
-def _into_selection(call: Call, x: Node, new: Node, axis: int, index: Any) -> Node:
+def _into_selection(call: AtenCall, x: Node, new: Node, axis: int, index: Any) -> Node:
     start = _from_start(index, x.shape[axis])
     return _into_slice(call, x, _unsqueeze(call, new, axis), axis, start, start + 1, 1)
 
 
 @converts("cat.default concat.default concatenate.default")
-def _concat(call: Call, parts: list[Node], axis: int) -> Node:
+def _concat(call: AtenCall, parts: list[Node], axis: int) -> Node:
     """An empty vector may join tensors of any rank."""
     parts = [part for part in parts if part.shape != (0,)] or parts
     return ops.concat([ops.convert(part, call.dtype) for part in parts], axis, call.name)
 
 
 @converts("stack")
-def _stack(call: Call, parts: list[Node], axis: int) -> Node:
+def _stack(call: AtenCall, parts: list[Node], axis: int) -> Node:
     return _concat(call, [_unsqueeze(call, part, axis) for part in parts], axis)
 
 
 @converts("flip")
-def _flip(call: Call, x: Node, axes: list[int]) -> Node:
+def _flip(call: AtenCall, x: Node, axes: list[int]) -> Node:
     for axis in axes:
         x = ops.sliced(x, axis_in(x, axis), x.shape[axis] - 1, x.shape[axis], -1)
     return x
 
 
 @converts("roll")
-def _roll(call: Call, x: Node, shifts: list[Size], axes: list[int]) -> Node:
+def _roll(call: AtenCall, x: Node, shifts: list[Size], axes: list[int]) -> Node:
     if not axes:
         return ops.reshape(_roll(call, _flatten(call, x), shifts, [0]), x.shape)
     require(x.size != 0)
@@ -266,7 +270,7 @@ def _repeated(x: Node, axis: int, count: Size, in_runs: bool) -> Node:
 
 
 @converts("repeat tile")
-def _repeat(call: Call, x: Node, counts: list[Size]) -> Node:
+def _repeat(call: AtenCall, x: Node, counts: list[Size]) -> Node:
     x = ops.with_rank(x, len(counts))
     for axis, count in enumerate(counts, x.rank - len(counts)):
         x = _repeated(x, axis, count, False)
@@ -274,13 +278,13 @@ def _repeat(call: Call, x: Node, counts: list[Size]) -> Node:
 
 
 @converts("repeat_interleave.self_int")
-def _repeat_each(call: Call, x: Node, count: Size, axis: int | None, _: Any) -> Node:
+def _repeat_each(call: AtenCall, x: Node, count: Size, axis: int | None, _: Any) -> Node:
     x = _flatten(call, x) if axis is None else x
     return _repeated(x, axis_in(x, axis or 0), count, True)
 
 
 @converts("pad")
-def _pad(call: Call, x: Node, sizes: list[Size], mode: str, value: Any) -> Node:
+def _pad(call: AtenCall, x: Node, sizes: list[Size], mode: str, value: Any) -> Node:
     """The sizes start from the last axis."""
     pairs = [*zip(sizes[::2], sizes[1::2], strict=True), *[(0, 0)] * x.rank][: x.rank]
     # PyTorch reflects the whole input even where it also crops it.
@@ -291,17 +295,17 @@ def _pad(call: Call, x: Node, sizes: list[Size], mode: str, value: Any) -> Node:
 
 
 @converts("constant_pad_nd")
-def _pad_with_constant(call: Call, x: Node, sizes: list[Size], value: Any) -> Node:
+def _pad_with_constant(call: AtenCall, x: Node, sizes: list[Size], value: Any) -> Node:
     return _pad(call, x, sizes, "constant", value)
 
 
 @converts(*(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)))
-def _pad_with_border(call: Call, x: Node, sizes: list[Size]) -> Node:
+def _pad_with_border(call: AtenCall, x: Node, sizes: list[Size]) -> Node:
     return _pad(call, x, sizes, "reflect" if "reflect" in call.operator else "replicate", 0)
 
 
 @converts("pixel_shuffle")
-def _pixel_shuffle(call: Call, x: Node, factor: int) -> Node:
+def _pixel_shuffle(call: AtenCall, x: Node, factor: int) -> Node:
     *outer, channels, height, width = x.shape
     channels //= factor * factor
     split = ops.reshape(x, (product(outer), channels, factor, factor, height, width))
@@ -310,7 +314,7 @@ def _pixel_shuffle(call: Call, x: Node, factor: int) -> Node:
 
 
 @converts("pixel_unshuffle")
-def _pixel_unshuffle(call: Call, x: Node, factor: int) -> Node:
+def _pixel_unshuffle(call: AtenCall, x: Node, factor: int) -> Node:
     *outer, channels, height, width = x.shape
     height, width = height // factor, width // factor
     split = ops.reshape(x, (product(outer), channels, height, factor, width, factor))
@@ -319,6 +323,6 @@ def _pixel_unshuffle(call: Call, x: Node, factor: int) -> Node:
 
 
 @converts("channel_shuffle")
-def _channel_shuffle(call: Call, x: Node, groups: int) -> Node:
+def _channel_shuffle(call: AtenCall, x: Node, groups: int) -> Node:
     split = ops.reshape(x, replaced(x.shape, 1, groups, x.shape[1] // groups))
     return ops.reshape(ops.transpose(split, 1, 2), x.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,17 +14,19 @@ from torch import Tensor, fx
 import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.document import size_to_json
-from plugdnn.graph.ir import Graph, Node, Requirement
-from plugdnn.graph.sizes import OpenSize, Shape, Size, at_least, evaluate, symbol, symbols
+from plugdnn.graph.ir import Graph, Node
+from plugdnn.graph.sizes import OpenSize
 from plugdnn.torch.capture.layouts import READ_STRIDES, written
+from plugdnn.torch.capture.signature import Signature
+from plugdnn.torch.capture.tracing import Captured
 from plugdnn.torch.importer import program, scalars
 from plugdnn.torch.importer.arrays import DTYPES, carried, carrier_dtype, form_of, to_numpy
-from plugdnn.torch.importer.converter import CONVERTERS, Call, Unsupported, as_node, require
+from plugdnn.torch.importer.converter import CONVERTERS, AtenCall, Unsupported, as_node, require
+from plugdnn.torch.importer.names import constant_name, module_path, output_names, own_name
+from plugdnn.torch.importer.shapes import TracedSizes
 from plugdnn.torch.internals import schema_of, tree_leaves
 
 aten = torch.ops.aten
-_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-_BRANCH = "the model or PyTorch would take another branch than the captured one, which needs"
 
 
 class Imported(NamedTuple):
@@ -33,119 +35,55 @@ class Imported(NamedTuple):
     """
 
     graph: Graph
-    fixed: dict[int, Any]  # the results that are plain values, by their place
+    signature: Signature
     state: dict[str, Tensor]  # the buffers that change in place
     written: list[int]
 
 
-def import_graph(
-    module: fx.GraphModule,
-    input_names: Sequence[str],
-    output_names: Sequence[str],
-    ranges: Mapping[Any, tuple[float, float]],
-    frozen: Mapping[int, Tensor] | None = None,
-) -> Imported:
-    """`ranges` bound the tracer's symbols. `frozen` has the arguments to take as constants."""
-    walk = _Walk(module)
-    placeholders = module.graph.find_nodes(op="placeholder")
-    walk.constants.update({placeholders[place]: value for place, value in (frozen or {}).items()})
-    walk.take_inputs(dict(zip(placeholders, input_names, strict=True)), ranges)
+def import_graph(captured: Captured, frozen: Mapping[str, Tensor] | None = None) -> Imported:
+    """`frozen` has the arguments to take as constants, by their paths."""
+    walk = _Walk(captured, frozen or {})
     with torch.no_grad():
-        for node in module.graph.nodes:
+        for node in captured.module.graph.nodes:
             if node.op in ("get_attr", "call_function") and node not in walk.values:
                 walk.visit(node)
-    return walk.finish(output_names)
-
-
-def module_path(node: fx.Node) -> str:
-    """The innermost module that makes the call or, within that, the one that owns its weights."""
-    path: str = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1][0]
-    weight = next((each for each in node.all_input_nodes[1:2] if each.op == "get_attr"), None)
-    owner = str(weight.target).rpartition(".")[0] if weight else ""
-    path = owner if owner.startswith(f"{path}.") else path
-    return own_name(path) if path.startswith("model.") else node.name
-
-
-def own_name(target: object) -> str:
-    return str(target).removeprefix("model.")
+    return walk.finish()
 
 
 class _Walk:
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module = module
+    def __init__(self, captured: Captured, frozen: Mapping[str, Tensor]) -> None:
+        self._module, self._captured = captured.module, captured
         self.constants: dict[fx.Node, Any] = {}  # as PyTorch computes them
         # A number that is in neither is computed again in each program that needs it.
         self.values: dict[fx.Node, Any] = {}
         self._inputs: dict[fx.Node, Node] = {}
         self._state: dict[str, Tensor] = {}
-        self._sizes: dict[Any, Size] = {}  # by the tracer's expressions
-        self._example: dict[str, int] = {}  # the inputs' open sizes, as they were traced
-        self._requirements: dict[Size, str] = {}
         self._size_sources: list[Node] = []
         self._writes: dict[fx.Node, Node] = {}
 
-    def take_inputs(
-        self, names: Mapping[fx.Node, str], ranges: Mapping[Any, tuple[float, float]]
-    ) -> None:
-        tensors: dict[fx.Node, Any] = {}
-        for node in names:
-            if node not in self.constants:
-                value = node.meta.get("val")
-                (tensors if isinstance(value, Tensor) else self.constants)[node] = value
-        self._name_sizes({names[node]: tensor.shape for node, tensor in tensors.items()})
-        for node, tensor in tensors.items():
-            self._add_input(node, names[node], tensor)
-        changing = written(self._module.graph)
-        for node in self._module.graph.find_nodes(op="get_attr"):
-            if node in changing:
-                name = own_name(node.target)
-                name += " (state)" * (name in names.values())
-                self._state[name] = operator.attrgetter(node.target)(self._module)
-                self._add_input(node, name, self._state[name])
-        for expression, (low, high) in ranges.items():
-            if expression.free_symbols <= self._sizes.keys():
-                size = scalars.from_sympy(expression, self._sizes)
-                for name, bound in ("ge", low), ("le", high):
-                    if 0 < bound < 2**62:
-                        self._add_requirement(scalars.apply(name, [size, int(bound)]))
-
-    def _name_sizes(self, shapes: Mapping[str, Any]) -> None:
-        """The tracer may write an input's size in terms of another symbol, as in 4 * s."""
-        axes = [
-            (name, axis, size.node)
-            for name, shape in shapes.items()
-            for axis, size in enumerate(shape)
-            if isinstance(size, torch.SymInt)
-        ]
-        values: dict[Any, int] = {}
-        for name, axis, size in sorted(axes, key=lambda each: not each[2].expr.is_Symbol):
-            expression = size.expr.xreplace(values)
-            for each in getattr(expression, "free_symbols", ()):
-                label = re.sub(r"\W+", "_", f"{name}_{axis}") if axis or values else "batch"
-                while label in self._example:
-                    label += "_"
-                self._sizes[each] = symbol(label)
-                base, step = (int(expression.xreplace({each: n})) for n in (0, 1))
-                self._example[label] = values[each] = (size.hint - base) // (step - base)
+        graph = self._module.graph
+        tensors: dict[str, fx.Node] = {}
+        for node, (path, leaf) in zip(
+            graph.find_nodes(op="placeholder"), captured.example.items(), strict=True
+        ):
+            if isinstance(leaf, Tensor) and path not in frozen:
+                tensors[path] = node
+            else:
+                self.constants[node] = frozen.get(path, leaf)
+        self._tensors = {path: node.meta["val"] for path, node in tensors.items()}
+        self._sizes = TracedSizes(self._tensors, captured.ranges)
+        for path, node in tensors.items():
+            self._add_input(node, path, node.meta["val"])
+        changing = written(graph)
+        for node in filter(changing.__contains__, graph.find_nodes(op="get_attr")):
+            name = own_name(node.target)
+            name += "_state" * (name in tensors)
+            self._state[name] = operator.attrgetter(node.target)(self._module)
+            self._add_input(node, name, self._state[name])
 
     def _add_input(self, node: fx.Node, name: str, tensor: Tensor) -> None:
-        shape, dtype = self._shape(tensor), DTYPES[carrier_dtype(tensor.dtype)]
+        shape, dtype = self._sizes.shape(tensor), DTYPES[carrier_dtype(tensor.dtype)]
         self.values[node] = self._inputs[node] = ops.graph_input(name, shape, dtype)
-
-    def _size(self, size: Any) -> Size:
-        return size if isinstance(size, int) else scalars.from_sympy(size.node.expr, self._sizes)
-
-    def _shape(self, tensor: Tensor) -> Shape:
-        """A size that depends on data, or that plugdnn cannot write, becomes a new symbol."""
-        shape: list[Size] = []
-        sizes: Any = tensor.shape
-        for size in sizes:
-            try:
-                shape.append(self._size(size))
-            except Unsupported:
-                self._sizes[size.node.expr] = symbol(f"size_{len(self._sizes)}")
-                shape.append(self._sizes[size.node.expr])
-        return (*shape, *(2,) * tensor.is_complex())
 
     def visit(self, node: fx.Node) -> None:
         if node.op == "get_attr":
@@ -172,12 +110,14 @@ class _Walk:
     def _is_constant(self, node: fx.Node) -> bool:
         """Quantised weights are to stay quantised."""
         is_known = all(source in self.constants for source in node.all_input_nodes)
-        return is_known and not node.is_impure() and "quantize" not in str(node.target)
+        return (
+            is_known and not node.is_impure() and str(node.target) != "plugdnn.dequantize.default"
+        )
 
     def _value(self, node: fx.Node) -> Any:
         if node not in self.values:
             require(node in self.constants)
-            self.values[node] = _constant(self.constants[node], _constant_name(node))
+            self.values[node] = _constant(self.constants[node], constant_name(node))
         return self.values[node]
 
     def _converted(self, node: fx.Node) -> Any:
@@ -205,14 +145,14 @@ class _Walk:
             require(not isinstance(argument, scalars.Condition))
         dtype = DTYPES[expected[0].dtype] if expected else dnn.int64
         name = packet.partition(".")[2]
-        call = Call(
-            node, name, module_path(node), dtype, lambda a: self._size(expected[0].shape[a])
+        call = AtenCall(
+            node, name, module_path(node), dtype, lambda a: self._sizes.size(expected[0].shape[a])
         )
         result = converter(call, *arguments)
         for ours, theirs in zip(
             result if isinstance(result, list) else [result], expected, strict=False
         ):
-            require(self._agrees(ours, theirs))
+            require(ours.dtype == DTYPES[theirs.dtype] and self._sizes.agree(ours, theirs))
         if isinstance(result, list) and len(result) < len(expected):
             require(all(user.args[1] < len(result) for user in node.users if user.users))  # type: ignore[operator]
             return result + [None] * (len(expected) - len(result))
@@ -220,18 +160,6 @@ class _Walk:
 
     def _traced(self, node: fx.Node) -> Any:
         return self.constants[node] if node in self.constants else node.meta.get("val")
-
-    def _agrees(self, ours: Node, theirs: Tensor) -> bool:
-        """Whether it has the dtype and the shape that PyTorch gave for the example."""
-        if ours.dtype != DTYPES[theirs.dtype] or ours.rank != theirs.dim():
-            return False
-        sizes: Any = theirs.shape
-        for size, traced in zip(ours.shape, sizes, strict=True):
-            hint = traced if isinstance(traced, int) else traced.node.hint
-            is_known = hint is not None and symbols(size) <= self._example.keys()
-            if is_known and evaluate(size, self._example) != hint:
-                return False
-        return True
 
     def _foreign(self, node: fx.Node) -> Any:
         inputs: dict[fx.Node, None] = {}
@@ -253,17 +181,17 @@ class _Walk:
             "steps": [program.step_of(each, refer) for each in steps],
             "result": {"value": places[node]},
         }
-        traced, known = node.meta["val"], len(self._sizes)
+        traced, known = node.meta["val"], self._sizes.count
         leaves = [each for each in tree_leaves(traced) if each is not None]
         tensors = [each if isinstance(each, Tensor) else _like_number(each) for each in leaves]
         results = ops.foreign(
             program.operator_name(node.target).removesuffix(".default"),
             program.Program(json.dumps(content)),
             [self._value(each) for each in inputs],
-            [(self._shape(each), DTYPES[carrier_dtype(each.dtype)]) for each in tensors],
+            [(self._sizes.shape(each), DTYPES[carrier_dtype(each.dtype)]) for each in tensors],
             module_path(node),
         )
-        self._size_sources += results * (len(self._sizes) > known)
+        self._size_sources += results * (self._sizes.count > known)
         made = iter(results)
         if isinstance(traced, Tensor):
             return next(made)
@@ -288,38 +216,38 @@ class _Walk:
     def _guard(self, node: fx.Node) -> None:
         condition: Any = node.args[0]
         try:
-            self._add_requirement(self._value(condition) if node.all_input_nodes else condition)
+            self._sizes.require(self._value(condition) if node.all_input_nodes else condition)
         except (Unsupported, dnn.Error):
-            # A condition that plugdnn cannot write holds at least for the traced sizes.
-            traced = condition.meta.get("val")
-            found = traced.node.expr.free_symbols if isinstance(traced, _SYMBOLIC) else self._sizes
-            names = symbols(tuple(self._sizes.get(each) for each in found))
-            for name in sorted(names & self._example.keys()):
-                self._add_requirement(scalars.apply("eq", [symbol(name), self._example[name]]))
+            self._sizes.require_as_traced(condition.meta.get("val"))
 
-    def _add_requirement(self, condition: Any) -> None:
-        margin, text = scalars.as_condition(condition)
-        if not at_least(margin, 0) and symbols(margin) <= self._example.keys():
-            self._requirements.setdefault(margin, f"{_BRANCH} {text}")
-
-    def finish(self, names: Sequence[str]) -> Imported:
-        outputs, fixed = {}, {}
+    def finish(self) -> Imported:
+        captured, outputs, kinds = self._captured, {}, list[tuple[str, Any]]()
         results: Any = self._module.graph.output_node().args[0]
-        for place, (name, result) in enumerate(zip(names, results, strict=True)):
+        for name, result in zip(output_names(captured.returned), results, strict=True):
             value = self._traced(result) if isinstance(result, fx.Node) else result
-            if isinstance(result, fx.Node) and (
-                isinstance(value, Tensor) or result not in self.constants
-            ):
-                outputs[name] = self._output(result)
+            if isinstance(value, Tensor):
+                is_contiguous = (
+                    value.dim() > 2 and not form_of(value) and str(value.stride(-1)) == "1"
+                )
+                kinds.append(("contiguous" if is_contiguous else "tensor", value.dtype))
+            elif isinstance(result, fx.Node) and result not in self.constants:
+                kinds.append(("number", None))
             else:
-                fixed[place] = value
+                kinds.append(("fixed", value))
+                continue
+            outputs[name] = self._output(result)
         for target, value in self._writes.items():
             outputs[f"{self._inputs[target].name} (new)"] = value
-        requirements = tuple(Requirement(*each) for each in self._requirements.items())
-        graph = Graph(
-            tuple(self._inputs.values()), outputs, requirements, tuple(self._size_sources)
-        )
-        return Imported(graph, fixed, self._state, list(map([*self._inputs].index, self._writes)))
+        inputs, sources = tuple(self._inputs.values()), tuple(self._size_sources)
+        forward = captured.forward
+        signature = Signature(
+            forward.positional, forward.defaults, forward.ignored,
+            {path: tensor.dtype for path, tensor in self._tensors.items()},
+            {path: leaf for path, leaf in captured.example.items() if not isinstance(leaf, Tensor)},
+            captured.returned, kinds,
+        )  # fmt: skip
+        graph = Graph(inputs, outputs, self._sizes.requirements, sources)
+        return Imported(graph, signature, self._state, [*map([*self._inputs].index, self._writes)])
 
     def _output(self, node: fx.Node) -> Node:
         """A number comes as a tensor with no axes."""
@@ -331,13 +259,6 @@ def _constant(value: Any, name: str) -> Any:
     if isinstance(value, list | tuple):
         return [_constant(item, name) for item in value]
     return ops.constant(to_numpy(carried(value)), name=name) if isinstance(value, Tensor) else value
-
-
-def _constant_name(node: fx.Node) -> str:
-    """That of the parameter or buffer that it comes from."""
-    while node.op != "get_attr" and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return own_name(node.target) if node.op == "get_attr" else ""
 
 
 def _like_number(number: Any) -> Tensor:

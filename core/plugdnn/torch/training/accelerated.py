@@ -16,7 +16,7 @@ from plugdnn.backend import LruCache, get_options
 from plugdnn.torch import internals
 from plugdnn.torch.internals import dual_level, saved_tensor_hooks
 from plugdnn.torch.training import layer_cache, operators
-from plugdnn.torch.training.eager import EagerLayer
+from plugdnn.torch.training.eager import EagerPlan
 from plugdnn.torch.training.kernels import Geometry, Tensors, output_shape
 from plugdnn.torch.training.routes import ORDINARY, are_plain, is_dense
 
@@ -91,7 +91,7 @@ def _has_fast_kernels(dtype: torch.dtype, device: torch.device) -> bool:
     def ask() -> bool:
         x, w = (torch.empty(size, 64, 3, 3, dtype=dtype, device=device) for size in (8, 64))
         tensors, geometry = (x, w, None, None), Geometry((1, 1), (1, 1, 1, 1), (1, 1))
-        return not EagerLayer("conv", tensors, geometry, None).is_slow(tensors)
+        return not EagerPlan("conv", tensors, geometry, None).is_slow(tensors)
 
     try:
         return _typical_layers.get_or_make((dtype, device, get_options().key), ask)
@@ -100,7 +100,7 @@ def _has_fast_kernels(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def _first_call(key: Hashable, name: str, tensors: Tensors, geometry: Geometry) -> Tensor | None:
-    layer, y = EagerLayer(name, tensors, geometry, None, avoids_last_resort=True), None
+    layer, y = EagerPlan(name, tensors, geometry, None, avoids_last_resort=True), None
     try:
         y = None if layer.is_slow(tensors) else layer.run(*tensors)
     except (dnn.DeviceError, dnn.NoAlgorithmError) as error:

@@ -28,7 +28,7 @@ from plugdnn.torch.training.routes import is_eager
 MOST_ALIKE = 8  # ways for tensors of the same shapes to lie, that are remembered at once
 
 
-class EagerLayer:
+class EagerPlan:
     """Runs all calls that it `takes`, under the options that it was made under."""
 
     def __init__(
@@ -92,7 +92,7 @@ class EagerLayer:
 class Gradients:
     """A layer's backward passes whose dy and saved tensors lie as these do."""
 
-    def __init__(self, layer: EagerLayer, tensors: Tensors) -> None:
+    def __init__(self, layer: EagerPlan, tensors: Tensors) -> None:
         self.guard, geometry = guard(tensors), layer.geometry
         self.rule = layer.activation and derivative(layer.activation)
         self.is_transposed = layer.name == "conv_transpose"
@@ -107,7 +107,7 @@ class Gradients:
         if layer.avoids_last_resort:
             self._avoid_last_resort(layer, *tensors)
 
-    def _avoid_last_resort(self, layer: EagerLayer, dy: Tensor, x: Any, w: Any) -> None:
+    def _avoid_last_resort(self, layer: EagerPlan, dy: Tensor, x: Any, w: Any) -> None:
         geometry = layer.geometry
         if w is not None and self.dx.is_last_resort(dy, w):
             data_gradient = partial(fallback.backward_data, shape=layer.dx[0])
@@ -118,7 +118,7 @@ class Gradients:
             self.dw = partial(fallback.backward_weights, shape=layer.dw[0], geometry=geometry)
 
 
-def _gradients(layer: EagerLayer, tensors: Tensors) -> Gradients | None:
+def _gradients(layer: EagerPlan, tensors: Tensors) -> Gradients | None:
     """None if this pass is itself recorded or traced. dy may lie in any way."""
     if torch.is_grad_enabled() or is_compiling() or internals.dual_level() >= 0:
         return None
@@ -131,11 +131,11 @@ def _gradients(layer: EagerLayer, tensors: Tensors) -> Gradients | None:
     return known
 
 
-class PlugdnnLayer(torch.autograd.Function):
+class PlugdnnFunction(torch.autograd.Function):
     """Casts w itself and writes dw in w's own dtype, which spares autocast a node and a kernel."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, z: Any, layer: EagerLayer) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, z: Any, layer: EagerPlan) -> Tensor:
         cast = layer.cast(w) if layer.cast else w
         y = layer.whole(x, cast, bias, z)
         saved = operators.to_save((x, cast, bias, z), y, layer.activation, ctx.needs_input_grad)
@@ -164,4 +164,4 @@ class PlugdnnLayer(torch.autograd.Function):
         )
 
 
-_apply = internals.unchecked_apply(PlugdnnLayer)  # `is_eager` has ruled out torch.func.
+_apply = internals.unchecked_apply(PlugdnnFunction)  # `is_eager` has ruled out torch.func.

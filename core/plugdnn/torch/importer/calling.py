@@ -1,0 +1,48 @@
+"""Calling an imported graph's Model as the PyTorch model was called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plugdnn.graph.model import Model
+from plugdnn.torch.capture.signature import Signature
+from plugdnn.torch.importer.arrays import DTYPES, carried, carrier_dtype, form_of, restored
+from plugdnn.torch.internals import tree_structure, tree_unflatten
+
+Caller = Callable[[Sequence[Tensor]], Any]
+
+
+def caller(
+    model: Model, signature: Signature, written: Sequence[int], like: Sequence[Tensor]
+) -> Caller:
+    """For inputs of the dtypes and layouts of `like`. They include the state."""
+    structure, results = tree_structure(signature.returned), signature.results
+    is_ordinary = not written and not any(map(form_of, like))
+    if is_ordinary and type(signature.returned) is int and results[0][1] in DTYPES:
+        is_contiguous = results[0][0] == "contiguous"
+        return lambda inputs: model(*inputs).contiguous() if is_contiguous else model(*inputs)
+
+    def call(inputs: Sequence[Tensor]) -> Any:
+        made = model(*(inputs if is_ordinary else map(carried, inputs)))
+        outputs = iter(made if isinstance(made, tuple) else [made])
+        leaves = [
+            detail if kind == "fixed" else _result(next(outputs), kind, detail)
+            for kind, detail in results
+        ]
+        for place, value in zip(written, outputs, strict=True):
+            inputs[place].detach().copy_(restored(value, form_of(inputs[place])))
+        return tree_unflatten(leaves, structure)
+
+    return call
+
+
+def _result(tensor: Tensor, kind: str, dtype: torch.dtype) -> Any:
+    if kind == "number":
+        return tensor.item()
+    if dtype in DTYPES:
+        return tensor.contiguous() if kind == "contiguous" else tensor
+    return restored(tensor.to(carrier_dtype(dtype)), str(dtype).removeprefix("torch."))
