@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from plugdnn import ArgumentError
-from plugdnn.graph.ir import LEAVES, Graph, Node
+from plugdnn.graph.ir import LEAVES, PRODUCTS, Graph, Node
 from plugdnn.graph.quantization.interpreter import Batch, Interpreter, Run, Values
 from plugdnn.graph.sizes import symbols
 
@@ -110,16 +110,20 @@ def calibrate(
     floats = {node: None for node in graph.inputs if node.dtype.is_float}
     leading = symbols(tuple(node.shape[:1] for node in graph.inputs))
     observers = {n: Observer(n, axis, leading) for n, axis in {**floats, **axes}.items()}
+    unbounded = set()
     for batch in batches:
         run = Run(interpreter, graph, batch)
         for node in filter(observers.__contains__, run.walk(graph)):
-            if not observers[node].add(run.stored(node), batch.samples) and node in axes:
+            if observers[node].add(run.stored(node), batch.samples) or node not in axes:
+                continue
+            unbounded.add(node)  # as masked scores are, which stay in float
+            if any(user.op in PRODUCTS and user.x is node for user in graph.users[node]):
                 raise ArgumentError(
                     f"calibration gives NaN or infinity in {node.name or node.op!r}. Check the "
                     "batches, or name the layers that read it in keep_float."
                 )
     found = {node: observer.ranges() for node, observer in observers.items()}
-    unseen = _only_from(graph, {node for node in floats if found[node] is None})
+    unseen = unbounded | _only_from(graph, {node for node in floats if found[node] is None})
     return {n: ranges for n in axes if (ranges := found[n]) is not None and n not in unseen}
 
 
