@@ -80,7 +80,7 @@ NATIVE = {
     ],
     "pooling": lambda x: [
         F.max_pool2d(x, 3, 2, 1, ceil_mode=True), F.max_pool2d(x[0], 2, 1, dilation=2),
-        F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 3, 1, True, False),
+        F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, (1, 3), 1, True, False),
         F.avg_pool1d(x[:, 0], 8), F.max_pool1d(x[:, 0], 2), F.adaptive_avg_pool2d(x, (3, 5)),
         F.adaptive_max_pool2d(x, 1), F.avg_pool3d(x[None], 2),
     ],
