@@ -14,23 +14,20 @@ import argparse
 import ctypes
 import subprocess
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from rivals import Contestant, rivals
+from turns import seconds_in_turns
 
 from plugdnn import workloads
 from plugdnn.backend import mismatch
 from plugdnn.workloads import Layer, LayerInstance
-
-TURN_SECONDS = 0.02  # long enough that nearly all its runs are warm
 
 
 def _products(*sizes: tuple[int, int, int]) -> list[Layer]:
@@ -46,25 +43,12 @@ SUITES: dict[str, Callable[[], Sequence[Layer]]] = {
 }
 
 
-def race(heats: Sequence[Sequence[Contestant]], seconds: float) -> None:
-    """Run each heat's contestants in turns, for so long in all, and record their wall times.
-
-    Each pass visits every heat, so that a few busy seconds on the machine spoil none.
-    """
-    for _ in range(max(3, round(seconds / TURN_SECONDS / max(map(len, heats))))):
-        for contestant in chain(*heats):
-            contestant.before_turn()
-            turn: list[float] = []
-            deadline = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < deadline or len(turn) < 2:
-                contestant.run()
-                turn.append(time.perf_counter() - start)
-            contestant.turns.append(turn)
-
-
-def best_time(run: Callable[[], object], seconds: float) -> float:
-    race([[alone := Contestant("", run)]], seconds)
-    return alone.best
+def race(entrants: Sequence[Contestant], seconds: float) -> list[float]:
+    """The median time of each."""
+    times = seconds_in_turns(
+        [each.run for each in entrants], seconds, lambda index: entrants[index].before_turn()
+    )
+    return [each.seconds(wall) for each, wall in zip(entrants, times, strict=True)]
 
 
 @cache
@@ -81,7 +65,7 @@ def peak(integer: bool) -> float:
     spin = _probes().spin
     spin.restype = ctypes.c_double
     run = partial(spin, integer, ctypes.c_long(1 << 20))
-    return float(run()) / best_time(run, 0.1)
+    return float(run()) / seconds_in_turns([run], 0.1)[0]
 
 
 def floor(case: LayerInstance, nbytes: int, threads: int) -> float:
@@ -89,7 +73,7 @@ def floor(case: LayerInstance, nbytes: int, threads: int) -> float:
     words = np.ones(nbytes // 4 + 16, np.int32)
     words = words[-words.ctypes.data % 64 // 4 :][: nbytes // 4]  # from a cache line's start
     start, count = ctypes.c_void_p(words.ctypes.data), ctypes.c_long(words.size)
-    reading = best_time(partial(_probes().stream, start, count), 0.06)
+    (reading,) = seconds_in_turns([partial(_probes().stream, start, count)], 0.06)
     return max(reading, case.layer.operations / peak(not case.dtypes[0].is_float)) / threads
 
 
@@ -124,12 +108,12 @@ def checked_heat(case: LayerInstance, arguments: argparse.Namespace, keeps_z: bo
     return Heat(case, entrants, plan.steps[-1].rpartition(".")[2], nbytes, keeps_z)
 
 
-def report(heat: Heat, threads: int) -> dict[str, float]:
-    """The time of each library, and the floor."""
+def report(heat: Heat, threads: int, seconds: float) -> dict[str, float]:
+    """Races it, and gives the time of each library, and the floor."""
     case, entrants, technique, nbytes, keeps_z = heat
     times: dict[str, float] = {}
-    for entrant in entrants:
-        times[entrant.name] = min(times.get(entrant.name, np.inf), entrant.seconds(entrant.turns))
+    for entrant, taken in zip(entrants, race(entrants, seconds), strict=True):
+        times[entrant.name] = min(times.get(entrant.name, np.inf), taken)
 
     winner = min(list(times)[1:], key=times.__getitem__)
     times |= {"the fastest rival": times[winner], "floor": floor(case, nbytes, threads)}
@@ -144,14 +128,12 @@ def report(heat: Heat, threads: int) -> dict[str, float]:
 
 def scaling(cases: Sequence[LayerInstance], arguments: argparse.Namespace) -> None:
     """Ours alone, on one thread and on more."""
-    pairs, totals = [], np.zeros(2)
+    totals = np.zeros(2)
     for case in cases:
         plans = [case.plan(threads=n, algo=arguments.algo) for n in (1, arguments.threads)]
         inputs, out = case.inputs(plans[0]), case.output(plans[0])
-        pairs.append([Contestant("", partial(plan, out=out, **inputs)) for plan in plans])
-    race(pairs, arguments.seconds)
-    for case, pair in zip(cases, pairs, strict=True):
-        one, many = times = np.array([contestant.best for contestant in pair])
+        runs = [partial(plan, out=out, **inputs) for plan in plans]
+        one, many = times = np.array(seconds_in_turns(runs, arguments.seconds))
         totals += case.layer.count * times
         print(f"{case.layer!s:<40} {1e6 * one:7.1f} us {1e6 * many:7.1f} us {one / many:5.2f}x")
     print(f"{arguments.threads} threads: {totals[0] / totals[1]:.2f}x one")
@@ -184,9 +166,9 @@ def main() -> None:
     heats = [checked_heat(case, arguments) for case in cases]
     if arguments.direction == "forward":
         heats += [checked_heat(case, arguments, True) for case in cases if case.layer.residual]
-    race([heat.entrants for heat in heats], arguments.seconds)
     for heat in heats:
-        times, count = report(heat, arguments.threads), heat.case.layer.count * (not heat.keeps_z)
+        times = report(heat, arguments.threads, arguments.seconds)
+        count = heat.case.layer.count * (not heat.keeps_z)
         totals |= {name: totals.get(name, 0) + count * t for name, t in times.items()}
         entered.update(list(times))
         ratios.append(times["the fastest rival"] / times["ours"])

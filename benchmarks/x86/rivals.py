@@ -6,40 +6,24 @@ that only at its ends, so they are charged only for the layer's own nodes, by th
 Both add a residual in place, into z's own memory, unless a later node still needs z.
 """
 
-# ruff: noqa: E402
 import json
-import os
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 from typing import Any
 
 import numpy as np
-
-# No telemetry. OpenVINO opts out under CI, and uses a stub if its client cannot be imported.
-os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
-sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-
-import onnxruntime
-import openvino
 import torch
+from model_rivals import openvino, openvino_settings, session
 from onnx import helper, numpy_helper
 
 from plugdnn.workloads import LayerInstance
 
 warnings.filterwarnings("ignore", message=".*quantiz")
-onnxruntime.set_default_logger_severity(3)
 _LAYER_NODES = ("Conv", "Gemm", "MatMul", "FullyConnected", "Add", "Relu", "Clip", "Eltwise")
-
-
-def calmest(turns: list[list[float]]) -> float:
-    """The least mean of a turn, after its cold first run. OpenVINO's profiler keeps only means."""
-    return min(fmean(turn[1:]) for turn in turns)
 
 
 @dataclass
@@ -47,13 +31,8 @@ class Contestant:
     name: str
     run: Callable[[], Any]
     values: Callable[[Any], Any] = np.asarray  # of a run's result, in logical order
-    seconds: Callable[[list[list[float]]], float] = calmest  # of its turns
-    before_turn: Callable[[], None] = lambda: None
-    turns: list[list[float]] = field(default_factory=list)  # the wall times of each one's runs
-
-    @property
-    def best(self) -> float:
-        return min(map(min, self.turns))
+    seconds: Callable[[float], float] = float  # of the layer itself, given a run's wall time
+    before_turn: Callable[[], object] = int
 
 
 class Graph:
@@ -107,61 +86,49 @@ def unsigned(w: Any, dtype: Any) -> tuple[Any, Any, Any]:
     return w.view(np.uint8) ^ 128, scale, np.full(scale.shape, 128, np.uint8)
 
 
-def onnx_session(graph: Graph, threads: int, profile: str | None = None) -> Any:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    if profile:
-        options.enable_profiling, options.profile_file_prefix = True, profile
-    return onnxruntime.InferenceSession(graph.model(), options)
-
-
 def _on_onnx_runtime(name: str, graph: Graph, threads: int) -> Contestant:
     folder = tempfile.TemporaryDirectory()
-    session = onnx_session(graph, threads, f"{folder.name}/profile")
+    profiled = session(graph.model(), threads, f"{folder.name}/profile")
 
-    def seconds(turns: list[list[float]]) -> float:
+    def seconds(wall: float) -> float:
         nodes: dict[str, list[int]] = {}
         with folder:
-            for event in json.loads(Path(session.end_profiling()).read_text()):
+            for event in json.loads(Path(profiled.end_profiling()).read_text()):
                 if any(kind in event.get("args", {}).get("op_name", "") for kind in _LAYER_NODES):
                     nodes.setdefault(event["name"], []).append(event["dur"])
-        runs = iter(1e-6 * np.sum(list(nodes.values()), axis=0)[-sum(map(len, turns)) :])
-        return calmest([list(islice(runs, len(turn))) for turn in turns])
+        return 1e-6 * float(np.median(np.sum(list(nodes.values()), axis=0)))
 
-    return Contestant(name, lambda: session.run(None, graph.feed)[0], seconds=seconds)
+    return Contestant(name, lambda: profiled.run(None, graph.feed)[0], seconds=seconds)
 
 
 def _on_openvino(graph: Graph, threads: int) -> Contestant:
-    core = openvino.Core()
-    settings = {
-        "INFERENCE_NUM_THREADS": threads, "NUM_STREAMS": 1, "PERF_COUNT": True,
-        "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False,
-    }  # fmt: skip
+    """Its profiler keeps only means, and only a new model starts them afresh."""
+    core, settings = openvino.Core(), openvino_settings(threads) | {"PERF_COUNT": True}
     model = core.read_model(graph.model())
-    requests: list[tuple[Any, float]] = []  # one for each turn, and the time of its cold run
+    requests: list[Any] = []  # one for each turn
+    cold: list[float] = []  # the time of each one's first run
+    runs: list[int] = []
 
     def mean(request: Any) -> float:
         nodes = [n for n in request.profiling_info if any(k in n.node_type for k in _LAYER_NODES)]
         return float(sum(node.real_time.total_seconds() for node in nodes))
 
-    def infer(request: Any) -> Any:
-        return request.infer(graph.feed, share_inputs=True, share_outputs=True)[0]
+    def infer() -> Any:
+        runs[-1] += 1
+        return requests[-1].infer(graph.feed, share_inputs=True, share_outputs=True)[0]
 
     def before_turn() -> None:
-        """Only a new model starts its means afresh."""
-        infer(request := core.compile_model(model, "CPU", settings).create_infer_request())
-        requests.append((request, mean(request)))
+        requests.append(core.compile_model(model, "CPU", settings).create_infer_request())
+        runs.append(0)
+        infer()
+        cold.append(mean(requests[-1]))
 
-    def seconds(turns: list[list[float]]) -> float:
-        return min(
-            (mean(request) * (len(turn) + 1) - cold) / len(turn)
-            for (request, cold), turn in zip(requests[1:], turns, strict=True)
-        )
+    def seconds(wall: float) -> float:
+        turns = zip(requests, cold, runs, strict=True)
+        return median((mean(each) * n - first) / (n - 1) for each, first, n in turns if n > 1)
 
     before_turn()
-    return Contestant(
-        "OpenVINO", lambda: infer(requests[-1][0]), seconds=seconds, before_turn=before_turn
-    )
+    return Contestant("OpenVINO", infer, seconds=seconds, before_turn=before_turn)
 
 
 def _float_graph(case: LayerInstance, data: dict[str, Any], keeps_z: bool) -> Graph:
