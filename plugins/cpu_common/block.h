@@ -60,6 +60,30 @@ INLINE void store_one(char *to, int element, int32_t value) {
     memcpy(to, is_float(element) ? lanes : (char *)&value, size_of(element));
 }
 
+INLINE int are_colours(ptrdiff_t planes) { return planes >= 2 && planes <= 4; }
+
+// Interleaves planes of 32-bit values, as an image's colours, and returns how many pixels it did.
+// Each pixel is stored as four values, and the next overwrites those that are too many.
+INLINE ptrdiff_t interleave_planes(char *to, const char *from, ptrdiff_t stride, ptrdiff_t planes,
+                                   ptrdiff_t pixels) {
+    typedef float four __attribute__((vector_size(16)));
+    const ptrdiff_t read[] = {0, stride, MIN(2, planes - 1) * stride, (planes - 1) * stride};
+    ptrdiff_t done = 0;
+#define EACH(i, count) _Pragma("GCC unroll 4") for (int i = 0; i < count; i++)
+    for (; done + 4 < pixels; done += 4, from += sizeof(four)) {
+        four v[3][4];
+        EACH(i, 4) memcpy(v[0] + i, from + read[i], sizeof(four));
+        EACH(round, 2) EACH(i, 2) {
+            const four x = v[round][i], y = v[round][i + 2];
+            v[round + 1][2 * i] = (four){x[0], y[0], x[1], y[1]};
+            v[round + 1][2 * i + 1] = (four){x[2], y[2], x[3], y[3]};
+        }
+        EACH(i, 4) memcpy(to, v[2] + i, sizeof(four)), to += 4 * planes;
+    }
+#undef EACH
+    return done;
+}
+
 // `from` has `rows` rows of `columns` 32-bit values.
 OUTLINE void transpose(void *to, ptrdiff_t to_stride, const void *from, ptrdiff_t stride,
                        ptrdiff_t rows, ptrdiff_t columns) {
@@ -67,8 +91,10 @@ OUTLINE void transpose(void *to, ptrdiff_t to_stride, const void *from, ptrdiff_
     char *target = to;
     const char *source = from;
     if (rows < SIDE || columns < SIDE) {
+        const int interleaves = are_colours(rows) && to_stride == 4 * rows;
+        const ptrdiff_t done = interleaves ? interleave_planes(to, from, stride, rows, columns) : 0;
         for (ptrdiff_t r = 0; r < rows; r++)
-            for (ptrdiff_t c = 0; c < columns; c++)
+            for (ptrdiff_t c = done; c < columns; c++)
                 memcpy(target + c * to_stride + 4 * r, source + r * stride + 4 * c, 4);
         return;
     }
@@ -214,6 +240,19 @@ OUTLINE void move_transposed(int32_t *tile, ptrdiff_t pitch, const struct block 
         }
 }
 
+// For a block of colours by pixels, whose memory has whole pixels one after another.
+OUTLINE void store_interleaved(const int32_t *tile, ptrdiff_t pitch, const struct block *b) {
+    enum { PIXELS = 256 };
+    int32_t pixels[4 * PIXELS];
+    for (ptrdiff_t c = 0; c < b->columns; c += PIXELS) {
+        const ptrdiff_t count = MIN(PIXELS, b->columns - c);
+        transpose(pixels, 4 * b->rows, tile + c, 4 * pitch, b->rows, count);
+        store_rows(pixels, 0,
+                   &(struct block){b->data + c * b->column_stride, b->element, 1, count * b->rows,
+                                   0, b->row_stride});
+    }
+}
+
 INLINE int lies_transposed(const struct block *b) {
     return b->row_stride == size_of(b->element) && b->column_stride != b->row_stride &&
            b->column_stride != 0 && b->rows >= TRANSPOSE_SIDE;
@@ -226,7 +265,10 @@ INLINE void load_block(void *tile, ptrdiff_t pitch, struct block b) {
 
 // Integers must be within the element's range.
 INLINE void store_block(struct block b, void *tile, ptrdiff_t pitch) {
-    if (lies_transposed(&b)) move_transposed(tile, pitch, &b, 1);
+    if (are_colours(b.rows) && b.row_stride == size_of(b.element) &&
+        b.column_stride == b.rows * b.row_stride)
+        store_interleaved(tile, pitch, &b);
+    else if (lies_transposed(&b)) move_transposed(tile, pitch, &b, 1);
     else store_rows(tile, pitch, &b);
 }
 

@@ -5,27 +5,11 @@
 // Each element of z is read just before that element of out is written, so they may be one array.
 #pragma once
 
-#include "activations.h"
-#include "block.h"
-
-// Outputs at `rows` positions, `step` apart, and `channels` consecutive channels.
-struct patch {
-    ptrdiff_t position, step, rows;
-    ptrdiff_t channel, channels;
-};
+#include "epilogue_dense.h"
 
 enum { EPILOGUE_TILE = 1024, EPILOGUE_WIDTH = 64 };
 
 static_assert(EPILOGUE_WIDTH <= 64 && 2 * LANES <= 64, "epilogue.py pads the scales by 64 values");
-
-INLINE int present(const struct view *view) { return view->slot >= 0; }
-
-// Where a row starts, under a simple epilogue.
-INLINE char *simple_address(const struct view *view, const uintptr_t *pointers, ptrdiff_t position,
-                            ptrdiff_t channel) {
-    return (char *)pointers[view->slot] + position * view->strides[0] +
-           channel * view->channel_stride;
-}
 
 // All that a simple epilogue needs for 2 * LANES channels, all of which must exist.
 struct simple_channels {
@@ -92,26 +76,6 @@ INLINE struct block block_of(const struct epilogue *epilogue, const struct view 
 
 INLINE vfloat centred(vint stored, const struct view *view) {
     return is_float(view->element) ? (vfloat)stored : to_float(stored - view->zero_point);
-}
-
-// Each of the usual activations has a loop of its own, with no choice left inside it.
-OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int count) {
-    const float alpha = op->alpha, beta = op->beta, inverse = 1 / sy;
-#define APPLY(kind)                                           \
-    for (int i = 0; i < count; i++)                           \
-    t[i] = is_coarse(kind) ? eltwise(kind, t[i], alpha, beta) \
-                           : eltwise(kind, t[i] * sy, alpha, beta) * inverse
-    // clang-format off
-#define CASE(kind) case kind: APPLY(kind); break;
-    switch (op->kind) {
-        CASE(OP_LEAKY_RELU) CASE(OP_HARDSWISH) CASE(OP_SIGMOID) CASE(OP_TANH)
-        CASE(OP_COARSE_GELU) CASE(OP_COARSE_GELU_TANH) CASE(OP_COARSE_SILU)
-        CASE(OP_FLOAT_SIGMOID) CASE(OP_FLOAT_SILU) CASE(OP_FLOAT_GELU) CASE(OP_FLOAT_GELU_TANH)
-    default: APPLY(op->kind);
-    }
-// clang-format on
-#undef CASE
-#undef APPLY
 }
 
 INLINE int varies_by_position(const struct epilogue *epilogue, const struct view *view) {
@@ -264,6 +228,12 @@ OUTLINE void apply_epilogue(const struct epilogue *epilogue, const uintptr_t *po
         else simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 1, 0);
         p.channel += 2 * LANES;
         p.channels -= 2 * LANES;
+    }
+    while (epilogue->dense && p.channels >= LANES) {
+        struct patch part = p;
+        part.channels = MIN(p.channels, 2 * LANES);
+        dense_epilogue(epilogue, pointers, sums, pitch, part);
+        sums += part.channels, p.channel += part.channels, p.channels -= part.channels;
     }
     if (p.channels) general_epilogue(epilogue, pointers, NULL, sums, pitch, p);
 }

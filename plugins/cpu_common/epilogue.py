@@ -98,27 +98,38 @@ class EpilogueViews:
             "integer": problem.is_integer,
             "rank": len(self.sizes),
             "sizes": self.sizes,
+            "channels": self.channels,
             "scales": job.pointer("float", _scales(problem)),
             **{name: self.view(name) for name in ("bias", "z", "out")},
             "post_op_count": len(steps),
             "post_ops": job.new("struct post_op[]", steps),
-            **self._simple_fields(),
+            **self._dense_fields(),
         }
 
-    def _simple_fields(self) -> dict[str, Any]:
+    def _dense_fields(self) -> dict[str, Any]:
         problem, usual = self._problem, ("float32", "int8", "uint8")
-        for name, kinds in (("bias", ("float32", "int32")), ("z", usual), ("out", usual)):
+        binaries = [step.operand for step in problem.post_ops if step.operand]
+        for name in ("bias", "z", "out", *binaries):
             if operand := problem.operands.get(name):
-                contiguous = self._channel_strides[name] == operand.itemsize
-                if not contiguous or stored_as(operand) not in kinds:
+                kind, stride = stored_as(operand), self._channel_strides[name]
+                is_contiguous = stride == operand.itemsize
+                is_for_each_row = not stride and kind == "float32" and name in binaries
+                kinds = ("float32", "int32") if name == "bias" else usual
+                if kind not in kinds or not (is_contiguous or is_for_each_row):
                     return {}
-        only_clips = all(step.name == "clip" for step in problem.post_ops)
-        if len(self.sizes) > 1 or any(self._strides.get("bias", ())) or not only_clips:
+        if len(self.sizes) > 1 or any(self._strides.get("bias", ())):
             return {}
-        if not stays_finite(problem):  # A simple epilogue does not look for an infinity or NaN.
-            return {}
-        lowest, highest = clip_bounds(problem.post_ops, problem.out.dtype)
-        return {"simple": True, "lowest": lowest, "highest": highest}
+        steps = problem.post_ops
+        count = max((i + 1 for i, step in enumerate(steps) if step.name != "clip"), default=0)
+        lowest, highest = clip_bounds(steps[count:], problem.out.dtype)
+        return {
+            "dense": True,
+            "dense_op_count": count,
+            # A simple epilogue does not look for an infinity or NaN.
+            "simple": not count and stays_finite(problem),
+            "lowest": lowest,
+            "highest": highest,
+        }
 
 
 def _scales(problem: Fused) -> NDArray[np.float32]:

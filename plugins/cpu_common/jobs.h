@@ -50,16 +50,18 @@ struct post_op {
 struct epilogue {
     int integer;  // The sums are int32, not float.
     int rank;     // Positions count through `sizes`, the last axis fastest.
-    ptrdiff_t sizes[MAX_AXES];
+    ptrdiff_t sizes[MAX_AXES], channels;
     const float *scales;  // (sx * sw[o]) / sy, readable for 64 values past the last channel
     struct view bias, z, out;
     int post_op_count;
     const struct post_op *post_ops;
 
-    // A simple epilogue can be applied in registers. Its rank is 1 and its channels are contiguous;
-    // out is F32, I8 or U8, and so is z; the bias is F32 or I32, and per channel; and all that
-    // follows is a clamp of t to these bounds, which for I8 and U8 lie within out's range.
-    int simple;
+    // A dense epilogue takes one pass. Its rank is 1 and its channels are contiguous; out is F32,
+    // I8 or U8, and so are z and the post-ops' operands, which may also be F32 for each position;
+    // and the bias is F32 or I32, and per channel. Its first `dense_op_count` post-ops are followed
+    // by a clamp of t to these bounds, which for I8 and U8 lie within out's range. A simple
+    // epilogue is a dense one with only that clamp, and can be applied in registers.
+    int dense, dense_op_count, simple;
     float lowest, highest;
 };
 

@@ -149,22 +149,27 @@ INLINE vfloat coarse_silu(vfloat t, float slope) {
 
 #define LOG2_E 1.44269504f
 
-// Good to 3e-7. It gives 0 below -126.5, and infinity from 127.5.
-INLINE vfloat fast_exp2(vfloat x) {
-    x = between(x, -127, 128);
-    const vint n = nearest_int(x);
-    return power_of_two(n) * FAST_POLYNOMIAL(x - to_float(n), 0.00132647818f, 0.00967153236f,
-                                             0.055507338f, 0.240222418f, 0.693146977f, 1);
+// 2^x + c, for x up to 128. The power is good to 3e-7, 0 below -126.5, and infinite from 127.5.
+INLINE vfloat fast_exp2_plus(vfloat x, float c) {
+    const float shifter = 0x1.8p23f + 127;  // It rounds x, and leaves its exponent in the low bits.
+    x = at_least(x, splat(-127));
+    const vfloat shifted = x + shifter;
+    const vfloat fraction = FAST_POLYNOMIAL(x - (shifted - shifter), 0.00132647818f, 0.00967153236f,
+                                            0.055507338f, 0.240222418f, 0.693146977f, 1);
+    return multiply_add((vfloat)((vuint)shifted << 23), fraction, splat(c));
 }
 
 // `factor` times the sigmoid of -x ln 2.
-INLINE vfloat fast_falling_sigmoid(vfloat x, vfloat factor) { return factor / (1 + fast_exp2(x)); }
+INLINE vfloat fast_falling_sigmoid(vfloat x, vfloat factor) {
+    return factor / fast_exp2_plus(at_most(x, splat(128)), 1);
+}
 
 // The polynomial is a fit of the normal distribution's log2 at -|x|, and falls for ever. Up to
 // |x| = 5.5, the result's relative error is under 1e-5.
 INLINE vfloat fast_gelu(vfloat x) {
-    const vfloat beyond = fast_exp2(FAST_POLYNOMIAL(magnitude(x), -1.7932656e-06f, 6.09000254e-05f,
-                                                    -0.000925993175f, 0.00849360126f, -0.053937486f,
-                                                    -0.45848093f, -1.15124662f, -0.999995497f));
-    return x * choose(x > 0, 1 - beyond, beyond);
+    const vfloat exponent =
+        FAST_POLYNOMIAL(magnitude(x), -1.7932656e-06f, 6.09000254e-05f, -0.000925993175f,
+                        0.00849360126f, -0.053937486f, -0.45848093f, -1.15124662f, -0.999995497f);
+    const vfloat step = (vfloat)((x > 0) & (vint)splat(1));
+    return magnitude(x) * (step - fast_exp2_plus(exponent, 0));
 }

@@ -163,24 +163,6 @@ INLINE void dequantise_rows(float *tile, ptrdiff_t pitch, struct block b, int el
     }
 }
 
-// Interleaves planes of floats, 2 to 4 of them, as an image's colours. The last rows are left.
-INLINE void interleave_planes(float **tile, struct block *b) {
-    typedef float four __attribute__((vector_size(16)));
-    const ptrdiff_t pitch = b->columns, third = MIN(2, pitch - 1), fourth = pitch - 1;
-    // Each pixel is stored as four floats, and the next overwrites those that are too many.
-    for (; b->rows > 4; b->rows -= 4, b->data += sizeof(four), *tile += 4 * pitch) {
-        four v[3][4];
-        const ptrdiff_t read[] = {0, 1, third, fourth};
-        EACH_OF(i, 4) memcpy(v[0] + i, b->data + read[i] * b->column_stride, sizeof(four));
-        EACH_OF(round, 2) EACH_OF(i, 2) {
-            const four x = v[round][i], y = v[round][i + 2];
-            v[round + 1][2 * i] = (four){x[0], y[0], x[1], y[1]};
-            v[round + 1][2 * i + 1] = (four){x[2], y[2], x[3], y[3]};
-        }
-        EACH_OF(i, 4) memcpy(*tile + i * pitch, v[2] + i, sizeof(four));
-    }
-}
-
 // Integers are dequantised.
 OUTLINE void load_reals(float *tile, ptrdiff_t pitch, struct block b, float scale, int zero_point) {
     join_rows(&b, &pitch);
@@ -188,8 +170,6 @@ OUTLINE void load_reals(float *tile, ptrdiff_t pitch, struct block b, float scal
         if (b.element == I8) return dequantise_rows(tile, pitch, b, I8, scale, zero_point);
         if (b.element == U8) return dequantise_rows(tile, pitch, b, U8, scale, zero_point);
     }
-    if (b.element == F32 && b.row_stride == 4 && pitch == b.columns && pitch >= 2 && pitch <= 4)
-        interleave_planes(&tile, &b);
     load_block(tile, pitch, b);
     if (is_float(b.element)) return;
     EACH_TILE_VECTOR(tile, pitch, b) {
