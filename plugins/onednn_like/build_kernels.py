@@ -8,13 +8,14 @@ KERNELS, COMMON = "kernels", "plugdnn_onednn_like/common"
 # Contraction would change quantised results. The kernels ask for FMA where they want it.
 FLAGS = ["-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv"]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni")]
+_AVX512 = [f"-mavx512{part}" for part in ("f", "bw", "dq", "vl")]
 # Each instruction set's lanes, whether it has VNNI, and the flags that enable it.
 INSTRUCTION_SETS = {
     "portable": (4, False, []),
     "avx2": (8, False, _AVX2),
     "avx_vnni": (8, True, [*_AVX2, "-mavxvnni"]),
-    "avx512_vnni": (16, True, [*_AVX2, *_AVX512]),
+    "avx512_bw": (16, False, [*_AVX2, *_AVX512]),
+    "avx512_vnni": (16, True, [*_AVX2, *_AVX512, "-mavx512vnni"]),
 }
 
 

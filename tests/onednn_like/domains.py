@@ -25,6 +25,7 @@ _INT8 = _USUAL | {
 _WHOLE = {"in_channels": [16, 32, 48, 96], "out_channels": [32, 48, 64, 80, 96], "groups": [1]}
 _DEEP = {"in_channels": [300, 530, 1100], "groups": [1], "sizes": [3, 5, 9], "batches": [1, 2]}
 _POINTWISE = {"kernels": [1], "paddings": [0], "strides": [1], "sizes": [7, 14, 29]}
+_ONE_PIXEL = {"kernels": [1], "paddings": [0], "sizes": [1], "groups": [1]}
 _UNEVEN = {"in_channels": [88, 280], "out_channels": [64]}
 _WIDE = {"out_channels": [200, 530], "groups": [1], "dims": [1, 2], "kernels": [1, 1, 3]}
 _NARROW = {"in_channels": [16, 32, 96], "out_channels": [1, 2, 3, 4, 6], "groups": [1, 1, 2]}
@@ -77,6 +78,7 @@ DOMAINS = {
     "conv.stem": (10, _STEM),
     "conv.stem float": (4, _FLOAT | _WHOLE | _STEM),
     "conv.stem int8": (4, _INT8 | _WHOLE | _STEM),
+    "conv.dots": (10, _ONE_PIXEL | {"in_channels": [1, 5, 64, 300], "batches": [1, 2, 5, 20]}),
     "conv.winograd": (10, _WINOGRAD),
     "conv.winograd float": (6, _FLOAT | _WHOLE | _WINOGRAD | {"sizes": [2, 7, 14, 29]}),
     "conv.winograd int8": (6, _INT8 | _WHOLE | _WINOGRAD | {"sizes": [2, 7, 14, 29]}),

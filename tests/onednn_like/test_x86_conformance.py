@@ -12,17 +12,6 @@ from operators import activation_bits
 from plugdnn_onednn_like.x86 import depthwise, machine
 
 
-@pytest.fixture(scope="module", params=machine.INSTRUCTION_SETS)
-def isa(request, tmp_path_factory):
-    name = request.param
-    built = builds.native(name) or builds.load(
-        name, builds.compile_template(name, tmp_path_factory.mktemp(name))
-    )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "current", lambda: built)
-        yield name
-
-
 @pytest.mark.parametrize("name", domains.DOMAINS)
 def test_conforms(isa, name):
     # Seeds differ, so that no plain call finds another instruction set's kernel already bound.

@@ -215,8 +215,13 @@ INLINE void store_level_rows(char *first, char *second, const vint upper[2], con
 #endif
 }
 
-// Adds the products of two vectors of K lanes. BYTES are unsigned in x and signed in w.
-// VPMADDUBSW is no use here: it saturates at 16 bits.
+// Whether the GEMM multiplies BYTES by gemm/bytes.h, whose sums of two products may saturate.
+#define SCREENS (LANES > 4 && !VNNI)
+#define multiply_bytes(unsigned_bytes, signed_bytes) \
+    ((vwords)SIMD(maddubs_epi16)((vbits)(unsigned_bytes), (vbits)(signed_bytes)))
+
+// Adds the products of two vectors of K lanes. BYTES need VNNI, and are unsigned in x and signed
+// in w.
 //
 // With intrinsics, GCC copies and reorders the sums until they spill. Assembly keeps them in place.
 INLINE vint accumulate(int lane_type, vint sum, vint x, vint w) {

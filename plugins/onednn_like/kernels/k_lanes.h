@@ -81,7 +81,7 @@ OUTLINE void stage(int lane_type, char *to, ptrdiff_t stride, const struct block
         else stage_word_rows(to, stride, *b, U8, shifts, shift_step);
         return;
     }
-    if (VNNI && b->column_stride == 1 && lane_type == BYTES && b->columns >= 4 * LANES) {
+    if (b->column_stride == 1 && lane_type == BYTES && b->columns >= 4 * LANES) {
         for (ptrdiff_t r = 0; r < b->rows; r++) {
             const int32_t flip = shifts[r * shift_step] ? 0x80808080 : 0;
             for (ptrdiff_t next = 0; next < b->columns; next += 4 * LANES) {

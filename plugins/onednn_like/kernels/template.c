@@ -18,6 +18,7 @@ const struct kernels KERNELS = {
     .tile_rows = WIDEST_TILE_ROWS,
     .tile_panels = TILE_PANELS,
     .vnni = VNNI,
+    .screens = SCREENS,
     .operators = &OPERATOR_KERNELS,
     .relayout = run_relayout,
     .epilogue = run_epilogue,

@@ -129,13 +129,13 @@ struct dots_job {
 
 // One instruction set's build of the template. A pack_ runner writes weights to its workspace.
 struct kernels {
-    int lanes, tile_rows, tile_panels, vnni;
+    int lanes, tile_rows, tile_panels, vnni, screens;
     const struct operator_kernels *operators;
     job_runner relayout, epilogue, gemm, pack_gemm, winograd, pack_winograd, depthwise,
         pack_depthwise, dots, weight_gradient, depthwise_gradient;
 };
 
-enum isa { ISA_PORTABLE, ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512_VNNI };
+enum isa { ISA_PORTABLE, ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512_BW, ISA_AVX512_VNNI };
 
 // NULL if this CPU lacks the instruction set.
 const struct kernels *kernels_for(int isa);

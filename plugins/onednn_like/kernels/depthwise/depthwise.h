@@ -183,6 +183,9 @@ INLINE void slide_all(struct run run, task_function task) {
 
 static void run_depthwise(const void *depthwise, const uintptr_t *pointers, char *workspace) {
     const struct depthwise_job *job = depthwise;
+    struct depthwise_job careful;
+    if (has_nan_bias(&job->epilogue, pointers) || has_nan_bias(&job->nhwc_epilogue, pointers))
+        careful = *job, careful.epilogue.simple = careful.nhwc_epilogue.simple = 0, job = &careful;
     const char *packed =
         packed_weights(&job->factors, &job->scratch, pack_depthwise, job, pointers, workspace);
     const struct convolution *conv = job->phases;

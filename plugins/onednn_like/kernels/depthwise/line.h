@@ -152,10 +152,14 @@ INLINE void depthwise_tiles(const struct run *run, const struct depthwise_line *
                     sums[i][j] = (vfloat)long_sums[i][j];
             if (epilogue_kind == EPILOGUE_LEVELS)
                 UNROLLED_FOR (int j = 0; j < 2; j++) {
-                    const vint added = bias ? load_int(bias + channel + j * LANES) : splat_int(0);
+                    vint start;
+                    vfloat offset;
+                    load_bias(epilogue, run->pointers, p.channel + channel + j * LANES, &start,
+                              &offset);
                     const vfloat scale = load_float(scales + channel + j * LANES);
                     UNROLLED_FOR (int i = 0; i < PIXELS; i++)
-                        sums[i][j] = to_float(wrapping_add((vint)sums[i][j], added)) * scale;
+                        sums[i][j] =
+                            to_float(wrapping_add((vint)sums[i][j], start)) * scale + offset;
                 }
             if (epilogue_kind != EPILOGUE_LATER)
                 EACH_OUTPUT

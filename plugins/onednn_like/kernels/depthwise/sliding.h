@@ -51,7 +51,7 @@ INLINE void pack_sliding(int lane_type, vint to[SLIDING_K_LANES][2], const float
 
 struct window {
     vint w[WEIGHT_SUM][2];
-    vint bias[2], scale[2];
+    vint bias[2], scale[2], offset[2];
     vfloat highest;
     vwords zero_point, lowest, padding;
 
@@ -72,7 +72,8 @@ INLINE void drain(struct window *s) {
                      (vwords)SIMD(max_epi16)((vbits)s->levels, (vbits)s->lowest) + s->zero_point);
     vint whole[2];
     UNROLLED_FOR (int j = 0; j < 2; j++)
-        whole[j] = nearest_int(at_most(to_float(s->sums[j]) * (vfloat)s->scale[j], s->highest));
+        whole[j] = nearest_int(
+            at_most(to_float(s->sums[j]) * (vfloat)s->scale[j] + (vfloat)s->offset[j], s->highest));
     s->levels = (vwords)SIMD(packs_epi32)((vbits)whole[0], (vbits)whole[1]);
     s->levels_out = s->sums_out;
 }
@@ -151,9 +152,12 @@ INLINE void slide_lines(const struct run *run, struct stretch first, int lane_ty
         const ptrdiff_t channel = panel_start(next, job->channels);
         UNROLLED_FOR (int i = 0; i < 2 * WEIGHT_SUM; i++) s.w[i / 2][i % 2] = w[i / 2][i % 2];
         s.sums_out = s.levels_out = unwanted;
-        s.bias[0] = s.bias[1] = splat_int(0);
-        if (present(&epilogue->bias))
-            deal_fours(s.bias, (int32_t *)run->pointers[epilogue->bias.slot] + channel);
+        vint starts[2];
+        vfloat offsets[2];
+        UNROLLED_FOR (int j = 0; j < 2; j++)
+            load_bias(epilogue, run->pointers, channel + j * LANES, starts + j, offsets + j);
+        deal_fours(s.bias, starts);
+        deal_fours(s.offset, offsets);
         UNROLLED_FOR (int j = 0; j < 2; j++)
             s.bias[j] = wrapping_add(s.bias[j], w[WEIGHT_SUM][j] * -x_zero_level);
         deal_fours(s.scale, epilogue->scales + channel);

@@ -176,7 +176,8 @@ OUTLINE ptrdiff_t gather(const struct factors *f, const struct product *p, const
     x += channels.begin * conv->x_channel_stride;
 
     const char *padding = zeros;  // Bytes that are read in place keep their zero point.
-    if (p->feed == FEED_DIRECT && x_zero(f)) padding = memset(staged, x_zero(f), 4 * d.k_lanes);
+    if (p->feed == FEED_DIRECT && f->lane_type == BYTES)
+        padding = memset(staged, f->x_zero_point, 4 * d.k_lanes);
 
     EACH_STRETCH (s, conv, pixel, rows) {
         struct tap tap = start;

@@ -5,6 +5,7 @@
 // Keeps   Each output is summed by one thread, in an order that the thread count does not change.
 #pragma once
 
+#include "gemm/bytes.h"
 #include "gemm/live_taps.h"
 #include "gemm/narrow.h"
 #include "gemm/packing.h"
@@ -59,7 +60,7 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                               .x_zero = x_zero(f),
                               .upcoming_share = PANEL_BYTES,
                               .pitch = PANEL,
-                              .sums_gap = rows * PANEL};
+                              .sums_gap = round_up(rows, 2) * PANEL};
     // In place of weights, it may fetch the next task's outputs or inputs.
     const char *const x = (const char *)run->pointers[0] + turn.x, *next_rows = NULL;
     const int fetches_out = p->fetches_out && destination == TO_FLOATS &&
@@ -72,6 +73,11 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
         next_rows += rows * row_bytes;
         m.upcoming_share = ceil_div(rows * row_bytes, (end - first) * p->segments * p->k_lanes);
     }
+    char *const staged = scratch + job->scratch.staged;
+    const int screens = SCREENS && f->lane_type == BYTES;
+    // The gaps that pad its segments would otherwise fail the screening.
+    if (screens && p->feed == FEED_STAGED && 4 * p->k_lanes > conv->in_channels)
+        memset(staged, x_zero(f), rows * staged_stride(depth_block(p, 0)));
     const int skips = p->segments > p->block_segments;
     const struct live_taps live = skips ? live_taps(p, pixel, rows) : (struct live_taps){0};
     for (ptrdiff_t block = 0; block < blocks; block++, m.resume = 1) {
@@ -79,9 +85,14 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
         const struct depth d = depth_block(p, block);
         const ptrdiff_t bytes = m.panel_gap = panel_bytes(f->lane_type, p, d);
         const ptrdiff_t start = packed_offset(f->lane_type, p, turn.matrix, block, d);
-        m.segments =
-            gather(f, p, x, pixel, rows, d, table, scratch + job->scratch.staged, staged_stride(d));
+        m.segments = gather(f, p, x, pixel, rows, d, table, staged, staged_stride(d));
         m.k_lanes = p->feed == FEED_STAGED ? d.segments * d.k_lanes : d.k_lanes;
+#if SCREENS
+        struct screened screened;
+        if (screens)
+            screened = screen(f, p, d, limits_of(p, run->packed, turn.matrix), table, rows,
+                              scratch + job->scratch.fresh);
+#endif
         const int last = block == blocks - 1;
         const ptrdiff_t whole = last && destination != TO_SUMS ? conv->out_channels / PANEL : 0;
         for (ptrdiff_t panel = first; panel < end; panel += m.panels) {
@@ -116,6 +127,9 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                 m.upcoming =
                     next_rows + (panel - first) * m.segments * m.k_lanes * m.upcoming_share;
             if (p->narrow) multiply_narrow(f->lane_type, &m, conv->out_channels);
+#if SCREENS
+            else if (screens) multiply_screened(&screened, &m, fresh);
+#endif
             else multiply_panels(f->lane_type, &m);
             if (!last || m.output_op) continue;
             for (ptrdiff_t n = 0, own = channel; n < m.panels; n++, own += PANEL)
@@ -126,8 +140,25 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
     }
 }
 
+static void pack_gemm(const void *gemm, const uintptr_t *pointers, char *packed) {
+    const struct gemm_job *job = gemm;
+    for (const struct product *p = job->products; p < job->products + job->product_count; p++) {
+        const ptrdiff_t tasks = depth_blocks(p) * ceil_div(panel_count(&p->conv), PANELS_IN_A_PACK);
+        parallel_for(job->scratch.threads, repeat_at(job, 0, 1).count * tasks, pack_gemm_task,
+                     &(struct run){job, pointers, packed, NULL, p});
+#if SCREENS
+        if (job->factors.lane_type == BYTES)
+            parallel_for(job->scratch.threads, repeat_at(job, 0, 1).count * depth_blocks(p),
+                         find_limits_task, &(struct run){job, pointers, packed, NULL, p});
+#endif
+    }
+}
+
 static void run_gemm(const void *gemm, const uintptr_t *pointers, char *workspace) {
     const struct gemm_job *job = gemm;
+    struct gemm_job careful;
+    if (has_nan_bias(&job->epilogue, pointers))
+        careful = *job, careful.epilogue.simple = 0, job = &careful;
     const char *packed =
         packed_weights(&job->factors, &job->scratch, pack_gemm, job, pointers, workspace);
     for (const struct product *p = job->products; p < job->products + job->product_count; p++) {

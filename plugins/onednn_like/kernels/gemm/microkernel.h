@@ -14,9 +14,10 @@ enum destination { TO_SUMS, TO_PLAIN, TO_FLOATS, TO_LEVELS };
 
 enum extra { SIGNED_Z = 1, OTHER_Z = 2, HIGHEST = 4 };
 
-// A simple epilogue with a bias of the sums' type, and z, if any, stored as the output is.
+// A simple epilogue in which z, if any, is stored as the output is.
 struct output_op {
-    vint bias[TILE_PANELS][2];
+    vint bias[TILE_PANELS][2];      // where the sums start
+    vfloat offset[TILE_PANELS][2];  // a float bias of integer sums, in levels
     vfloat scale[TILE_PANELS][2], lowest, highest, z_scale;
     vint z_zero_point;
     struct quantisation levels;
@@ -51,8 +52,32 @@ INLINE int destination_of(const struct epilogue *epilogue) {
         (z->strides[0] != out->strides[0] || is_float(z->element) != is_float(out->element)))
         return TO_SUMS;
     if (!epilogue->integer) return out->element == F32 ? TO_FLOATS : TO_SUMS;
-    const int integer_bias = !present(&epilogue->bias) || epilogue->bias.element == I32;
-    return out->element != F32 && integer_bias ? TO_LEVELS : TO_SUMS;
+    return out->element != F32 ? TO_LEVELS : TO_SUMS;
+}
+
+// TO_LEVELS would give NaN the lowest level of a clamp, not of the dtype. Only a bias can bring
+// one, and then a run takes a copy of its job that is not simple.
+INLINE int has_nan_bias(const struct epilogue *epilogue, const uintptr_t *pointers) {
+    const struct view *bias = &epilogue->bias;
+    if (!epilogue->integer || !epilogue->simple || !present(bias) || bias->element != F32) return 0;
+    vint found = {0};
+    for (ptrdiff_t c = 0; c + LANES <= epilogue->channels; c += LANES) {
+        const vfloat some = load_float((float *)pointers[bias->slot] + c);
+        const vfloat last = load_float((float *)pointers[bias->slot] + epilogue->channels - LANES);
+        found |= (some != some) | (last != last);
+    }
+    return any_lane(found);
+}
+
+// A vector of the bias of a simple epilogue, as a start for the sums or an offset of their levels.
+INLINE void load_bias(const struct epilogue *epilogue, const uintptr_t *pointers, ptrdiff_t channel,
+                      vint *start, vfloat *offset) {
+    *start = splat_int(0), *offset = splat(0);
+    if (!present(&epilogue->bias)) return;
+    const vint bits = load_int((int32_t *)pointers[epilogue->bias.slot] + channel);
+    if (epilogue->integer && epilogue->bias.element == F32)
+        *offset = (vfloat)bits / epilogue->out.scale;
+    else *start = bits;
 }
 
 INLINE struct output_op output_op_of(const struct epilogue *epilogue, const ptrdiff_t *offsets) {
@@ -72,12 +97,10 @@ INLINE void select_channels(struct output_op *o, const struct epilogue *epilogue
                             const uintptr_t *pointers, ptrdiff_t channel, int panels) {
     o->out = simple_address(&epilogue->out, pointers, 0, channel);
     if (present(&epilogue->z)) o->z = simple_address(&epilogue->z, pointers, 0, channel);
-    const int32_t *bias =
-        present(&epilogue->bias) ? (int32_t *)pointers[epilogue->bias.slot] : NULL;
     for (int n = 0; n < panels; n++)
         UNROLLED_FOR (int j = 0; j < 2; j++, channel += LANES) {
             o->scale[n][j] = load_float(epilogue->scales + channel);
-            if (bias) o->bias[n][j] = load_int(bias + channel);
+            load_bias(epilogue, pointers, channel, &o->bias[n][j], &o->offset[n][j]);
         }
 }
 
@@ -133,7 +156,7 @@ INLINE void epilogue_levels(const struct output_op *o, const ptrdiff_t *offsets,
             EACH_PANEL
                 EACH_HALF {
                     HIDE_VECTOR(sums[n][i][j]);
-                    vfloat t = to_float(sums[n][i][j]) * o->scale[n][j];
+                    vfloat t = to_float(sums[n][i][j]) * o->scale[n][j] + o->offset[n][j];
                     if (extras & (SIGNED_Z | OTHER_Z)) {
                         const char *z = o->z + offsets[i] + COLUMN;
                         t += to_float((extras & SIGNED_Z ? load_i8(z) : load_u8(z)) -

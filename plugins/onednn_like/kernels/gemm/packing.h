@@ -154,15 +154,6 @@ static void pack_gemm_task(const void *context, ptrdiff_t task, int thread) {
                     panel * panel_bytes(lane_type, p, d));
 }
 
-static void pack_gemm(const void *gemm, const uintptr_t *pointers, char *packed) {
-    const struct gemm_job *job = gemm;
-    for (const struct product *p = job->products; p < job->products + job->product_count; p++) {
-        const ptrdiff_t tasks = depth_blocks(p) * ceil_div(panel_count(&p->conv), PANELS_IN_A_PACK);
-        parallel_for(job->scratch.threads, repeat_at(job, 0, 1).count * tasks, pack_gemm_task,
-                     &(struct run){job, pointers, packed, NULL, p});
-    }
-}
-
 // The weights as a run finds them: packed already, packed now into the workspace, or NULL.
 INLINE const char *packed_weights(const struct factors *f, const struct scratch *scratch,
                                   job_runner pack, const void *job, const uintptr_t *pointers,

@@ -1,13 +1,12 @@
-// 3x3 convolution by Winograd's minimal filtering: F(2x2) at stride 1 or 2, in float32 or exactly
-// in int16, and F(4x4) at stride 1 in float32.
+// 3x3 convolution by Winograd's minimal filtering: F(2x2) at stride 1 or 2, and F(4x4) at stride
+// 1, in float32 or exactly in int16.
 //
 // Task    block_tiles tiles by block_panels panels. It transforms the tiles' inputs once, into a
 //         plane for each of the form^2 points. Then, panel by panel, it multiplies every
 //         plane by its weights, and transforms the sums back while they are in cache.
 // Edges   The last point along an axis, or two at stride 2, add only to a tile's last output. Tiles
 //         that overhang the image skip them, which saves 12% to 19% of the products at 7x7.
-// Needs   Integer weights are transformed by 2G, so sums come out 4 times too large: the true
-//         sums must be below 2^29.
+// Needs   Integer sums wrap, and come out 4 times too large, so the true ones must be below 2^29.
 #pragma once
 
 #include "winograd/inputs.h"
@@ -104,8 +103,8 @@ INLINE void epilogue_tiles(int lane_type, int form, const struct winograd_job *j
                 UNROLLED_FOR (int j = 0; j < points; j++) line[j] = halfway[i][half][j];
                 transform_sums(lane_type, form, line);
                 UNROLLED_FOR (int j = 0; j < side; j++)
-                    results[0][j][half] = add_sums(
-                        lane_type, lane_type == FLOATS ? line[j] : line[j] >> 2, o->bias[0][half]);
+                    results[0][j][half] =
+                        add_sums(lane_type, true_sums(lane_type, form, line[j]), o->bias[0][half]);
             }
             UNROLLED_FOR (int j = 0; j < side; j++)
                 offsets[j] = corner + i * down->position_stride * stride + j * step;
@@ -231,6 +230,9 @@ static void winograd_task(const void *context, ptrdiff_t task, int thread) {
 
 static void run_winograd(const void *winograd, const uintptr_t *pointers, char *workspace) {
     const struct winograd_job *job = winograd;
+    struct winograd_job careful;
+    if (has_nan_bias(&job->epilogue, pointers))
+        careful = *job, careful.epilogue.simple = 0, job = &careful;
     const struct convolution tiled = in_tiles(job);
     const char *packed =
         packed_weights(&job->factors, &job->scratch, pack_winograd, job, pointers, workspace);

@@ -10,6 +10,7 @@ from ..common.operators import operator_algorithms
 from ..common.relayout import Relayout
 from . import machine
 from .depthwise import Depthwise
+from .dots import PixelDots
 from .gradients import DepthwiseWeightGradient, WeightGradientGemm
 from .igemm import ImplicitGemm, Stem
 from .matmul import Dots, PackedGemm
@@ -26,6 +27,7 @@ def algorithms() -> Iterator[Algorithm]:
         yield Winograd(operator)
         yield Depthwise(operator)
     yield Stem("conv")
+    yield PixelDots("conv")
     yield WeightGradientGemm("conv_backward_weights")
     yield DepthwiseWeightGradient("conv_backward_weights")
     yield PackedGemm("matmul")

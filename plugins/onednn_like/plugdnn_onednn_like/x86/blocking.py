@@ -21,6 +21,7 @@ _FRESH_BYTES = 136 << 10  # of panels that a task packs for itself
 _RESIDENT_BYTES = 128 << 10  # of weights that stay in cache while x streams past
 _XEON_RESIDENT_BYTES = 256 << 10  # Its L2 has at least 1 MiB.
 _MOST_SEGMENTS = 64
+_GROUP = 16  # values that gemm/screening.h checks together
 
 
 class Feed(IntEnum):
@@ -82,9 +83,24 @@ class Product(NamedTuple):
         return max(1, segments * ceil_div(self.k_lanes, self.block_k_lanes))
 
 
+def is_screened(lane_type: LaneType) -> bool:
+    return lane_type is LaneType.BYTES and machine.current().screens
+
+
+def gemm_lane_type(problem: Fused, channels: int) -> LaneType:
+    """Without VNNI, bytes need a plan's symmetric weights, and channels that fill their groups."""
+    w = problem.w
+    symmetric = problem.is_integer and w.dtype.is_signed and not w.dtype.has_zero_point
+    fills = channels >= _GROUP and 3 * round_up(channels, _GROUP) < 4 * channels
+    screens = machine.current().screens and symmetric and w.constant and fills
+    return LaneType.BYTES if screens else lane_type_for(problem)
+
+
 def cut_sum(conv: Geometry, feed: Feed, lane_type: LaneType, depth: int) -> Product:
     line = conv.axes[2].taps if feed is Feed.LINES else 1
     segments, k_lanes = conv.taps // line, lane_type.needed(line * conv.in_channels)
+    if is_screened(lane_type):  # A block must also fit as words.
+        k_lanes, depth = round_up(k_lanes, _GROUP // 4), depth // 2
     if k_lanes > depth:
         return Product(conv, feed, segments, k_lanes, 1, even_share(k_lanes, depth, 16))
     # A segment's pointers take room too, however few its K lanes.
@@ -140,6 +156,8 @@ def _with_weights(p: Product, problem: Fused, lane_type: LaneType, blocks: Block
     """With the size of its packed weights, and how they are packed and fetched."""
     steps = p.segments * p.k_lanes + p.depth_blocks * (lane_type is LaneType.BYTES)
     size = steps * ceil_div(p.conv.out_channels, machine.current().panel) * p.step_bytes
+    if is_screened(lane_type):  # with a `struct limits`
+        size += round_up(_GROUP + 8 * p.segments * p.k_lanes, 64)
     lies_across = p.conv.w_out_stride == problem.w.itemsize and not problem.w.constant
     together = _FRESH_BYTES // p.panel_bytes if lies_across and blocks is not LEAN else 1
     cpu, matrix = machine.current(), is_matrix(p.conv, problem.x)
@@ -153,9 +171,9 @@ def _with_weights(p: Product, problem: Fused, lane_type: LaneType, blocks: Block
     )
 
 
-def _scratch(p: Product, makes_panels: bool) -> dict[str, int]:
+def _scratch(p: Product, makes_panels: bool, screens: bool) -> dict[str, int]:
     """The bytes of each part of a thread's scratch. `makes_panels` if it packs or widens them."""
-    rows, waiting = p.block_rows, p.block_panels
+    rows, waiting = round_up(p.block_rows, 2), p.block_panels
     if p.depth_blocks == 1:
         waiting = min(waiting, machine.current().tile_panels)
     return {
@@ -163,7 +181,8 @@ def _scratch(p: Product, makes_panels: bool) -> dict[str, int]:
         "positions": 16 * rows,
         "staged": (1 if p.feed is Feed.DIRECT else rows) * odd_lines(4 * p.depth),
         "sums": rows * waiting * machine.current().panel_bytes,
-        "panel": p.packed_together * p.panel_bytes * makes_panels,
+        "panel": p.packed_together * p.panel_bytes * (2 if screens else makes_panels),
+        "fresh": (rows + 2) * odd_lines(8 * p.depth) * screens,
     }
 
 
@@ -175,14 +194,20 @@ class GemmAlgorithm(FusedAlgorithm[F]):
     def blocks_for(self, problem: Fused, conv: Geometry) -> list[str]:
         """With AVX-512, a task's fixed costs count double, and L2 has room for more rows of x."""
         large = machine.current().lanes == 16 and self.feed(problem, conv) is not Feed.STAGED
+        large &= not is_screened(self.lane_type(problem, conv))
         return [name for name, blocks in BLOCKS.items() if large or blocks is not LARGE]
 
+    def lane_type(self, problem: Fused, conv: Geometry) -> LaneType:
+        lane_type = gemm_lane_type(problem, conv.in_channels)
+        narrow = _is_narrow(conv, Feed.DIRECT, problem.is_integer)
+        return min(lane_type, LaneType.WORDS) if narrow else lane_type
+
     def feed(self, problem: Fused, conv: Geometry) -> Feed:
-        """x is read in place if it holds whole K lanes already."""
-        x = problem.x
-        if lane_type_for(problem) is LaneType.BYTES:
-            as_k_lanes = not x.dtype.is_signed and conv.in_channels % 4 == 0
-            as_k_lanes &= not _is_narrow(conv, Feed.DIRECT, is_integer=True)
+        """x is read in place if it holds whole K lanes already, or if screening copies it."""
+        x, lane_type = problem.x, self.lane_type(problem, conv)
+        if lane_type is LaneType.BYTES:
+            whole = not x.dtype.is_signed and conv.in_channels % 4 == 0
+            as_k_lanes = whole or is_screened(lane_type)
         else:
             as_k_lanes = x.dtype.name == "float32"
         contiguous = conv.x_channel_stride == x.itemsize or conv.in_channels == 1
@@ -196,9 +221,12 @@ class GemmAlgorithm(FusedAlgorithm[F]):
         variant: str,
         context: Context,
     ) -> KernelConfig:
-        cpu, lane_type, blocks = machine.current(), lane_type_for(problem), BLOCKS[variant]
+        cpu, lane_type, blocks = (
+            machine.current(),
+            self.lane_type(problem, convs[0]),
+            BLOCKS[variant],
+        )
         narrow = _is_narrow(convs[0], self.feed(problem, convs[0]), problem.is_integer)
-        lane_type = min(lane_type, LaneType.WORDS) if narrow else lane_type
         halves = self.keeps_halves and problem.w.constant and problem.w.dtype.bits == 16
         team, turns = threads(problem, context), math.prod(r.turns for r in repeats)
         matrices = math.prod(r.turns for r in repeats if r.matrix)
@@ -213,7 +241,8 @@ class GemmAlgorithm(FusedAlgorithm[F]):
             )
             products.append(p := _with_weights(p, problem, lane_type, blocks))
             packed_bytes += matrices * p.matrix_bytes
-        needs = [_scratch(p, makes_panels=halves or not problem.w.constant) for p in products]
+        makes_panels = halves or not problem.w.constant
+        needs = [_scratch(p, makes_panels, is_screened(lane_type)) for p in products]
         scratch = {name: max(each[name] for each in needs) for name in needs[0]}
         # Weights that arrive with the call are packed first if more than one task reads them.
         reread = turns > matrices or any(p.conv.pixels > p.block_rows for p in products)

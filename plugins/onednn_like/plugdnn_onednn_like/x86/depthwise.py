@@ -15,6 +15,7 @@ _RING_BYTES = 24 << 10  # most of L1
 _PIXELS = 4  # in a tile
 _STAGED_CHANNELS = 64  # a cache line of 8-bit values
 _CHANNELS, _ROWS, _COLUMNS = 1024, 32, 256  # in a task
+_LARGE_FILTER_CHANNELS = 48  # so that a task's weights, and the lines that they meet, stay in L1
 _WAITING = 12  # pixels whose sums wait for the epilogue
 _BAND_BYTES = 128 << 10
 _IMAGE_IN_L2_BYTES = 1 << 20
@@ -81,9 +82,8 @@ class Depthwise(FusedAlgorithm[Convolution]):
         lines = members * max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)
         _, down, across = phases[0].axes
 
-        width = even_share(
-            channels, _STAGED_CHANNELS // members if staged else _CHANNELS, cpu.panel
-        )
+        widest = _CHANNELS if phases[0].taps <= 9 else _LARGE_FILTER_CHANNELS
+        width = even_share(channels, _STAGED_CHANNELS // members if staged else widest, cpu.panel)
         while width < channels and 0 < channels % width < cpu.panel:
             width += cpu.panel
         most = _COLUMNS

@@ -12,7 +12,8 @@ from plugdnn import ArgumentError
 
 from ..common.job import KernelModule
 
-INSTRUCTION_SETS = ("portable", "avx2", "avx_vnni", "avx512_vnni")  # as `enum isa` has them
+# As `enum isa` has them.
+INSTRUCTION_SETS = ("portable", "avx2", "avx_vnni", "avx512_bw", "avx512_vnni")
 _MODULE = f"{__package__}._kernels"
 
 
@@ -31,6 +32,7 @@ class Machine:
         self.tile_rows: int = kernels.tile_rows
         self.tile_panels: int = kernels.tile_panels
         self.vnni = bool(kernels.vnni)
+        self.screens = bool(kernels.screens)  # It multiplies bytes by gemm/bytes.h.
         self.is_xeon = self.lanes == 16 and bool(module.lib.is_xeon())
 
 
@@ -60,10 +62,9 @@ def _cap() -> int:
     given = os.environ.get("PLUGDNN_MAX_ISA", "")
     spelt = "".join(filter(str.isalnum, given.lower()))
     names = [name.replace("_", "") for name in INSTRUCTION_SETS]
-    for index, name in enumerate(names):
-        if spelt and name.startswith(spelt) and spelt in (name, "avx512"):
-            return index
-    if spelt:
+    if spelt in names:
+        return names.index(spelt)
+    if spelt not in ("", "avx512"):
         raise ArgumentError(
             f"PLUGDNN_MAX_ISA is {given!r}, which is no x86 instruction set. "
             f"Unset it, or use one of: {', '.join(INSTRUCTION_SETS)}."

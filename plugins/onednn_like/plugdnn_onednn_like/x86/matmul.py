@@ -9,15 +9,10 @@ from dataclasses import replace
 from plugdnn.backend import Context, Layout, MatrixProduct, Native, Operand
 
 from ..common.job import whole_bytes
-from .algorithm import FusedAlgorithm, KernelConfig, LaneType, threads
+from .algorithm import FusedAlgorithm, KernelConfig
 from .blocking import TALL, USUAL, GemmAlgorithm
+from .dots import FEW_ROWS, dots_config
 from .geometry import Geometry, Repeat, StridedAxis
-from .sizes import ceil_div, even_share, odd_lines, round_up
-
-_FEW_ROWS = 16
-_DOT_COLUMNS = 1024  # in a task
-_SUMS_IN_L1 = 4096
-_DOTS_WEIGHT = 4
 
 
 def _as_matrices(problem: MatrixProduct) -> tuple[Operand, Operand]:
@@ -114,33 +109,13 @@ class Dots(FusedAlgorithm[MatrixProduct]):
         # Packed float32 is no larger, and its GEMM reuses each weight better.
         most = 8 if b.itemsize == 2 else 4
         if not b.constant:  # The GEMM would have to pack it, which is cheap only by rows.
-            most = 8 if _lies_by_rows(b) else _FEW_ROWS
+            most = 8 if _lies_by_rows(b) else FEW_ROWS
         return self.priority if rows <= most and problem.terms >= 32 else 45
 
     def configure(self, problem: MatrixProduct, variant: str, context: Context) -> KernelConfig:
         conv, repeats = _gemm_geometry(problem)
-        rows, depth, columns = conv.pixels, conv.in_channels, conv.out_channels
-        if repeats or rows > _FEW_ROWS:  # A plan takes any batch, with the weights as they lie.
+        if repeats or conv.pixels > FEW_ROWS:  # A plan takes any batch, with b as it lies.
             loose = problem.with_operands(b=replace(problem.w, constant=False))
             config = PackedGemm(self.operator).configure(loose, str(USUAL), context)
             return replace(config, packed_bytes=0, packs_each_run=False)
-        lane_type = LaneType.WORDS if problem.is_integer else LaneType.FLOATS
-        team = threads(problem, context, _DOTS_WEIGHT)
-        by_rows = conv.w_in_stride != problem.w.itemsize
-        most = _SUMS_IN_L1 // rows if by_rows else _DOT_COLUMNS
-        tasks = round_up(ceil_div(columns, most), team)
-        width = even_share(columns, ceil_div(columns, tasks), 32)
-        row_bytes = odd_lines(4 * lane_type.needed(depth))
-        fields = {
-            "rows": rows,
-            "depth": depth,
-            "columns": columns,
-            "block_columns": width,
-            "x_row_stride": conv.axes[2].x_stride,
-            "x_stride": conv.x_channel_stride,
-            "by_rows": by_rows,
-            "w_stride": conv.w_in_stride if by_rows else conv.w_out_stride,
-            "row_bytes": row_bytes,
-        }
-        scratch = {"staged": rows * row_bytes, "sums": 2 * 4 * rows * width}
-        return KernelConfig("dots", "dots_job", fields, team, scratch, lane_type)
+        return dots_config(problem, conv, context)

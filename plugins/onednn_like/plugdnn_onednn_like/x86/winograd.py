@@ -9,16 +9,18 @@ from typing import NamedTuple
 from plugdnn.backend import Context, Convolution, Operand
 
 from . import geometry, machine
-from .algorithm import FusedAlgorithm, KernelConfig, LaneType, lane_type_for, threads
-from .blocking import share_out
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, threads
+from .blocking import gemm_lane_type, is_screened, share_out
 from .sizes import ceil_div, odd_lines, round_up
 
 _SIDES = {"f4": 4, "f2": 2}
 _MOST_FLOAT_CHANNELS = 2048  # Rounding error grows with their root; this keeps it under 2e-5.
 _PLANES_BYTES = 256 << 10  # half of a small L2 cache
+_LARGEST_F4_WEIGHT = 145  # Transformed, it is 225 times as large, and must fit int16.
 _MOST_TILES = 48  # in a task, for the sake of L1
 # Costs are in units of one vector multiply-add.
 _PACK = 16  # a vector of weights that arrive with the call
+_SCREENED_STEP = 1.4  # a K lane of bytes without VNNI, beside one of words
 _PACK_POINT = 32  # the same, transformed
 
 
@@ -42,7 +44,7 @@ def _largest(operand: Operand) -> int:
 
 class Winograd(FusedAlgorithm[Convolution]):
     technique = "winograd"
-    summary = "3x3 in fewer multiplications: F(4,3) or F(2,3) in float, and exact F(2,3) in int16"
+    summary = "3x3 in fewer multiplications: F(4,3) or F(2,3), in float or exactly in int16"
     priority = 60
 
     def shape_objections(self, problem: Convolution) -> Iterator[str]:
@@ -64,7 +66,8 @@ class Winograd(FusedAlgorithm[Convolution]):
             yield f"needs at most {most} input channels to {reason}; got {channels}"
 
     def variants(self, problem: Convolution, context: Context) -> list[str]:
-        if problem.is_integer or problem.window.stride != (1, 1):
+        overflows = problem.is_integer and _largest(problem.w) > _LARGEST_F4_WEIGHT
+        if overflows or problem.window.stride != (1, 1):
             return ["f2"]
         return sorted(_SIDES, key=lambda variant: _cost(problem, _SIDES[variant]))
 
@@ -144,4 +147,6 @@ def _cost(problem: Convolution, side: int) -> float:
 def _direct_cost(problem: Convolution) -> float:
     outs = round_up(problem.out_channels, machine.current().panel)
     uses = max(_tiles(problem, 1), _costs().fetch) + _PACK * (not problem.w.constant)
-    return 9 * lane_type_for(problem).needed(problem.in_channels) * outs * uses
+    lane_type = gemm_lane_type(problem, problem.in_channels)
+    step = _SCREENED_STEP if is_screened(lane_type) else 1
+    return 9 * step * lane_type.needed(problem.in_channels) * outs * uses
