@@ -107,14 +107,15 @@ inline void load_filters(u32 to, const void* map, u32 barrier, int first_term, i
       : "memory");
 }
 
-// A run of pixels from `at` (innermost axis first) in `image`, each displaced by `by`.
-template <int DIMS>
-inline void load_pixels(u32 to, const void* map, u32 barrier, int channel, const int* at, int image,
-                        const int* by) {
 #define LOAD(rank, mode)                                        \
   "cp.async.bulk.tensor." #rank "d.shared::cluster.global" mode \
   ".mbarrier::complete_tx::bytes [%0], "
 #define COMMON "r"(to), "l"(map), "r"(barrier), "r"(channel), "r"(image)
+
+// A run of pixels from `at` (innermost axis first) in `image`, each displaced by `by`.
+template <int DIMS>
+inline void load_pixels(u32 to, const void* map, u32 barrier, int channel, const int* at, int image,
+                        const int* by) {
   if constexpr (DIMS == 0) asm volatile(LOAD(2, "") "[%1, {%3, %4}], [%2];" ::COMMON : "memory");
   if constexpr (DIMS == 1)
     asm volatile(LOAD(3, ".im2col") "[%1, {%3, %5, %4}], [%2], {%6};" ::COMMON, "r"(at[0]),
@@ -129,16 +130,29 @@ inline void load_pixels(u32 to, const void* map, u32 barrier, int channel, const
                  "r"(at[0]), "r"(at[1]), "r"(at[2]), "h"(u16(by[0])), "h"(u16(by[1])),
                  "h"(u16(by[2]))
                  : "memory");
+}
+
+// A box of pixels whose first corner is `at`.
+template <int DIMS>
+inline void load_box(u32 to, const void* map, u32 barrier, int channel, const int* at, int image) {
+  if constexpr (DIMS == 2)
+    asm volatile(LOAD(4, "") "[%1, {%3, %5, %6, %4}], [%2];" ::COMMON, "r"(at[0]), "r"(at[1])
+                 : "memory");
+  else
+    asm volatile(LOAD(5, "") "[%1, {%3, %5, %6, %7, %4}], [%2];" ::COMMON, "r"(at[0]), "r"(at[1]),
+                 "r"(at[2])
+                 : "memory");
+}
 #undef LOAD
 #undef COMMON
-}
 
 // A wgmma operand with the reduction along its rows, which are swizzled as wide as they are.
 // The swizzle is a function of the address, so an operand may start at any row of a tile.
 inline u32 matrix_start(u32 address) { return (address & 0x3FFFF) >> 4 | 1 << 16; }  // in 16 bytes
-template <int ROW_BYTES> inline u64 matrix(u32 start) {
+// Its groups of 8 rows are `group_step` apart, in the same unit.
+template <int ROW_BYTES> inline u64 matrix(u32 start, u32 group_step = 8 * ROW_BYTES / 16) {
   constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
-  return start | u64(8 * ROW_BYTES >> 4) << 32 | SWIZZLE << 62;
+  return start | u64(group_step) << 32 | SWIZZLE << 62;
 }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

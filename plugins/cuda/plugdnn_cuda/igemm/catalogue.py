@@ -41,7 +41,7 @@ def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDe
     for entry in entries:
         if (entry.family == "patch") != patch or any(task.kind_objections(entry)):
             continue
-        if entry.access == "halo" and max(which.taps for which in task.gemm.passes) == 1:
+        if entry.has_halo and max(which.taps for which in task.gemm.passes) == 1:
             continue
         spec = _spec(entry, task.gemm)
         for stream_k in (False, True)[: 1 + ("stream_k" in entry.ext)]:

@@ -119,7 +119,7 @@ def estimate(
         read / count / _DRAM_BYTES,
     )
     flags = (
-        desc.access == "halo", desc.resident, desc.stream_k, desc.dw,
+        desc.has_halo, desc.resident, desc.stream_k, desc.dw,
         desc.is_integer * (1 + ("dst_zp" in desc.scales)),  # Each makes the epilogue longer.
         gemm.z is not None, desc.dims == 0, desc.fma in ("dp4a", "ffma"), desc.fma == "wgmma",
         desc.src.type in ("s4", "u4"), gemm.window.groups > 1,

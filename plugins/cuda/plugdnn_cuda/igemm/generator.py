@@ -75,7 +75,8 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
         "TRANSPOSED": desc.prop == "bwd_d",
         "CHANNELS_INNER": desc.loop_desc == CHANNELS_INNER,
         "PIXELS_INNER": desc.grid == "ow,oc",
-        "PATCH_ROWS": desc.pixels * (desc.family == "patch"),
+        "PATCH_ROWS": desc.pixels if desc.rectangle_width else 0,
+        "PATCH_WIDTH": desc.rectangle_width if desc.rectangle_width and desc.dims > 1 else desc.pixels,
         "CONTROL_BYTES": desc.control_bytes,
     }
 
@@ -107,7 +108,8 @@ def _hopper_settings(desc: KernelDesc) -> dict[str, object]:
         "MULTICAST": desc.cluster.ow,
         "SPLIT": desc.cluster.ic,
         "STREAM_K": desc.stream_k,
-        "HALO": desc.access == "halo",
+        "HALO": desc.has_halo,
+        "BOX": desc.access == "box",
         "RESIDENT": desc.resident,
         "IN_PLACE": desc.reads_weights_in_place,
         "X_STAGES": desc.prefetch,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from plugdnn.backend import Layout, Native, Operand
+from plugdnn_cuda.igemm.descriptors.config import PATCH_WIDTH
 from plugdnn_cuda.igemm.gemm import CHUNK_BYTES, Gemm, has_narrow_images, has_vectors, is_loadable
 from plugdnn_cuda.igemm.schedule import patch_shape
 from plugdnn_cuda.runtime.device import Hardware
@@ -24,7 +25,7 @@ def wants_patch(gemm: Gemm) -> bool:
         return False
     pixels, outputs = SMALLEST_PATCH
     words = max(
-        math.prod(patch_shape(pixels, which)[1]) + (outputs + 1) * which.taps
+        math.prod(patch_shape(pixels, PATCH_WIDTH, which)[1]) + (outputs + 1) * which.taps
         for which in gemm.passes
     )
     return 4 * gemm.pixel_words * words <= _MOST_PATCH_BYTES

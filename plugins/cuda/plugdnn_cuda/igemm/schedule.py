@@ -15,7 +15,6 @@ from plugdnn_cuda.runtime.program import ceil_div
 
 _RESERVED_BYTES = 1024  # of each block's shared memory, by the driver
 _MOST_BOX_ROWS = 1024
-_PATCH_WIDTH = 16
 PANEL_BYTES = 128
 # A cluster lies within one group of multiprocessors, so large ones leave some idle.
 _USABLE = {3: 0.91, 4: 0.88, 5: 0.8, 6: 0.8, 7: 0.8, 8: 0.88}
@@ -85,18 +84,20 @@ def _pace(desc: KernelDesc, blocks: int, hardware: Hardware) -> int:
     If all blocks asked for whole rings at once, one that starts late would queue behind all that,
     and stay microseconds behind.
     """
-    if desc.resident or desc.access == "halo" or 2 * blocks < hardware.multiprocessors:
+    if desc.resident or desc.has_halo or 2 * blocks < hardware.multiprocessors:
         return 0
     return desc.pixels * desc.outputs * desc.k_tile_bytes // _PRODUCT_BYTES * 7 // 8
 
 
 def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
-    halo, multicast, split = desc.access == "halo", desc.cluster.ow, desc.cluster.ic
-    row_tiles, column_tiles = (
-        ceil_div(gemm.rows(which, halo), desc.pixels),
-        ceil_div(gemm.outputs, desc.outputs),
-    )
-    k_tiles = k_tiles_of(desc, gemm, which)
+    halo, multicast, split = desc.has_halo, desc.cluster.ow, desc.cluster.ic
+    if desc.access == "box":
+        counts, extents = rectangles(desc, which)
+        row_tiles, loaded_rows = gemm.images * math.prod(counts), math.prod(extents)
+    else:
+        row_tiles = ceil_div(gemm.rows(which, halo), desc.pixels)
+        loaded_rows = desc.pixels + which.halo_rows * halo
+    column_tiles, k_tiles = ceil_div(gemm.outputs, desc.outputs), k_tiles_of(desc, gemm, which)
     x_loads = ceil_div(k_tiles if halo else k_tiles * which.taps, split)
     steps = x_loads * (which.taps // desc.step_taps if halo else 1)
     slots, workspace = hardware.multiprocessors * desc.blocks // multicast, 0
@@ -111,7 +112,7 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
         )
         rounds = ceil_div(row_tiles, lanes * multicast)
 
-    load_bytes = (desc.pixels + which.halo_rows * halo) * desc.x_k_tile_bytes
+    load_bytes = loaded_rows * desc.x_k_tile_bytes
     x_bytes = load_bytes + -load_bytes % SWIZZLE_BYTES
     w_bytes = desc.outputs * desc.k_tile_bytes * desc.step_taps
     fixed = desc.control_bytes + (split - 1) * desc.pixels * desc.outputs * 4
@@ -148,16 +149,20 @@ def _ampere(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
     )  # fmt: skip
 
 
-def patch_shape(pixels: int, which: Pass) -> tuple[list[int], list[int]]:
-    """Along each axis, how many patches there are, and how many inputs each holds."""
-    sides = (_PATCH_WIDTH, pixels // _PATCH_WIDTH, 1) if len(which.axes) > 1 else (pixels,)
+def rectangles(desc: KernelDesc, which: Pass) -> tuple[list[int], list[int]]:
+    return patch_shape(desc.pixels, desc.rectangle_width, which)
+
+
+def patch_shape(pixels: int, width: int, which: Pass) -> tuple[list[int], list[int]]:
+    """Along each axis, how many rectangles of outputs there are, and how many inputs each reads."""
+    sides = (width, pixels // width, 1) if len(which.axes) > 1 else (pixels,)
     along = list(zip(which.axes, sides, strict=False))
     counts = [ceil_div(axis.outputs, side) for axis, side in along]
     return counts, [(side - 1) * axis.stride + axis.reach + 1 for axis, side in along]
 
 
 def _patch(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
-    counts, extents = patch_shape(desc.pixels, which)
+    counts, extents = rectangles(desc, which)
     row_tiles, column_tiles = gemm.images * math.prod(counts), ceil_div(gemm.outputs, desc.outputs)
     k_tiles, patch_bytes = k_tiles_of(desc, gemm, which), 4 * gemm.pixel_words * math.prod(extents)
     shared_bytes = (
@@ -216,7 +221,8 @@ _FAMILIES = {"hopper": _hopper, "ampere": _ampere, "patch": _patch, "gradient": 
 def schedule_objections(desc: KernelDesc, planned: Schedule, hardware: Hardware) -> Iterator[str]:
     hopper = desc.family == "hopper"
     most_shared = room(hardware, desc.blocks if hopper else 1)
-    if hopper and (rows := planned.x_load_bytes // desc.x_k_tile_bytes) > _MOST_BOX_ROWS:
+    rows = planned.x_load_bytes // desc.x_k_tile_bytes
+    if hopper and desc.access != "box" and rows > _MOST_BOX_ROWS:
         yield f"would load {rows} pixels at once; TMA takes {_MOST_BOX_ROWS}"
     elif desc.resident and planned.steps > MOST_RESIDENT_STEPS:
         yield f"keeps at most {MOST_RESIDENT_STEPS} steps resident; got {planned.steps}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from plugdnn.backend import Axis
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Pass
-from plugdnn_cuda.igemm.schedule import patch_shape
+from plugdnn_cuda.igemm.schedule import rectangles
 from plugdnn_cuda.runtime.arguments import divisor
 from plugdnn_cuda.runtime.program import ceil_div
 
@@ -42,7 +42,7 @@ def _statements(desc: KernelDesc) -> Iterator[str]:
     axes = "whd"[: desc.dims] if desc.prop != "bwd_d" else ""
     for i, axis in enumerate(axes):
         fields |= {kind + axis: f"axes[{i}].{field}" for kind, field in _AXIS_FIELDS.items()}
-        if desc.access == "halo":  # Its rows are positions, whatever the stride to a sole output.
+        if desc.has_halo:  # Its rows are positions, whatever the stride to a sole output.
             del fields[f"s{axis}"]
         if f"d{axis}" in values:
             yield f"a.axes[{i}].dilation = {values[f'd{axis}'] + 1}"
@@ -68,7 +68,7 @@ def _patch_statements(desc: KernelDesc, values: dict[str, int], axes: str) -> It
     if all(kind + axis in values for kind in "ksd" for axis in axes):
         along = ([values[kind + axis] for kind in "ksd"] for axis in axes)
         window = tuple(Axis(taps=k, stride=s, dilation=d + 1 if k > 1 else 1) for k, s, d in along)
-        extents = patch_shape(desc.pixels, Pass(window))[1]
+        extents = rectangles(desc, Pass(window))[1]
         yield from (f"a.patch[{i}] = {_divisor(size)}" for i, size in enumerate(extents))
         yield f"a.x_load_bytes = {4 * words * math.prod(extents)}"
         yield f"a.k_tiles = {ceil_div(4 * words * Pass(window).taps, desc.k_tile_bytes)}"

@@ -25,13 +25,14 @@ from plugdnn_cuda.igemm.gemm import (
     has_vectors,
     is_loadable,
 )
-from plugdnn_cuda.igemm.schedule import k_tiles_of, schedule, schedule_objections
+from plugdnn_cuda.igemm.schedule import k_tiles_of, rectangles, schedule, schedule_objections
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, type_of
 from plugdnn_cuda.runtime.device import H100, Hardware
 
 MOST_TAPS = 4096
 MOST_PASSES = 64
 _MOST_BORDER_BYTES = 64 << 20
+_MOST_BOX_SIDE = 256
 _MOST_ROWS = NARROW_LIMIT - (1 << 16)  # A last tile, or its cluster mate, reaches past the end.
 
 
@@ -85,7 +86,7 @@ class Task:
         """
         spec = changes.get("spec", desc.spec).specialised(self.gemm.sizes, self.gemm.dims)
         fields: dict[str, Any] = self.fields | changes | {"spec": spec, "ext": ()}
-        needs_axes = desc.access in ("halo", "patch") or desc.loop_desc.startswith("ic")
+        needs_axes = desc.access not in ("none", "tma") or desc.loop_desc.startswith("ic")
         if needs_axes or (desc.family == "hopper" and desc.pixels > 256):
             fields["dims"] = self.gemm.dims
         if desc.access == "patch":
@@ -169,7 +170,8 @@ class Task:
                 f"for the weights' zero point; got {gemm.group_inputs} by {gemm.group_outputs}"
             )
         for which in gemm.passes:
-            limits = _tma_objections(desc, gemm, which) if desc.access in ("tma", "halo") else ()
+            has_tma = desc.access == "tma" or desc.has_halo
+            limits = _tma_objections(desc, gemm, which) if has_tma else ()
             planned = schedule(desc, gemm, which, self.hardware)
             if reason := next(chain(limits, schedule_objections(desc, planned, self.hardware)), ""):
                 yield reason
@@ -192,10 +194,15 @@ def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:
     if halo and not all(map(allows_halo, which.axes)):
         yield "needs stride 1 for a halo, and padding from 0 to the filter's reach"
     if desc.cluster.ic > 1:
-        loads = k_tiles_of(desc, gemm, which) * (1 if halo else which.taps)
+        loads = k_tiles_of(desc, gemm, which) * (1 if desc.has_halo else which.taps)
         if loads < desc.cluster.ic:
             yield f"cannot split {loads} loads over {desc.cluster.ic} blocks"
-    if not which.suits_tma(halo):
+    if desc.access == "box":
+        if any(axis.stride > 1 for axis in which.axes):
+            yield f"needs stride 1 for a box; got {gemm.window.stride}"
+        if (side := max(rectangles(desc, which)[1])) > _MOST_BOX_SIDE:
+            yield f"would load a box {side} pixels long; TMA takes {_MOST_BOX_SIDE}"
+    elif not which.suits_tma(halo):
         yield (
             f"TMA takes strides up to {MOST_TMA_STRIDE}, padding below {which.tma_span // 2} and "
             f"filters that span at most {which.tma_span}; got {gemm.window}"

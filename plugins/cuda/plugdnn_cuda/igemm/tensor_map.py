@@ -29,27 +29,49 @@ def encode(
     x, (rows, row_bytes) = in_bytes(tensor), box
     channels = row_bytes // SIZES[kind]
     element, common = _element(kind), _options(row_bytes)
-    unused_stride = x.nbytes + -x.nbytes % 16  # of an axis of size 1
     with gpu.current():
         if axes:
-            order = (*range(x.rank - 1, 1, -1), 0)
             lower = [-axis.before for axis in axes]
             upper = [
                 padded_size(a) - a.size - a.before if halo else a.after - a.reach for a in axes
             ]
             made = driver.call(
                 "cuTensorMapEncodeIm2col", element, x.rank, _STAND_IN_ADDRESS,
-                _wide(x.shape[axis] for axis in (1, *order)),
-                _wide(x.logical_strides[axis] or unused_stride for axis in order),
+                *_sizes_and_strides(x),
                 lower, upper, channels, rows, _narrow((1, *(a.stride for a in axes), 1)), *common,
             )  # fmt: skip
         else:
             made = driver.call(
                 "cuTensorMapEncodeTiled", element, 2, _STAND_IN_ADDRESS,
-                _wide((x.shape[1], x.size // x.shape[1])), _wide([pixel_pitch(x) or unused_stride]),
+                _wide((x.shape[1], x.size // x.shape[1])),
+                _wide([pixel_pitch(x) or _unused_stride(x)]),
                 _narrow((channels, rows)), _narrow((1, 1)), *common,
             )  # fmt: skip
     return _words(made, x)
+
+
+def encode_boxes(
+    gpu: Cuda, x: Operand, kind: str, row_bytes: int, extents: Sequence[int]
+) -> NDArray[np.uint64]:
+    """A map whose loads are boxes with these `extents` in pixels, innermost first."""
+    with gpu.current():
+        made = driver.call(
+            "cuTensorMapEncodeTiled", _element(kind), x.rank, _STAND_IN_ADDRESS,
+            *_sizes_and_strides(x), _narrow((row_bytes // SIZES[kind], *extents, 1)),
+            _narrow((1,) * x.rank), *_options(row_bytes),
+        )  # fmt: skip
+    return _words(made, x)
+
+
+def _sizes_and_strides(x: Operand) -> tuple[list[Any], list[Any]]:
+    order = (*range(x.rank - 1, 1, -1), 0)
+    strides = (x.logical_strides[axis] or _unused_stride(x) for axis in order)
+    return _wide(x.shape[axis] for axis in (1, *order)), _wide(strides)
+
+
+def _unused_stride(x: Operand) -> int:
+    """For an axis of size 1."""
+    return x.nbytes + -x.nbytes % 16
 
 
 def encode_filters(gpu: Cuda, w: Operand, desc: KernelDesc) -> NDArray[np.uint64]:

@@ -17,7 +17,7 @@ from plugdnn_cuda.igemm.descriptors.notation import Tagged, Taps, Tile
 _WARPGROUPS = [
     (64, 256, 1, 2, 1), (128, 128, 1, 2, 1), (256, 64, 1, 2, 1), (64, 192, 1, 2, 1),
     (64, 128, 1, 2, 1), (64, 128, 1, 3, 1), (128, 64, 1, 3, 1), (64, 128, 1, 4, 1),
-    (64, 64, 1, 4, 1), (128, 32, 1, 4, 1), (128, 16, 1, 4, 1),
+    (64, 64, 1, 4, 1), (128, 32, 1, 4, 1), (128, 16, 1, 4, 1), (256, 32, 1, 3, 1), (256, 16, 1, 4, 1),
     (64, 256, 2, 1, 1), (128, 128, 2, 1, 1), (64, 128, 2, 1, 1), (64, 128, 3, 1, 1),
     (64, 192, 2, 1, 1), (64, 192, 3, 1, 1), (64, 64, 3, 1, 1), (64, 64, 2, 2, 1),
     (64, 112, 2, 1, 1), (64, 96, 2, 1, 1), (64, 96, 1, 3, 1), (64, 160, 2, 1, 1),
@@ -25,7 +25,7 @@ _WARPGROUPS = [
     (64, 16, 1, 1, 2), (64, 32, 1, 1, 2), (64, 64, 1, 1, 2), (64, 128, 1, 1, 2),
 ]  # fmt: skip
 # Pixels and teams of the tiles of 128 channels that have pixels on wgmma's N axis.
-_PIXELS_ON_N = [(48, 1), (80, 1), (96, 1), (96, 2), (112, 1), (160, 1)]
+_PIXELS_ON_N = [(48, 1), (80, 1), (96, 1), (96, 2), (112, 1), (160, 1), (128, 2), (256, 1)]
 # A warp's pixels and channels, warps along each, blocks.
 _WARPS = [
     (64, 64, 2, 2, 2), (64, 64, 4, 1, 2), (64, 64, 2, 4, 1), (32, 64, 4, 2, 2), (64, 32, 2, 4, 2),
@@ -88,9 +88,9 @@ def _convolutions(kind: str) -> Iterator[dict[str, Any]]:
     for (ow, oc, units, teams, blocks), k_tile in product(_WARPGROUPS, _K_TILES):
         tiling = {"iter": Tile(k_tile // size, oc, ow), "tg": Tile(ow=units), "teams": teams}
         tiling |= {"fma": "wgmma", "blocks": blocks, "prefetch": 16}
-        loads = [("tma", Taps()), ("halo", Taps()), ("halo", Taps(kw=3)), ("halo", Taps(3, 3))]
+        loads = [("tma", Taps()), *product(("halo", "box"), (Taps(), Taps(kw=3), Taps(3, 3)))]
         for (access, unroll), resident in product(loads, (True, False)):
-            if access == "halo" and unroll == Taps(kw=3) and (resident or oc > 128):
+            if unroll == Taps(kw=3) and (resident or oc > 128):
                 continue
             clusters = [Tile()]
             if ow * units * teams == 64 and oc <= 64 and not resident:
@@ -99,7 +99,7 @@ def _convolutions(kind: str) -> Iterator[dict[str, Any]]:
                 clusters += [Tile(ow=2)] * (unroll == Taps())
             options = {"access": access, "unroll": unroll, "resident": resident}
             yield from (tiling | options | {"cluster": cluster} for cluster in clusters)
-    for (ow, teams), access in product(_PIXELS_ON_N, ("tma", "halo")):
+    for (ow, teams), access in product(_PIXELS_ON_N, ("tma", "halo", "box")):
         tiling = {"iter": Tile(128 // size, 64, ow), "tg": Tile(oc=2), "teams": teams}
         yield tiling | {"fma": "wgmma", "prefetch": 16, "access": access}
     for (ow, oc, down, across, blocks), k_tile in product(_WARPS, _K_TILES):

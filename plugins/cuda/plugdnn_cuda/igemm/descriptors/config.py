@@ -35,6 +35,7 @@ EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
 TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
 SWIZZLE_BYTES = 1024  # Stages start on the swizzle's period.
 MOST_RESIDENT_STEPS = 96
+BOX_WIDTH, PATCH_WIDTH = 8, 16  # pixels
 _FACTORS = (*NIBBLES, "s8", "u8", "f16", "bf16", "tf32", "f32")
 _STORED = (*NIBBLES, "s8", "u8", "s32", "f16", "bf16", "f32")
 
@@ -122,11 +123,12 @@ class KernelConfig:
     )
     access: str = _field(
         matching(
-            "(none|tma|halo|patch|0|1)",
-            "one of none tma halo patch",
+            "(none|tma|halo|box|patch|0|1)",
+            "one of none tma halo box patch",
             lambda text: {"0": "none", "1": "tma"}.get(text, text),
         ),
         "How x is loaded. none: cp.async. tma: a TMA load for each tap. halo: one for all taps. "
+        "box: the same for a rectangle 8 pixels wide, which suits wide images. "
         "patch: a rectangle of pixels with few channels, as in a stem.",
         "none",
         key="2d",
@@ -139,7 +141,7 @@ class KernelConfig:
     )
     unroll: Taps = _field(
         Taps.parse,
-        "With a halo, the taps of one step: the whole filter's kw, or kh and kw.",
+        "With halo or box, the taps of one step: the whole filter's kw, or kh and kw.",
         Taps(),
     )
     resident: bool = _field(flag, "1 keeps a block's weights in shared memory throughout.", False)
@@ -170,6 +172,16 @@ class KernelConfig:
         if self.prop == "bwd_w":
             return "gradient"
         return "hopper" if self.fma == "wgmma" else "patch" if self.access == "patch" else "ampere"
+
+    @property
+    def has_halo(self) -> bool:
+        """Whether one TMA load serves all the taps."""
+        return self.access in ("halo", "box")
+
+    @property
+    def rectangle_width(self) -> int:
+        """Of a tile that is a rectangle of pixels, or 0 for a run of them."""
+        return {"box": BOX_WIDTH, "patch": PATCH_WIDTH}.get(self.access, 0)
 
     @property
     def is_integer(self) -> bool:

@@ -60,7 +60,7 @@ def _convolution(d: KernelConfig) -> Iterator[str]:
         yield f"with {d.dst.tag}, z must move in whole words"
     if d.iter.oc % 16:
         yield f"iter's oc is a multiple of 16; got {d.iter.oc}"
-    if d.loop_desc.startswith("ic") and (d.access in ("halo", "patch") or not d.dims):
+    if d.loop_desc.startswith("ic") and (d.access not in ("none", "tma") or not d.dims):
         yield "channels are the inner loop only where taps are loaded one by one"
     if d.dw and (d.access != "none" or d.fma == "wmma" or (d.iter.ic, d.tg.oc) != (d.iter.oc, 1)):
         yield "dw needs 2d=none, no wmma, and as many inputs in iter as the block has outputs"
@@ -75,8 +75,10 @@ def _convolution(d: KernelConfig) -> Iterator[str]:
 
 
 def _hopper(d: KernelConfig) -> Iterator[str]:
-    if d.access not in ("tma", "halo") or (d.access == "halo" and not d.dims):
-        yield "wgmma needs 2d=tma or, with dims of 1 or more, 2d=halo"
+    if d.access not in ("tma", "halo", "box")[: 1 + d.dims]:
+        yield "wgmma needs 2d=tma, 2d=halo with dims of 1 or more, or 2d=box with 2 or more"
+    if d.access == "box" and d.src.type in NIBBLES:
+        yield "2d=box takes no 4-bit src"
     if not d.has_pixels_on_n and (d.iter.ow % 64 or d.iter.oc > 256):
         yield "a warpgroup takes pixels in 64s, and at most 256 channels"
     if d.has_pixels_on_n and (d.iter.oc != 64 or d.iter.ow % 16 or d.iter.ow > 256 or d.tg.ow > 1):
@@ -89,7 +91,7 @@ def _hopper(d: KernelConfig) -> Iterator[str]:
         yield f"a flat tile has at most 256 pixels; got {d.pixels}"
     if d.src.type in NIBBLES and (d.iter.ic < 64 or "wei_zp" in d.scales):
         yield "a 4-bit src needs 64 or 128 of iter's ic, and no wei_zp"
-    misplaced = d.access != "halo" or d.unroll.kw == 1 or (d.unroll.kh > 1 and d.dims < 2)
+    misplaced = not d.has_halo or d.unroll.kw == 1 or (d.unroll.kh > 1 and d.dims < 2)
     if d.unroll != Taps() and (misplaced or d.step_taps > 64):
         yield "unroll needs a halo, kw before kh, and at most 64 taps"
     multicast, split = d.cluster.ow, d.cluster.ic

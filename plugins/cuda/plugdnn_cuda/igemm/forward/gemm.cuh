@@ -6,8 +6,8 @@
 // Settings  DIMS: spatial axes, 0 if pixels are one flat run. VECTORS: 0, or out and z have
 //         adjacent channels, aligned in groups of this many. CHANNELS_INNER: the reduction takes
 //         all K tiles of a tap before the next. PIXELS_INNER: adjacent blocks differ in pixels, not
-//         channels. PATCH_ROWS: 0, or the rows of a tile that is a rectangle of pixels and not a
-//         run. UNGROUPED: there is one group.
+//         channels. PATCH_ROWS: 0, or the rows of a tile that is a rectangle of pixels, PATCH_WIDTH
+//         wide, and not a run. UNGROUPED: there is one group.
 #pragma once
 #include "igemm/borders.cuh"
 #include "common/epilogue.cuh"
@@ -51,8 +51,7 @@ inline int first_input_of(const ConvArguments& a, int column) {
              : first_input_of(column * COLUMNS, a.group_outputs, a.group_inputs, per_chunk(SRC));
 }
 
-constexpr int PATCH_PIXELS = PATCH_ROWS ? PATCH_ROWS : 16,
-              PATCH_WIDTH = DIMS > 1 ? 16 : PATCH_PIXELS;
+constexpr int PATCH_PIXELS = PATCH_ROWS ? PATCH_ROWS : 16;
 
 struct Position {
   int image, along[3];

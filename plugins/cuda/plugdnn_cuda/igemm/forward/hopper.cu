@@ -9,6 +9,8 @@
 // x       Channels last, 16-byte aligned. Each stage is K_TILE bytes of channels: for one tap or,
 //         with HALO (stride 1), for all. Rows then count positions of the padded image, a stage
 //         has extra rows, and a tap is just a later first row. Rows on padding are not stored.
+//         A BOX is a halo round a rectangle 8 pixels wide, so its size does not grow with the
+//         image's. wgmma takes each group of 8 rows from the next line of the box.
 //         TMA pads with 0. If PADS_STAGES, the table's warps write x's zero point over that.
 //         Nibbles stay packed in the stage, and are widened in registers on their way to wgmma.
 // w       A ring like x's or, if RESIDENT, loaded once. Constant weights load before the kernel

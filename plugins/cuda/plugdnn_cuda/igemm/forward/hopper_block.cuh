@@ -12,7 +12,7 @@ constexpr int PARTIAL_BYTES = ROWS * COLUMNS * 4, X_K_TILE = is_nibble(SRC) ? K_
 // Padding takes work off the warps that multiply, but delays each stage, which only narrow tiles
 // repay. It would spoil the sums of x that a weights' zero point needs, since it covers whole K
 // tiles.
-constexpr bool PADS_STAGES = HALO && INTEGER_SUMS && COLUMNS <= 64 && !WEIGHT_ZERO;
+constexpr bool PADS_STAGES = HALO && !BOX && INTEGER_SUMS && COLUMNS <= 64 && !WEIGHT_ZERO;
 
 inline int first_row_of(int warpgroup) { return PIXELS_ON_N ? 0 : warpgroup * 64 * ROW_BLOCKS; }
 inline int first_column_of(int warpgroup) { return PIXELS_ON_N ? warpgroup * 64 : 0; }

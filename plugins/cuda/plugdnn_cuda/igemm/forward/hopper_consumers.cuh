@@ -35,14 +35,14 @@ inline void swap_axes(WarpTile& tile) {
 }
 
 // One step's products. In units of 16 bytes: where the warpgroup's first row and the weights start,
-// and how far it is from one tap's rows to the next's.
+// and how far it is from one tap's rows to the next's, and from 8 rows to the next 8.
 struct Step {
   static constexpr int SLICES = K_TILE / 32, PRODUCTS = STEP_TAPS * SLICES;
   // The next consumer needs about 200 cycles to start, which the products after this one cover.
   static constexpr int LAST_PRODUCTS =
       (400 + ROW_BLOCKS * WARP_COLUMNS - 1) / (ROW_BLOCKS * WARP_COLUMNS);
   static constexpr int HANDOVER = PRODUCTS > LAST_PRODUCTS ? PRODUCTS - LAST_PRODUCTS : 0;
-  u32 pixels, weights, across, down, ones, next_turn;
+  u32 pixels, weights, across, down, group_step, ones, next_turn;
   bool accumulate, hands_over;
 
   u32 tap_offset(int i) const {
@@ -63,7 +63,7 @@ struct Step {
 #pragma unroll
       for (int block = 0; block < (PIXELS_ON_N ? 1 : ROW_BLOCKS); ++block) {
         const u64 rows =
-            matrix<K_TILE>(pixels + tap_offset(i) + i % SLICES * 2 + block * (64 * K_TILE / 16));
+            matrix<K_TILE>(pixels + tap_offset(i) + i % SLICES * 2 + block * 8 * group_step, group_step);
         if constexpr (PIXELS_ON_N)
           wgmma(reinterpret_cast<Sum(&)[sizeof(tile.sums) / 4]>(tile.sums), weights_of(i), rows,
                 accumulate || i);
@@ -116,12 +116,14 @@ template <class Tile>
 inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps, u32 warpgroup,
                      bool accumulate, bool weights_arrived, int lane, u32 next_turn) {
   const ConvArguments& a = b.a;
-  const u32 x_start = b.x_ring + first_row_of(warpgroup) * X_K_TILE;
+  const Divisor* const staged = BOX ? a.patch : a.grid;  // a stage's positions along each axis
+  const u32 group_step = (BOX ? u32(staged[0].size) : 8) * (X_K_TILE / 16);
+  const u32 x_start = b.x_ring + first_row_of(warpgroup) / 8 * group_step * 16;
   const u32 x_first = is_nibble(SRC) ? x_start / 16 : matrix_start(x_start);
   const u32 w_first = matrix_start(b.w_ring + first_column_of(warpgroup) * K_TILE);
   const u32 ones = matrix_start(shared_address(b.control.ones));
   const u32 across = a.axes[0].dilation * (X_K_TILE / 16),
-            down = a.axes[1].dilation * u32(a.grid[0].size) * (X_K_TILE / 16);
+            down = a.axes[1].dilation * u32(staged[0].size) * (X_K_TILE / 16);
   const u32 x_ready =
       b.barrier(PADS_STAGES && b.has_borders() ? b.control.x_padded : b.control.x_full);
   Held held;
@@ -131,11 +133,12 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
 #pragma unroll 1
   do {
     const u32 shift =
-        HALO ? (tap.by[2] * u32(a.grid[1].size) + tap.by[1]) * u32(a.grid[0].size) + tap.by[0] : 0;
+        HALO ? (tap.by[2] * u32(staged[1].size) + tap.by[1]) * u32(staged[0].size) + tap.by[0] : 0;
     const Step step = {x_first + x.stage * (u32(a.x_stage_bytes) / 16) + shift * (X_K_TILE / 16),
                        w_first + w.stage * (W_STAGE_BYTES / 16),
                        across,
                        down,
+                       group_step,
                        ones,
                        next_turn,
                        accumulate,

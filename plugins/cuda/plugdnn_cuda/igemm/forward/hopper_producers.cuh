@@ -42,8 +42,9 @@ inline void load_x(const Block& b) {
       const int channel = first_input + walk.k_tile * (X_K_TILE / size_of(SRC));
       if (!elect_one()) continue;
       barrier_expect(full, HALO ? a.x_load_bytes : ROWS * X_K_TILE);
-      load_pixels<DIMS>(b.x_ring + x.stage * a.x_stage_bytes, b.maps, full, channel, corner.along,
-                        corner.image, walk.tap.by);
+      const u32 stage = b.x_ring + x.stage * a.x_stage_bytes;
+      if constexpr (BOX) load_box<DIMS>(stage, b.maps, full, channel, corner.along, corner.image);
+      else load_pixels<DIMS>(stage, b.maps, full, channel, corner.along, corner.image, walk.tap.by);
     }
     if (!b.has(tile += b.tile_step)) return;
   }

@@ -19,7 +19,7 @@ from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Gemm, Pass, in_bytes, pixel_pitch
 from plugdnn_cuda.igemm.generator import pack_source, source_of
-from plugdnn_cuda.igemm.schedule import k_tiles_of, patch_shape, schedule
+from plugdnn_cuda.igemm.schedule import k_tiles_of, rectangles, schedule
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.arguments import address_strides, divisor, record
 from plugdnn_cuda.runtime.device import Cuda, gpu_of
@@ -138,8 +138,8 @@ def convolvers(
     for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
         planned = schedule(desc, gemm, which, gpu.hardware)
         grid, patch = which.grid(desc.access == "halo"), [1]
-        if desc.family == "patch":
-            grid, patch = patch_shape(desc.pixels, which)
+        if desc.rectangle_width:
+            grid, patch = rectangles(desc, which)
         values = {
             "x": _pixels(gemm.x, flat),
             **{name: _pixels(tensor, flat, which) for name, tensor in tensors.items()},
@@ -160,9 +160,14 @@ def convolvers(
         }
         complete = None
         if desc.family == "hopper":
-            box = planned.x_load_bytes // desc.x_k_tile_bytes, desc.x_k_tile_bytes
-            window = which.axes[: desc.dims], desc.access == "halo"
-            words = tensor_map.encode(gpu, gemm.x, desc.factor_types[0], box, *window)
+            kind, row_bytes = desc.factor_types[0], desc.x_k_tile_bytes
+            if desc.access == "box":
+                words = tensor_map.encode_boxes(gpu, gemm.x, kind, row_bytes, patch)
+            else:
+                box = planned.x_load_bytes // row_bytes, row_bytes
+                words = tensor_map.encode(
+                    gpu, gemm.x, kind, box, which.axes[: desc.dims], desc.has_halo
+                )
             maps = {"x": words}
             if desc.reads_weights_in_place:
                 maps["w"] = tensor_map.encode_filters(gpu, problem.w, desc)
