@@ -1,11 +1,12 @@
-"""An epilogue by itself."""
+"""An epilogue by itself, and Binary post-ops fused into a layer."""
 
 import pytest
 
 import plugdnn as dnn
+from cuda_support import fusions
 from cuda_support.families import ptx_of
 from plugdnn import testing
-from plugdnn.backend import pose
+from plugdnn.backend import get_device, pose
 from plugdnn_cuda.epilogue.vector import program_for
 
 
@@ -23,3 +24,22 @@ def test_merges_axes_and_moves_vectors(layout, extents):
 @pytest.mark.parametrize("views", [["dense"], testing.Domain.views])
 def test_matches_the_reference(views, seed):
     testing.check("cuda.epilogue.vector", cases=10, seed=seed, views=views)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", fusions.FUSIONS)
+def test_a_layer_fuses_binary_steps_and_works_on_slices_in_place(name):
+    if "wgmma" in fusions.FUSIONS[name][0] and get_device("cuda").hardware.capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    fusions.check(name)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "algo",
+    ["conv.jit", "conv_transpose.jit", "matmul.jit", "conv.chanwise", "conv.chanwise_small"],
+)
+def test_fused_binary_steps_match_the_reference(algo, seed):
+    domain = {"binaries": ["add", "mul", "prelu", "min"], "in_channels": [16, 32, 48]}
+    domain |= {"groups": ["depthwise"]} if "chanwise" in algo else {}
+    testing.check(f"cuda.{algo}", cases=3, variants=1, seed=seed, **domain)

@@ -16,6 +16,7 @@ DENSE = {"groups": [1], **WIDE}
 GROUPED = {"groups": [2, 4, 8], "in_channels": [4, 8, 12, 16, 64], "out_channels": [4, 8, 64]}
 DEPTHWISE = {"groups": ["depthwise"], "multipliers": [1], "in_channels": [16, 48, 80, 144]}
 HALO = {**DENSE, "strides": [1], "dims": [1, 2, 2, 2, 3], "paddings": [0, 1, 1, "same"]}
+BOX = HALO | {"dims": [2, 2, 3], "paddings": [-1, 0, 1, 3, "same"]}
 THREE = {**HALO, "kernels": [3], "dims": [2, 2, 3]}
 MANY_TILES = {"dims": [2], "sizes": [40, 57], "batches": [5, 9], "kernels": [1, 3]}
 MANY_TILES |= {"in_channels": [32, 80], "out_channels": [64, 144], "strides": [1, 1, 2]}
@@ -90,6 +91,9 @@ FORWARD = [
     ("s8", "fma=wgmma iter=ic64oc64ow64 teams=3 2d=halo", PADDED),
     ("s8", "fma=wgmma iter=ic128oc64ow64 2d=halo cluster=ic2", PADDED | {"in_channels": [256]}),
     ("u4", "fma=wgmma iter=ic64oc64ow64 teams=2 2d=halo", IMAGES | NIBBLES | {"dtypes": ["qint4"]}),
+    ("s8", "fma=wgmma iter=ic32oc32ow128 teams=4 2d=box unroll=kh3kw3 resident=1", PADDED),
+    ("s8", "fma=wgmma iter=ic64oc64ow64 tg=ow2 2d=box", BOX),
+    ("f16", "fma=wgmma iter=ic64oc16ow128 teams=2 2d=box unroll=kw3", THREE),
     ("s8", "fma=mma iter=ic64oc64ow32 tg=oc2ow2 prefetch=x3", DENSE),
     ("s8", "fma=wmma iter=ic32oc32ow32 tg=oc2ow2 loop_desc=ic,kw,kh,kd", DENSE),
     ("s8", "fma=dp4a iter=ic32oc16ow16 tg=ow2 prefetch=x2 spec=:max", DENSE),
@@ -107,6 +111,7 @@ FORWARD = [
 PIXELS_ON_N = [
     ("s8", "fma=wgmma iter=ic64oc64ow96 tg=oc2 2d=tma stream_k=1", DENSE | RELU_AND_ZERO_POINTS),
     ("s8", "fma=wgmma iter=ic128oc64ow96 tg=oc2 teams=2 2d=halo", PADDED),
+    ("s8", "fma=wgmma iter=ic128oc64ow128 tg=oc2 teams=2 2d=box", PADDED),
     ("s8", "fma=wgmma iter=ic128oc64ow80 tg=oc2 2d=tma", PADDED | {"strides": [1, 2]}),
     ("f16", "fma=wgmma iter=ic32oc64ow48 tg=oc2 teams=2 2d=tma", DENSE | MANY_TILES),
     ("f16", "fma=wgmma iter=ic64oc64ow112 tg=oc2 2d=halo spec=g1", HALO | IN_PLACE),

@@ -80,6 +80,8 @@ class Blocked(ImageConvolution):
                 technique.bits == 32
             ):
                 yield f"needs {name} in {_KINDS[technique.bits]}; got {operand.dtype.name}"
+        if any(step.operand for step in problem.post_ops):
+            yield "does not fuse Binary post-ops"
         if problem.window.groups > 1:
             yield f"needs one group; got {problem.window.groups}"
         if (

@@ -32,6 +32,12 @@ template <class A, class B> struct Either<false, A, B> {
 };
 template <bool FIRST, class A, class B> using either = typename Either<FIRST, A, B>::type;
 
+// An int that a generic lambda can use at compile time.
+template <int N> struct Int {
+  static constexpr int VALUE = N;
+  constexpr operator int() const { return N; }
+};
+
 // A list of ints that unrolled loops can index at compile time.
 template <int... VALUES> struct List {
   static constexpr int size = sizeof...(VALUES);
@@ -146,6 +152,10 @@ template <int N> struct __align__(N < 4 ? 4 : N < 16 ? N : 16) Bytes {
   void store(char* to) const {
     if constexpr (N < 4) *reinterpret_cast<Word<N>*>(to) = word[0];
     else *reinterpret_cast<Bytes*>(to) = *this;
+  }
+  template <int SIZE> void take(const Bytes<SIZE>& first) {
+#pragma unroll
+    for (int i = 0; i < SIZE / 4; ++i) word[i] = first.word[i];
   }
   template <int SIZE> Bytes<SIZE>& part(int i) { return reinterpret_cast<Bytes<SIZE>*>(word)[i]; }
   template <Type T> Bits<T> get(int i) const {

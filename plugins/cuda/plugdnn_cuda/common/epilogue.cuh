@@ -46,13 +46,20 @@ struct Place {
   i64 offset;
 };
 
-struct NoOperands {
-  Place operator()(int) const { return {}; }
-};
+// The operand of binary step STEP, dequantised: from memory, or as it is if that has been done.
+template <int STEP> inline float operand_value(Place place, const EpilogueArguments& epilogue) {
+  constexpr Type T = Type(OPERAND_TYPES::at(STEP));
+  const float value =
+      centred<T>(load_bits<T>(place.base, place.offset), __float_as_int(epilogue.beta[STEP]));
+  return is_float(T) ? value : __fmul_rn(value, epilogue.alpha[STEP]);
+}
+template <int STEP> inline float operand_value(float value, const EpilogueArguments&) {
+  return value;
+}
 
-// Steps FIRST to END of the post-ops. `place_of(step)` says where a binary step's operand is.
-template <int FIRST, int END, class Places>
-inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places place_of) {
+// Steps FIRST to END of the post-ops. `operand_of(step)` gives a binary step's Place or value.
+template <int FIRST, int END, class Operands>
+inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Operands operand_of) {
   if constexpr (FIRST >= END) return t;
   else {
     constexpr int OP = POST_OPS::at(FIRST);
@@ -62,16 +69,12 @@ inline float apply_post_ops(float t, const EpilogueArguments& epilogue, Places p
     if constexpr (OP == op_relu) t = larger(t, is_float(DST) ? 0 : a);
     else if constexpr (OP == op_clip || is_coarse(OP)) t = evaluate<OP, DST>(t, a, b);
     else {
-      if constexpr (is_binary(OP)) {
-        constexpr Type T = Type(OPERAND_TYPES::at(FIRST));
-        const Place place = place_of(FIRST);
-        a = __fmul_rn(centred<T>(load_bits<T>(place.base, place.offset), __float_as_int(b)), a);
-      }
+      if constexpr (is_binary(OP)) a = operand_value<FIRST>(operand_of(Int<FIRST>()), epilogue);
       if (!is_float(DST)) t = __fmul_rn(t, epilogue.out_scale);
       t = evaluate<OP, DST>(t, a, b);
       if (!is_float(DST)) t = __fmul_rn(t, epilogue.out_inverse);
     }
-    return apply_post_ops<FIRST + 1, END>(t, epilogue, place_of);
+    return apply_post_ops<FIRST + 1, END>(t, epilogue, operand_of);
   }
 }
 
@@ -86,13 +89,13 @@ inline float before_post_ops(Sum sum, float multiplier, float bias, float z,
                    is_float(RESIDUAL) && is_float(DST) ? z : __fmul_rn(z, epilogue.z_multiplier));
 }
 
-template <class Places>
+template <class Operands>
 inline Bits<DST> apply_epilogue(Sum sum, float multiplier, float bias, float z,
-                                const EpilogueArguments& epilogue, Places place_of) {
+                                const EpilogueArguments& epilogue, Operands operand_of) {
   if constexpr (DST == s32) return POST_OPS::size ? max(int(sum), 0) : int(sum);
   else {
     float t = before_post_ops(sum, multiplier, bias, z, epilogue);
-    t = apply_post_ops<0, POST_OPS::size>(t, epilogue, place_of);
+    t = apply_post_ops<0, POST_OPS::size>(t, epilogue, operand_of);
     if constexpr (is_float(DST)) return from_float<DST>(t);
     else return round_to<DST>(t, epilogue.out_zero);
   }

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plugdnn import DType
-from plugdnn.backend import Buffer, Fused, PostOp, Problem
+from plugdnn.backend import Buffer, Fused, Operand, PostOp, Problem
 from plugdnn_cuda.runtime.arguments import type_of
 from plugdnn_cuda.runtime.device import Cuda
 
 MOST_POST_OPS = 32
+MOST_OPERANDS = 6  # of Binary post-ops that are fused
 
 
 def post_op_name(step: PostOp) -> str:
@@ -33,6 +35,37 @@ def types_and_steps(problem: Fused) -> dict[str, object]:
         "POST_OPS": [f"op_{post_op_name(step)}" for step in steps],
         "OPERAND_TYPES": [type_of(problem.operands.get(step.operand or "")) for step in steps],
     }
+
+
+def binary_operands(problem: Problem) -> dict[str, Operand]:
+    """The tensors of the Binary post-ops, in order."""
+    steps = problem.post_ops if isinstance(problem, Fused) else ()
+    return {step.operand: problem.operands[step.operand] for step in steps if step.operand}
+
+
+def operand_form(operand: Operand, run: int) -> str:
+    """An image's OperandForm in operands.cuh, if `run` channels would move at once, or none."""
+    if not operand.is_plain:
+        return "any"
+    image, channel, *space = operand.logical_strides
+    if not (image or any(space)):
+        return "per_oc"
+    if not channel:
+        return "per_pixel"
+    nbytes = min(run * operand.itemsize, 16)
+    is_aligned = run and math.gcd(operand.alignment, image, *space) % nbytes == 0
+    return "axb" if channel == operand.itemsize and is_aligned else "any"
+
+
+def fusion_objections(problem: Fused) -> Iterator[str]:
+    """Against the epilogue of epilogue_vector.cuh."""
+    if problem.bias and problem.bias.rank > 1:
+        yield f"needs a bias with one value for each channel; got shape {problem.bias.shape}"
+    operands = binary_operands(problem)
+    if len(operands) > MOST_OPERANDS:
+        yield f"fuses at most {MOST_OPERANDS} Binary post-ops; got {len(operands)}"
+    if "f64" in map(type_of, (problem.z, *operands.values())):
+        yield "does not take a float64 residual or Binary tensor"
 
 
 def type_objections(problem: Problem) -> Iterator[str]:

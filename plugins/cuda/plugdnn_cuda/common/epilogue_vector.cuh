@@ -3,7 +3,7 @@
 // Settings  Those of epilogue.cuh, and OUT_ZERO: the output has a zero point.
 #pragma once
 #include "common/bytes.cuh"
-#include "common/epilogue.cuh"
+#include "common/operands.cuh"
 
 constexpr bool ENDS_IN_RELU =
     POST_OPS::size && POST_OPS::at(POST_OPS::size ? POST_OPS::size - 1 : 0) == op_relu;
@@ -75,37 +75,49 @@ inline u32 pack_nibbles(const float* t, const EpilogueArguments& epilogue) {
 
 template <Type T, int N> using Run = Bytes<bytes_of(T, N)>;
 
-template <int BYTES> inline float residual_at(const Bytes<BYTES>& z, int i, int zero_point) {
-  if constexpr (RESIDUAL == none) return 0;
-  else if constexpr (size_of(RESIDUAL) > 1)
-    return centred<RESIDUAL>(z.template get<RESIDUAL>(i), zero_point);
+template <Type T, int BYTES> inline float centred_at(const Bytes<BYTES>& z, int i, int zero_point) {
+  if constexpr (T == none) return 0;
+  else if constexpr (size_of(T) > 1) return centred<T>(z.template get<T>(i), zero_point);
   else {  // A byte in the mantissa of 2^23 is that much more, which spares a slow conversion.
-    constexpr int OFFSET = -lowest(RESIDUAL);
-    const u32 bytes = is_nibble(RESIDUAL) ? z.word[i / 8] >> i % 2 * 4 & 0x0F0F0F0F : z.word[i / 4];
+    constexpr int OFFSET = -lowest(T);
+    const u32 bytes = is_nibble(T) ? z.word[i / 8] >> i % 2 * 4 & 0x0F0F0F0F : z.word[i / 4];
     const u32 bits =
-        __byte_perm(bytes ^ OFFSET * 0x01010101u, 0x4B000000, 0x7440 + bytes_of(RESIDUAL, i) % 4);
+        __byte_perm(bytes ^ OFFSET * 0x01010101u, 0x4B000000, 0x7440 + bytes_of(T, i) % 4);
     return __fsub_rn(__uint_as_float(bits), 0x1p23f + float(zero_point + OFFSET));
   }
+}
+
+// Element i of a run of a BinaryOperand, dequantised.
+template <class Operand, int BYTES>
+inline float operand_at(const Bytes<BYTES>& run, int i, const EpilogueArguments& epilogue) {
+  const float value =
+      centred_at<Operand::TYPE>(run, i, __float_as_int(epilogue.beta[Operand::STEP]));
+  return is_float(Operand::TYPE) ? value : __fmul_rn(value, epilogue.alpha[Operand::STEP]);
 }
 
 // `totals` include any integer bias.
 template <int N>
 inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multiplier,
                                          const float* bias, const Run<RESIDUAL, N>& z,
+ const OperandValues<N>& operands,
                                          const EpilogueArguments& epilogue) {
   constexpr bool IN_WORDS = size_of(DST) < 4 && bytes_of(DST, N) % 4 == 0;
   Run<DST, N> outputs;
   float t[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    const float residual = residual_at(z, i, epilogue.z_zero);
+    const float residual = centred_at<RESIDUAL>(z, i, epilogue.z_zero);
+    auto operand_of = [&](auto step) {
+      constexpr int K = operands_before(decltype(step)::VALUE);
+      return operands.of[K][i];
+    };
     if constexpr (!IN_WORDS)
       outputs.template put<DST>(
-          i, apply_epilogue(totals[i], multiplier[i], bias[i], residual, epilogue, NoOperands()));
+          i, apply_epilogue(totals[i], multiplier[i], bias[i], residual, epilogue, operand_of));
     else
       t[i] = apply_post_ops<0, POST_OPS::size - CONVERSION_RELU>(
           before_post_ops(totals[i], multiplier[i], bias[i], residual, epilogue), epilogue,
-          NoOperands());
+          operand_of);
   }
   if constexpr (IN_WORDS) {
 #pragma unroll

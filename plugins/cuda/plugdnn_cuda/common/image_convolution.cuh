@@ -5,6 +5,7 @@
 
 struct Operands {
   Image x, z, out;
+  Pixels operands[MOST_OPERANDS];
   const char *w, *bias;  // w is packed, unless the kernel reads it in place
   i64 bias_stride;
   int out_channels;
@@ -28,6 +29,7 @@ struct ChannelConstants {
 template <int N, int CHANNELS>
 inline Run<DST, N> apply_channel_epilogues(const Sum* sums, const ChannelConstants* constants,
                                            const Run<RESIDUAL, N>& z,
+ const OperandValues<N>& operands,
                                            const EpilogueArguments& epilogue) {
   Sum totals[N];
   float multipliers[N], biases[N];
@@ -37,5 +39,5 @@ inline Run<DST, N> apply_channel_epilogues(const Sum* sums, const ChannelConstan
     totals[i] = sums[i], multipliers[i] = c.multiplier, biases[i] = c.float_bias;
     if (INTEGER_SUMS) totals[i] += c.integer_bias;
   }
-  return apply_epilogue_vector<N>(totals, multipliers, biases, z, epilogue);
+  return apply_epilogue_vector<N>(totals, multipliers, biases, z, operands, epilogue);
 }

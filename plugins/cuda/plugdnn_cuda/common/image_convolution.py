@@ -18,11 +18,20 @@ from plugdnn.backend import (
 )
 from plugdnn_cuda.common.epilogue import (
     ChannelScaling,
+    binary_operands,
     epilogue_arguments,
+    fusion_objections,
+    operand_form,
     type_objections,
     types_and_steps,
 )
-from plugdnn_cuda.common.images import AnyConvolution, image_of, size_objections, window_objections
+from plugdnn_cuda.common.images import (
+    AnyConvolution,
+    image_of,
+    pixel_strides,
+    size_objections,
+    window_objections,
+)
 from plugdnn_cuda.runtime.arguments import type_of
 from plugdnn_cuda.runtime.compiler import compile_all
 from plugdnn_cuda.runtime.device import CudaAlgorithm, Hardware, gpu_of
@@ -32,8 +41,11 @@ from plugdnn_cuda.runtime.program import Packer, Program
 MOST_VARIANTS = 12
 
 
-def epilogue_settings(problem: Fused) -> dict[str, object]:
+def epilogue_settings(problem: Fused, run: int = 1) -> dict[str, object]:
+    """For a kernel whose threads write `run` adjacent channels."""
+    operands = binary_operands(problem).values()
     return types_and_steps(problem) | {
+        "OPERAND_FORMS": [f"form_{operand_form(operand, run)}" for operand in operands],
         "WEI": type_of(problem.w),
         "OUT_ZERO": problem.out.dtype.has_zero_point,
         "WEIGHT_ZERO": problem.w.dtype.has_zero_point,
@@ -47,12 +59,9 @@ def common_objections(problem: AnyConvolution, hardware: Hardware) -> Iterator[s
     yield from hardware.objections((8, 0))
     yield from window_objections(problem.window)
     if isinstance(problem, Fused):
-        if problem.bias and problem.bias.rank > 1:
-            yield f"needs a bias with one value for each channel; got shape {problem.bias.shape}"
-        if any(step.operand for step in problem.post_ops):
-            yield "does not fuse Binary post-ops"
-        if "f64" in (type_of(problem.z), type_of(problem.bias)):
-            yield "does not take a float64 bias or residual"
+        yield from fusion_objections(problem)
+        if type_of(problem.bias) == "f64":
+            yield "does not take a float64 bias"
 
 
 class ImageConvolution(CudaAlgorithm[Convolution]):
@@ -125,10 +134,13 @@ class _ImageKernel(PackingKernel[Convolution]):
         io["epilogue"] = epilogue_arguments(problem, self._scaling, problem.x.dtype)
         io["out_channels"] = problem.out_channels
         io["bias_stride"] = problem.bias.logical_strides[0] if problem.bias else 0
-        io["w"] = weights
+        io["w"], binaries = weights, binary_operands(problem)
+        io["operands"] = [pixel_strides(operand) for operand in binaries.values()]
         arguments = program.record(io=io)
         pointers = [Pointer(arguments["io"][field]["base"], name) for field, name in names.items()]
         pointers += [Pointer(arguments["io"]["bias"], "bias")] if problem.bias else []
+        bases = arguments["io"]["operands"]["base"]
+        pointers += [Pointer(bases[k, ...], name) for k, name in enumerate(binaries)]
         if not weights:
             source = "workspace" if self._algorithm.packer(problem) else "w"
             pointers.append(Pointer(arguments["io"]["w"], source))

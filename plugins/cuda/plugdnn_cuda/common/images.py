@@ -79,6 +79,12 @@ class Image(NamedTuple):
         return {"block": divisor(self.block), **fields}
 
 
+def pixel_strides(operand: Operand) -> dict[str, Any]:
+    """The fields of a plain operand's Pixels, in operands.cuh."""
+    image, channel, *space = operand.logical_strides
+    return {"image_stride": image, "channel_stride": channel, "strides": space[::-1]}
+
+
 def image_axes(window: Window, inputs: Sequence[int], outputs: Sequence[int]) -> tuple[Axis, ...]:
     """Down and across."""
     return (Axis(), *spatial_axes(window, inputs, outputs))[-2:]

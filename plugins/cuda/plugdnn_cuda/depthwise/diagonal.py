@@ -97,7 +97,7 @@ class ChanwiseDiagonal(Depthwise[Convolution], ImageConvolution):
     def program(self, problem: Convolution, variant: str, hardware: Hardware) -> Program:
         layer = DepthwiseLayer(problem)
         block = _Block(layer, *parsed(variant))
-        settings = epilogue_settings(problem) | {
+        settings = epilogue_settings(problem, layer.y_channel_run(_OCTET)) | {
             "DOWN": layer.down.setting(block.rows),
             "ACROSS": layer.across.setting(_COLUMNS),
             "CHANNELS": layer.y_channel_run(_OCTET),

@@ -166,7 +166,7 @@ class ChanwiseLarge(Depthwise[Convolution], ImageConvolution):
         layer = DepthwiseLayer(problem)
         block = _Block(layer, BlockTile(*parsed(variant)), self._uses_tensor_cores(layer))
         tile, stored = block.tile, 2 if block.toeplitz else block.tile.part
-        settings = epilogue_settings(problem) | {
+        settings = epilogue_settings(problem, tile.channels) | {
             "DOWN": layer.down.setting(tile.rows),
             "ACROSS": layer.across.setting(tile.columns, block.run),
             "TOEPLITZ": block.toeplitz,

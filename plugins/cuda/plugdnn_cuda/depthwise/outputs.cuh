@@ -38,6 +38,8 @@ struct Writer {
   ChannelConstants constants[CHANNELS];
   const char* z;
   char* out;
+  const char* planes[OPERAND_SLOTS];
+  OperandValues<CHANNELS> per_channel;
 
   Writer(const Operands& io, u32 image, u32 channel)
       : io(io),
@@ -45,6 +47,42 @@ struct Writer {
         out(plane_of<DST>(io.out, image, channel)) {
 #pragma unroll
     for (int c = 0; c < CHANNELS; ++c) constants[c].load(io, channel + c);
+    for_operands([&](auto operand) {
+      using O = decltype(operand);
+      const Pixels& tensor = io.operands[O::INDEX];
+      planes[O::INDEX] = tensor.base + image * tensor.image_stride + channel * tensor.channel_stride;
+      if constexpr (O::FORM == form_per_oc) load_operand<O>(per_channel.of[O::INDEX], 0, 0);
+    });
+  }
+
+  // The thread's channels of one pixel.
+  template <class O> void load_operand(float* values, int y, int x) const {
+    const Pixels& tensor = io.operands[O::INDEX];
+    const char* const pixel = planes[O::INDEX] + y * tensor.strides[1] + x * tensor.strides[0];
+    Run<O::TYPE, CHANNELS> run;
+    if constexpr (O::FORM == form_axb) run.load(pixel);
+#pragma unroll
+    for (int c = 0; c < CHANNELS; ++c) {
+      const Place place = {pixel, O::FORM == form_per_pixel ? 0 : c * tensor.channel_stride};
+      if constexpr (O::FORM == form_axb) values[c] = operand_at<O>(run, c, io.epilogue);
+      else values[c] = operand_value<O::STEP>(place, io.epilogue);
+    }
+  }
+
+  // For N outputs of a row, from x on. Those past its end repeat the last pixel.
+  template <int N> OperandValues<N> operands_at(int y, int x) const {
+    OperandValues<N> values;
+    for_operands([&](auto operand) {
+      using O = decltype(operand);
+#pragma unroll
+      for (int j = 0; j < N; ++j) {
+        float* const value = values.of[O::INDEX] + j;
+        if constexpr (O::FORM == form_per_oc) *value = per_channel.of[O::INDEX][j % CHANNELS];
+        else if (j % CHANNELS == 0)
+          load_operand<O>(value, y, min(x + j / CHANNELS, io.out.width - 1));
+      }
+    });
+    return values;
   }
 
   // COUNT pixels of a row, from x on. If WHOLE, they all exist.
@@ -77,7 +115,7 @@ struct Writer {
                                           residuals[pixel / OUT_RUN].template get<RESIDUAL>(j % N));
       }
       auto outputs =
-          apply_channel_epilogues<RUNS * N, CHANNELS>(run, constants, residual, io.epilogue);
+          apply_channel_epilogues<RUNS * N, CHANNELS>(run, constants, residual, operands_at<RUNS * N>(y, x + i), io.epilogue);
 #pragma unroll
       for (int pixel = i; pixel < min(i + RUNS * OUT_RUN, COUNT); pixel += OUT_RUN) {
         if (WHOLE || x + pixel < io.out.width)

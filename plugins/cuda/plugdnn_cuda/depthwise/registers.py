@@ -138,7 +138,7 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
         layer = DepthwiseLayer(problem)
         tile = ThreadTile(*parsed(variant)).fitted(layer)
         run, count = tile.x_run(layer), tile.threads(layer)
-        settings = epilogue_settings(problem) | {
+        settings = epilogue_settings(problem, tile.channels) | {
             "DOWN": layer.down.setting(tile.rows, 1, layer.x.height),
             "ACROSS": layer.across.setting(tile.columns, run, layer.x.width),
             "CHANNELS": tile.channels,

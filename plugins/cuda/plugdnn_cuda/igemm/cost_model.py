@@ -98,7 +98,8 @@ def estimate(
     x_time, w_time = x_bytes * (4 if desc.family == "patch" else 1) / rate, w_loads * w_bytes / rate
     read = min(gemm.x.size, gemm.rows(which) * which.taps * gemm.inputs) * gemm.x.dtype.bits / 8
     written = gemm.rows(which) * gemm.outputs * gemm.y.dtype.bits / 8
-    memory = (read + written * (2 if gemm.z else 1)) / (_DRAM_BYTES * count)
+    residuals = (gemm.z is not None) + sum(form in ("axb", "any") for form, _ in desc.operands)
+    memory = (read + written * (1 + residuals)) / (_DRAM_BYTES * count)
     partials = s.workspace / (_DRAM_BYTES * count)
     overlap = desc.teams * min(per_sm, desc.blocks)
     serial = (products + tiles * (epilogue + 60 * s.steps)) / min(overlap, max(tiles, 1))
@@ -121,7 +122,7 @@ def estimate(
     flags = (
         desc.has_halo, desc.resident, desc.stream_k, desc.dw,
         desc.is_integer * (1 + ("dst_zp" in desc.scales)),  # Each makes the epilogue longer.
-        gemm.z is not None, desc.dims == 0, desc.fma in ("dp4a", "ffma"), desc.fma == "wgmma",
+        residuals > 0, desc.dims == 0, desc.fma in ("dp4a", "ffma"), desc.fma == "wgmma",
         desc.src.type in ("s4", "u4"), gemm.window.groups > 1,
         desc.access == "tma", gemm.inputs * gemm.x.dtype.bits % 1024 == 0,
         gemm.outputs * gemm.y.dtype.bits % 1024 == 0, s.column_tiles % 2 == 0,

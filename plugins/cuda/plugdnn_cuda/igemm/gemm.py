@@ -18,6 +18,7 @@ from plugdnn.backend import (
     phases,
     spatial_axes,
 )
+from plugdnn_cuda.common.epilogue import binary_operands
 from plugdnn_cuda.common.images import AnyConvolution
 from plugdnn_cuda.runtime.program import ceil_div
 
@@ -184,9 +185,18 @@ class Gemm:
     def is_flat(self) -> bool:
         """Whether it is one matrix product on evenly spaced pixels."""
         pointwise = all(axis.is_pointwise and axis.out_step == 1 for axis in self.passes[0].axes)
-        tensors = (self.x, self.y, self.z or self.y)
+        binaries = (operand for operand in self.binaries.values() if operand.is_plain)
+        tensors = (self.x, self.y, self.z or self.y, *binaries)
         even = all(pixel_pitch(tensor) is not None for tensor in tensors)
         return pointwise and even and len(self.passes) == 1
+
+    @cached_property
+    def binaries(self) -> dict[str, Operand]:
+        """The tensors of Binary post-ops, broadcast to y's shape."""
+        return {
+            name: each.viewed(self.y.shape, each.logical_strides) if each.is_plain else each
+            for name, each in binary_operands(self.problem).items()
+        }
 
     def rows(self, which: Pass, halo: bool = False) -> int:
         return self.images * math.prod(which.grid(halo))

@@ -59,8 +59,9 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
         "DST": desc.dst.type,
         "BIAS": desc.bias,
         "RESIDUAL": desc.z,
-        "POST_OPS": [f"op_{name}" for name in desc.post_ops],
-        "OPERAND_TYPES": [],
+        "POST_OPS": [f"op_{step.partition(':')[0]}" for step in desc.post_ops],
+        "OPERAND_TYPES": [step.split(":")[2] if ":" in step else "none" for step in desc.post_ops],
+        "OPERAND_FORMS": [f"form_{operand.tag}" for operand in desc.operands],
         "COLUMNS": desc.outputs,
         "WARP_COLUMNS": desc.warp_outputs,
         "K_TILE": desc.k_tile_bytes,
@@ -82,18 +83,20 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
 
 
 def _waiting_in_registers(desc: KernelDesc) -> tuple[bool, int]:
-    """Whether z does during the main loop, and how many of the epilogue's per-channel tables do."""
+    """Whether z and its like do during the main loop, and how many per-channel tables do."""
     free = desc.registers[0] - desc.accumulators - _SPARE_REGISTERS
     if desc.family != "hopper":
         free -= 32
     if desc.src.type in NIBBLES:
         free -= 12 * desc.iter.ow // 64
-    residual = desc.accumulators * (SIZES.get(desc.z, 0) if desc.dst.tag != "any" else 4) // 4
-    early = desc.z != "none" and residual <= free
+    sizes = [SIZES[desc.z] if desc.dst.tag != "any" else 4] if desc.z != "none" else []
+    sizes += [SIZES[kind] if form == "axb" else 4 * (form == "any") for form, kind in desc.operands]
+    residual = desc.accumulators * sum(sizes) // 4
+    early = 0 < residual <= free
     if desc.family != "hopper" or desc.cluster.ic > 1:  # These have one tile, or no room.
         return early, 0
     tables = (desc.is_integer or desc.dst.type not in FLOATS) + desc.is_integer
-    tables += (desc.bias in FLOATS) + ("wei_zp" in desc.scales)
+    tables += (desc.bias in FLOATS) + ("wei_zp" in desc.scales) + desc.channel_operands
     return early, max(min((free - early * residual) // (desc.warp_outputs // 4), tables), 0)
 
 

@@ -53,8 +53,6 @@ class Matmul(Wrapper[Fused]):
     def objections(self, problem: Fused, context: Context) -> Iterator[str]:
         if problem.bias and (problem.bias.rank > 1 or problem.w.rank == 1):
             yield f"needs a bias with one value for each column; got shape {problem.bias.shape}"
-        if any(step.operand for step in problem.post_ops):
-            yield "does not fuse Binary post-ops"
         if len(rows := _Axes(problem).rows) > _MOST_ROW_AXES:
             yield f"takes at most {_MOST_ROW_AXES} axes that share one b; got {len(rows)}"
 
@@ -99,6 +97,7 @@ class _Axes:
         a, b = problem.x, problem.w
         self._has_rows, self._has_columns = a.rank > 1, b.rank > 1
         self._batch = problem.out.shape[: problem.out.rank - self._has_rows - self._has_columns]
+        self._matrix = a.shape[-2] if self._has_rows else 1, b.shape[-1] if self._has_columns else 1
         rank = len(self._batch)
         sizes = (1,) * (rank - len(b.shape[:-2])) + b.shape[:-2]
         self._grouped = tuple(axis for axis in range(rank) if sizes[axis] > 1)
@@ -118,7 +117,8 @@ class _Axes:
         operand = operand.with_unit_axes(0, rank + 2 - operand.rank)
         wanted = self._grouped if name in ("b", "bias") else range(rank)
         batch = (size if axis in wanted else 1 for axis, size in enumerate(self._batch))
-        return operand.viewed((*batch, *operand.shape[-2:]), operand.logical_strides)
+        matrix = self._matrix if name.startswith("binary") else operand.shape[-2:]
+        return operand.viewed((*batch, *matrix), operand.logical_strides)
 
     def padded(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The sum's length becomes whole 16-byte chunks."""

@@ -9,8 +9,8 @@ from itertools import chain
 from typing import Any, cast
 
 from plugdnn import ArgumentError
-from plugdnn.backend import Convolution, Layout, Problem, cached_property
-from plugdnn_cuda.common.epilogue import post_op_name
+from plugdnn.backend import Convolution, Layout, PostOp, Problem, cached_property
+from plugdnn_cuda.common.epilogue import fusion_objections, operand_form, post_op_name
 from plugdnn_cuda.common.images import AnyConvolution
 from plugdnn_cuda.igemm.descriptors.config import ARCHITECTURES, OUTPUT_ALIGNMENTS, SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
@@ -76,8 +76,16 @@ class Task:
         }
         return {
             "scales": tuple(name for name, present in zero_points.items() if present),
-            "post_ops": tuple(map(post_op_name, problem.defined_post_ops)),
+            "post_ops": tuple(map(self._post_op, problem.defined_post_ops)),
         }
+
+    def _post_op(self, step: PostOp) -> str:
+        if not step.operand:
+            return post_op_name(step)
+        operand = self.gemm.binaries[step.operand]
+        run = OUTPUT_ALIGNMENTS[_output_tag(self.gemm)] // self.gemm.y.itemsize
+        form = operand_form(operand, run if run * operand.itemsize >= 4 else 0)
+        return f"{step.name}:{form}:{type_of(operand)}"
 
     def fit(self, desc: KernelDesc, **changes: Any) -> KernelDesc:
         """The same tiling with this problem's GPU, types, layouts and epilogue, and specialised.
@@ -227,7 +235,7 @@ def family_objections(gemm: Gemm) -> Iterator[str]:
     """Limits of every kernel that the generator makes."""
     problem, window = gemm.problem, gemm.window
     if isinstance(problem, Convolution):
-        yield from _epilogue_objections(problem)
+        yield from fusion_objections(problem)
     other = problem.operands.get("w", gemm.y)
     if (gemm.x.dtype.is_float or other.dtype.is_float) and gemm.x.dtype.name != other.dtype.name:
         yield f"needs factors of one float type; got {gemm.x.dtype.name} and {other.dtype.name}"
@@ -246,12 +254,3 @@ def family_objections(gemm: Gemm) -> Iterator[str]:
         yield f"takes fewer than 2^31 output pixels; got {rows}"
     if gemm.prop == "bwd_w" and gemm.outputs * (gemm.width(256) * taps + 4) >= NARROW_LIMIT // 4:
         yield f"takes fewer than 2^29 weights, groups' padding included; got {problem.out.size}"
-
-
-def _epilogue_objections(problem: Convolution) -> Iterator[str]:
-    if problem.bias and problem.bias.rank > 1:
-        yield f"needs a bias with one value for each channel; got shape {problem.bias.shape}"
-    if any(step.operand for step in problem.post_ops):
-        yield "does not fuse Binary post-ops"
-    if type_of(problem.z) == "f64":
-        yield "does not take a float64 residual"

@@ -112,6 +112,7 @@ def microseconds(descs: Sequence[KernelDesc], task: Task) -> list[float]:
                 "dy": inputs + there,
                 "bias": weights,
             }
+            pointers |= dict.fromkeys(gemm.binaries, inputs + there)
             launches[-1](pointers | {"out": outputs + here}, workspace, stream.ptr)
         graphs.append(stream.end_capture())
     events = [[cuda.Event() for _ in range(3)] for _ in graphs]

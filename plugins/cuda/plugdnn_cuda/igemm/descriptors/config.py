@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field
 from typing import Any
 
-from plugdnn.backend import cached_property
+from plugdnn.backend import BINARY, cached_property
 from plugdnn_cuda.igemm.descriptors.notation import (
     Specialisation,
     Tagged,
     Taps,
     Tile,
     flag,
-    list_of,
     matching,
     number,
     one_of,
@@ -31,6 +31,7 @@ ARCHITECTURES = tuple(
 # Bytes as they are multiplied, so 4 bits count as 1.
 SIZES = {"s4": 1, "u4": 1, "s8": 1, "u8": 1, "f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "s32": 4}
 OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "any": 0}
+OPERAND_FORMS = ("per_oc", "per_pixel", "axb", "any")
 EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
 TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
 SWIZZLE_BYTES = 1024  # Stages start on the swizzle's period.
@@ -38,6 +39,14 @@ MOST_RESIDENT_STEPS = 96
 BOX_WIDTH, PATCH_WIDTH = 8, 16  # pixels
 _FACTORS = (*NIBBLES, "s8", "u8", "f16", "bf16", "tf32", "f32")
 _STORED = (*NIBBLES, "s8", "u8", "s32", "f16", "bf16", "f32")
+
+
+def _post_ops(text: str) -> tuple[str, ...]:
+    binary = f"({'|'.join(BINARY)}):({'|'.join(OPERAND_FORMS)}):({'|'.join(_STORED[2:])})"
+    steps = tuple(filter(None, text.split(",")))
+    if not all(step in ACTIVATIONS or re.fullmatch(binary, step) for step in steps):
+        raise ValueError(f"one of {' '.join(ACTIVATIONS)}, or a binary step as in mul:per_oc:f32")
+    return steps
 
 
 def _field(parse: Callable[[str], Any], about: str, default: Any = MISSING, **more: str) -> Any:
@@ -163,7 +172,11 @@ class KernelConfig:
         (),
     )
     post_ops: tuple[str, ...] = _field(
-        list_of(*ACTIVATIONS), f"Activations, in order, from {', '.join(ACTIVATIONS)}.", ()
+        _post_ops,
+        f"The epilogue's steps, in order. An activation is one of {', '.join(ACTIVATIONS)}. A "
+        "binary step has its tensor's form and type, as in mul:per_oc:f32. The forms are per_oc, "
+        "per_pixel, axb (aligned like dst) and any.",
+        (),
     )
 
     @property
@@ -172,6 +185,15 @@ class KernelConfig:
         if self.prop == "bwd_w":
             return "gradient"
         return "hopper" if self.fma == "wgmma" else "patch" if self.access == "patch" else "ampere"
+
+    @cached_property
+    def operands(self) -> tuple[Tagged, ...]:
+        """The form and type of each binary step's tensor."""
+        return tuple(Tagged(*step.split(":")[1:]) for step in self.post_ops if ":" in step)
+
+    @property
+    def channel_operands(self) -> int:
+        return sum(operand.tag == "per_oc" for operand in self.operands)
 
     @property
     def has_halo(self) -> bool:
@@ -286,7 +308,8 @@ class KernelConfig:
     @property
     def control_bytes(self) -> int:
         """Shared memory beside the stages: ones, the channel table, barriers, wmma's scratch."""
-        needed = 8 * self.prefetch if self.prop == "bwd_w" else 16 * self.outputs
+        table = (16 + 4 * self.channel_operands) * self.outputs
+        needed = 8 * self.prefetch if self.prop == "bwd_w" else table
         if self.family == "hopper":
             for_weights = MOST_RESIDENT_STEPS + 1 if self.resident else 2 * self.prefetch
             needed += 256 + 8 * (3 * self.prefetch + for_weights + 8)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from plugdnn_cuda.igemm.descriptors.config import ARCHITECTURES, FLOATS, NIBBLES, KernelConfig
+from plugdnn_cuda.common.epilogue import MOST_OPERANDS
+from plugdnn_cuda.igemm.descriptors.config import (ARCHITECTURES, FLOATS, NIBBLES, OUTPUT_ALIGNMENTS, SIZES, KernelConfig)
 from plugdnn_cuda.igemm.descriptors.notation import Taps, Tile
 
 _MOST_SHARED_BYTES = 227 << 10
@@ -58,6 +59,11 @@ def _convolution(d: KernelConfig) -> Iterator[str]:
         yield "a 4-bit dst or z needs axb, a dst of at most 2 bytes, and a warp's channels in 32s"
     if d.dst.tag in ("axb8", "axb4") and d.z != "none" and d.z_piece_bytes < 4:
         yield f"with {d.dst.tag}, z must move in whole words"
+    run = OUTPUT_ALIGNMENTS[d.dst.tag] // SIZES[d.dst.type]
+    if any(form == "axb" and run * SIZES[kind] < 4 for form, kind in d.operands):
+        yield f"with {d.dst.tag}, a binary step's axb tensor must move in whole words"
+    if len(d.operands) > MOST_OPERANDS:
+        yield f"there are at most {MOST_OPERANDS} binary steps"
     if d.iter.oc % 16:
         yield f"iter's oc is a multiple of 16; got {d.iter.oc}"
     if d.loop_desc.startswith("ic") and (d.access not in ("none", "tma") or not d.dims):

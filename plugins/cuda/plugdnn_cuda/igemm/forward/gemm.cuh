@@ -10,12 +10,7 @@
 //         wide, and not a run. UNGROUPED: there is one group.
 #pragma once
 #include "igemm/borders.cuh"
-#include "common/epilogue.cuh"
-
-struct Pixels {
-  char* base;
-  i64 origin, image_stride, channel_stride, strides[3];  // spatial axes are innermost first
-};
+#include "common/operands.cuh"
 
 struct ConvArguments {
   TensorMap maps[2];  // of x, and of weights that are read in place
@@ -34,6 +29,7 @@ struct ConvArguments {
   int x_stages, w_stages, x_stage_bytes, x_load_bytes;
   int pace;  // cycles between the loads that first fill x's ring
   EpilogueArguments epilogue;
+  Pixels operands[MOST_OPERANDS];
 };
 
 #include "specialisation.cuh"
@@ -77,15 +73,16 @@ inline Position position_of(const ConvArguments& a, u32 row) {
   return p;
 }
 
-template <Type T> inline i64 channel_offset(const Pixels& tensor, int channel) {
-  return VECTORS ? bytes_of(T, channel) : channel * tensor.channel_stride;
+// ADJACENT says that channels are.
+template <Type T, bool ADJACENT> inline i64 channel_offset(const Pixels& tensor, int channel) {
+  return ADJACENT ? bytes_of(T, channel) : channel * tensor.channel_stride;
 }
 
-template <Type T> inline char* address_of(const Pixels& tensor, const Position& p, int channel) {
+template <Type T, bool ADJACENT = VECTORS != 0> inline char* address_of(const Pixels& tensor, const Position& p, int channel) {
   i64 offset = tensor.origin + p.image * tensor.image_stride;
 #pragma unroll
   for (int i = 0; i < DIMS; ++i) offset += p.along[i] * tensor.strides[i];
-  return tensor.base + offset + channel_offset<T>(tensor, channel);
+  return tensor.base + offset + channel_offset<T, ADJACENT>(tensor, channel);
 }
 
 // Walks over the taps, innermost axis fastest, and starts again after the last.

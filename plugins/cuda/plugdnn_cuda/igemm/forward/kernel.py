@@ -135,6 +135,9 @@ def convolvers(
     """One for each pass. Packed weights lie at `packed_at` or, if that is 0, in the workspace."""
     problem, flat = cast(Convolution, gemm.problem), desc.dims == 0
     tensors = {name: tensor for name, tensor in (("z", gemm.z), ("out", gemm.y)) if tensor}
+    # What is loaded before the kernel ahead has ended.
+    forms = zip(gemm.binaries.values(), desc.operands, strict=True)
+    tabled = [problem.w, problem.bias, *(each for each, (form, _) in forms if form == "per_oc")]
     for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
         planned = schedule(desc, gemm, which, gpu.hardware)
         grid, patch = which.grid(desc.access == "halo"), [1]
@@ -143,6 +146,7 @@ def convolvers(
         values = {
             "x": _pixels(gemm.x, flat),
             **{name: _pixels(tensor, flat, which) for name, tensor in tensors.items()},
+            "operands": [_pixels(operand, flat, which) for operand in gemm.binaries.values()],
             "signal": secrets.randbits(64) | 1,
             "bias_stride": problem.bias.logical_strides[0] if problem.bias else 0,
             "grid": [divisor(size) for size in grid],
@@ -153,7 +157,7 @@ def convolvers(
             "images": gemm.rows(which) if flat else gemm.images,
             "in_channels": gemm.inputs,
             "classes": which.classes,
-            "constant": problem.w.constant and (not problem.bias or problem.bias.constant),
+            "constant": all(operand.constant for operand in tabled if operand),
             "epilogue": epilogue_arguments(problem, scaling, problem.x.dtype),
             **{name: getattr(planned, name) for name in _SCHEDULED},
             **shared_sizes(gemm, which),
@@ -176,6 +180,8 @@ def convolvers(
         arguments = record("igemm/forward/gemm.cuh", "ConvArguments", values)
         pointers = [Pointer(arguments[name]["base"], name) for name in ("x", *tensors)]
         pointers += [Pointer(arguments["bias"], "bias")] if problem.bias else []
+        bases = arguments["operands"]["base"]
+        pointers += [Pointer(bases[k, ...], name) for k, name in enumerate(gemm.binaries)]
         if desc.stream_k:
             after_weights = 0 if packed_at else packed_bytes(desc, gemm)
             pointers.append(Pointer(arguments["partials"], offset=after_weights))

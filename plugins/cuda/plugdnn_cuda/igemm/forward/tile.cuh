@@ -6,7 +6,8 @@
 // Settings  COLUMNS: output channels of a block. WARP_COLUMNS, ROW_BLOCKS, ROW_STEP: a warp has
 //         ROW_BLOCKS blocks of 16 rows, ROW_STEP apart. OUT_ZERO, WEIGHT_ZERO: those zero points
 //         may be other than 0. MIXED_GROUPS: float groups share a tile. HELD_TABLES,
-//         EARLY_RESIDUAL: what waits in registers during the main loop. WHOLE_COLUMNS: no tile has
+//         EARLY_RESIDUAL: what waits in registers during the main loop; binary operands that
+//         differ in every output go with z. WHOLE_COLUMNS: no tile has
 //         a channel tail.
 #pragma once
 #include "igemm/forward/gemm.cuh"
@@ -17,12 +18,14 @@ constexpr int WARP_SUMS = WARP_COLUMNS / 2, THREAD_ROWS = 2 * ROW_BLOCKS;
 constexpr int LONGEST_RUN = WARP_COLUMNS / 4 & -(WARP_COLUMNS / 4);  // a power of two
 constexpr int RUN = 16 / size_of(DST) < LONGEST_RUN ? 16 / size_of(DST) : LONGEST_RUN;
 constexpr int SPAN = 4 * RUN, SPANS = WARP_COLUMNS / SPAN;
+constexpr int CHANNEL_OPERANDS = count_operands(form_per_oc);
 
 // The epilogue's constants for a block's columns, in shared memory. They depend on x's scale and
 // zero point, which may change from call to call, so each block works them out. Within a span the
 // four lanes' values alternate in fours, so that reading them causes no bank conflict.
 struct __align__(16) ChannelTable {
-  float multiplier[COLUMNS], float_bias[COLUMNS];
+  float multiplier[COLUMNS];
+  float floats[1 + CHANNEL_OPERANDS][COLUMNS];  // the float bias, then binary operands
   int integer_bias[COLUMNS], weight_zero[COLUMNS];
 
   template <int THREADS> void fill(const ConvArguments& a, int first_channel) {
@@ -32,7 +35,7 @@ struct __align__(16) ChannelTable {
     struct {
       Bits<BIAS> bias;
       int total, zero;
-      float scale;
+      float scale, operands[OPERAND_SLOTS];
     } loaded[EACH] = {};
 #pragma unroll
     for (int n = 0; n < EACH; ++n) {
@@ -44,6 +47,13 @@ struct __align__(16) ChannelTable {
       if constexpr (INTEGER_SUMS) loaded[n].total = a.totals[channel];
       if constexpr (SCALED) loaded[n].scale = weight_scale(a.epilogue, channel);
       if constexpr (WEIGHT_ZERO) loaded[n].zero = ::weight_zero(a.epilogue, channel);
+      for_operands([&](auto operand) {
+        using O = decltype(operand);
+        const Pixels& tensor = a.operands[O::INDEX];
+        if constexpr (O::FORM == form_per_oc)
+          loaded[n].operands[O::PLACE] =
+              operand_value<O::STEP>(Place{tensor.base, channel * tensor.channel_stride}, a.epilogue);
+      });
     }
     // Signed nibbles are widened with 8 added, which is cheaper than extending their signs.
     const int x_origin = a.epilogue.x_zero + (SRC == s4 ? 8 : 0);
@@ -55,15 +65,17 @@ struct __align__(16) ChannelTable {
         integer_bias[i] =
             (INTEGER_BIAS ? as_integer<BIAS>(loaded[n].bias) : 0) - x_origin * loaded[n].total;
       if constexpr (SCALED) multiplier[i] = multiplier_for(a.epilogue, loaded[n].scale);
-      if constexpr (FLOAT_BIAS) float_bias[i] = scaled_bias(a.epilogue, loaded[n].bias);
+      if constexpr (FLOAT_BIAS) floats[0][i] = scaled_bias(a.epilogue, loaded[n].bias);
       if constexpr (WEIGHT_ZERO) weight_zero[i] = loaded[n].zero;
+#pragma unroll
+      for (int k = 0; k < CHANNEL_OPERANDS; ++k) floats[1 + k][i] = loaded[n].operands[k];
     }
   }
 };
 
 // One span of the table, as one thread needs it.
 struct SpanConstants {
-  __align__(16) float multiplier[RUN], float_bias[RUN];
+  __align__(16) float multiplier[RUN], float_bias[RUN], operands[OPERAND_SLOTS][RUN];
   __align__(16) int integer_bias[RUN], weight_zero[RUN];
 
   // Loads those that stay in registers from tile to tile (the first HELD_TABLES), or the others.
@@ -78,8 +90,10 @@ struct SpanConstants {
     };
     load_if(SCALED, multiplier, table.multiplier);
     load_if(INTEGER_SUMS, integer_bias, table.integer_bias);
-    load_if(FLOAT_BIAS, float_bias, table.float_bias);
+    load_if(FLOAT_BIAS, float_bias, table.floats[0]);
     load_if(WEIGHT_ZERO, weight_zero, table.weight_zero);
+#pragma unroll
+    for (int k = 0; k < CHANNEL_OPERANDS; ++k) load_if(true, operands[k], table.floats[1 + k]);
   }
 };
 
@@ -143,7 +157,10 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
     z = centred<RESIDUAL>(load_bits<RESIDUAL>(address_of<RESIDUAL>(a.z, p, channel), 0),
                           a.epilogue.z_zero);
   const Bits<DST> bits =
-      apply_epilogue(sum, multiplier_of(a.epilogue, channel), bias, z, a.epilogue, NoOperands());
+      apply_epilogue(sum, multiplier_of(a.epilogue, channel), bias, z, a.epilogue, [&](auto step) {
+        constexpr int K = operands_before(decltype(step)::VALUE);
+        return Place{address_of<s8, false>(a.operands[K], p, channel), 0};
+      });
   store_bits<DST>(address_of<DST>(a.out, p, channel), bits);
 }
 
@@ -151,7 +168,12 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
 struct WarpTile {
   Sum sums[ROW_BLOCKS][WARP_SUMS];
   int x_sums[ROW_BLOCKS][4];  // each row's sum of x, twice, if WEIGHT_ZERO
-  Residuals z[EARLY_RESIDUAL ? THREAD_ROWS : 1][EARLY_RESIDUAL ? SPANS : 1];
+  // Runs of z, and of each binary operand in the first bytes of a RunRoom.
+  using RunRoom = Bytes<OPERANDS ? 4 * RUN : 4>;
+  static constexpr int EARLY_ROWS = EARLY_RESIDUAL ? THREAD_ROWS : 1, EARLY_SPANS = EARLY_RESIDUAL ? SPANS : 1;
+  Residuals z[EARLY_ROWS][EARLY_SPANS];
+  RunRoom early_operands[OPERAND_SLOTS][EARLY_ROWS][EARLY_SPANS];
+  float row_operands[OPERAND_SLOTS][THREAD_ROWS];
   u32 first_row;  // this thread's, in the whole GEMM
   int first_channel;
 
@@ -183,7 +205,7 @@ struct WarpTile {
     char* at[THREAD_ROWS];
     bool exists[THREAD_ROWS];
   };
-  template <Type T> Places places_in(const ConvArguments& a, const Pixels& tensor) const {
+  template <Type T, bool ADJACENT = VECTORS != 0> Places places_in(const ConvArguments& a, const Pixels& tensor) const {
     Places places = {};
     if constexpr (T != none) {
       i64 offsets[THREAD_ROWS];
@@ -192,7 +214,7 @@ struct WarpTile {
                [&](const Position& p) { return address_of<T>(tensor, p, 0) - tensor.base; });
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row)
-        places.at[row] = tensor.base + offsets[row] + channel_offset<T>(tensor, first_channel);
+        places.at[row] = tensor.base + offsets[row] + channel_offset<T, ADJACENT>(tensor, first_channel);
     }
     return places;
   }
@@ -255,55 +277,77 @@ struct WarpTile {
     else clear();
   }
 
-  Residuals load_residuals(const ConvArguments& a, const char* from, bool exists, int span) const {
-    Residuals values = {};
+  template <Type T, bool ADJACENT>
+  Run<T, RUN> load_run(const ConvArguments& a, const Pixels& tensor, const char* from, bool exists, int span) const {
+    Run<T, RUN> values = {};
     const int left = exists ? channels_left(a, span) : 0;
-    if constexpr (VECTORS) {
+    if constexpr (ADJACENT) {
 #pragma unroll
       for (int i = 0; i < RUN; i += PIECE)
         if (i < left)
-          values.template part<bytes_of(RESIDUAL, PIECE)>(i / PIECE).load(
-              from + bytes_of(RESIDUAL, span * SPAN + i));
+          values.template part<bytes_of(T, PIECE)>(i / PIECE).load(from + bytes_of(T, span * SPAN + i));
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
-        values.put<RESIDUAL>(
-            i, i < left ? load_bits<RESIDUAL>(from, (span * SPAN + i) * a.z.channel_stride) : 0);
+        values.template put<T>(i, i < left ? load_bits<T>(from, (span * SPAN + i) * tensor.channel_stride) : 0);
     }
     return values;
   }
 
-  // Starts z on its way, into registers if there is room and else into L2.
+  // Starts a tensor on its way: into registers, by `keep`, if there is room, and else into L2.
+  template <Type T, bool ADJACENT, class Keep>
+  void request(const ConvArguments& a, const Pixels& tensor, Keep keep) const {
+    const Places from = places_in<T, ADJACENT>(a, tensor);
+#pragma unroll
+    for (int row = 0; row < THREAD_ROWS; ++row)
+#pragma unroll
+      for (int span = 0; span < SPANS; ++span) {
+        if constexpr (EARLY_RESIDUAL)
+          keep(row, span, load_run<T, ADJACENT>(a, tensor, from.at[row], from.exists[row], span));
+        else if (ADJACENT && from.exists[row] && channels_left(a, span) > 0)
+          asm volatile("prefetch.global.L2 [%0];" ::"l"(from.at[row] + bytes_of(T, span * SPAN)));
+      }
+  }
+
+  // z, and the binary operands that the channel table does not have.
   void request_residuals(const ConvArguments& a) {
-    if constexpr (RESIDUAL != none) {
-      const Places from = places_in<RESIDUAL>(a, a.z);
+    if constexpr (RESIDUAL != none)
+      request<RESIDUAL, VECTORS != 0>(a, a.z, [&](int row, int span, Residuals run) { z[row][span] = run; });
+    for_operands([&](auto operand) {
+      using O = decltype(operand);
+      const Pixels& tensor = a.operands[O::INDEX];
+      if constexpr (O::FORM == form_per_pixel) {
+        const Places from = places_in<O::TYPE, false>(a, tensor);
 #pragma unroll
-      for (int row = 0; row < THREAD_ROWS; ++row)
+        for (int row = 0; row < THREAD_ROWS; ++row)
+          row_operands[O::INDEX][row] = from.exists[row] ? operand_value<O::STEP>(Place{from.at[row], 0}, a.epilogue) : 0;
+      } else if constexpr (O::FORM != form_per_oc)
+        request<O::TYPE, O::FORM == form_axb>(a, tensor, [&](int row, int span, auto run) {
+          early_operands[O::INDEX][row][span].take(run);
+        });
+    });
+  }
+
+  template <Type T>
+  void prefetch(const ConvArguments& a, const Pixels& tensor, u32 rows_later, int lane) const {
+    constexpr int LINES = (bytes_of(T, WARP_COLUMNS) + 127) / 128, PER_LINE = 8 * per_chunk(T);
+    const Position p =
+        position_of(a, first_row + rows_later + lane % 4 % 2 * 8 + lane % 4 / 2 * ROW_STEP);
 #pragma unroll
-        for (int span = 0; span < SPANS; ++span) {
-          if constexpr (EARLY_RESIDUAL)
-            z[row][span] = load_residuals(a, from.at[row], from.exists[row], span);
-          else if (VECTORS && from.exists[row] && channels_left(a, span) > 0)
-            asm volatile(
-                "prefetch.global.L2 [%0];" ::"l"(from.at[row] + bytes_of(RESIDUAL, span * SPAN)));
-        }
+    for (int line = 0; line < LINES; ++line) {
+      const int channel = first_channel - lane % 4 * RUN + line * PER_LINE;
+      if (p.exists && lane % 4 < THREAD_ROWS && channel < a.out_channels)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of<T>(tensor, p, channel)));
     }
   }
 
-  // Starts the z of a tile that is this many rows later on its way into L2, a line for each lane.
+  // Starts those of a tile that is this many rows later on their way into L2, a line for each lane.
   void prefetch_residuals(const ConvArguments& a, u32 rows_later, int lane) const {
-    constexpr int LINES = (bytes_of(RESIDUAL, WARP_COLUMNS) + 127) / 128,
-                  PER_LINE = 8 * per_chunk(RESIDUAL);
-    if constexpr (RESIDUAL != none && VECTORS) {
-      const Position p =
-          position_of(a, first_row + rows_later + lane % 4 % 2 * 8 + lane % 4 / 2 * ROW_STEP);
-#pragma unroll
-      for (int line = 0; line < LINES; ++line) {
-        const int channel = first_channel - lane % 4 * RUN + line * PER_LINE;
-        if (p.exists && lane % 4 < THREAD_ROWS && channel < a.out_channels)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of<RESIDUAL>(a.z, p, channel)));
-      }
-    }
+    if constexpr (RESIDUAL != none && VECTORS) prefetch<RESIDUAL>(a, a.z, rows_later, lane);
+    for_operands([&](auto operand) {
+      using O = decltype(operand);
+      if constexpr (O::FORM == form_axb) prefetch<O::TYPE>(a, a.operands[O::INDEX], rows_later, lane);
+    });
   }
 
   void write(const ConvArguments& a, const ThreadConstants& constants) {
@@ -329,18 +373,45 @@ struct WarpTile {
     }
   }
 
+  OperandValues<RUN> operands_of(const ConvArguments& a, const SpanConstants& c, const RunRoom* runs, int row) const {
+    OperandValues<RUN> values;
+    for_operands([&](auto operand) {
+      using O = decltype(operand);
+#pragma unroll
+      for (int i = 0; i < RUN; ++i)
+        values.of[O::INDEX][i] = O::FORM == form_per_oc ? c.operands[O::PLACE][i]
+                                 : O::FORM == form_per_pixel ? row_operands[O::INDEX][row]
+                                 : operand_at<O>(runs[O::INDEX], i, a.epilogue);
+    });
+    return values;
+  }
+
   void write_sums(const ConvArguments& a, const ThreadConstants& constants, const Places& to,
                   const Places& from) {
+    Places operand_places[OPERAND_SLOTS];
+    for_operands([&](auto operand) {
+      using O = decltype(operand);
+      if constexpr (O::FORM >= form_axb && !EARLY_RESIDUAL)
+        operand_places[O::INDEX] = places_in<O::TYPE, O::FORM == form_axb>(a, a.operands[O::INDEX]);
+    });
 #pragma unroll
     for (int span = 0; span < SPANS; ++span) {
       const int left = channels_left(a, span);
       const SpanConstants c = constants.of(span);
       Residuals residuals[THREAD_ROWS];
+      RunRoom runs[THREAD_ROWS][OPERAND_SLOTS];
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row) {
         if constexpr (EARLY_RESIDUAL) residuals[row] = z[row][span];
         else if constexpr (RESIDUAL != none)
-          residuals[row] = load_residuals(a, from.at[row], to.exists[row], span);
+          residuals[row] = load_run<RESIDUAL, VECTORS != 0>(a, a.z, from.at[row], to.exists[row], span);
+        for_operands([&](auto operand) {
+          using O = decltype(operand);
+          if constexpr (O::FORM < form_axb) return;
+          else if constexpr (EARLY_RESIDUAL) runs[row][O::INDEX] = early_operands[O::INDEX][row][span];
+          else
+            runs[row][O::INDEX].take(load_run<O::TYPE, O::FORM == form_axb>(a, a.operands[O::INDEX], operand_places[O::INDEX].at[row], to.exists[row], span));
+        });
       }
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row) {
@@ -352,7 +423,7 @@ struct WarpTile {
           if (WEIGHT_ZERO) totals[i] -= c.weight_zero[i] * x_sums[row / 2][row % 2 * 2];
         }
         auto outputs = apply_epilogue_vector<RUN>(totals, c.multiplier, c.float_bias,
-                                                  residuals[row], a.epilogue);
+                                                  residuals[row], operands_of(a, c, runs[row], row), a.epilogue);
         if constexpr (VECTORS) {
 #pragma unroll
           for (int i = 0; i < RUN; i += PIECE)
