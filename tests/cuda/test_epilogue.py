@@ -6,7 +6,7 @@ import plugdnn as dnn
 from cuda_support import fusions
 from cuda_support.families import ptx_of
 from plugdnn import testing
-from plugdnn.backend import get_device, pose
+from plugdnn.backend import pose
 from plugdnn_cuda.epilogue.vector import program_for
 
 
@@ -28,9 +28,7 @@ def test_matches_the_reference(views, seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", fusions.FUSIONS)
-def test_a_layer_fuses_binary_steps_and_works_on_slices_in_place(name):
-    if "wgmma" in fusions.FUSIONS[name][0] and get_device("cuda").hardware.capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_one_kernel_takes_binary_steps_slices_and_ragged_channels(name):
     fusions.check(name)
 
 

@@ -1,6 +1,7 @@
 """A few fixed, awkward cases for each further family: quick enough for compute-sanitizer."""
 
 from cuda_support.auxiliary_cases import AUXILIARY, attention
+from plugdnn import Binary
 from plugdnn.testing import Array, Case, check_case
 
 
@@ -19,6 +20,21 @@ def depthwise(dtype, layout, taps=3, operator="conv", stride=1):
     window = {"padding": taps // 2, "groups": 24, "stride": stride}
     epilogue = {"bias": Array((24,)), "z": "out", "activation": "relu"}
     return Case(operator, x=x, w=w, out=Array((), dtype, layout), **window, **epilogue)
+
+
+def volume(dtype, layout, **window):
+    is_float = "float" in dtype
+    x = Array((2, 12, 5, 9, 10), dtype, layout, zero_point=not is_float)
+    w = Array((12, 1, 3, 3, 3), dtype if is_float else "qint8", "OIDHW")
+    return Case("conv", x=x, w=w, z="out", out=Array((), dtype, layout), groups=12, **window)
+
+
+def patches(dtype, layout, taps):
+    is_float = "float" in dtype
+    x = Array((2, 3, 3 * taps + 1, 2 * taps), dtype, layout, zero_point=not is_float)
+    w = Array((40, 3, taps, taps), dtype if is_float else "qint8", "OIHW")
+    positions = [Binary("add", Array((1, 40, 3, 2), "float16", "NHWC"))]
+    return Case("conv", x=x, w=w, stride=taps, post_ops=positions, out=Array((), dtype, "NHWC"))
 
 
 def dense(dtype, layout, order, taps=3, channels=(20, 37), **more):
@@ -73,8 +89,15 @@ OURS = {
     "conv.im2col_matmul": [dense("float32", "NCHW", "OIHW")],
     "conv.im2col_matmul_int8": [dense("qint8", "NHWC", "OHWI")],
     "conv.batched_matmul": [dense("float16", "NCHW", "OIHW", taps=1, activation="relu")],
-    "conv.chanwise": [depthwise("float16", layout) for layout in BOTH],
-    "conv.chanwise_int8": [depthwise("qint8", layout) for layout in BOTH],
+    "conv.chanwise": [
+        *(depthwise("float16", layout) for layout in BOTH),
+        volume("float16", "NCDHW", padding=2, dilation=2, flip=True),
+    ],
+    "conv.chanwise_int8": [
+        *(depthwise("qint8", layout) for layout in BOTH),
+        volume("quint8", "NDHWC", padding=1, stride=(2, 1, 1)),
+    ],
+    "conv.patches": [patches("quint8", "NHWC", 16), patches("float16", "NCHW", 14)],
     "conv.chanwise_small": [depthwise("float16", layout) for layout in BOTH],
     "conv.chanwise_large": [depthwise(*kind, taps=13) for kind in PLANES],
     "conv.chanwise_diagonal": [depthwise("float16", "NHWC", taps=7)],

@@ -1,7 +1,8 @@
-"""Layers as a model poses them: on slices of wider buffers, and with Binary post-ops."""
+"""Layers as a model poses them: with Binary post-ops, on slices, and with ragged channels."""
 
 from cuda_support.descriptors import descriptor
 from plugdnn import Binary
+from plugdnn.backend import get_device
 from plugdnn.testing import Array, Case, check_case
 
 SPACE = 19, 22
@@ -81,6 +82,12 @@ FUSIONS = {
     ),
     "slices": ("conv.jit", layer("quint8", (48, 32), taps=1, view="sliced", z="quint8")),
     "float slices": ("conv.jit", layer("float16", (24, 40), view="sliced", z="float16")),
+    "255 outputs": ("conv.jit", layer("quint8", (64, 255), taps=1)),
+    "odd floats": ("conv.jit", layer("float16", (19, 27), z="float16")),
+    "58 channels": ("conv.jit", layer("quint8", (58, 58), SHORTCUT, taps=1)),
+    "groups of 24": ("conv.jit", layer("quint8", (72, 72), groups=3)),
+    "groups of 7": ("conv.jit", layer("quint8", (21, 33), groups=3)),
+    "groups with nan": ("conv.jit", layer("float16", (18, 27), groups=3, values="nan")),
     "depthwise equalised": (
         "conv.chanwise_int8",
         layer("quint8", (48, 48), EQUALISED + SHORTCUT, groups=48, view="sliced", z="quint8"),
@@ -98,4 +105,6 @@ FUSIONS = {
 def check(name):
     """By naming the algorithm, it also checks that no wrapper is needed."""
     algo, case = FUSIONS[name]
+    if "wgmma" in algo and get_device("cuda").hardware.capability != (9, 0):
+        return
     check_case(f"cuda.{algo}", case, variants=1)

@@ -3,7 +3,7 @@
 import sys
 import time
 
-from cuda_support import family_cases
+from cuda_support import family_cases, fusions
 from cuda_support.descriptors import FEATURES, KINDS, MANY_TILES, descriptor
 from plugdnn import testing
 from plugdnn.backend import get_device
@@ -30,6 +30,8 @@ def check_feature(index, seed):
 def check(sample, seed):
     if sample.isdigit():
         check_feature(int(sample), seed)
+    elif sample in fusions.FUSIONS:
+        fusions.check(sample)
     elif sample.endswith(".direct"):
         testing.check(f"cuda.{sample}", cases=1, seed=seed, **SMALL | {"dims": [2]})
     else:
@@ -37,9 +39,9 @@ def check(sample, seed):
 
 
 def our_samples():
-    """The generator's features by number, and the other algorithms by name."""
+    """The generator's features by number, and the other algorithms and the fusions by name."""
     general = (f"{operator}.direct" for operator in OPERATORS)
-    return [*map(str, range(len(FEATURES))), *family_cases.OURS, *general]
+    return [*map(str, range(len(FEATURES))), *family_cases.OURS, *fusions.FUSIONS, *general]
 
 
 if __name__ == "__main__":

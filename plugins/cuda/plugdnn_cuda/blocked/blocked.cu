@@ -261,7 +261,8 @@ inline void write_tile(const BlockedArguments& a, ThreadSums& sums, const Table&
           run[i] -= (table.weight_zeros[column + i] + WEIGHT_SHIFT) *
                     table.pixel_sums[at.row + at.lane / 4 + 8 * row];
       }
-      auto outputs = apply_channel_epilogues<OUT_RUN, OUT_RUN>(run, constants, z[row], {}, io.epilogue);
+      auto outputs =
+          apply_channel_epilogues<OUT_RUN, OUT_RUN>(run, constants, z[row], {}, io.epilogue);
       if (RAGGED) keep_low_bits(outputs, min(io.out_channels - channel, OUT_RUN) * DST_BITS);
       if (exists[row]) outputs.store(plane + out_pixels[row]);
     }

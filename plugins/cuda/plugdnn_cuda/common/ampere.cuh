@@ -7,6 +7,25 @@ inline void copy_chunk(u32 to, const char* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");
 }
+// The same from an address that is aligned to only PIECE bytes. Below 4 it waits for the copy.
+template <int PIECE> inline void copy_ragged_chunk(u32 to, const char* from, int bytes) {
+  if constexpr (PIECE == 16) copy_chunk(to, from, bytes);
+  else if constexpr (PIECE >= 4) {
+#pragma unroll
+    for (int i = 0; i < 16; i += PIECE)
+      asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to + i),
+                   "l"(i < bytes ? from + i : from), "r"(min(max(bytes - i, 0), PIECE)), "n"(PIECE)
+                   : "memory");
+  } else {
+    Bytes<16> chunk = {};
+#pragma unroll
+    for (int i = 0; i < 16; i += PIECE) {
+      const u32 bits = i + PIECE <= bytes ? *reinterpret_cast<const Word<PIECE>*>(from + i) : 0;
+      chunk.word[i / 4] |= bits << i % 4 * 8;
+    }
+    *static_cast<Bytes<16>*>(__cvta_shared_to_generic(to)) = chunk;
+  }
+}
 inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");

@@ -99,7 +99,7 @@ inline float operand_at(const Bytes<BYTES>& run, int i, const EpilogueArguments&
 template <int N>
 inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multiplier,
                                          const float* bias, const Run<RESIDUAL, N>& z,
- const OperandValues<N>& operands,
+                                         const OperandValues<N>& operands,
                                          const EpilogueArguments& epilogue) {
   constexpr bool IN_WORDS = size_of(DST) < 4 && bytes_of(DST, N) % 4 == 0;
   Run<DST, N> outputs;

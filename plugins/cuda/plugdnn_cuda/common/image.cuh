@@ -4,7 +4,7 @@
 
 struct Image {
   char* base;
-  i64 image_stride, block_stride;
+  i64 image_stride, block_stride, slice_stride;
   Divisor block;
   int row_stride, column_stride, height, width;
 };

@@ -29,7 +29,7 @@ struct ChannelConstants {
 template <int N, int CHANNELS>
 inline Run<DST, N> apply_channel_epilogues(const Sum* sums, const ChannelConstants* constants,
                                            const Run<RESIDUAL, N>& z,
- const OperandValues<N>& operands,
+                                           const OperandValues<N>& operands,
                                            const EpilogueArguments& epilogue) {
   Sum totals[N];
   float multipliers[N], biases[N];

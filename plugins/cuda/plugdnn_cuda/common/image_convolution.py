@@ -52,10 +52,12 @@ def epilogue_settings(problem: Fused, run: int = 1) -> dict[str, object]:
     }
 
 
-def common_objections(problem: AnyConvolution, hardware: Hardware) -> Iterator[str]:
+def common_objections(
+    problem: AnyConvolution, hardware: Hardware, takes_volumes: bool = False
+) -> Iterator[str]:
     assert problem.window
     yield from type_objections(problem)
-    yield from size_objections(problem)
+    yield from size_objections(problem, takes_volumes)
     yield from hardware.objections((8, 0))
     yield from window_objections(problem.window)
     if isinstance(problem, Fused):
@@ -65,6 +67,8 @@ def common_objections(problem: AnyConvolution, hardware: Hardware) -> Iterator[s
 
 
 class ImageConvolution(CudaAlgorithm[Convolution]):
+    takes_volumes = False  # whether it convolves in 3 dimensions
+
     @abstractmethod
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
         """Its own objections, to a problem that meets the common ones."""
@@ -82,7 +86,8 @@ class ImageConvolution(CudaAlgorithm[Convolution]):
 
     def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         hardware = gpu_of(context).hardware
-        yield from list(common_objections(problem, hardware)) or self.limits(problem, hardware)
+        common = list(common_objections(problem, hardware, self.takes_volumes))
+        yield from common or self.limits(problem, hardware)
 
     def variants(self, problem: Convolution, context: Context) -> Iterable[str]:
         return _tilings(self, problem, gpu_of(context).hardware)[:MOST_VARIANTS]

@@ -1,4 +1,4 @@
-"""The host's side of image.cuh: 1-D and 2-D tensors whose channels lie in blocks."""
+"""The host's side of image.cuh: tensors whose channels lie in blocks."""
 
 from __future__ import annotations
 
@@ -25,11 +25,15 @@ AnyConvolution = Convolution | WeightGradient
 
 
 class Image(NamedTuple):
-    """Strides are in bytes, and 0 along an axis of size 1. A 1-D tensor is one row."""
+    """Strides are in bytes, and 0 along an axis of size 1. A 1-D tensor is one row.
+
+    A 3-D tensor is a stack of slices, which only some kernels take.
+    """
 
     block: int  # channels that are adjacent in memory: 1 for NCHW, all for NHWC
     image_stride: int
     block_stride: int
+    slice_stride: int
     row_stride: int
     column_stride: int
     height: int
@@ -40,7 +44,7 @@ class Image(NamedTuple):
     @staticmethod
     def of(operand: Operand) -> Image | None:
         layout, bits = operand.layout, operand.dtype.bits
-        if layout.grouped or operand.rank not in (3, 4) or not operand.is_element_aligned:
+        if layout.grouped or operand.rank not in (3, 4, 5) or not operand.is_element_aligned:
             return None
         stored = zip(layout.order, operand.array_shape, operand.array_strides, strict=False)
         by_axis = {axis: stride * (extent > 1) for axis, extent, stride in stored}
@@ -51,16 +55,17 @@ class Image(NamedTuple):
             layout.blocks != ((1, block),) or operand.array_strides[-1] != operand.itemsize
         ):
             return None
-        row, column = (0, by_axis[2]) if operand.rank == 3 else (by_axis[2], by_axis[3])
+        slice_stride, row, column = (0, 0, *map(by_axis.__getitem__, range(2, operand.rank)))[-3:]
         if max(abs(row), abs(column)) >= NARROW_LIMIT:
             return None
         height, width = (1, *operand.shape[2:])[-2:]
-        strides = by_axis[0], by_axis[1], row, column
+        strides = by_axis[0], by_axis[1], slice_stride, row, column
         return Image(block, *strides, height, width, operand.alignment, bits)
 
     def _longest(self, most: int, *strides: int) -> int:
         """The most elements, up to `most`, in a vector that these strides keep aligned."""
-        aligned = math.gcd(self.alignment, self.image_stride, self.block_stride, *strides)
+        outer = self.image_stride, self.block_stride, self.slice_stride
+        aligned = math.gcd(self.alignment, *outer, *strides)
         return most if aligned == VECTOR_BYTES else math.gcd(most, 8 * aligned // self.bits)
 
     def channel_run(self, most: int) -> int:
@@ -75,7 +80,7 @@ class Image(NamedTuple):
         return self._longest(most, self.row_stride)
 
     def arguments(self) -> dict[str, Any]:
-        fields = {name: getattr(self, name) for name in self._fields[1:7]}
+        fields = {name: getattr(self, name) for name in self._fields[1:8]}
         return {"block": divisor(self.block), **fields}
 
 
@@ -109,8 +114,8 @@ def images_in(problem: Problem) -> dict[str, Operand]:
     return {n: o for n, o in operands if n in IMAGE_NAMES and not o.layout.for_weights}
 
 
-def size_objections(problem: Problem) -> Iterator[str]:
-    if problem.x.rank > 4:
+def size_objections(problem: Problem, takes_volumes: bool = False) -> Iterator[str]:
+    if problem.x.rank > 4 and not takes_volumes:
         yield f"convolves in 1 or 2 dimensions; got {problem.x.rank - 2}"
     for name, operand in images_in(problem).items():
         if operand.size >= NARROW_LIMIT:

@@ -1,6 +1,6 @@
 // Packs a depthwise filter into words, flipped if it is to be.
 //
-// Layout  [block][input of the group][filter row][word][BLOCK channels].
+// Layout  [block][input of the group, or slice][filter row][word][BLOCK channels].
 // Work    A thread writes one word. Word i of a filter row holds PER_WORD taps from i * ADVANCE -
 //         MARGIN on, with zeros for taps that do not exist. A lone tap becomes float32.
 #include "common/common.cuh"
@@ -10,7 +10,7 @@ struct PackArguments {
   const char* w;
   u32* packed;
   Divisor words, rows, inputs, multiplier;
-  i64 origin, group_stride, filter_stride, row_stride, tap_stride;
+  i64 origin, group_stride, filter_stride, input_stride, row_stride, tap_stride;
   u32 count, channels;
   int taps;
 };
@@ -24,8 +24,8 @@ extern "C" __global__ __launch_bounds__(256) void depthwise_pack(
   u32 group = block * BLOCK + index % BLOCK, word = 0;
   const bool wanted = index < a.count && group < a.channels;
   const u32 output = fast_divmod(group, a.multiplier);
-  const i64 row =
-      a.origin + group * a.group_stride + (output + input) * a.filter_stride + line * a.row_stride;
+  const i64 row = a.origin + group * a.group_stride + output * a.filter_stride +
+                  input * a.input_stride + line * a.row_stride;
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (!wanted) return;

@@ -6,8 +6,10 @@
 // Floats  One FFMA for each tap.
 // Bytes   Four taps of a filter row are gathered into a word, and multiplied by one dp4a.
 //         Padding is filled with x's zero point.
-// w       [block][input of the group][filter row][word][W_BLOCK channels]. A word is a float32
-//         tap, or four integer ones.
+// 3-D     If VOLUME, a thread has one slice of the output, and adds up the input slices that it
+// meets. w       [block][input of the group, or slice][filter row][word][W_BLOCK channels]. A word
+// is a
+//         float32 tap, or four integer ones.
 // Settings  X_RUN: pixels in one load. ONE_INPUT: a group has one. X_ZERO, WEIGHT_ZERO: x or w has
 //         a zero point.
 #include "depthwise/outputs.cuh"
@@ -101,13 +103,14 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
   const u32 inner = fast_divmod(image, a.inner), tile_x = fast_divmod(image, a.across.tiles),
             tile_y = fast_divmod(image, a.down.tiles);
   const u32 channel = (fast_divmod(image, a.outer) * u32(a.inner.size) + inner) * CHANNELS;
+  const u32 slice = VOLUME ? fast_divmod(image, a.depth.outputs) : 0;
   u32 group = channel;
   fast_divmod(group, a.multiplier);
   wait_for_earlier_kernels();
   let_next_kernel_start();
   if (idle) return;
 
-  Writer writer(io, image, channel);
+  Writer writer(io, image, channel, slice);
   Sum sums[Down::TILE][Across::TILE][CHANNELS];
 #pragma unroll
   for (int c = 0; c < CHANNELS; ++c) {  // Starting from an integer bias saves adding it.
@@ -118,9 +121,11 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
   }
   const int top = tile_y * Down::STEP + a.down.origin,
             left = tile_x * Across::STEP + a.across.origin;
-  const int inputs = ONE_INPUT ? 1 : a.group_inputs;
+  const int inputs = VOLUME ? a.depth.taps : ONE_INPUT ? 1 : a.group_inputs;
 #pragma unroll 1
   for (int input = 0; input < inputs; ++input) {
+    const u32 x_slice = slice * a.depth.stride - a.depth.before + input * a.depth.dilation;
+    if (VOLUME && x_slice >= a.depth.size) continue;
     Filter filter;
     const char* const words =
         io.w + 4 * ((channel / W_BLOCK * inputs + input) * Down::TAPS * WORDS * W_BLOCK +
@@ -139,7 +144,9 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
       }
     }
     const u32 padding = X_ZERO ? (io.epilogue.x_zero & 255) * ones(4) : 0;
-    const char* const plane = plane_of<SRC>(io.x, image, group * inputs + input);
+    const char* const plane = VOLUME
+                                  ? plane_of<SRC>(io.x, image, group) + x_slice * io.x.slice_stride
+                                  : plane_of<SRC>(io.x, image, group * inputs + input);
 #pragma unroll
     for (int n = 0; n < Down::inputs_met(); ++n) {
       const int line = Down::input_met(n);

@@ -15,6 +15,7 @@ from plugdnn.backend import (
     Operand,
     WeightGradient,
     cached_property,
+    spatial_axes,
 )
 from plugdnn_cuda.common.images import AnyConvolution, Image, image_axes, image_of, images_in
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, type_of
@@ -68,7 +69,10 @@ class TiledAxis(NamedTuple):
 
 
 class DepthwiseLayer:
-    """A depthwise problem as a forward convolution in two dimensions, from x to y."""
+    """A depthwise problem as a forward convolution in two dimensions, from x to y.
+
+    In three, each slice of y is the sum of such convolutions over the taps of `depth`.
+    """
 
     def __init__(self, problem: AnyConvolution) -> None:
         assert problem.window
@@ -87,6 +91,7 @@ class DepthwiseLayer:
             self._tiled, image_axes(window, problem.x.shape[2:], y.shape[2:])
         )
         self.taps = self.down.taps * self.across.taps
+        self.depth = (Axis(), Axis(), *spatial_axes(window, problem.x.shape[2:], y.shape[2:]))[-3]
 
     def _tiled(self, axis: Axis) -> TiledAxis:
         dilation = axis.dilation if axis.taps > 1 else 1
@@ -150,19 +155,24 @@ class DepthwiseLayer:
         self, words: int, block: int = 1, per_word: int = 1, advance: int = 1, margin: int = 0
     ) -> Packer:
         """See depthwise_pack.cu. A filter row takes `words` words."""
-        count = round_up(self.channels, block) * self.group_inputs * self.down.taps * words
-        filter_stride = self.w.logical_strides[0]
+        inputs, filter_stride = self.group_inputs * self.depth.taps, self.w.logical_strides[0]
+        count = round_up(self.channels, block) * inputs * self.down.taps * words
+        taps, input_stride = self.tap_strides(), filter_stride
+        if self.depth.taps > 1:  # Slices take the place of a group's inputs.
+            input_stride = self.w.logical_strides[2] * (-1 if self.is_flipped else 1)
+            taps["origin"] -= (self.depth.taps - 1) * input_stride * self.is_flipped
         values = {
             "words": divisor(words),
             "rows": divisor(self.down.taps),
-            "inputs": divisor(self.group_inputs),
+            "inputs": divisor(inputs),
             "multiplier": divisor(self.multiplier),
             "group_stride": filter_stride * self.multiplier * self.group_inputs,
             "filter_stride": filter_stride,
+            "input_stride": input_stride,
             "count": count,
             "channels": self.channels,
             "taps": self.across.taps,
-            **self.tap_strides(),
+            **taps,
         }
         settings = {
             "WEI": type_of(self.w),

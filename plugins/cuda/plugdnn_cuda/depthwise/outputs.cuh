@@ -9,9 +9,16 @@
 using Down = Window<DOWN>;
 using Across = Window<ACROSS>;
 
+// The outermost axis of a 3-D convolution.
+struct Depth {
+  Divisor outputs;
+  int size, taps, stride, dilation, before;
+};
+
 struct DepthwiseArguments {
   Operands io;
   Tiling down, across;
+  Depth depth;
   Divisor multiplier;
   Divisor inner,
       outer;  // groups of channels that threads or blocks go through before, and after, the tiles
@@ -41,16 +48,17 @@ struct Writer {
   const char* planes[OPERAND_SLOTS];
   OperandValues<CHANNELS> per_channel;
 
-  Writer(const Operands& io, u32 image, u32 channel)
+  Writer(const Operands& io, u32 image, u32 channel, u32 slice = 0)
       : io(io),
-        z(plane_of<RESIDUAL>(io.z, image, channel)),
-        out(plane_of<DST>(io.out, image, channel)) {
+        z(plane_of<RESIDUAL>(io.z, image, channel) + slice * io.z.slice_stride),
+        out(plane_of<DST>(io.out, image, channel) + slice * io.out.slice_stride) {
 #pragma unroll
     for (int c = 0; c < CHANNELS; ++c) constants[c].load(io, channel + c);
     for_operands([&](auto operand) {
       using O = decltype(operand);
       const Pixels& tensor = io.operands[O::INDEX];
-      planes[O::INDEX] = tensor.base + image * tensor.image_stride + channel * tensor.channel_stride;
+      planes[O::INDEX] = tensor.base + image * tensor.image_stride +
+                         channel * tensor.channel_stride + slice * tensor.strides[2];
       if constexpr (O::FORM == form_per_oc) load_operand<O>(per_channel.of[O::INDEX], 0, 0);
     });
   }
@@ -114,8 +122,8 @@ struct Writer {
           residual.template put<RESIDUAL>(j,
                                           residuals[pixel / OUT_RUN].template get<RESIDUAL>(j % N));
       }
-      auto outputs =
-          apply_channel_epilogues<RUNS * N, CHANNELS>(run, constants, residual, operands_at<RUNS * N>(y, x + i), io.epilogue);
+      auto outputs = apply_channel_epilogues<RUNS * N, CHANNELS>(
+          run, constants, residual, operands_at<RUNS * N>(y, x + i), io.epilogue);
 #pragma unroll
       for (int pixel = i; pixel < min(i + RUNS * OUT_RUN, COUNT); pixel += OUT_RUN) {
         if (WHOLE || x + pixel < io.out.width)

@@ -28,6 +28,7 @@ _MOST_TAPS = 128  # The loops are unrolled whole.
 _MOST_SPAN = 96
 _MOST_UP = 8
 _MOST_SUMS = 64
+_DEPTH_FIELDS = "size", "taps", "stride", "dilation", "before"
 
 
 class ThreadTile(NamedTuple):
@@ -46,7 +47,7 @@ class ThreadTile(NamedTuple):
 
     def threads(self, layer: DepthwiseLayer) -> int:
         tiles = layer.down.tiles(self.rows) * layer.across.tiles(self.columns)
-        return layer.batch * layer.channels // self.channels * tiles
+        return layer.batch * layer.depth.outputs * layer.channels // self.channels * tiles
 
 
 def _row_words(layer: DepthwiseLayer) -> int:
@@ -103,6 +104,7 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
     )
     priority = 80
     technique = "chanwise"
+    takes_volumes = True
 
     def type_limits(self, problem: Convolution) -> Iterator[str]:
         if problem.is_integer:
@@ -117,6 +119,8 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
                 f"takes filters of up to {_MOST_TAPS} words that span up to {_MOST_SPAN}; "
                 f"got {spelt(window.kernel)} spanning {spelt(window.extents)}"
             )
+        if problem.is_transposed and problem.x.rank > 4:
+            yield "transposes in 1 or 2 dimensions; got 3"
         if max(window.stride) > _MOST_UP:
             yield f"takes strides up to {_MOST_UP}; got {window.stride}"
 
@@ -148,6 +152,7 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
             "W_BLOCK": FILTER_BLOCK,
             "OUT_RUN": layer.y_pixel_run(tile.columns) if tile.channels == 1 else 1,
             "ONE_INPUT": layer.group_inputs == 1,
+            "VOLUME": problem.x.rank > 4,
             "X_ZERO": problem.x.dtype.has_zero_point,
             "THREADS": THREADS,
             "BLOCKS_PER_SM": 4 if _registers(tile, layer) <= 128 else 2,
@@ -155,6 +160,8 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
         values = {
             "down": layer.down.tiling(tile.rows),
             "across": layer.across.tiling(tile.columns, run),
+            "depth": {name: getattr(layer.depth, name) for name in _DEPTH_FIELDS}
+            | {"outputs": divisor(layer.depth.outputs)},
             "multiplier": divisor(layer.multiplier),
             "inner": divisor(layer.y.block // tile.channels),
             "outer": divisor(layer.channels // layer.y.block),

@@ -16,6 +16,7 @@ from plugdnn_cuda.igemm.forward.kernel import ConvolutionKernel, workspace_bytes
 from plugdnn_cuda.igemm.generator import source_of
 from plugdnn_cuda.igemm.gradient.kernel import GradientKernel
 from plugdnn_cuda.igemm.operands import native_form
+from plugdnn_cuda.igemm.patches import has_wide_patches
 from plugdnn_cuda.igemm.task import Task, family_objections
 from plugdnn_cuda.runtime.compiler import compile_all
 from plugdnn_cuda.runtime.device import CudaAlgorithm, gpu_of
@@ -75,8 +76,10 @@ class Jit(CudaAlgorithm[AnyConvolution]):
         yield from family_objections(task.gemm)
 
     def rank(self, problem: AnyConvolution, context: Context) -> float:
-        """Tensor cores multiply mostly zeros in a depthwise convolution."""
+        """Tensor cores multiply mostly zeros in a depthwise layer, or in patches as they are."""
         gemm = _task(problem, context).gemm
+        if has_wide_patches(problem):
+            return 60
         return 50 if gemm.window.groups > 1 and gemm.group_inputs == 1 else self.priority
 
     def variants(self, problem: AnyConvolution, context: Context) -> list[str]:

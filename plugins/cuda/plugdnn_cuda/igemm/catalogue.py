@@ -12,11 +12,12 @@ from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Specialisation
 from plugdnn_cuda.igemm.gemm import Gemm
-from plugdnn_cuda.igemm.operands import wants_patch
+from plugdnn_cuda.igemm.operands import reads_ragged_pixels, wants_patch
 from plugdnn_cuda.igemm.specialisation import channel_names
 from plugdnn_cuda.igemm.task import Task
 
 CATALOGUE_FILE = Path(__file__).with_name("catalogue.txt")
+_UNGROUPED = Specialisation.of({"g": 1}, {})
 
 
 @cache
@@ -37,9 +38,11 @@ def descriptors(prop: str = "", element_bytes: int = 0) -> list[KernelDesc]:
 
 def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDesc, KernelDesc]]:
     """Each entry that can run the task with what it becomes, which Stream-K may make two."""
-    patch = wants_patch(task.gemm)
+    patch, ragged = wants_patch(task.gemm), reads_ragged_pixels(task.gemm)
     for entry in entries:
         if (entry.family == "patch") != patch or any(task.kind_objections(entry)):
+            continue
+        if entry.family == "hopper" and ragged:
             continue
         if entry.has_halo and max(which.taps for which in task.gemm.passes) == 1:
             continue
@@ -58,8 +61,10 @@ def _spec(entry: KernelDesc, gemm: Gemm) -> Specialisation:
     if gemm.prop == "bwd_w":
         return Specialisation()
     if gemm.window.groups == 1:
+        if entry.family != "patch":
+            return _UNGROUPED
         # A stride that is never taken would make the patch larger than it is.
-        stem = entry.family == "patch" and gemm.prop == "fwd" and min(gemm.y.shape[2:]) > 1
+        stem = gemm.prop == "fwd" and min(gemm.y.shape[2:]) > 1
         window = [kind + axis for kind in "ksd" for axis in "whd"[: gemm.dims]]
         return Specialisation.of(
             {name: gemm.sizes[name] for name in ["g", *["ic", *window] * stem]}, {}

@@ -17,10 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-from plugdnn_cuda.igemm.gemm import Gemm, Pass
-from plugdnn_cuda.igemm.schedule import schedule
+from plugdnn_cuda.igemm.gemm import Pass
 from plugdnn_cuda.igemm.task import Task
-from plugdnn_cuda.runtime.device import Hardware
 from plugdnn_cuda.runtime.program import ceil_div
 
 MODEL_FILE = Path(__file__).with_name("cost_model.json")
@@ -70,15 +68,10 @@ def networks() -> Mapping[str, Network]:
     }
 
 
-def estimate(
-    desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware
-) -> tuple[float, list[float]]:
+def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[float]]:
     """The first estimate for one pass, and the features, all positive, that correct it."""
-    s, count, gradient = (
-        schedule(desc, gemm, which, hardware),
-        hardware.multiprocessors,
-        desc.prop == "bwd_w",
-    )
+    gemm, s = task.gemm, task.schedule(desc, which)
+    count, gradient = task.hardware.multiprocessors, desc.prop == "bwd_w"
     per_sm, busy = ceil_div(s.blocks, count), min(s.blocks, count)
     tiles, steps = s.rounds * per_sm, s.steps * desc.step_taps
     volume = desc.inputs * desc.outputs * desc.pixels * desc.element_bytes
@@ -129,8 +122,8 @@ def estimate(
         desc.outputs * gemm.y.dtype.bits % 1024 == 0,
     )  # fmt: skip
     features = [
-        *(0.02 + part / cycles for part in parts),
-        *(1.0 + flag for flag in flags),
+        *[0.02 + part / cycles for part in parts],
+        *[1.0 + flag for flag in flags],
         *(
             desc.iter.ow,
             desc.iter.oc,
@@ -159,7 +152,7 @@ def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
     for family in {desc.family for desc in descs}:
         chosen = [i for i, desc in enumerate(descs) if desc.family == family]
         for taps, which in kinds.items():
-            estimates = (estimate(descs[i], gemm, which, task.hardware) for i in chosen)
+            estimates = (estimate(descs[i], task, which) for i in chosen)
             first, features = map(np.array, zip(*estimates, strict=True))
             correction = networks()[family](features) if family in networks() else 0
             repeats = sum(each.taps == taps for each in gemm.passes)

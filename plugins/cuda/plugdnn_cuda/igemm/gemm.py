@@ -72,12 +72,17 @@ class Pass:
         return [padded_size(axis) if halo else axis.outputs for axis in self.axes]
 
     @cached_property
+    def positions(self) -> tuple[int, int]:
+        """The rows of one image, without a halo and with one."""
+        return math.prod(self.grid(halo=False)), math.prod(self.grid(halo=True))
+
+    @cached_property
     def halo_rows(self) -> int:
         """How many rows past its own the last tap of a row reads."""
         grid = self.grid(halo=True)
         return sum(axis.reach * math.prod(grid[:i]) for i, axis in enumerate(self.axes))
 
-    @property
+    @cached_property
     def tma_span(self) -> int:
         """An im2col tensor map has few bits for corners and offsets, fewer the more axes it has."""
         return 1 << (16, 8, 5)[len(self.axes) - 1]
@@ -123,31 +128,31 @@ class Gemm:
     def z(self) -> Operand | None:
         return self.problem.operands.get("z")
 
-    @property
+    @cached_property
     def dims(self) -> int:
         return self.x.rank - 2
 
-    @property
+    @cached_property
     def images(self) -> int:
         return self.x.shape[0]
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return self.x.shape[1]
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         return self.y.shape[1]
 
-    @property
+    @cached_property
     def group_inputs(self) -> int:
         return self.inputs // self.window.groups
 
-    @property
+    @cached_property
     def group_outputs(self) -> int:
         return self.outputs // self.window.groups
 
-    @property
+    @cached_property
     def pixel_words(self) -> int:
         """The 32-bit words that hold one pixel of a patch."""
         return ceil_div(self.inputs * self.x.dtype.bits, 32)
@@ -199,7 +204,7 @@ class Gemm:
         }
 
     def rows(self, which: Pass, halo: bool = False) -> int:
-        return self.images * math.prod(which.grid(halo))
+        return self.images * which.positions[halo]
 
     def width(self, outputs: int) -> int:
         """The input channels, in whole chunks, that cover the groups of any tile of outputs."""

@@ -7,6 +7,7 @@ from functools import lru_cache
 from plugdnn_cuda.igemm.descriptors.config import (
     CHANNELS_INNER,
     FLOATS,
+    INPUT_ALIGNMENTS,
     MOST_RESIDENT_STEPS,
     NIBBLES,
     OUTPUT_ALIGNMENTS,
@@ -66,6 +67,7 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
         "WARP_COLUMNS": desc.warp_outputs,
         "K_TILE": desc.k_tile_bytes,
         "VECTORS": OUTPUT_ALIGNMENTS[desc.dst.tag] // SIZES[desc.dst.type],
+        "STAGED_STORES": desc.dst.tag == "axb1",
         "OUT_ZERO": "dst_zp" in desc.scales,
         "WEIGHT_ZERO": "wei_zp" in desc.scales,
         "EARLY_RESIDUAL": early_residual,
@@ -77,7 +79,9 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
         "CHANNELS_INNER": desc.loop_desc == CHANNELS_INNER,
         "PIXELS_INNER": desc.grid == "ow,oc",
         "PATCH_ROWS": desc.pixels if desc.rectangle_width else 0,
-        "PATCH_WIDTH": desc.rectangle_width if desc.rectangle_width and desc.dims > 1 else desc.pixels,
+        "PATCH_WIDTH": desc.rectangle_width
+        if desc.rectangle_width and desc.dims > 1
+        else desc.pixels,
         "CONTROL_BYTES": desc.control_bytes,
     }
 
@@ -89,7 +93,7 @@ def _waiting_in_registers(desc: KernelDesc) -> tuple[bool, int]:
         free -= 32
     if desc.src.type in NIBBLES:
         free -= 12 * desc.iter.ow // 64
-    sizes = [SIZES[desc.z] if desc.dst.tag != "any" else 4] if desc.z != "none" else []
+    sizes = [SIZES[desc.z] if OUTPUT_ALIGNMENTS[desc.dst.tag] else 4] if desc.z != "none" else []
     sizes += [SIZES[kind] if form == "axb" else 4 * (form == "any") for form, kind in desc.operands]
     residual = desc.accumulators * sum(sizes) // 4
     early = 0 < residual <= free
@@ -130,6 +134,7 @@ def _warp_settings(desc: KernelDesc) -> dict[str, object]:
         "WARPS_DOWN": desc.tg.ow,
         "WARPS_ACROSS": desc.tg.oc,
         "STAGES": desc.prefetch,
+        "X_PIECE": INPUT_ALIGNMENTS.get(desc.src.tag, 0),
     }
 
 

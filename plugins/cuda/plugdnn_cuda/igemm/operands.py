@@ -12,6 +12,7 @@ from plugdnn_cuda.runtime.device import Hardware
 
 SMALLEST_PATCH = 64, 32  # pixels and output channels: the catalogue always has such a kernel
 _MOST_PATCH_BYTES, _FEWEST_PATCH_OUTPUTS = 64 << 10, 8
+_MOST_RAGGED_USES = 256  # of each input. With more, wgmma's speed repays a padded copy.
 _WORTH_TRANSPOSING = 1 << 14  # outputs of one image
 
 
@@ -31,14 +32,37 @@ def wants_patch(gemm: Gemm) -> bool:
     return 4 * gemm.pixel_words * words <= _MOST_PATCH_BYTES
 
 
+def ragged_alignment(x: Operand) -> int:
+    """The bytes, short of a whole chunk, to which both ends of each pixel are aligned."""
+    image, _, *space = x.logical_strides
+    return math.gcd(x.alignment, image, *space, x.shape[1] * x.itemsize, CHUNK_BYTES // 2)
+
+
+def reads_ragged_pixels(gemm: Gemm) -> bool:
+    """Whether channels that are no whole chunks are read as they lie, which TMA cannot do.
+
+    That is where a padded copy would cost more than it gains, or where groups rule one out.
+    """
+    x = gemm.x
+    if gemm.prop == "bwd_w" or gemm.inputs * x.itemsize % CHUNK_BYTES == 0:
+        return False
+    if not (x.is_plain and x.is_element_aligned and has_vectors(x, 1)):
+        return False
+    if gemm.window.groups > 1:
+        return gemm.group_inputs > 1 or gemm.group_outputs > 1
+    return math.prod(gemm.window.kernel) * gemm.outputs <= _MOST_RAGGED_USES
+
+
 def native_form(gemm: Gemm, hardware: Hardware) -> Native:
     operands, last = gemm.problem.operands, Layout.channels_last(gemm.x.rank)
     layouts, wider = _form_of_nibbles(gemm, hardware)
     in_channels = out_channels = 1
     if wants_patch(gemm):
         layouts |= {} if gemm.x.is_plain and has_narrow_images(gemm.x) else {"x": last}
-    elif "x" in wider or not is_loadable(gemm.x):
+    elif "x" in wider or not (is_loadable(gemm.x) or reads_ragged_pixels(gemm)):
         layouts["x"], in_channels = last, CHUNK_BYTES // gemm.x.itemsize
+        if gemm.prop != "bwd_w" and not gemm.problem.padded_channels(in_channels, 1):
+            in_channels = 1
     if gemm.prop != "bwd_w":
         # Where there is converting to do anyway, a transpose beats storing channels one by one.
         converts = "x" in layouts and math.prod(gemm.y.shape[1:]) >= _WORTH_TRANSPOSING

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from plugdnn_cuda.igemm.descriptors.config import MOST_RESIDENT_STEPS, SWIZZLE_BYTES
@@ -58,6 +59,7 @@ def room(hardware: Hardware, blocks: int = 1) -> int:
     return hardware.shared_bytes // blocks - _RESERVED_BYTES
 
 
+@lru_cache(maxsize=4096)
 def _lanes(row_units: int, column_tiles: int, slots: int) -> int:
     """The fewest that end soonest. Starting a block costs about as much as two tiles."""
     options = {min(max(slots * waves // column_tiles, 1), row_units) for waves in (1, 2, 3, 4)}

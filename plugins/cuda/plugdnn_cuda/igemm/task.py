@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any, cast
 
@@ -25,7 +26,14 @@ from plugdnn_cuda.igemm.gemm import (
     has_vectors,
     is_loadable,
 )
-from plugdnn_cuda.igemm.schedule import k_tiles_of, rectangles, schedule, schedule_objections
+from plugdnn_cuda.igemm.operands import ragged_alignment, reads_ragged_pixels
+from plugdnn_cuda.igemm.schedule import (
+    Schedule,
+    k_tiles_of,
+    rectangles,
+    schedule,
+    schedule_objections,
+)
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, type_of
 from plugdnn_cuda.runtime.device import H100, Hardware
 
@@ -59,7 +67,7 @@ class Task:
             "hw": _nearest_architecture(self.hardware),
             "prop": gemm.prop,
             "dims": 0 if gemm.is_flat else gemm.dims,
-            "src": Tagged("axb" if is_loadable(gemm.x) else "any", src),
+            "src": Tagged(_input_tag(gemm), src),
             "wei": Tagged("any", wei),
             "dst": Tagged(_output_tag(gemm), type_of(gemm.y)),
             "bias": type_of(operands.get("bias") or operands.get("dbias")),
@@ -106,7 +114,17 @@ class Task:
         whole = self.gemm.inputs % desc.iter.ic == self.gemm.outputs % (4 * run) == 0
         if self._has_dense_changing_weights and whole and desc.family == "hopper":
             fields["wei"] = fields["wei"]._replace(tag="axcb")
-        return replace(desc, **fields)
+        return _changed(desc, **fields)
+
+    def schedule(self, desc: KernelDesc, which: Pass) -> Schedule:
+        """Both `requirements` and the cost model ask for it."""
+        if (key := (desc, which.axes)) not in self._schedules:
+            self._schedules[key] = schedule(desc, self.gemm, which, self.hardware)
+        return self._schedules[key]
+
+    @cached_property
+    def _schedules(self) -> dict[object, Schedule]:
+        return {}
 
     @cached_property
     def _has_dense_changing_weights(self) -> bool:
@@ -180,10 +198,16 @@ class Task:
         for which in gemm.passes:
             has_tma = desc.access == "tma" or desc.has_halo
             limits = _tma_objections(desc, gemm, which) if has_tma else ()
-            planned = schedule(desc, gemm, which, self.hardware)
+            planned = self.schedule(desc, which)
             if reason := next(chain(limits, schedule_objections(desc, planned, self.hardware)), ""):
                 yield reason
                 return
+
+
+@lru_cache(maxsize=4096)
+def _changed(desc: KernelDesc, **fields: Any) -> KernelDesc:
+    """A network's layers have few kinds of fields, so they share the work of validating."""
+    return replace(desc, **fields)
 
 
 def _nearest_architecture(hardware: Hardware) -> str:
@@ -217,6 +241,12 @@ def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:
         )
 
 
+def _input_tag(gemm: Gemm) -> str:
+    if is_loadable(gemm.x):
+        return "axb"
+    return f"axb{ragged_alignment(gemm.x)}" if reads_ragged_pixels(gemm) else "any"
+
+
 def _output_tag(gemm: Gemm) -> str:
     """By the longest run of channels of y, and of z, that can move as one aligned vector."""
     if gemm.prop == "bwd_w":
@@ -228,7 +258,8 @@ def _output_tag(gemm: Gemm) -> str:
         aligned = map(has_vectors, tensors, (min(size, CHUNK_BYTES) for size in sizes))
         if min(sizes) >= 4 and gemm.outputs % run == 0 and all(aligned):
             return tag
-    return "any"
+    is_ragged = gemm.outputs * gemm.y.itemsize > CHUNK_BYTES and has_vectors(gemm.y, 1)
+    return "axb1" if is_ragged else "any"
 
 
 def family_objections(gemm: Gemm) -> Iterator[str]:

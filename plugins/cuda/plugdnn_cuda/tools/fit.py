@@ -66,7 +66,7 @@ def _by_family(rows: Iterable[dict[str, Any]]) -> dict[str, Samples]:
         task = shape_of(row).task()
         for text, time in row["times"].items():
             desc = parse(text)
-            estimated = estimate(desc, task.gemm, task.gemm.passes[0], task.hardware)
+            estimated = estimate(desc, task, task.gemm.passes[0])
             found[desc.family].append((number, *estimated, time))
     return {name: Samples(*map(np.array, zip(*each, strict=True))) for name, each in found.items()}
 

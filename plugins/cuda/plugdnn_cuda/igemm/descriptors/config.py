@@ -30,7 +30,8 @@ ARCHITECTURES = tuple(
 )
 # Bytes as they are multiplied, so 4 bits count as 1.
 SIZES = {"s4": 1, "u4": 1, "s8": 1, "u8": 1, "f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "s32": 4}
-OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "any": 0}
+INPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "axb2": 2, "axb1": 1}
+OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "axb1": 0, "any": 0}
 OPERAND_FORMS = ("per_oc", "per_pixel", "axb", "any")
 EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
 TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
@@ -71,9 +72,10 @@ class KernelConfig:
     )
     dims: int = _field(number, "Spatial axes, 1 to 3, or 0 for one flat run of pixels.", 2)
     src: Tagged = _field(
-        tagged(("axb", "any"), _FACTORS),
+        tagged((*INPUT_ALIGNMENTS, "any"), _FACTORS),
         "The first input's layout and type. axb: channels are adjacent and aligned to 16 bytes. "
-        "any: any strides. tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
+        "axb8 to axb1: to that many, for cp.async. any: any strides, for a patch. "
+        "tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
     )
     wei: Tagged = _field(
         tagged(("any", "axcb"), _FACTORS),
@@ -83,7 +85,7 @@ class KernelConfig:
     dst: Tagged = _field(
         tagged(tuple(OUTPUT_ALIGNMENTS), _STORED),
         "The layout of out and z, and out's type; in bwd_w, dy's. axb8 and axb4 have pixels "
-        "aligned to 8 and 4 bytes.",
+        "aligned to 8 and 4 bytes. axb1 has adjacent channels, which pass through shared memory.",
     )
     bias: str = _field(
         one_of("none", "f64", *_STORED[2:]), "The type of the bias, or of its gradient.", "none"
@@ -179,7 +181,7 @@ class KernelConfig:
         (),
     )
 
-    @property
+    @cached_property
     def family(self) -> str:
         """The name of the template that it is built from."""
         if self.prop == "bwd_w":
@@ -191,29 +193,29 @@ class KernelConfig:
         """The form and type of each binary step's tensor."""
         return tuple(Tagged(*step.split(":")[1:]) for step in self.post_ops if ":" in step)
 
-    @property
+    @cached_property
     def channel_operands(self) -> int:
         return sum(operand.tag == "per_oc" for operand in self.operands)
 
-    @property
+    @cached_property
     def has_halo(self) -> bool:
         """Whether one TMA load serves all the taps."""
         return self.access in ("halo", "box")
 
-    @property
+    @cached_property
     def rectangle_width(self) -> int:
         """Of a tile that is a rectangle of pixels, or 0 for a run of them."""
         return {"box": BOX_WIDTH, "patch": PATCH_WIDTH}.get(self.access, 0)
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.src.type not in FLOATS
 
-    @property
+    @cached_property
     def element_bytes(self) -> int:
         return SIZES[self.src.type]
 
-    @property
+    @cached_property
     def factor_types(self) -> tuple[str, str]:
         """Those of x and the weights as they are multiplied."""
         if self.prop == "bwd_w":
@@ -221,50 +223,50 @@ class KernelConfig:
         src, wei = self.src.type, self.wei.type
         return "u8" if src in NIBBLES else src, "s8" if wei in NIBBLES else wei
 
-    @property
+    @cached_property
     def reads_weights_in_place(self) -> bool:
         forward = self.family == "hopper" and self.prop == "fwd" and ("g", 1) in self.spec.values
         return self.wei.tag == "axcb" and forward and not self.is_integer and self.cluster.ow == 1
 
-    @property
+    @cached_property
     def k_tile_bytes(self) -> int:
         return self.iter.ic * self.element_bytes
 
-    @property
+    @cached_property
     def x_k_tile_bytes(self) -> int:
         return self.k_tile_bytes // 2 if self.src.type in NIBBLES else self.k_tile_bytes
 
-    @property
+    @cached_property
     def step_taps(self) -> int:
         return self.unroll.kh * self.unroll.kw
 
-    @property
+    @cached_property
     def pixels(self) -> int:
         """Those of a block's tile."""
         return self.iter.ow * self.tg.ow
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         """The output channels of a block's tile."""
         return self.iter.oc * self.tg.oc
 
-    @property
+    @cached_property
     def inputs(self) -> int:
         return self.iter.ic * self.tg.ic
 
-    @property
+    @cached_property
     def has_pixels_on_n(self) -> bool:
         return self.family == "hopper" and self.tg.oc > 1
 
-    @property
+    @cached_property
     def wgmma_width(self) -> int:
         return self.iter.ow if self.has_pixels_on_n else self.iter.oc
 
-    @property
+    @cached_property
     def warp_outputs(self) -> int:
         return 16 if self.has_pixels_on_n else self.iter.oc
 
-    @property
+    @cached_property
     def run(self) -> int:
         """Adjacent output channels that one thread holds."""
         return self.run_in(self.dst.type)
@@ -272,24 +274,24 @@ class KernelConfig:
     def run_in(self, kind: str) -> int:
         return math.gcd(16 // SIZES[kind], self.warp_outputs // 4)
 
-    @property
+    @cached_property
     def z_piece_bytes(self) -> int:
         return OUTPUT_ALIGNMENTS[self.dst.tag] // SIZES[self.dst.type] * SIZES[self.z]
 
-    @property
+    @cached_property
     def unit_threads(self) -> int:
         return 128 if self.fma == "wgmma" else 32
 
-    @property
+    @cached_property
     def math_threads(self) -> int:
         return self.unit_threads * self.tg.ic * self.tg.oc * self.tg.ow * self.teams
 
-    @property
+    @cached_property
     def threads(self) -> int:
         """With TMA, one more warpgroup loads."""
         return self.math_threads + 128 * (self.family == "hopper")
 
-    @property
+    @cached_property
     def accumulators(self) -> int:
         across = self.iter.ic if self.prop == "bwd_w" else self.iter.ow
         return across * self.iter.oc // self.unit_threads
@@ -305,18 +307,18 @@ class KernelConfig:
         left = (even * self.threads - most * self.math_threads) // 128 // 8 * 8
         return (most, min(left, even)) if most > even else (even, 0)
 
-    @property
+    @cached_property
     def control_bytes(self) -> int:
-        """Shared memory beside the stages: ones, the channel table, barriers, wmma's scratch."""
+        """Shared memory beside the stages: ones, the channel table, barriers, warps' scratch."""
         table = (16 + 4 * self.channel_operands) * self.outputs
         needed = 8 * self.prefetch if self.prop == "bwd_w" else table
         if self.family == "hopper":
             for_weights = MOST_RESIDENT_STEPS + 1 if self.resident else 2 * self.prefetch
             needed += 256 + 8 * (3 * self.prefetch + for_weights + 8)
-        needed += 32 * self.threads * (self.fma == "wmma")
+        needed += self.math_threads * max(32 * (self.fma == "wmma"), 16 * (self.dst.tag == "axb1"))
         return needed + -needed % SWIZZLE_BYTES
 
-    @property
+    @cached_property
     def ring_bytes(self) -> int:
         """The stages of a kernel that has a fixed number. In bwd_w, its sums take their place."""
         if self.prop == "bwd_w":

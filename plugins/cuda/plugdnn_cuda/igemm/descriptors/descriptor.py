@@ -7,6 +7,7 @@ from dataclasses import MISSING, Field, dataclass, fields
 from typing import Any
 
 from plugdnn import ArgumentError
+from plugdnn.backend import cached_property
 from plugdnn_cuda.igemm.descriptors.config import KernelConfig
 from plugdnn_cuda.igemm.descriptors.validation import violations
 
@@ -41,7 +42,14 @@ class KernelDesc(KernelConfig):
             )
         return KernelDesc(**values)
 
+    def __hash__(self) -> int:
+        return hash(self._text)
+
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         words = []
         for each in fields(self):
             if (value := getattr(self, each.name)) != each.default:

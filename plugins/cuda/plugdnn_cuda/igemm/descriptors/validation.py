@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from plugdnn_cuda.common.epilogue import MOST_OPERANDS
-from plugdnn_cuda.igemm.descriptors.config import (ARCHITECTURES, FLOATS, NIBBLES, OUTPUT_ALIGNMENTS, SIZES, KernelConfig)
+from plugdnn_cuda.igemm.descriptors.config import (
+    ARCHITECTURES,
+    FLOATS,
+    NIBBLES,
+    OUTPUT_ALIGNMENTS,
+    SIZES,
+    KernelConfig,
+)
 from plugdnn_cuda.igemm.descriptors.notation import Taps, Tile
 
 _MOST_SHARED_BYTES = 227 << 10
@@ -25,8 +32,10 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield "wgmma needs hw=sm_90a"
     if d.src.type not in _TYPES[d.fma]:
         yield f"{d.fma} multiplies {', '.join(_TYPES[d.fma])}; got {d.src.type}"
-    if d.src.tag != "axb" and d.access != "patch":
+    if d.src.tag == "any" and d.access != "patch":
         yield "only 2d=patch reads src in any strides"
+    if d.src.tag not in ("axb", "any") and d.family != "ampere":
+        yield "only 2d=none, in fwd or bwd_d, reads pixels that are not aligned to 16 bytes"
     if d.dims > 3 or len(d.post_ops) > 32:
         yield "dims is at most 3, and there are at most 32 post_ops"
     if not (1 <= d.teams <= 4 and 1 <= d.blocks <= 8 and 2 <= d.prefetch <= 32 and d.regs < 256):

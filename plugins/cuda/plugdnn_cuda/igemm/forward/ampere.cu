@@ -2,8 +2,8 @@
 //
 // Block   One tile of ROWS pixels by COLUMNS channels, in WARPS_DOWN x WARPS_ACROSS warps. All of
 //         them load, STAGES - 1 steps ahead, and all multiply: with mma.sync, wmma, dp4a or FFMA.
-// x       Channels last, 16-byte aligned. A stage is K_TILE bytes of channels for one tap, swizzled
-//         like the packed weights. Padding and the channel tail are filled with zeros.
+// x       Channels last, aligned to X_PIECE bytes. A stage is K_TILE bytes of channels for one tap,
+//         swizzled like the packed weights. Padding and the channel tail are filled with zeros.
 // Keeps   A stage is refilled only after the barrier that follows its last use.
 #include "igemm/forward/warp.cuh"
 
@@ -55,8 +55,8 @@ struct Loader {
       for (int i = 0; i < DIMS; ++i) inside &= u32(corners[row][i] + tap.by[i]) < a.axes[i].size;
       const u32 place = 16 * (threadIdx.x + row * THREADS);
       if (X_BYTES % (16 * THREADS) == 0 || place < X_BYTES)
-        copy_chunk(stage + staged(swizzled(place, K_TILE)),
-                   inside ? pixels[row] + offset : a.x.base, inside ? bytes : 0);
+        copy_ragged_chunk<X_PIECE>(stage + staged(swizzled(place, K_TILE)),
+                                   inside ? pixels[row] + offset : a.x.base, inside ? bytes : 0);
     }
 #pragma unroll
     for (int done = 0; done < W_BYTES; done += 16 * THREADS)
@@ -163,6 +163,8 @@ template <class Value> inline void run(const ConvArguments& a) {
     fragments.add_to(tile, reinterpret_cast<Value*>(shared + CONTROL_BYTES) - 256 * (warp + 1),
                      lane);
   }
+  if (FMA == with_wmma && STAGED_STORES)
+    __syncthreads();  // The two divide the scratch differently.
   tile.write(a, ThreadConstants(table, warp_column, lane));
 }
 

@@ -78,7 +78,8 @@ template <Type T, bool ADJACENT> inline i64 channel_offset(const Pixels& tensor,
   return ADJACENT ? bytes_of(T, channel) : channel * tensor.channel_stride;
 }
 
-template <Type T, bool ADJACENT = VECTORS != 0> inline char* address_of(const Pixels& tensor, const Position& p, int channel) {
+template <Type T, bool ADJACENT = VECTORS != 0>
+inline char* address_of(const Pixels& tensor, const Position& p, int channel) {
   i64 offset = tensor.origin + p.image * tensor.image_stride;
 #pragma unroll
   for (int i = 0; i < DIMS; ++i) offset += p.along[i] * tensor.strides[i];

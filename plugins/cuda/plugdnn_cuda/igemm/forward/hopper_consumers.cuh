@@ -62,8 +62,8 @@ struct Step {
       hand_over(i);
 #pragma unroll
       for (int block = 0; block < (PIXELS_ON_N ? 1 : ROW_BLOCKS); ++block) {
-        const u64 rows =
-            matrix<K_TILE>(pixels + tap_offset(i) + i % SLICES * 2 + block * 8 * group_step, group_step);
+        const u64 rows = matrix<K_TILE>(
+            pixels + tap_offset(i) + i % SLICES * 2 + block * 8 * group_step, group_step);
         if constexpr (PIXELS_ON_N)
           wgmma(reinterpret_cast<Sum(&)[sizeof(tile.sums) / 4]>(tile.sums), weights_of(i), rows,
                 accumulate || i);

@@ -51,8 +51,8 @@ struct __align__(16) ChannelTable {
         using O = decltype(operand);
         const Pixels& tensor = a.operands[O::INDEX];
         if constexpr (O::FORM == form_per_oc)
-          loaded[n].operands[O::PLACE] =
-              operand_value<O::STEP>(Place{tensor.base, channel * tensor.channel_stride}, a.epilogue);
+          loaded[n].operands[O::PLACE] = operand_value<O::STEP>(
+              Place{tensor.base, channel * tensor.channel_stride}, a.epilogue);
       });
     }
     // Signed nibbles are widened with 8 added, which is cheaper than extending their signs.
@@ -170,7 +170,8 @@ struct WarpTile {
   int x_sums[ROW_BLOCKS][4];  // each row's sum of x, twice, if WEIGHT_ZERO
   // Runs of z, and of each binary operand in the first bytes of a RunRoom.
   using RunRoom = Bytes<OPERANDS ? 4 * RUN : 4>;
-  static constexpr int EARLY_ROWS = EARLY_RESIDUAL ? THREAD_ROWS : 1, EARLY_SPANS = EARLY_RESIDUAL ? SPANS : 1;
+  static constexpr int EARLY_ROWS = EARLY_RESIDUAL ? THREAD_ROWS : 1,
+                       EARLY_SPANS = EARLY_RESIDUAL ? SPANS : 1;
   Residuals z[EARLY_ROWS][EARLY_SPANS];
   RunRoom early_operands[OPERAND_SLOTS][EARLY_ROWS][EARLY_SPANS];
   float row_operands[OPERAND_SLOTS][THREAD_ROWS];
@@ -205,7 +206,8 @@ struct WarpTile {
     char* at[THREAD_ROWS];
     bool exists[THREAD_ROWS];
   };
-  template <Type T, bool ADJACENT = VECTORS != 0> Places places_in(const ConvArguments& a, const Pixels& tensor) const {
+  template <Type T, bool ADJACENT = VECTORS != 0>
+  Places places_in(const ConvArguments& a, const Pixels& tensor) const {
     Places places = {};
     if constexpr (T != none) {
       i64 offsets[THREAD_ROWS];
@@ -214,7 +216,8 @@ struct WarpTile {
                [&](const Position& p) { return address_of<T>(tensor, p, 0) - tensor.base; });
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row)
-        places.at[row] = tensor.base + offsets[row] + channel_offset<T, ADJACENT>(tensor, first_channel);
+        places.at[row] =
+            tensor.base + offsets[row] + channel_offset<T, ADJACENT>(tensor, first_channel);
     }
     return places;
   }
@@ -278,18 +281,21 @@ struct WarpTile {
   }
 
   template <Type T, bool ADJACENT>
-  Run<T, RUN> load_run(const ConvArguments& a, const Pixels& tensor, const char* from, bool exists, int span) const {
+  Run<T, RUN> load_run(const ConvArguments& a, const Pixels& tensor, const char* from, bool exists,
+                       int span) const {
     Run<T, RUN> values = {};
     const int left = exists ? channels_left(a, span) : 0;
     if constexpr (ADJACENT) {
 #pragma unroll
       for (int i = 0; i < RUN; i += PIECE)
         if (i < left)
-          values.template part<bytes_of(T, PIECE)>(i / PIECE).load(from + bytes_of(T, span * SPAN + i));
+          values.template part<bytes_of(T, PIECE)>(i / PIECE).load(from +
+                                                                   bytes_of(T, span * SPAN + i));
     } else {
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
-        values.template put<T>(i, i < left ? load_bits<T>(from, (span * SPAN + i) * tensor.channel_stride) : 0);
+        values.template put<T>(
+            i, i < left ? load_bits<T>(from, (span * SPAN + i) * tensor.channel_stride) : 0);
     }
     return values;
   }
@@ -312,7 +318,8 @@ struct WarpTile {
   // z, and the binary operands that the channel table does not have.
   void request_residuals(const ConvArguments& a) {
     if constexpr (RESIDUAL != none)
-      request<RESIDUAL, VECTORS != 0>(a, a.z, [&](int row, int span, Residuals run) { z[row][span] = run; });
+      request<RESIDUAL, VECTORS != 0>(
+          a, a.z, [&](int row, int span, Residuals run) { z[row][span] = run; });
     for_operands([&](auto operand) {
       using O = decltype(operand);
       const Pixels& tensor = a.operands[O::INDEX];
@@ -320,7 +327,8 @@ struct WarpTile {
         const Places from = places_in<O::TYPE, false>(a, tensor);
 #pragma unroll
         for (int row = 0; row < THREAD_ROWS; ++row)
-          row_operands[O::INDEX][row] = from.exists[row] ? operand_value<O::STEP>(Place{from.at[row], 0}, a.epilogue) : 0;
+          row_operands[O::INDEX][row] =
+              from.exists[row] ? operand_value<O::STEP>(Place{from.at[row], 0}, a.epilogue) : 0;
       } else if constexpr (O::FORM != form_per_oc)
         request<O::TYPE, O::FORM == form_axb>(a, tensor, [&](int row, int span, auto run) {
           early_operands[O::INDEX][row][span].take(run);
@@ -346,7 +354,8 @@ struct WarpTile {
     if constexpr (RESIDUAL != none && VECTORS) prefetch<RESIDUAL>(a, a.z, rows_later, lane);
     for_operands([&](auto operand) {
       using O = decltype(operand);
-      if constexpr (O::FORM == form_axb) prefetch<O::TYPE>(a, a.operands[O::INDEX], rows_later, lane);
+      if constexpr (O::FORM == form_axb)
+        prefetch<O::TYPE>(a, a.operands[O::INDEX], rows_later, lane);
     });
   }
 
@@ -358,7 +367,8 @@ struct WarpTile {
       float all = 0;
 #pragma unroll
       for (int i = 0; i < ROW_BLOCKS * WARP_SUMS; ++i) all += sums[i / WARP_SUMS][i % WARP_SUMS];
-      if (all == all) write_sums(a, constants, to, from);
+      if (STAGED_STORES ? __all_sync(~0u, all == all) : all == all)
+        write_sums(a, constants, to, from);
       else write_from_scratch(a);
       __syncwarp();
     } else write_sums(a, constants, to, from);
@@ -373,17 +383,44 @@ struct WarpTile {
     }
   }
 
-  OperandValues<RUN> operands_of(const ConvArguments& a, const SpanConstants& c, const RunRoom* runs, int row) const {
+  OperandValues<RUN> operands_of(const ConvArguments& a, const SpanConstants& c,
+                                 const RunRoom* runs, int row) const {
     OperandValues<RUN> values;
     for_operands([&](auto operand) {
       using O = decltype(operand);
 #pragma unroll
       for (int i = 0; i < RUN; ++i)
         values.of[O::INDEX][i] = O::FORM == form_per_oc ? c.operands[O::PLACE][i]
-                                 : O::FORM == form_per_pixel ? row_operands[O::INDEX][row]
-                                 : operand_at<O>(runs[O::INDEX], i, a.epilogue);
+                                 : O::FORM == form_per_pixel
+                                     ? row_operands[O::INDEX][row]
+                                     : operand_at<O>(runs[O::INDEX], i, a.epilogue);
     });
     return values;
+  }
+
+  // Stores a span of the warp's 8 rows, whose pixels have any alignment. The runs pass through the
+  // warp's scratch, so that the lanes of one store have adjacent channels.
+  void store_staged(const ConvArguments& a, const Run<DST, RUN>& run, char* first, int span) const {
+    constexpr int SIZE = size_of(DST), LANES = SPAN < 32 ? SPAN : 32;
+    extern __shared__ __align__(1024) char control_bytes[];
+    const int lane = threadIdx.x % 32;
+    const int left = WHOLE_COLUMNS ? SPAN : channels_left(a, span) + lane % 4 * RUN;
+    char* const scratch = control_bytes + CONTROL_BYTES - 512 * (threadIdx.x / 32 + 1);
+    __syncwarp();
+    run.store(scratch + lane * RUN * SIZE);
+    __syncwarp();
+#pragma unroll
+    for (int rows = 0; rows < 8; rows += 32 / LANES) {
+      const int row = rows + lane / LANES;
+      char* const pixel = reinterpret_cast<char*>(__shfl_sync(~0u, u64(first), 4 * row));
+#pragma unroll
+      for (int done = 0; done < SPAN; done += LANES) {
+        const int i = done + lane % LANES;
+        if (pixel && i < left)
+          store_bits<DST>(pixel + (span * SPAN + i) * SIZE,
+                          load_bits<DST>(scratch, (row * SPAN + i) * SIZE));
+      }
+    }
   }
 
   void write_sums(const ConvArguments& a, const ThreadConstants& constants, const Places& to,
@@ -404,13 +441,16 @@ struct WarpTile {
       for (int row = 0; row < THREAD_ROWS; ++row) {
         if constexpr (EARLY_RESIDUAL) residuals[row] = z[row][span];
         else if constexpr (RESIDUAL != none)
-          residuals[row] = load_run<RESIDUAL, VECTORS != 0>(a, a.z, from.at[row], to.exists[row], span);
+          residuals[row] =
+              load_run<RESIDUAL, VECTORS != 0>(a, a.z, from.at[row], to.exists[row], span);
         for_operands([&](auto operand) {
           using O = decltype(operand);
           if constexpr (O::FORM < form_axb) return;
-          else if constexpr (EARLY_RESIDUAL) runs[row][O::INDEX] = early_operands[O::INDEX][row][span];
+          else if constexpr (EARLY_RESIDUAL)
+            runs[row][O::INDEX] = early_operands[O::INDEX][row][span];
           else
-            runs[row][O::INDEX].take(load_run<O::TYPE, O::FORM == form_axb>(a, a.operands[O::INDEX], operand_places[O::INDEX].at[row], to.exists[row], span));
+            runs[row][O::INDEX].take(load_run<O::TYPE, O::FORM == form_axb>(
+                a, a.operands[O::INDEX], operand_places[O::INDEX].at[row], to.exists[row], span));
         });
       }
 #pragma unroll
@@ -422,14 +462,17 @@ struct WarpTile {
           if (INTEGER_SUMS) totals[i] += c.integer_bias[i];
           if (WEIGHT_ZERO) totals[i] -= c.weight_zero[i] * x_sums[row / 2][row % 2 * 2];
         }
-        auto outputs = apply_epilogue_vector<RUN>(totals, c.multiplier, c.float_bias,
-                                                  residuals[row], operands_of(a, c, runs[row], row), a.epilogue);
+        auto outputs =
+            apply_epilogue_vector<RUN>(totals, c.multiplier, c.float_bias, residuals[row],
+                                       operands_of(a, c, runs[row], row), a.epilogue);
         if constexpr (VECTORS) {
 #pragma unroll
           for (int i = 0; i < RUN; i += PIECE)
             if (to.exists[row] && i < left)
               outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(
                   to.at[row] + bytes_of(DST, span * SPAN + i));
+        } else if constexpr (STAGED_STORES) {
+          store_staged(a, outputs, to.exists[row] ? to.at[row] : nullptr, span);
         } else {
 #pragma unroll
           for (int i = 0; i < RUN; ++i)
