@@ -21,6 +21,7 @@ LAYERS = [
     (32, 32, 40, 13, 1, 32),
     (3, 32, 64, 3, 2, 1),
     (32, 32, 14, 3, 1, 1),
+    (3, 32, 64, 16, 16, 1),
 ]
 DTYPES = [dnn.qint8(0.5), dnn.float16, dnn.float32, dnn.quint4(0.5, 8)]
 WEIGHTS = {"w", "b", "table"}
@@ -81,7 +82,7 @@ class Job:
         ins, outs, size, taps, stride, groups = self.layer
         found = {"out_layout": self.out_layout} | AUXILIARY.get(self.operator, {})
         if self.operator.startswith("conv"):
-            found |= {"padding": taps // 2, "stride": stride, "groups": groups}
+            found |= {"padding": taps // 2 * (taps > stride), "stride": stride, "groups": groups}
         if self.operator == "conv_backward_data":
             found["x_shape"] = (batch, ins, size, size)
         if self.operator == "conv_backward_weights":

@@ -82,6 +82,8 @@ FUSIONS = {
     ),
     "slices": ("conv.jit", layer("quint8", (48, 32), taps=1, view="sliced", z="quint8")),
     "float slices": ("conv.jit", layer("float16", (24, 40), view="sliced", z="float16")),
+    "stem of words": ("conv.jit", layer("quint8", (12, 24))),
+    "16 channels": ("conv.jit", layer("quint8", (16, 16))),
     "255 outputs": ("conv.jit", layer("quint8", (64, 255), taps=1)),
     "odd floats": ("conv.jit", layer("float16", (19, 27), z="float16")),
     "58 channels": ("conv.jit", layer("quint8", (58, 58), SHORTCUT, taps=1)),

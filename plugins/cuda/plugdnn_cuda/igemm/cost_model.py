@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from plugdnn.backend import PostOp
+from plugdnn_cuda.igemm.descriptors.config import FLOATS
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Pass
 from plugdnn_cuda.igemm.task import Task
@@ -30,6 +32,8 @@ _LAUNCH_CYCLES = 2500
 _PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
 _PRODUCT_BYTES = {"wgmma": 8192, "mma": 5600, "wmma": 4000, "dp4a": 256, "ffma": 512}
 _L2_BYTES_ALONE, _L2_BYTES_TOGETHER, _DRAM_BYTES = 55, 36, 12.5
+_OUTPUT_INSTRUCTIONS = 100
+_INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 9}
 
 
 class Network(NamedTuple):
@@ -144,6 +148,26 @@ def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[flo
     return cycles / _CYCLES_PER_MICROSECOND, features
 
 
+def _extra_instructions(desc: KernelDesc) -> int:
+    """For each output, beyond the bias and ReLU with which the networks were fitted."""
+    is_quantised, count = desc.dst.type not in FLOATS, 0
+    for name, *operand in (step.split(":") for step in desc.post_ops):
+        if name in _INSTRUCTIONS:
+            count += _INSTRUCTIONS[name]
+        elif PostOp(name).is_transcendental:
+            count += 30 if is_quantised else 9
+        else:
+            count += (1 if operand else 4) + 2 * is_quantised
+    return count
+
+
+def _instruction_microseconds(desc: KernelDesc, task: Task) -> float:
+    """Of one more for each output, padding included. Measured, the products do not hide it."""
+    schedules = (task.schedule(desc, which) for which in task.gemm.passes)
+    tiles = sum(s.rounds * ceil_div(s.blocks, task.hardware.multiprocessors) for s in schedules)
+    return tiles * desc.pixels * desc.outputs / _OUTPUT_INSTRUCTIONS / _CYCLES_PER_MICROSECOND
+
+
 def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
     """The time of each of these descriptors, which are fitted to the task."""
     times, gemm = np.zeros(len(descs)), task.gemm
@@ -157,6 +181,8 @@ def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
             correction = networks()[family](features) if family in networks() else 0
             repeats = sum(each.taps == taps for each in gemm.passes)
             times[chosen] += repeats * first * np.exp(correction)
+    if extra := _extra_instructions(descs[0]) if descs else 0:
+        times += [extra * _instruction_microseconds(desc, task) for desc in descs]
     if (weights := task.problem.operands.get("w")) and not weights.constant:
         packing = _PACKING_MICROSECONDS * len(gemm.passes) + weights.nbytes / _PACKED_BYTES
         times += [packing * (not desc.reads_weights_in_place) for desc in descs]

@@ -22,6 +22,10 @@ def wants_patch(gemm: Gemm) -> bool:
         return False
     if 4 * gemm.pixel_words > CHUNK_BYTES or math.prod(gemm.x.shape[2:]) >= 1 << 27:
         return False
+    # TMA loads each such pixel once, and is faster than a patch though it pads them.
+    is_chunk = gemm.inputs >= 8 and gemm.inputs * gemm.x.itemsize == CHUNK_BYTES
+    if is_chunk and all(axis.stride == 1 or axis.taps == 1 for axis in gemm.passes[0].axes):
+        return False
     if math.prod(gemm.y.shape[2:]) < _FEWEST_PATCH_OUTPUTS:  # A patch lies within one image.
         return False
     pixels, outputs = SMALLEST_PATCH

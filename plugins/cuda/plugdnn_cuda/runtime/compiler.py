@@ -16,7 +16,7 @@ from plugdnn.backend import BINARY, COARSE, ELTWISE, cache_directory, replacing
 
 _PACKAGE = Path(__file__).parent.parent
 FORMAT_VERSION = 1  # A cached file is a SHA-256 of the cubin, then the cubin.
-_OPTIONS = ("-std=c++17", "-default-device", "-diag-suppress=177,550")
+_OPTIONS = ("-std=c++17", "-default-device", "-minimal", "-diag-suppress=177,550")
 _DIGEST_BYTES = 32
 ACTIVATIONS = ("relu", *ELTWISE, *COARSE)  # ReLU is a clip that gets code of its own.
 _ALWAYS_GENERATED = {

@@ -74,7 +74,7 @@ class KernelConfig:
     src: Tagged = _field(
         tagged((*INPUT_ALIGNMENTS, "any"), _FACTORS),
         "The first input's layout and type. axb: channels are adjacent and aligned to 16 bytes. "
-        "axb8 to axb1: to that many, for cp.async. any: any strides, for a patch. "
+        "axb8 to axb1: to that many, and a whole number of them. any: any strides, for a patch. "
         "tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
     )
     wei: Tagged = _field(

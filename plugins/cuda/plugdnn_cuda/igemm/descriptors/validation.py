@@ -34,8 +34,8 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield f"{d.fma} multiplies {', '.join(_TYPES[d.fma])}; got {d.src.type}"
     if d.src.tag == "any" and d.access != "patch":
         yield "only 2d=patch reads src in any strides"
-    if d.src.tag not in ("axb", "any") and d.family != "ampere":
-        yield "only 2d=none, in fwd or bwd_d, reads pixels that are not aligned to 16 bytes"
+    if d.src.tag not in ("axb", "any") and d.family not in ("ampere", "patch"):
+        yield "only 2d=none and patch, in fwd or bwd_d, read pixels aligned below 16 bytes"
     if d.dims > 3 or len(d.post_ops) > 32:
         yield "dims is at most 3, and there are at most 32 post_ops"
     if not (1 <= d.teams <= 4 and 1 <= d.blocks <= 8 and 2 <= d.prefetch <= 32 and d.regs < 256):

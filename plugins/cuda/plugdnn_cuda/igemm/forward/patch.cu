@@ -5,7 +5,7 @@
 //         products.
 // x       The inputs of a rectangle, its patch, are staged once: each pixel as whole 32-bit words,
 //         and padding as the zero point. Word 0, before the patch, is zero. One image spans under
-//         2^31 bytes.
+//         2^31 bytes. With an X_PIECE of 4 or more, it already lies in whole words.
 // Sum     Runs over (tap, word of the pixel) with no gaps, so 7 x 7 x 3 bytes cost 49 words. A
 //         table gives each word's place in the patch, and sends those past the end to word 0.
 // Keeps   The patch is refilled only after the barrier that follows its last use.
@@ -78,6 +78,10 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
         inside &= at < a.axes[i].size;
         offset += at * u32(a.x.strides[i]);
       }
+      if constexpr (X_PIECE >= 4) {
+        values[j][0] = inside ? load_bits<s32>(image, int(offset)) : padding * 0x01010101;
+        continue;
+      }
 #pragma unroll
       for (int k = 0; k < PER_WORD; ++k) {
         const bool real = k == 0 || channel + k < a.in_channels;
@@ -89,9 +93,9 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
 #pragma unroll
     for (int j = 0; j < IN_FLIGHT; ++j) {
       if (done + j * THREADS >= words) break;
-      Bytes<4> word;
+      Bytes<4> word = {values[j][0]};
 #pragma unroll
-      for (int k = 0; k < PER_WORD; ++k) word.put<SRC>(k, values[j][k]);
+      for (int k = 1; k < (X_PIECE >= 4 ? 1 : PER_WORD); ++k) word.put<SRC>(k, values[j][k]);
       if (first + j * THREADS < words) patch[first + j * THREADS] = word.word[0];
     }
   }
