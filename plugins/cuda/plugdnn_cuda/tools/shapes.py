@@ -20,6 +20,7 @@ INTEGER_KINDS = {"s8": 0.6, "u8": 0.25, "u4": 0.15}  # They share descriptors, i
 _BATCHES = (1, 1, 1, 1, 2, 4, 8, 16, 32, 32, 64, 64, 64, 128, 256)
 _SIZES = (7, 8, 10, 14, 16, 19, 20, 28, 32, 38, 40, 56, 64, 75, 112)
 _CHANNELS = (*(64, 128, 256, 512) * 4, *(32, 1024, 2048) * 2, 48, 96, 160, 192, 320, 384, 768, 1536)
+_FEW_CHANNELS = (16, 32, 32, 48, 64, 96, 128)
 _MOST_BYTES, _MOST_OPERATIONS = 260e6, 6e10
 
 
@@ -67,7 +68,7 @@ def sample(prop: str, kind: str, rng: random.Random) -> Shape:
         weights = shape.inputs * shape.outputs * shape.taps**2 / shape.groups
         work = 2 * pixels * weights * (8 if kind == "f32" else 1)
         # Networks trade pixels for channels.
-        balanced = 1500 <= shape.size * max(shape.inputs, shape.outputs) <= 32000
+        balanced = 1500 <= shape.size * max(shape.inputs, shape.outputs) <= 66000
         whole = kind != "u4" or shape.inputs % 32 == shape.outputs % 32 == 0
         if (
             nbytes <= _MOST_BYTES
@@ -91,7 +92,11 @@ def _draw(prop: str, kind: str, rng: random.Random) -> Shape:
     if style < 0.15:
         groups = inputs // rng.choice((1, 4, 8, 16, 32) if inputs % 32 == 0 else (1, 4, 8))
         return Shape(prop, kind, batch, size, inputs, inputs, 3, stride, groups)
-    if style < 0.5:
+    if style < 0.25:  # the narrow layers of a large image, which have few images in a batch
+        inputs, outputs = rng.choice(_FEW_CHANNELS), rng.choice(_FEW_CHANNELS)
+        batch, size = rng.choice((1, 2, 4, 8)), rng.choice((128, 160, 256, 320, 512))
+        return Shape(prop, kind, batch, size, inputs, outputs, rng.choice((1, 3, 3)), 1)
+    if style < 0.55:
         outputs = inputs if rng.random() < 0.6 else outputs
         taps, residual = rng.choice((3,) * 9 + (5,)), prop == "fwd" and rng.random() < 0.12
         return Shape(prop, kind, batch, size, inputs, outputs, taps, stride, 1, residual)

@@ -1,124 +1,9 @@
 // A warp's way from sums to outputs, for every implicit GEMM kernel.
 //
-// Sums lie as mma and wgmma have them: in each 16 x 8 block, lane l holds rows l / 4 and l / 4 + 8
-// of columns 2 (l % 4) and the next.
-//
-// Settings  COLUMNS: output channels of a block. WARP_COLUMNS, ROW_BLOCKS, ROW_STEP: a warp has
-//         ROW_BLOCKS blocks of 16 rows, ROW_STEP apart. OUT_ZERO, WEIGHT_ZERO: those zero points
-//         may be other than 0. MIXED_GROUPS: float groups share a tile. HELD_TABLES,
-//         EARLY_RESIDUAL: what waits in registers during the main loop; binary operands that
-//         differ in every output go with z. WHOLE_COLUMNS: no tile has
-//         a channel tail.
+// Settings  MIXED_GROUPS: float groups share a tile. STAGED_STORES: the output's channels are
+//         adjacent, but too loosely aligned for vectors.
 #pragma once
-#include "igemm/forward/gemm.cuh"
-#include "common/epilogue_vector.cuh"
-
-constexpr int WARP_SUMS = WARP_COLUMNS / 2, THREAD_ROWS = 2 * ROW_BLOCKS;
-// Thanks to the packed order, a thread has RUN adjacent channels in every SPAN.
-constexpr int LONGEST_RUN = WARP_COLUMNS / 4 & -(WARP_COLUMNS / 4);  // a power of two
-constexpr int RUN = 16 / size_of(DST) < LONGEST_RUN ? 16 / size_of(DST) : LONGEST_RUN;
-constexpr int SPAN = 4 * RUN, SPANS = WARP_COLUMNS / SPAN;
-constexpr int CHANNEL_OPERANDS = count_operands(form_per_oc);
-
-// The epilogue's constants for a block's columns, in shared memory. They depend on x's scale and
-// zero point, which may change from call to call, so each block works them out. Within a span the
-// four lanes' values alternate in fours, so that reading them causes no bank conflict.
-struct __align__(16) ChannelTable {
-  float multiplier[COLUMNS];
-  float floats[1 + CHANNEL_OPERANDS][COLUMNS];  // the float bias, then binary operands
-  int integer_bias[COLUMNS], weight_zero[COLUMNS];
-
-  template <int THREADS> void fill(const ConvArguments& a, int first_channel) {
-    constexpr int EACH = (COLUMNS + THREADS - 1) / THREADS;
-    // All loads leave before the first is used: behind a ring of stages, each trip takes a
-    // microsecond.
-    struct {
-      Bits<BIAS> bias;
-      int total, zero;
-      float scale, operands[OPERAND_SLOTS];
-    } loaded[EACH] = {};
-#pragma unroll
-    for (int n = 0; n < EACH; ++n) {
-      const int i = n * THREADS + threadIdx.x % THREADS;
-      const int channel =
-          min(first_channel + i / SPAN * SPAN + i % 16 / 4 * RUN + i % SPAN / 16 * 4 + i % 4,
-              a.out_channels - 1);
-      if constexpr (BIAS != none) loaded[n].bias = load_bits<BIAS>(a.bias, channel * a.bias_stride);
-      if constexpr (INTEGER_SUMS) loaded[n].total = a.totals[channel];
-      if constexpr (SCALED) loaded[n].scale = weight_scale(a.epilogue, channel);
-      if constexpr (WEIGHT_ZERO) loaded[n].zero = ::weight_zero(a.epilogue, channel);
-      for_operands([&](auto operand) {
-        using O = decltype(operand);
-        const Pixels& tensor = a.operands[O::INDEX];
-        if constexpr (O::FORM == form_per_oc)
-          loaded[n].operands[O::PLACE] = operand_value<O::STEP>(
-              Place{tensor.base, channel * tensor.channel_stride}, a.epilogue);
-      });
-    }
-    // Signed nibbles are widened with 8 added, which is cheaper than extending their signs.
-    const int x_origin = a.epilogue.x_zero + (SRC == s4 ? 8 : 0);
-#pragma unroll
-    for (int n = 0; n < EACH; ++n) {
-      const int i = n * THREADS + threadIdx.x % THREADS;
-      if (COLUMNS % THREADS && i >= COLUMNS) break;
-      if constexpr (INTEGER_SUMS)
-        integer_bias[i] =
-            (INTEGER_BIAS ? as_integer<BIAS>(loaded[n].bias) : 0) - x_origin * loaded[n].total;
-      if constexpr (SCALED) multiplier[i] = multiplier_for(a.epilogue, loaded[n].scale);
-      if constexpr (FLOAT_BIAS) floats[0][i] = scaled_bias(a.epilogue, loaded[n].bias);
-      if constexpr (WEIGHT_ZERO) weight_zero[i] = loaded[n].zero;
-#pragma unroll
-      for (int k = 0; k < CHANNEL_OPERANDS; ++k) floats[1 + k][i] = loaded[n].operands[k];
-    }
-  }
-};
-
-// One span of the table, as one thread needs it.
-struct SpanConstants {
-  __align__(16) float multiplier[RUN], float_bias[RUN], operands[OPERAND_SLOTS][RUN];
-  __align__(16) int integer_bias[RUN], weight_zero[RUN];
-
-  // Loads those that stay in registers from tile to tile (the first HELD_TABLES), or the others.
-  template <bool HELD> void load(const ChannelTable& table, int first_slot) {
-    int count = 0;
-    auto load_if = [&](bool used, void* to, const void* from) {
-      if (!used || (count++ < HELD_TABLES) != HELD) return;
-#pragma unroll
-      for (int i = 0; i < RUN / 4; ++i)
-        static_cast<Bytes<16>*>(to)[i] =
-            static_cast<const Bytes<16>*>(from)[first_slot / 4 + 4 * i];
-    };
-    load_if(SCALED, multiplier, table.multiplier);
-    load_if(INTEGER_SUMS, integer_bias, table.integer_bias);
-    load_if(FLOAT_BIAS, float_bias, table.floats[0]);
-    load_if(WEIGHT_ZERO, weight_zero, table.weight_zero);
-#pragma unroll
-    for (int k = 0; k < CHANNEL_OPERANDS; ++k) load_if(true, operands[k], table.floats[1 + k]);
-  }
-};
-
-struct ThreadConstants {
-  const ChannelTable& table;
-  int first_slot;
-  SpanConstants held[SPANS];
-
-  ThreadConstants(const ChannelTable& table, int warp_column, int lane)
-      : table(table), first_slot(warp_column + lane % 4 * 4) {}
-
-  void hold() {
-#pragma unroll
-    for (int span = 0; span < SPANS; ++span) held[span].load<true>(table, first_slot + span * SPAN);
-  }
-  SpanConstants of(int span) const {
-    SpanConstants all = held[span];
-    all.load<false>(table, first_slot + span * SPAN);
-    return all;
-  }
-};
-
-using Residuals = Run<RESIDUAL, RUN>;
-constexpr int PIECE =
-    VECTORS && VECTORS < RUN ? VECTORS : RUN;  // the channels of one load or store
+#include "igemm/forward/tile_inputs.cuh"
 
 // One float output by itself, from its own group's inputs alone.
 inline void write_one_output(const ConvArguments& a, const Position& p, int channel) {
@@ -165,65 +50,14 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
 }
 
 // One warp's part of a tile.
-struct WarpTile {
+struct WarpTile : TileInputs {
   Sum sums[ROW_BLOCKS][WARP_SUMS];
   int x_sums[ROW_BLOCKS][4];  // each row's sum of x, twice, if WEIGHT_ZERO
-  // Runs of z, and of each binary operand in the first bytes of a RunRoom.
-  using RunRoom = Bytes<OPERANDS ? 4 * RUN : 4>;
-  static constexpr int EARLY_ROWS = EARLY_RESIDUAL ? THREAD_ROWS : 1,
-                       EARLY_SPANS = EARLY_RESIDUAL ? SPANS : 1;
-  Residuals z[EARLY_ROWS][EARLY_SPANS];
-  RunRoom early_operands[OPERAND_SLOTS][EARLY_ROWS][EARLY_SPANS];
-  float row_operands[OPERAND_SLOTS][THREAD_ROWS];
-  u32 first_row;  // this thread's, in the whole GEMM
-  int first_channel;
 
-  WarpTile(u32 warp_row, int warp_channel, int lane)
-      : first_row(warp_row + lane / 4), first_channel(warp_channel + lane % 4 * RUN) {}
+  using TileInputs::TileInputs;
 
   Sum& sum(int row, int span, int i) {
     return sums[row / 2][span * SPAN / 2 + i / 2 * 4 + row % 2 * 2 + i % 2];
-  }
-  Position position(const ConvArguments& a, int row) const {
-    return position_of(a, first_row + row / 2 * ROW_STEP + row % 2 * 8);
-  }
-
-  // A value for each row. Neighbouring lanes have the same rows, so they share out the divisions.
-  template <class T, class Of>
-  void for_rows(const ConvArguments& a, T (&values)[THREAD_ROWS], Of of) const {
-    constexpr int SHARERS = !DIMS ? 1 : THREAD_ROWS % 4 ? 2 : 4;
-#pragma unroll
-    for (int first = 0; first < THREAD_ROWS; first += SHARERS) {
-      const T own = of(position(a, first + threadIdx.x % SHARERS));
-#pragma unroll
-      for (int i = 0; i < SHARERS; ++i)
-        values[first + i] = SHARERS > 1 ? __shfl_sync(~0u, own, i, SHARERS) : own;
-    }
-  }
-
-  // Where the thread's first channel lies in each row of a tensor.
-  struct Places {
-    char* at[THREAD_ROWS];
-    bool exists[THREAD_ROWS];
-  };
-  template <Type T, bool ADJACENT = VECTORS != 0>
-  Places places_in(const ConvArguments& a, const Pixels& tensor) const {
-    Places places = {};
-    if constexpr (T != none) {
-      i64 offsets[THREAD_ROWS];
-      for_rows(a, places.exists, [](const Position& p) { return p.exists; });
-      for_rows(a, offsets,
-               [&](const Position& p) { return address_of<T>(tensor, p, 0) - tensor.base; });
-#pragma unroll
-      for (int row = 0; row < THREAD_ROWS; ++row)
-        places.at[row] =
-            tensor.base + offsets[row] + channel_offset<T, ADJACENT>(tensor, first_channel);
-    }
-    return places;
-  }
-
-  int channels_left(const ConvArguments& a, int span) const {
-    return WHOLE_COLUMNS ? RUN : a.out_channels - first_channel - span * SPAN;
   }
 
   void clear() {
@@ -280,85 +114,6 @@ struct WarpTile {
     else clear();
   }
 
-  template <Type T, bool ADJACENT>
-  Run<T, RUN> load_run(const ConvArguments& a, const Pixels& tensor, const char* from, bool exists,
-                       int span) const {
-    Run<T, RUN> values = {};
-    const int left = exists ? channels_left(a, span) : 0;
-    if constexpr (ADJACENT) {
-#pragma unroll
-      for (int i = 0; i < RUN; i += PIECE)
-        if (i < left)
-          values.template part<bytes_of(T, PIECE)>(i / PIECE).load(from +
-                                                                   bytes_of(T, span * SPAN + i));
-    } else {
-#pragma unroll
-      for (int i = 0; i < RUN; ++i)
-        values.template put<T>(
-            i, i < left ? load_bits<T>(from, (span * SPAN + i) * tensor.channel_stride) : 0);
-    }
-    return values;
-  }
-
-  // Starts a tensor on its way: into registers, by `keep`, if there is room, and else into L2.
-  template <Type T, bool ADJACENT, class Keep>
-  void request(const ConvArguments& a, const Pixels& tensor, Keep keep) const {
-    const Places from = places_in<T, ADJACENT>(a, tensor);
-#pragma unroll
-    for (int row = 0; row < THREAD_ROWS; ++row)
-#pragma unroll
-      for (int span = 0; span < SPANS; ++span) {
-        if constexpr (EARLY_RESIDUAL)
-          keep(row, span, load_run<T, ADJACENT>(a, tensor, from.at[row], from.exists[row], span));
-        else if (ADJACENT && from.exists[row] && channels_left(a, span) > 0)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(from.at[row] + bytes_of(T, span * SPAN)));
-      }
-  }
-
-  // z, and the binary operands that the channel table does not have.
-  void request_residuals(const ConvArguments& a) {
-    if constexpr (RESIDUAL != none)
-      request<RESIDUAL, VECTORS != 0>(
-          a, a.z, [&](int row, int span, Residuals run) { z[row][span] = run; });
-    for_operands([&](auto operand) {
-      using O = decltype(operand);
-      const Pixels& tensor = a.operands[O::INDEX];
-      if constexpr (O::FORM == form_per_pixel) {
-        const Places from = places_in<O::TYPE, false>(a, tensor);
-#pragma unroll
-        for (int row = 0; row < THREAD_ROWS; ++row)
-          row_operands[O::INDEX][row] =
-              from.exists[row] ? operand_value<O::STEP>(Place{from.at[row], 0}, a.epilogue) : 0;
-      } else if constexpr (O::FORM != form_per_oc)
-        request<O::TYPE, O::FORM == form_axb>(a, tensor, [&](int row, int span, auto run) {
-          early_operands[O::INDEX][row][span].take(run);
-        });
-    });
-  }
-
-  template <Type T>
-  void prefetch(const ConvArguments& a, const Pixels& tensor, u32 rows_later, int lane) const {
-    constexpr int LINES = (bytes_of(T, WARP_COLUMNS) + 127) / 128, PER_LINE = 8 * per_chunk(T);
-    const Position p =
-        position_of(a, first_row + rows_later + lane % 4 % 2 * 8 + lane % 4 / 2 * ROW_STEP);
-#pragma unroll
-    for (int line = 0; line < LINES; ++line) {
-      const int channel = first_channel - lane % 4 * RUN + line * PER_LINE;
-      if (p.exists && lane % 4 < THREAD_ROWS && channel < a.out_channels)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of<T>(tensor, p, channel)));
-    }
-  }
-
-  // Starts those of a tile that is this many rows later on their way into L2, a line for each lane.
-  void prefetch_residuals(const ConvArguments& a, u32 rows_later, int lane) const {
-    if constexpr (RESIDUAL != none && VECTORS) prefetch<RESIDUAL>(a, a.z, rows_later, lane);
-    for_operands([&](auto operand) {
-      using O = decltype(operand);
-      if constexpr (O::FORM == form_axb)
-        prefetch<O::TYPE>(a, a.operands[O::INDEX], rows_later, lane);
-    });
-  }
-
   void write(const ConvArguments& a, const ThreadConstants& constants) {
     const Places to = places_in<DST>(a, a.out),
                  from = places_in<EARLY_RESIDUAL ? none : RESIDUAL>(a, a.z);
@@ -381,21 +136,6 @@ struct WarpTile {
       const int i = job / THREAD_ROWS, channel = first_channel + i / RUN * SPAN + i % RUN;
       if (p.exists && channel < a.out_channels) write_one_output(a, p, channel);
     }
-  }
-
-  OperandValues<RUN> operands_of(const ConvArguments& a, const SpanConstants& c,
-                                 const RunRoom* runs, int row) const {
-    OperandValues<RUN> values;
-    for_operands([&](auto operand) {
-      using O = decltype(operand);
-#pragma unroll
-      for (int i = 0; i < RUN; ++i)
-        values.of[O::INDEX][i] = O::FORM == form_per_oc ? c.operands[O::PLACE][i]
-                                 : O::FORM == form_per_pixel
-                                     ? row_operands[O::INDEX][row]
-                                     : operand_at<O>(runs[O::INDEX], i, a.epilogue);
-    });
-    return values;
   }
 
   // Stores a span of the warp's 8 rows, whose pixels have any alignment. The runs pass through the
