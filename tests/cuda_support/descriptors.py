@@ -54,6 +54,8 @@ IMAGES |= {"in_channels": [128, 160], "out_channels": [128, 192], "views": ["den
 IMAGES |= {"layouts": {"z": ["NHWC"], "out": ["NHWC"]}, "residuals": ["z", None], "sizes": [37]}
 PADDED = IMAGES | RELU_AND_ZERO_POINTS | {"dtypes": ["quint8/qint8"]}
 FEW = {"groups": [1], "in_channels": [1, 2, 3, 3, 4], "dims": [1, 2, 2, 2, 3]}
+RGB = {"groups": [1], "in_channels": [3], "dims": [2], "sizes": [44, 60], "views": ["dense"]}
+RGB |= {"layouts": {"x": ["NHWC"]}, "unit_axes": [False]}
 
 FORWARD = [
     ("s8", "fma=wgmma iter=ic128oc128ow128 teams=2 2d=tma resident=1", DENSE),
@@ -106,6 +108,8 @@ FORWARD = [
     ("f32", "fma=ffma iter=ic16oc64ow32 tg=oc2ow2", DENSE),
     ("s8", "fma=mma iter=ic32oc64ow32 tg=ow4 2d=patch spec=:max", FEW),
     ("f16", "fma=mma iter=ic16oc32ow16 tg=oc2ow4 2d=patch", FEW),
+    ("s8", "fma=mma iter=ic32oc32ow16 tg=ow2 2d=patch", RGB),
+    ("f16", "fma=mma iter=ic16oc32ow32 tg=ow4 2d=patch spec=:max", RGB),
     ("f32", "fma=ffma iter=ic8oc32ow32 tg=ow4 2d=patch", FEW | MANY_TILES),
 ]
 PIXELS_ON_N = [

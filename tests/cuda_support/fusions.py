@@ -5,7 +5,7 @@ from plugdnn import Binary
 from plugdnn.backend import get_device
 from plugdnn.testing import Array, Case, check_case
 
-SPACE = 19, 22
+SPACE = 19, 20
 
 
 def layer(dtype, channels, steps=(), *, taps=3, groups=1, view="dense", operator="conv", **more):
@@ -82,6 +82,7 @@ FUSIONS = {
     ),
     "slices": ("conv.jit", layer("quint8", (48, 32), taps=1, view="sliced", z="quint8")),
     "float slices": ("conv.jit", layer("float16", (24, 40), view="sliced", z="float16")),
+    "float stem": ("conv.jit", layer("float16", (3, 24), taps=7)),
     "stem of words": ("conv.jit", layer("quint8", (12, 24))),
     "16 channels": ("conv.jit", layer("quint8", (16, 16))),
     "255 outputs": ("conv.jit", layer("quint8", (64, 255), taps=1)),

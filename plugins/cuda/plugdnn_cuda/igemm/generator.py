@@ -134,6 +134,7 @@ def _warp_settings(desc: KernelDesc) -> dict[str, object]:
         "WARPS_DOWN": desc.tg.ow,
         "WARPS_ACROSS": desc.tg.oc,
         "STAGES": desc.prefetch,
+        "RGB": desc.src.tag == "rgb",
         "X_PIECE": INPUT_ALIGNMENTS.get(desc.src.tag, 0),
     }
 

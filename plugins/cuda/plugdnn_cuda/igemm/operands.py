@@ -36,6 +36,18 @@ def wants_patch(gemm: Gemm) -> bool:
     return 4 * gemm.pixel_words * words <= _MOST_PATCH_BYTES
 
 
+def patch_tag(x: Operand) -> str:
+    """How a patch loads x: by words, by three words that hold whole pixels, or by elements."""
+    if not x.is_plain or x.itemsize >= 4:
+        return "any"
+    if has_vectors(x, 4) and x.shape[1] * x.itemsize % 4 == 0:
+        return "axb4"
+    image, channel, *outer, pixel = x.logical_strides
+    is_dense = (x.shape[1], channel, pixel) == (3, x.itemsize, 3 * x.itemsize)
+    has_words = math.gcd(x.alignment, image, *outer, x.shape[-1] * pixel) % 4 == 0
+    return "rgb" if is_dense and has_words else "any"
+
+
 def ragged_alignment(x: Operand) -> int:
     """The bytes, short of a whole chunk, to which both ends of each pixel are aligned."""
     image, _, *space = x.logical_strides

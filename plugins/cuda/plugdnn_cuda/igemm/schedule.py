@@ -12,7 +12,7 @@ from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Gemm, Pass
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT
 from plugdnn_cuda.runtime.device import Hardware
-from plugdnn_cuda.runtime.program import ceil_div
+from plugdnn_cuda.runtime.program import ceil_div, round_up
 
 _RESERVED_BYTES = 1024  # of each block's shared memory, by the driver
 _MOST_BOX_ROWS = 1024
@@ -152,7 +152,11 @@ def _ampere(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
 
 
 def rectangles(desc: KernelDesc, which: Pass) -> tuple[list[int], list[int]]:
-    return patch_shape(desc.pixels, desc.rectangle_width, which)
+    counts, extents = patch_shape(desc.pixels, desc.rectangle_width, which)
+    if desc.src.tag == "rgb":  # Its lines start and end on whole groups of pixels.
+        group = 4 // desc.element_bytes
+        extents[0] = round_up(extents[0] + group - 1, group)
+    return counts, extents
 
 
 def patch_shape(pixels: int, width: int, which: Pass) -> tuple[list[int], list[int]]:
@@ -168,7 +172,7 @@ def _patch(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sch
     row_tiles, column_tiles = gemm.images * math.prod(counts), ceil_div(gemm.outputs, desc.outputs)
     k_tiles, patch_bytes = k_tiles_of(desc, gemm, which), 4 * gemm.pixel_words * math.prod(extents)
     shared_bytes = (
-        desc.control_bytes + k_tiles * desc.k_tile_bytes * (desc.outputs + 1) + 4 + patch_bytes
+        desc.control_bytes + k_tiles * desc.k_tile_bytes * (desc.outputs + 1) + 16 + patch_bytes
     )
     lanes = _lanes(row_tiles, column_tiles, _slots(desc, shared_bytes, hardware))
     return Schedule(

@@ -26,7 +26,7 @@ from plugdnn_cuda.igemm.gemm import (
     has_vectors,
     is_loadable,
 )
-from plugdnn_cuda.igemm.operands import ragged_alignment, reads_ragged_pixels
+from plugdnn_cuda.igemm.operands import patch_tag, ragged_alignment, reads_ragged_pixels
 from plugdnn_cuda.igemm.schedule import (
     Schedule,
     k_tiles_of,
@@ -106,9 +106,7 @@ class Task:
         if needs_axes or (desc.family == "hopper" and desc.pixels > 256):
             fields["dims"] = self.gemm.dims
         if desc.access == "patch":
-            x = self.gemm.x
-            has_words = has_vectors(x, 4) and x.shape[1] * x.itemsize % 4 == 0 and x.itemsize < 4
-            fields["src"] = fields["src"]._replace(tag="axb4" if has_words else "any")
+            fields["src"] = fields["src"]._replace(tag=patch_tag(self.gemm.x))
         if desc.fma == "ffma" and fields["src"].type == "tf32":
             rounded = [name for name in ("src", "wei") if fields[name].type == "tf32"]
             fields |= {name: fields[name]._replace(type="f32") for name in rounded}

@@ -72,9 +72,10 @@ class KernelConfig:
     )
     dims: int = _field(number, "Spatial axes, 1 to 3, or 0 for one flat run of pixels.", 2)
     src: Tagged = _field(
-        tagged((*INPUT_ALIGNMENTS, "any"), _FACTORS),
+        tagged((*INPUT_ALIGNMENTS, "rgb", "any"), _FACTORS),
         "The first input's layout and type. axb: channels are adjacent and aligned to 16 bytes. "
-        "axb8 to axb1: to that many, and a whole number of them. any: any strides, for a patch. "
+        "axb8 to axb1: to that many, and a whole number of them. "
+        "For a patch, rgb: three dense channels, in rows of whole words; and any: any strides. "
         "tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
     )
     wei: Tagged = _field(

@@ -32,9 +32,11 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield "wgmma needs hw=sm_90a"
     if d.src.type not in _TYPES[d.fma]:
         yield f"{d.fma} multiplies {', '.join(_TYPES[d.fma])}; got {d.src.type}"
-    if d.src.tag == "any" and d.access != "patch":
-        yield "only 2d=patch reads src in any strides"
-    if d.src.tag not in ("axb", "any") and d.family not in ("ampere", "patch"):
+    if d.src.tag in ("any", "rgb") and d.access != "patch":
+        yield "only 2d=patch reads src as rgb, or in any strides"
+    if d.src.tag == "rgb" and d.element_bytes > 2:
+        yield "an rgb src has 8 or 16 bits"
+    if d.src.tag not in ("axb", "any", "rgb") and d.family not in ("ampere", "patch"):
         yield "only 2d=none and patch, in fwd or bwd_d, read pixels aligned below 16 bytes"
     if d.dims > 3 or len(d.post_ops) > 32:
         yield "dims is at most 3, and there are at most 32 post_ops"

@@ -6,6 +6,8 @@
 // x       The inputs of a rectangle, its patch, are staged once: each pixel as whole 32-bit words,
 //         and padding as the zero point. Word 0, before the patch, is zero. One image spans under
 //         2^31 bytes. With an X_PIECE of 4 or more, it already lies in whole words.
+// RGB     Three words hold a group of whole pixels, so a line of the patch starts on one. The next
+//         patch's words travel to registers during the products.
 // Sum     Runs over (tap, word of the pixel) with no gaps, so 7 x 7 x 3 bytes cost 49 words. A
 //         table gives each word's place in the patch, and sends those past the end to word 0.
 // Keeps   The patch is refilled only after the barrier that follows its last use.
@@ -101,6 +103,53 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
   }
 }
 
+// A batch of a thread's groups of RGB pixels: PER_WORD of them, in three words.
+struct PixelGroups {
+  static constexpr int COUNT = 4, BATCH = COUNT * THREADS;
+  u32 words[COUNT][3];
+
+  static u32 in_patch(const ConvArguments& a) { return a.x_load_bytes / 16; }
+  // The pixels from the start of a patch's line to the first that a tap reads.
+  static int lead(const ConvArguments& a) { return RGB ? -a.axes[0].before & (PER_WORD - 1) : 0; }
+
+  void load(const ConvArguments& a, const Position& corner, u32 done) {
+    const char* const image = a.x.base + corner.image * a.x.image_stride;
+    const u32 padding = INTEGER_SUMS ? (a.epilogue.x_zero & 255) * 0x01010101u : 0;
+#pragma unroll
+    for (int j = 0; j < COUNT; ++j) {
+      if (done + j * THREADS >= in_patch(a)) break;
+      const u32 group = done + j * THREADS + threadIdx.x;
+      u32 pixel = group * PER_WORD, offset = 0;
+      bool inside = group < in_patch(a);
+#pragma unroll
+      for (int i = 0; i < DIMS; ++i) {
+        const u32 at = input_of(a.axes[i], corner.along[i], 0) - (i ? 0 : lead(a)) +
+                       (i < DIMS - 1 ? fast_divmod(pixel, a.patch[i]) : pixel);
+        inside &= at < a.axes[i].size;
+        offset += at * u32(a.x.strides[i]);
+      }
+      const char* const first = image + int(offset);
+#pragma unroll
+      for (int k = 0; k < 3; ++k) words[j][k] = inside ? load_bits<s32>(first, 4 * k) : padding;
+    }
+  }
+
+  // Each pixel gains a fourth channel, which is 0.
+  void store(const ConvArguments& a, u32* patch, u32 done) const {
+    constexpr u32 THREE_BYTES = 0xFFFFFF;
+#pragma unroll
+    for (int j = 0; j < COUNT; ++j) {
+      if (done + j * THREADS >= in_patch(a)) break;
+      const u32 group = done + j * THREADS + threadIdx.x, *w = words[j];
+      const uint4 bytes = {w[0] & THREE_BYTES, __byte_perm(w[0], w[1], 0x543) & THREE_BYTES,
+                           __byte_perm(w[1], w[2], 0x432) & THREE_BYTES, w[2] >> 8};
+      const uint4 halves = {w[0], w[1] & 0xFFFF, __byte_perm(w[1], w[2], 0x5432), w[2] >> 16};
+      if (group < in_patch(a))
+        reinterpret_cast<uint4*>(patch)[group] = PER_WORD == 4 ? bytes : halves;
+    }
+  }
+};
+
 extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
     const __grid_constant__ ConvArguments given) {
   Sizes<ConvArguments> a = specialised(given);
@@ -109,7 +158,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
   const int w_bytes = a.k_tiles * COLUMNS * K_TILE;
   const u32 weights = shared_address(shared) + CONTROL_BYTES;
   int* const offsets = reinterpret_cast<int*>(shared + CONTROL_BYTES + w_bytes);
-  u32* const patch = reinterpret_cast<u32*>(offsets) + a.k_tiles * K_TILE_WORDS + 1;
+  u32* const patch = reinterpret_cast<u32*>(offsets) + a.k_tiles * K_TILE_WORDS + 4;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int warp_row = warp / WARPS_ACROSS * 16 * ROW_BLOCKS,
             warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
@@ -128,16 +177,25 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
 #pragma unroll
   for (int row = 0; row < THREAD_ROWS; ++row) {
     const int within = warp_row + 8 * row + lane / 4;
-    const int along[3] = {within % PATCH_WIDTH * a.axes[0].stride,
+    const int along[3] = {within % PATCH_WIDTH * a.axes[0].stride + PixelGroups::lead(a),
                           within / PATCH_WIDTH * a.axes[1].stride, 0};
     rows.pixels[row] = shared_address(patch) + offset_in_patch(a, along);
   }
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
+  PixelGroups groups;
+  if (RGB) groups.load(a, position_of(a, index * ROWS), 0);
 #pragma unroll 1
   for (; index < a.row_tiles; index += a.lanes.size) {
-    load_patch(a, position_of(a, index * ROWS), patch);
+    if constexpr (RGB) {
+      groups.store(a, patch, 0);
+#pragma unroll 1
+      for (u32 done = groups.BATCH; done < groups.in_patch(a); done += groups.BATCH)
+        groups.load(a, position_of(a, index * ROWS), done), groups.store(a, patch, done);
+      const u32 next = index + a.lanes.size;
+      if (next < a.row_tiles) groups.load(a, position_of(a, next * ROWS), 0);
+    } else load_patch(a, position_of(a, index * ROWS), patch);
     WarpTile tile(index * ROWS + warp_row, column * COLUMNS + warp_column, lane);
     tile.clear();
     tile.request_residuals(a);
