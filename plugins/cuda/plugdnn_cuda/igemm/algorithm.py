@@ -27,7 +27,13 @@ _descriptors: LruCache[str, KernelDesc] = LruCache(4096)
 
 
 def _task(problem: AnyConvolution, context: Context) -> Task:
-    return Task(problem, gpu_of(context).hardware, context.options.allow_tf32)
+    return _shared(Task(problem, gpu_of(context).hardware, context.options.allow_tf32))
+
+
+@lru_cache(maxsize=256)
+def _shared(task: Task) -> Task:
+    """The first of its equals, which has already worked out its geometry."""
+    return task
 
 
 @lru_cache(maxsize=256)

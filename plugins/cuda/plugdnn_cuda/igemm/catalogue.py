@@ -39,12 +39,14 @@ def descriptors(prop: str = "", element_bytes: int = 0) -> list[KernelDesc]:
 def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDesc, KernelDesc]]:
     """Each entry that can run the task with what it becomes, which Stream-K may make two."""
     patch, ragged = wants_patch(task.gemm), reads_ragged_pixels(task.gemm)
+    passes = task.gemm.passes
+    # These tests are far quicker than `fit`, and rule out most entries.
+    has_use_for_halo = max(which.taps for which in passes) > 1
+    has_use_for_halo &= all(axis.stride == 1 for axis in passes[0].axes)
     for entry in entries:
+        if (entry.has_halo and not has_use_for_halo) or (entry.family == "hopper" and ragged):
+            continue
         if (entry.family == "patch") != patch or any(task.kind_objections(entry)):
-            continue
-        if entry.family == "hopper" and ragged:
-            continue
-        if entry.has_halo and max(which.taps for which in task.gemm.passes) == 1:
             continue
         spec = _spec(entry, task.gemm)
         for stream_k in (False, True)[: 1 + ("stream_k" in entry.ext)]:
