@@ -90,6 +90,18 @@ def test_every_field_changes_the_code(name):
     assert compiled(base).ptx != compiled(f"{base} {change}").ptx
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"{TMA} post_ops=silu,mul:per_oc:f32,add:axb:u8,mul:per_pixel:f16,sub:any:s8",
+        f"{MMA} src=axb2:s8 dst=axb1:s8",
+        f"{MMA} src=rgb:s8 2d=patch",
+    ],
+)
+def test_operands_in_every_form_stay_in_registers(text):
+    assert " 0 bytes stack frame" in compiled(text).log
+
+
 @pytest.mark.parametrize("hw", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_the_portable_kernels_compile_for_other_gpus(hw):
     gradient = descriptor("bwd_w", "f16", "fma=mma iter=ic64oc64ow32 bias=f16")

@@ -87,6 +87,10 @@ def test_choices_follow_the_shape():
     one, many = best(1, 7, 512, 512, 3, 1), best(128, 14, 512, 512, 3, 1)
     assert one.pixels * one.outputs < many.pixels * many.outputs and many.fma == "wgmma"
     assert best(32, 224, 3, 64, 7, 2).access == "patch"
+    assert best(32, 224, 3, 64, 7, 2).src.tag == "rgb" != best(32, 223, 3, 64, 7, 2).src.tag
+    assert best(8, 512, 32, 32, 3, 1).access == best(8, 512, 16, 16, 3, 1).access == "box"
+    assert best(64, 56, 72, 24, 1, 1).src.tag == "axb8"
+    assert best(32, 80, 128, 255, 1, 1).dst.tag == "axb1"
     assert best(128, 14, 512, 512, 3, 1, hardware=SMALL_GPU).fma == "mma"
 
 
@@ -94,6 +98,23 @@ def test_predictions_grow_with_the_batch_beyond_what_was_measured():
     tasks = [Shape("fwd", "f16", batch, 56, 128, 128, 3, 1).task() for batch in (512, 5120)]
     small, large = (predict(catalogue.ranked(task)[:1], task)[0] for task in tasks)
     assert 8 < large / small < 12
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "form", "dims"),
+    [
+        ((1, 64, 1, 1), "NCHW", "per_oc", 0),
+        ((4, 1, 9, 9), "NCHW", "per_pixel", 0),
+        ((4, 64, 9, 9), "NHWC", "axb", 0),
+        ((4, 64, 1, 1), "NCHW", "axb", 2),
+        ((4, 64, 9, 9), "NCHW", "any", 2),
+    ],
+)
+def test_a_binary_step_is_loaded_as_cheaply_as_its_strides_allow(shape, layout, form, dims):
+    x, w = dnn.Spec((4, 32, 9, 9), "float16", "NHWC"), dnn.Spec((64, 32, 1, 1), "float16")
+    steps = [dnn.Binary("mul", dnn.Spec(shape, "float32", layout))]
+    fields = Task(pose("conv", x, w, post_ops=steps)[0]).fields
+    assert (fields["post_ops"], fields["dims"]) == ((f"mul:{form}:f32",), dims)
 
 
 def test_a_plan_needs_no_im2col_buffer():
