@@ -7,8 +7,7 @@ import multiprocessing
 import random
 import time
 from collections.abc import Iterator, Sequence
-from functools import cache
-from importlib import import_module
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -89,41 +88,27 @@ def _pools() -> tuple[Any, Any]:
 
 
 def microseconds(descs: Sequence[KernelDesc], task: Task) -> list[float]:
-    """From graphs over rotating buffers. Any bytes will do for packed weights."""
-    gpu, gemm, cuda = _gpu(), task.gemm, import_module("cupy").cuda
+    """Medians, over rotating buffers. Any bytes will do for packed weights."""
+    gpu, gemm = _gpu(), task.gemm
     with _turn:
         inputs, outputs = (pool.address for pool in _pools())
     pitch = 2 * max(gemm.x.nbytes, gemm.y.nbytes) // 4096 * 2048 + 4096
     copies = min(max(math.ceil(_ROTATED_BYTES / (gemm.x.nbytes + gemm.y.nbytes)), 3), 16)
     weights, workspace = inputs + _POOL_BYTES, outputs + _POOL_BYTES
-    stream, graphs, launches = cuda.Stream(non_blocking=True), [], []
+    calls = []
+    for i in range(copies):
+        here, there = (j * pitch % (_POOL_BYTES // pitch * pitch) for j in (i, i + copies))
+        others = dict.fromkeys(("z", "dy", *gemm.binaries), inputs + there)
+        calls.append({"x": inputs + here, "bias": weights, "out": outputs + here, **others})
+    scaling, launches = ChannelScaling(0.01, 0), []
     for desc in descs:
         if desc.prop == "bwd_w":
             launches.append(in_sequence(launchers(desc, gemm, gpu)))
         else:
-            made = convolvers(desc, gemm, gpu, ChannelScaling(0.01, 0), weights)
-            launches.append(in_sequence(list(made)))
-        stream.begin_capture()
-        for i in range(copies):
-            here, there = (j * pitch % (_POOL_BYTES // pitch * pitch) for j in (i, i + copies))
-            pointers = {
-                "x": inputs + here,
-                "z": inputs + there,
-                "dy": inputs + there,
-                "bias": weights,
-            }
-            pointers |= dict.fromkeys(gemm.binaries, inputs + there)
-            launches[-1](pointers | {"out": outputs + here}, workspace, stream.ptr)
-        graphs.append(stream.end_capture())
-    events = [[cuda.Event() for _ in range(3)] for _ in graphs]
+            launches.append(in_sequence(list(convolvers(desc, gemm, gpu, scaling, weights))))
+    runs = [[partial(launch, pointers, workspace) for pointers in calls] for launch in launches]
     with _turn:
-        for graph, marks in zip(graphs, events, strict=True):
-            for mark in marks:
-                graph.launch(stream)
-                mark.record(stream)
-        stream.synchronize()
-    elapsed = cuda.get_elapsed_time
-    return [round(1e3 * min(elapsed(a, b), elapsed(b, c)) / copies, 3) for a, b, c in events]
+        return [round(1e6 * gpu.seconds(each), 3) for each in runs]
 
 
 def shape_of(row: dict[str, Any]) -> Shape:
