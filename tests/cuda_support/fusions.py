@@ -86,7 +86,7 @@ FUSIONS = {
     "stem of words": ("conv.jit", layer("quint8", (12, 24))),
     "16 channels": ("conv.jit", layer("quint8", (16, 16))),
     "255 outputs": ("conv.jit", layer("quint8", (64, 255), taps=1)),
-    "odd floats": ("conv.jit", layer("float16", (19, 27), z="float16")),
+    "odd floats": ("conv.jit", layer("float16", (19, 27), taps=1, z="float16")),
     "58 channels": ("conv.jit", layer("quint8", (58, 58), SHORTCUT, taps=1)),
     "groups of 24": ("conv.jit", layer("quint8", (72, 72), groups=3)),
     "groups of 7": ("conv.jit", layer("quint8", (21, 33), groups=3)),

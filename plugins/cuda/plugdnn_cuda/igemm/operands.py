@@ -57,7 +57,7 @@ def ragged_alignment(x: Operand) -> int:
 def reads_ragged_pixels(gemm: Gemm) -> bool:
     """Whether channels that are no whole chunks are read as they lie, which TMA cannot do.
 
-    That is where a padded copy would cost more than it gains, or where groups rule one out.
+    That is where groups rule out a padded copy, or where one would be much of the layer's work.
     """
     x = gemm.x
     if gemm.prop == "bwd_w" or gemm.inputs * x.itemsize % CHUNK_BYTES == 0:
@@ -66,7 +66,7 @@ def reads_ragged_pixels(gemm: Gemm) -> bool:
         return False
     if gemm.window.groups > 1:
         return gemm.group_inputs > 1 or gemm.group_outputs > 1
-    return math.prod(gemm.window.kernel) * gemm.outputs <= _MOST_RAGGED_USES
+    return math.prod(gemm.window.kernel) * gemm.outputs <= min(_MOST_RAGGED_USES, 4 * gemm.inputs)
 
 
 def native_form(gemm: Gemm, hardware: Hardware) -> Native:
