@@ -34,6 +34,13 @@ def test_unequal_channels_before_a_depthwise_layer(rng, activation):
     assert ("attenuate" in first["post_ops"]) == (activation == "silu")
 
 
+def test_a_coarse_activation_never_widens_the_levels_of_a_small_tensor(rng):
+    gain = GAIN[:, None, None] / 20000
+    y = apply("x0 * x1", conv(rng, batched(8, 12, 12), 16, 1), ops.constant(gain))
+    w = ops.constant(weights(rng, 16, 1, 3, 3).data / gain[..., None])
+    quantized(rng, ops.make("conv", x=apply("gelu(x0)", y), w=w, groups=16))
+
+
 def test_outlier_features_move_into_the_norm_and_through_attention(rng):
     x = ops.make("normalize", x=batched(12, 16), weight=ops.constant(GAIN), kind="layer")
     w = rng.standard_normal((48, 16)) / 4 / GAIN

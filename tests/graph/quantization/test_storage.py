@@ -40,6 +40,13 @@ def test_resizing_concatenation_and_batch_norms(rng):
     assert [len(node.inputs) for node in nodes(int8, "elementwise")] == [1, 3]
 
 
+def test_a_shortcut_after_the_activation(rng):
+    y = apply("silu(x0)", conv(rng, batched(3, 8, 8), 16))
+    first, second = (ops.sliced(y, 1, start, 8) for start in (0, 8))
+    last = apply("x0 + x1", second, apply("silu(x0)", conv(rng, second, 8)))
+    assert not floats(quantized(rng, conv(rng, ops.concat([first, second, last], 1), 8)))
+
+
 def test_only_a_gate_itself_is_float(rng):
     y = apply("silu(x0)", conv(rng, batched(3, 8, 8), 16))
     gate = apply("sigmoid(x0)", conv(rng, ops.reduce(y, "mean", (2, 3), keepdims=True), 16, 1))

@@ -51,8 +51,8 @@ def equalise(
             continue
         if not all(_takes_gains(layer, axis) for layer in readers.get(x, ())):
             continue
-        gain, saved = _best_gain(ranges[x], readers.get(x, []))
-        if saved < _LEAST_SAVED:
+        noises = [_Noise(ranges[x], each) for each in readers.get(x, ())] or [_Noise(ranges[x])]
+        if _saved(noises, gain := _best_gain(ranges[x], noises)) < _LEAST_SAVED:
             continue
         labels = rescaling.spread(graph, x, axis, channels)
         if labels is not None and all(
@@ -60,12 +60,13 @@ def equalise(
             and (node not in ranges or rescaling.varies_only_along(each, ranges[node].axis))
             for node, each in labels.items()
         ):
-            costly = rescaling.costly(graph, labels)
-            if costly:
+            if costly := rescaling.costly(graph, labels):
                 gain = _for_coarse_activations(ranges[x], gain, costly)
-            if saved > _LEAST_SAVED_AT_A_COST or not costly:
+            if not costly or _saved(noises, gain) > _LEAST_SAVED_AT_A_COST:
                 gains |= {node: np.append(gain, 1)[each] for node, each in labels.items()}
-        elif x in readers and (saved > _LEAST_SAVED_AT_A_COST or _is_converted(x, stored)):
+        elif x in readers and (
+            _is_converted(x, stored) or _saved(noises, gain) > _LEAST_SAVED_AT_A_COST
+        ):
             late[x] = weights.along(gain, x.rank, axis)
     late = {x: gain for x, gain in late.items() if x not in gains}
     return _apply(graph, ranges, gains, late, layers)
@@ -91,29 +92,32 @@ def _is_converted(x: Node, stored: Collection[Node]) -> bool:
 def _for_coarse_activations(ranges: Ranges, gain: Values, writers: Sequence[Node]) -> Values:
     """Gains from 1 on, which give no channel finer levels than a coarse activation can fill."""
     finest = max(map(rescaling.finest_coarse_scale, writers))
+    if not 0 < finest <= ranges.step:  # There is no coarse form to keep.
+        return gain
     gain = np.maximum(gain, finest / ranges.divided(gain).step)
     return np.asarray(gain / gain.min())
 
 
-def _best_gain(ranges: Ranges, layers: Sequence[Node]) -> tuple[Values, float]:
-    """With the error that it saves."""
+def _saved(noises: Sequence[_Noise], gain: Values) -> float:
+    return sum(noise(np.ones_like(gain)) - noise(gain) for noise in noises)
+
+
+def _best_gain(ranges: Ranges, noises: Sequence[_Noise]) -> Values:
     peak = ranges.peak
     room = np.clip(_ROOM / np.sqrt(ranges.rows), _LEAST_ROOM, 1)
     peak = np.maximum(peak, room * np.median(peak[peak > 0]))
-    noises = [_Noise(ranges, layer) for layer in layers] or [_Noise(ranges, None)]
     columns = np.max([noise.columns for noise in noises], 0)
     columns = np.maximum(columns, max(columns.max() / 64, 1e-30))
     options = [np.ones_like(peak), *(peak**power / columns ** (1 - power) for power in _EXPONENTS)]
-    errors = [sum(noise(gain) for noise in noises) for gain in options]
-    best = options[int(np.argmin(errors))]
+    best = min(options, key=lambda gain: sum(noise(gain) for noise in noises))
     # Gains of about 1 keep 16-bit weights and tensors within their range.
-    return best / np.exp(np.log(best).mean()), errors[0] - min(errors)
+    return np.asarray(best / np.exp(np.log(best).mean()))
 
 
 class _Noise:
     """Predicts a layer's error. With no layer, every channel of the tensor counts alike."""
 
-    def __init__(self, ranges: Ranges, layer: Node | None) -> None:
+    def __init__(self, ranges: Ranges, layer: Node | None = None) -> None:
         self._ranges, self._peaks, self._taps = ranges, None, 1
         if layer is None:
             typical = np.median(ranges.square[ranges.square > 0]) if ranges.square.any() else 1

@@ -11,7 +11,8 @@ from plugdnn.graph.quantization.interpreter import Values
 from plugdnn.graph.quantization.storage import behind_views
 
 _SHORTEST_ROW = 8
-_LEAST_CONFIDENCE = 0.25  # of the top class, on average, and above that of a blind guess
+# Of the top class, on average, and above that of a blind guess. Language models are less sure.
+_LEAST_CONFIDENCE, _LEAST_AMONG_MANY, _MANY = 0.25, 0.1, 500
 
 
 class Measure:
@@ -29,8 +30,9 @@ class Measure:
         self.is_scores = False
         if (is_linear or source.op == "softmax") and self._is_float and output.rank:
             tops = [self._probabilities(each).max(-1) for each in expected if each.size]
-            guess = 1 / max(expected[0].shape[self._axis], 1)
-            self.is_scores = bool(tops) and np.concatenate(tops).mean() > guess + _LEAST_CONFIDENCE
+            classes = max(expected[0].shape[self._axis], 1)
+            least = 1 / classes + (_LEAST_CONFIDENCE if classes < _MANY else _LEAST_AMONG_MANY)
+            self.is_scores = bool(tops) and np.concatenate(tops).mean() > least
 
     def error(self, actual: Values, expected: Values) -> float:
         if not self.is_scores or actual.shape != expected.shape or not expected.size:

@@ -151,7 +151,7 @@ def _with_outliers(
     for node in _int8_parts(graph, choices)[1] & ranges.keys():
         each = ranges[node]
         is_stream = any(
-            user.inputs.get("z") is node or user not in choices.precisions
+            user.x is not node or user not in choices.precisions
             for user in graph.users[node]
             if user.op not in storage.VIEWS
         )

@@ -51,7 +51,7 @@ def stored_as_int8(
             if node.op in VIEWS:
                 asked = wish
             elif node in int8_layers:
-                is_read = source is node.x or (role == "z" and node.op in _CONVOLUTIONS)
+                is_read = source is node.x or _is_shortcut(node, role)
                 asked = Wish.INT8 if is_read else Wish.FLOAT
             elif node in float_readers:
                 asked = Wish.FLOAT
@@ -72,8 +72,16 @@ def _reads_int8(node: Node, role: str) -> bool:
     if node.op == "normalize":
         return role in ("x", "z") and node["kind"] in ("group", "instance")
     if node.op in _CONVOLUTIONS:
-        return role == "z"
+        return _is_shortcut(node, role)
     return node.op in ("pool", "resize", "reduce", "concat")
+
+
+def _is_shortcut(node: Node, role: str) -> bool:
+    """Whether a convolution adds this input, before its activation or after."""
+    if node.op not in _CONVOLUTIONS or node.inputs[role].shape != node.shape:
+        return False
+    binaries = (step for step in node["post_ops"] if isinstance(step, str))
+    return role == "z" or (role, "add") in ((f"binary{i}", s) for i, s in enumerate(binaries))
 
 
 def _feature_maps(graph: Graph) -> set[Node]:
