@@ -80,12 +80,10 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
         inside &= at < a.axes[i].size;
         offset += at * u32(a.x.strides[i]);
       }
-      if constexpr (X_PIECE >= 4) {
+      if constexpr (X_PIECE >= 4)
         values[j][0] = inside ? load_bits<s32>(image, int(offset)) : padding * 0x01010101;
-        continue;
-      }
 #pragma unroll
-      for (int k = 0; k < PER_WORD; ++k) {
+      for (int k = 0; k < (X_PIECE >= 4 ? 0 : PER_WORD); ++k) {
         const bool real = k == 0 || channel + k < a.in_channels;
         values[j][k] = real ? padding : 0;
         if (real && inside)
