@@ -36,7 +36,6 @@ MODELS = (
     "convnext_tiny.fb_in1k",
     "google/vit-base-patch16-224",
 )
-CALIBRATION_PHOTOS = 64
 SIZE = 224
 Classifier = Callable[[Any], Any]
 Quantised = tuple[Classifier, str]  # with the share of int8, if it says
@@ -145,14 +144,15 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--quantisers", nargs="+", choices=quantisers, default=["plugdnn"])
+    parser.add_argument("--calibration", type=int, default=64, help="the number of photos")
     parser.add_argument("--scored", type=int, default=1 << 30, help="score at most so many photos")
     parser.add_argument("--cache", type=Path, help="where to keep models, reports, float results")
     arguments = parser.parse_intermixed_args()
     photos = labelled_photos(arguments.photos)
-    seen = evenly(photos, CALIBRATION_PHOTOS)
+    seen = evenly(photos, arguments.calibration)
     scored = evenly([photo for photo in photos if photo not in seen], arguments.scored)
     if not scored:
-        parser.error(f"it needs more than {CALIBRATION_PHOTOS} photos; got {len(photos)}")
+        parser.error(f"it needs more than {arguments.calibration} photos; got {len(photos)}")
     labels = np.array([label for _, label in scored])
     key = hashlib.sha256(repr(scored).encode()).hexdigest()[:8]
 

@@ -17,7 +17,7 @@ from graph_support.quantizing import (
 )
 from graph_support.random_graphs import random_graph
 from plugdnn.graph import ops
-from plugdnn.graph.quantization import equalisation, storage
+from plugdnn.graph.quantization import equalisation, interpreter, storage
 from plugdnn.graph.quantization.calibration import Ranges
 from plugdnn.graph.quantization.measure import Measure
 from plugdnn.graph.weighted import is_layer
@@ -77,6 +77,14 @@ def test_one_odd_sample_does_not_set_a_range(rng):
     assert relative_error(int8(x[:8]), model(x[:8])) < 0.03
 
 
+def test_large_tensors_are_reduced_on_the_device_to_the_same_ranges(rng, monkeypatch):
+    model = model_of(conv(rng, apply("relu(x0)", conv(rng, batched(8, 20, 20), 16)), 8))
+    x = rng.standard_normal((16, 8, 20, 20), np.float32)
+    whole = dnn.quantize(model, [x])
+    monkeypatch.setattr(interpreter, "_MOST_ON_HOST", 4000)
+    assert dnn.quantize(model, [x]).report.error < 1.3 * whole.report.error
+
+
 @pytest.mark.parametrize("op", ["conv", "conv_transpose"])
 def test_biases_take_up_the_mean_error(rng, op):
     w = np.full((8, 8, 3, 3), 0.0039, np.float32)  # All but the centres round to zero.
@@ -96,6 +104,15 @@ def test_a_token_with_outliers_gets_a_scale_of_its_own(rng):
     int8 = dnn.quantize(model, [x[:24]])
     assert precisions(int8) == {"first": "int8 per row", "second": "int8"}
     assert relative_error(int8(x[24:]), model(x[24:])) < 0.03
+
+
+def test_once_it_mends_a_model_no_single_layer_is_left_with_a_large_error(rng):
+    w, x = rng.uniform(-0.2, 0.2, (64, 32)), rng.standard_normal((20, 10, 32), np.float32)
+    w[:, 0], x[..., 0] = 0, 0
+    w[0, 0], x[:, 0, 0] = 300, 1
+    model = model_of(dense(rng, apply("gelu(x0)", dense(rng, batched(10, 32), 64, w=w)), 32))
+    int8 = dnn.quantize(model, [x[4:]])
+    assert int8.report.int8_share and relative_error(int8(x[:4])[:, 1:], model(x[:4])[:, 1:]) < 0.05
 
 
 def test_each_output_is_checked_whatever_its_size(rng):

@@ -19,16 +19,20 @@ def is_correctable(layer: Node) -> bool:
 
 def mean_input(layer: Node, run: Run) -> Values:
     """(channels, taps): the mean, over all outputs, of the value that each weight meets."""
-    x, dtype = run.stored(layer.x), layer.x.dtype
-    taps = layer.inputs["w"].data.shape[2:]
-    x = np.moveaxis(x, weights.channel_axis(layer), -1)
-    if not x.size:
-        return np.zeros((x.shape[-1], int(np.prod(taps))))
-    if layer.op == "inner_product":
-        x = x.reshape(-1, x.shape[-1])
-    means = (x.mean(0, dtype=np.float32) - dtype.zero_point) * dtype.scale
+    x, channels, taps = layer.x, weights.channel_axis(layer), layer.inputs["w"].data.shape[2:]
+    shape = run.get(x).shape
+    if 0 in shape:
+        return np.zeros((shape[channels], int(np.prod(taps))))
+    if run.is_large(x):  # Its border then counts for little.
+        means = run.reduced(x, "mean", [channels]).ravel()
+        means = means.reshape(*(1,) * len(taps), -1)
+    else:
+        levels = np.moveaxis(run.stored(x), channels, -1)
+        levels = levels if taps else levels.reshape(-1, shape[-1])
+        means = (levels.mean(0, dtype=np.float32) - x.dtype.zero_point) * x.dtype.scale
     for axis, count in enumerate(taps):
-        shares = _tap_shares(layer, axis, count, means.shape[0], run)
+        shares = _tap_shares(layer, axis, count, shape[2 + axis], run)
+        shares = shares if len(means) == shape[2 + axis] else shares.sum(1, keepdims=True)
         means = np.moveaxis(np.tensordot(shares, means, 1), 0, -1)
     return np.asarray(means.reshape(len(means), -1), np.float32)
 

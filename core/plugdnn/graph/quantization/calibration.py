@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 
@@ -47,6 +48,7 @@ class Observer:
     """The samples with the highest peaks are held apart, until it is known whether they are odd."""
 
     def __init__(self, node: Node, axis: int | None, batch: Set[str]) -> None:
+        self._node = node
         self._axis = axis if axis is not None and isinstance(node.shape[axis], int) else None
         batched = (a for a, size in enumerate(node.shape) if batch & symbols(size))
         self._sample_axis = next(batched, 0)
@@ -54,16 +56,20 @@ class Observer:
         self._sums: Values | float = 0.0
         self._samples = self._rows = self._summed = 0
 
-    def add(self, values: Values, samples: int) -> bool:
+    def add(self, run: Run) -> bool:
         """Whether all the values are finite."""
+        node, kept = self._node, (self._sample_axis, self._axis)
+        lows = highs = values = run.thinned(node, self._axis)
         if not values.size:
             return True
-        rows = self._as_rows(values, samples)
-        extremes = np.stack([-rows.min(1), rows.max(1)], 1)
+        if run.is_large(node):
+            lows, highs = run.reduced(node, "min", kept), run.reduced(node, "max", kept)
+        lows, highs = (self._as_rows(each, run.batch.samples) for each in (lows, highs))
+        extremes = np.stack([-lows.min(1), highs.max(1)], 1)
         if not np.isfinite(extremes).all():
             return False
-        self._samples += len(rows)
-        self._rows += rows.size // rows.shape[-1]
+        self._samples += len(extremes)
+        self._rows += math.prod(run.get(node).shape) // extremes.shape[-1]
         if self._extremes is not None:
             extremes = np.concatenate([self._extremes, extremes])
         extremes = extremes[np.argsort(-extremes.max((1, 2)), kind="stable")]
@@ -71,8 +77,9 @@ class Observer:
             extremes[_MOST_ODD] = extremes[_MOST_ODD:].max(0)
         self._extremes = extremes[: _MOST_ODD + 1].copy()
 
+        rows = self._as_rows(values, 1)[0]
         step = rows.size // _MOMENT_VALUES | 1  # An odd step meets all columns of most images.
-        some = rows.reshape(-1, rows.shape[-1])[::step].astype(np.float64)
+        some = rows[::step].astype(np.float64)
         self._sums = self._sums + np.stack([some.sum(0), np.square(some).sum(0)])
         self._summed += len(some)
         return True
@@ -114,7 +121,7 @@ def calibrate(
     for batch in batches:
         run = Run(interpreter, graph, batch)
         for node in filter(observers.__contains__, run.walk(graph)):
-            if observers[node].add(run.stored(node), batch.samples) or node not in axes:
+            if observers[node].add(run) or node not in axes:
                 continue
             unbounded.add(node)  # as masked scores are, which stay in float
             if any(user.op in PRODUCTS and user.x is node for user in graph.users[node]):

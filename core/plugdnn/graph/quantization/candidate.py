@@ -64,7 +64,7 @@ class Builder:
             run = Run(interpreter, graph, piece)
             for node in run.walk(graph):
                 if node in tails:
-                    tails[node].add(run.stored(node))
+                    tails[node].add(run.thinned(node, ranges[node].axis))
                 if node in layers and biases.is_correctable(node):
                     means[node].append(biases.mean_input(node, run))
             self.expected.append([run.stored(node) for node in graph.outputs.values()])

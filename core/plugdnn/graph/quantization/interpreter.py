@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ from plugdnn.graph.execution.launching import Arenas
 from plugdnn.graph.ir import LEAVES, Graph, Node
 
 Values = NDArray[Any]
+_MOST_ON_HOST = 1 << 21
+_reduce = dnn.operator("reduce")
 
 
 class Batch(NamedTuple):
@@ -76,6 +79,29 @@ class Run:
         """Its values on the host, with a quantised node's as levels."""
         values = np.asarray(self._library.to_numpy(self.get(node)))
         return values.astype(np.float32, copy=False) if node.dtype.is_float else values
+
+    def is_large(self, node: Node) -> bool:
+        """Too large to be worth bringing to the host whole."""
+        return math.prod(self.get(node).shape) > _MOST_ON_HOST
+
+    def reduced(self, node: Node, kind: str, kept: Container[int | None]) -> Values:
+        """Its real values, reduced on the device over all other axes, which get size 1."""
+        axes = [axis for axis in range(node.rank) if axis not in kept]
+        x = dnn.Tensor(self.get(node), dtype=node.dtype)
+        return dnn.Tensor(_reduce(x, kind, axes, keepdims=True, out_dtype=dnn.float32)).numpy()
+
+    def thinned(self, node: Node, whole: int | None) -> Values:
+        """A float node's values. If it is large, only some along each axis but the `whole` one."""
+        array = self.get(node)
+        steps, counts = [1] * node.rank, list(array.shape)
+        while math.prod(counts) > _MOST_ON_HOST:
+            axis = max(range(node.rank), key=lambda each: counts[each] * (each != whole))
+            if axis == whole or counts[axis] == 1:
+                break
+            steps[axis] += 2  # An odd step does not keep meeting one phase of a strided layer.
+            counts[axis] = -(-array.shape[axis] // steps[axis])
+        part = array[tuple(slice(None, None, step) for step in steps)] if node.rank else array
+        return np.asarray(self._library.to_numpy(part)).astype(np.float32, copy=False)
 
     def compute(self, node: Node) -> Any:
         if node.op == "foreign":

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,12 @@ _MOST_PROBED_ELEMENTS = 1 << 27
 # What a step costs, in multiply-adds that leave int8, for each element that becomes a float.
 _COST_OF_AN_ELEMENT = 100
 Progress = Callable[[str], None]
+
+
+class Step(NamedTuple):
+    choices: Choices
+    error: float  # as predicted
+    largest: float  # the error that the most harmful part would give alone
 
 
 @dataclass(eq=False)
@@ -90,8 +97,8 @@ def _without(sizes: Mapping[str, int], node: Node, given: Mapping[str, int]) -> 
 
 def improvements(
     builder: Builder, candidate: Candidate, exact: bool, progress: Progress
-) -> Iterator[tuple[Choices, float]]:
-    """Ever more precise choices, each with its predicted error, from the best value on."""
+) -> Iterator[Step]:
+    """Ever more precise choices. The change that gives most for its cost comes first."""
     choices = candidate.choices.copy()
     parts, probe = _rank(builder, choices, candidate, exact, progress)
     squares = np.square([*candidate.errors.values()])
@@ -105,7 +112,8 @@ def improvements(
         if not _raise_precision(part, choices, probe, urgency, share, exact):
             parts.remove(part)
         total = sum((part.harm for part in parts), np.full(len(squares), 1e-30))
-        yield choices.copy(), float(np.sqrt((rates * total).max()))
+        largest = max(((rates * part.harm).max() for part in parts), default=0)
+        yield Step(choices.copy(), float((rates * total).max() ** 0.5), float(largest**0.5))
 
 
 def _raise_precision(
