@@ -50,7 +50,7 @@ lint: $(VENV)/.dev $(PLUGINS:%=$(VENV)/.plugin-%)
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	PYTHONPATH=examples/plugin $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy $(TYPED)
-	set -e; for device in $(BENCHMARKED); do $(BIN)/mypy benchmarks/$$device; done
+	set -e; for device in $(BENCHMARKED); do MYPYPATH=benchmarks $(BIN)/mypy benchmarks/$$device; done
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only
