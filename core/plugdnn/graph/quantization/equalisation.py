@@ -60,6 +60,9 @@ def equalise(
             and (node not in ranges or rescaling.varies_only_along(each, ranges[node].axis))
             for node, each in labels.items()
         ):
+            for node in labels.keys() & ranges.keys() - {x}:
+                if not _is_pooled(node):
+                    gain = _harmless_to(ranges[node], labels[node].ravel(), gain)
             if costly := rescaling.costly(graph, labels):
                 gain = _for_coarse_activations(ranges[x], gain, costly)
             if not costly or _saved(noises, gain) > _LEAST_SAVED_AT_A_COST:
@@ -87,6 +90,13 @@ def _is_converted(x: Node, stored: Collection[Node]) -> bool:
     """Whether quantising it takes a pass anyway. That of an input may have to transpose as well."""
     x = storage.behind_views(x)
     return x not in stored and x.op != "input"
+
+
+def _harmless_to(other: Ranges, labels: Values, gain: Values) -> Values:
+    """A tensor that shares the gains may be loud where this one is quiet, as before a ReLU."""
+    least = np.zeros(len(gain) + 1)
+    least[labels] = other.peak / max(other.peak.max(), 1e-300) * gain.max()
+    return np.asarray(np.maximum(gain, least[:-1]))
 
 
 def _for_coarse_activations(ranges: Ranges, gain: Values, writers: Sequence[Node]) -> Values:
