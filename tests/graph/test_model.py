@@ -191,7 +191,7 @@ def with_a_fallback():
     return dnn.Model.from_graph(replace(graph, size_sources=(kept,)))
 
 
-def test_a_fallback_runs_between_stages(with_a_fallback, tmp_path):
+def test_a_fallback_runs_between_segments(with_a_fallback, tmp_path):
     assert with_a_fallback.fallbacks == ["keep (Compress)"]
     for model in with_a_fallback, pickle.loads(pickle.dumps(with_a_fallback)):
         for given, expected in ([3, 0, 5], [0, 4]), ([3, 4, 5], [0, 3, 8]), ([0, 0, 0], []):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from plugdnn.backend import Device, Options, median_seconds, printable
 from plugdnn.graph.execution.executor import Executor
-from plugdnn.graph.execution.launching import Launcher, NativeCall
+from plugdnn.graph.execution.launching import LaunchList, NativeCall
 from plugdnn.graph.ir import Node
 
 
@@ -106,11 +106,11 @@ def explain(
 def _times(call: NativeCall, addresses: list[int], device: Device) -> list[float]:
     """Each step runs after those before it, and so on its real data."""
     kept = call.allocate_results(addresses), call.new_arena()
-    launcher = Launcher(call.bound, kept[1].address)
+    launch_list = LaunchList(call.bound, kept[1].address)
     device.synchronize()
-    launcher.run(addresses, 0)
+    launch_list.run(addresses, 0)
     runs = [
-        partial(launch, pointers, workspace) for launch, pointers, workspace in launcher.steps()
+        partial(launch, pointers, workspace) for launch, pointers, workspace in launch_list.steps()
     ]
     if device.replays:
         return [device.seconds([run]) for run in runs]

@@ -13,7 +13,7 @@ from plugdnn.graph.execution.binding import Binder, Weights
 from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.regions import logical
 from plugdnn.graph.execution.schedule import schedule
-from plugdnn.graph.execution.stages import stages
+from plugdnn.graph.execution.segments import segments
 from plugdnn.graph.ir import MAX_NODES, Graph
 from plugdnn.graph.sizes import symbols
 
@@ -49,8 +49,8 @@ def check(graph: Graph) -> None:
             raise dnn.DTypeError(f"the constant {node.name!r} does not fit in {node.dtype.name}.")
     if unknown := symbols(tuple(each.margin for each in graph.requirements)) - known:
         raise ShapeError(f"a requirement needs the size {min(unknown)}, which no input has.")
-    for stage in stages(graph):
-        _check_problems(stage.graph)
+    for segment in segments(graph):
+        _check_problems(segment.graph)
 
 
 def _check_problems(graph: Graph) -> None:

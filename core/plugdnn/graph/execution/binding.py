@@ -25,7 +25,7 @@ from plugdnn.graph.execution.locations import Locations
 from plugdnn.graph.execution.memory import Lifetimes
 from plugdnn.graph.execution.posing import Poser, Sizes, form_key, has_open_sizes
 from plugdnn.graph.execution.regions import Order
-from plugdnn.graph.execution.schedule import Schedule, Step
+from plugdnn.graph.execution.schedule import Schedule, ScheduledStep
 from plugdnn.graph.ir import PRODUCTS, Node
 from plugdnn.graph.sizes import symbols
 
@@ -41,7 +41,7 @@ class Weights:
         self._families: dict[Hashable, PlanFamily] = {}
         self._leaves: dict[tuple[Node, Order], Buffer] = {}
 
-    def family(self, step: Step, form: Hashable) -> PlanFamily:
+    def family(self, step: ScheduledStep, form: Hashable) -> PlanFamily:
         """Steps that have no constants are one layer if they agree in their form and scales."""
         dtypes = tuple((region.dtype, len(region.shape)) for region in step.operands.values())
         key = step.node if step.constants else form, dtypes
@@ -63,7 +63,7 @@ class Weights:
 
 
 class BoundSchedule(NamedTuple):
-    steps: list[Step]
+    steps: list[ScheduledStep]
     plans: list[BoundPlan | None]  # None where a step's output is empty
     problem: Callable[[int], Problem]  # poses the step at a place anew
     locations: Locations

@@ -30,12 +30,12 @@ from plugdnn.graph.execution.launching import Arenas, NativeCall
 from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.regions import Order, Region, inverse
 from plugdnn.graph.execution.schedule import schedule, stride_name
-from plugdnn.graph.execution.stages import Stage, stages
+from plugdnn.graph.execution.segments import Segment, segments
 from plugdnn.graph.ir import LEAVES, VIEWS, Graph, Node
 from plugdnn.graph.sizes import symbols
 
 # call(arrays, their addresses) gives the results.
-Call = Callable[[Sequence[Any], list[int]], list[Any]]
+PreparedCall = Callable[[Sequence[Any], list[int]], list[Any]]
 # Is told of each native call with its addresses, and of each foreign node, before it runs.
 Observer = Callable[[NativeCall | Node, list[int]], None]
 _MOST_BOUND_NODES = 60_000  # over all the sizes that are remembered
@@ -48,7 +48,7 @@ class Executor:
         self._has_foreign_nodes = any(node.op == "foreign" for node in graph.nodes)
         self._binders: LruCache[Hashable, Binder] = LruCache(16)
         nodes = sum(node.op not in (*LEAVES, *VIEWS) for node in graph.nodes)
-        self._calls: LruCache[Hashable, Call] = LruCache(
+        self._calls: LruCache[Hashable, PreparedCall] = LruCache(
             min(max(_MOST_BOUND_NODES // max(nodes, 1), 16), 512)
         )
 
@@ -71,10 +71,10 @@ class Executor:
 
     def observe(self, arrays: Sequence[Any], options: Options, observer: Observer) -> None:
         """Run once, and show each part to the observer while its inputs are there."""
-        self._run_stages(self._sizes(arrays)[0], options, self._on_device(arrays), [], observer)
+        self._run_segments(self._sizes(arrays)[0], options, self._on_device(arrays), [], observer)
 
     @delaying_fork()
-    def _prepare(self, arrays: Sequence[Any], options: Options) -> Call:
+    def _prepare(self, arrays: Sequence[Any], options: Options) -> PreparedCall:
         sizes, operands = self._sizes(arrays)
         if any(
             self._needs_upload(array, node)
@@ -82,7 +82,7 @@ class Executor:
         ):
             return partial(self._run_from_host, options)
         if self._has_foreign_nodes:
-            return partial(self._run_stages, sizes, options)
+            return partial(self._run_segments, sizes, options)
         return self._native_call(operands, sizes, self._library(arrays), options)
 
     def _sizes(self, arrays: Sequence[Any]) -> tuple[dict[str, int], list[Operand]]:
@@ -154,13 +154,13 @@ class Executor:
         return [dnn.Tensor(result).to("cpu").array for result in results]
 
     @cached_property
-    def _stages(self) -> list[tuple[Stage, Executor]]:
+    def _segments(self) -> list[tuple[Segment, Executor]]:
         if not self._has_foreign_nodes:
             graph = self.graph
-            return [(Stage(graph, [*graph.inputs], [*graph.outputs.values()], [], []), self)]
+            return [(Segment(graph, [*graph.inputs], [*graph.outputs.values()], [], []), self)]
         return [
-            (stage, Executor(stage.graph, self.device, self._arenas))
-            for stage in stages(self.graph)
+            (segment, Executor(segment.graph, self.device, self._arenas))
+            for segment in segments(self.graph)
         ]
 
     @cached_property
@@ -168,7 +168,7 @@ class Executor:
         used = tuple((node.shape, *node.attributes.values()) for node in self.graph.nodes)
         return sorted(symbols(used))
 
-    def _run_stages(
+    def _run_segments(
         self,
         sizes: Mapping[str, int],
         options: Options,
@@ -182,29 +182,29 @@ class Executor:
                     f"the model cannot run with {Sizes(sizes).told(margin)}: {reason}."
                 )
         values, library = dict(zip(self.graph.inputs, arrays, strict=True)), self._library(arrays)
-        for stage, executor in self._stages:
-            if stage.writes:
-                given = [values[node] for node in stage.reads]
-                call, addresses = executor.stage_call(given, sizes, library, options)
+        for segment, executor in self._segments:
+            if segment.writes:
+                given = [values[node] for node in segment.reads]
+                call, addresses = executor.segment_call(given, sizes, library, options)
                 if observer:
                     observer(call, addresses.copy())
-                values |= zip(stage.writes, call(given, addresses), strict=True)
-            for node in stage.foreign:
+                values |= zip(segment.writes, call(given, addresses), strict=True)
+            for node in segment.foreign:
                 if observer:
                     observer(node, [])
                 sizes = self._run_foreign(node, values, sizes)
-            for node in stage.finished:
+            for node in segment.finished:
                 values.pop(node, None)
         return [values[node] for node in self.graph.outputs.values()]
 
-    def stage_call(
+    def segment_call(
         self,
         arrays: Sequence[Any],
         sizes: Mapping[str, int],
         library: ArrayLibrary,
         options: Options,
     ) -> tuple[NativeCall, list[int]]:
-        """A stage cannot read all its sizes off its inputs, so those are part of its key."""
+        """A segment cannot read all its sizes off its inputs, so those are part of its key."""
         seen = [metadata_key(array, "") for array in arrays]
         key = library, options.key, *(k for k, _ in seen), *(sizes[name] for name in self._symbols)
         if not isinstance(call := self._calls.get(key), NativeCall):

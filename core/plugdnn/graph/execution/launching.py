@@ -44,7 +44,7 @@ class Arenas:
         return self._idle.get_or_make(key, list)
 
 
-class Launcher:
+class LaunchList:
     """A bound schedule in one arena. Only the call that holds the arena uses it."""
 
     def __init__(self, bound: BoundSchedule, arena: int) -> None:
@@ -118,7 +118,7 @@ class NativeCall:
         self.bound, self._allocators = bound, allocators
         self._library, self._device, self._arenas = library, device, arenas
         self._stream = library.stream(device.name)
-        self._launchers: LruCache[int, Launcher] = LruCache(2 * _MOST_STREAMS)
+        self._launch_lists: LruCache[int, LaunchList] = LruCache(2 * _MOST_STREAMS)
 
     def __call__(self, arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
         library, device, stream = self._library, self._device, self._stream()
@@ -128,14 +128,14 @@ class NativeCall:
         else:
             arena = self._take(idle := self._arenas.idle(stream))
             try:
-                launcher = self._launchers.get(arena.address)
-                if launcher is None:
-                    launcher = self._launchers.put(
-                        arena.address, Launcher(self.bound, arena.address)
+                launch_list = self._launch_lists.get(arena.address)
+                if launch_list is None:
+                    launch_list = self._launch_lists.put(
+                        arena.address, LaunchList(self.bound, arena.address)
                     )
                 if device.replays:
-                    launcher.record_if_repeated(device)
-                launcher.run(addresses, stream)
+                    launch_list.record_if_repeated(device)
+                launch_list.run(addresses, stream)
             finally:
                 idle.append(arena)
         return results if library.hand_over is None else list(map(library.hand_over, results))
@@ -163,7 +163,7 @@ class NativeCall:
     def _run_captured(self, addresses: Sequence[int], stream: int) -> None:
         """The caller's graph may run on any stream at any time, so it gets an arena of its own."""
         arena = self.new_arena()
-        Launcher(self.bound, arena.address).run(addresses, stream)
+        LaunchList(self.bound, arena.address).run(addresses, stream)
         if not any(kept is self for kept in self._arenas.captured):
             self._arenas.captured.append(self)
         if not self._library.allocates_for_graphs:

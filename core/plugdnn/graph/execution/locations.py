@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plugdnn.graph.execution.regions import Order, Storage
-from plugdnn.graph.execution.schedule import Step
+from plugdnn.graph.execution.schedule import ScheduledStep
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import Size
 
@@ -13,7 +13,7 @@ from plugdnn.graph.sizes import Size
 class Locations:
     """A location is a storage and an offset into it. The arena's storages are numbered too."""
 
-    def __init__(self, steps: Sequence[Step]) -> None:
+    def __init__(self, steps: Sequence[ScheduledStep]) -> None:
         self.of_steps: list[dict[str, int]] = []  # by operand
         self.leaves: dict[int, tuple[tuple[Node, Order], list[int]]] = {}  # with their readers
         self.external: dict[int, dict[str, int]] = {}  # by step and operand: the array's index

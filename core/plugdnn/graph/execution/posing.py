@@ -9,7 +9,7 @@ from typing import Any
 import plugdnn as dnn
 from plugdnn.backend import Context, Layout, Operand, PlanFamily, Problem
 from plugdnn.graph.execution.regions import Region
-from plugdnn.graph.execution.schedule import Step
+from plugdnn.graph.execution.schedule import ScheduledStep
 from plugdnn.graph.sizes import OpenSize, evaluate, symbols
 
 _ON_IMAGES = ("conv", "conv_transpose", "pool", "resize")
@@ -43,13 +43,13 @@ class Poser:
         self._sizes, self._alignments, self._context = sizes, alignments, context
         self._operands: dict[Hashable, Operand] = {}  # Layers repeat, and so do their regions.
 
-    def is_empty(self, step: Step) -> bool:
+    def is_empty(self, step: ScheduledStep) -> bool:
         return 0 in self._sizes.of(step.operands["out"].shape)
 
-    def has_positive_sizes(self, step: Step) -> bool:
+    def has_positive_sizes(self, step: ScheduledStep) -> bool:
         return all(n > 0 for each in step.operands.values() for n in self._sizes.of(each.shape))
 
-    def problem(self, step: Step, family: PlanFamily) -> Problem:
+    def problem(self, step: ScheduledStep, family: PlanFamily) -> Problem:
         is_image = step.operator in _ON_IMAGES
         operands = {name: self._operand(region, is_image) for name, region in step.operands.items()}
         parameters = {name: self._sizes.of(value) for name, value in step.parameters.items()}
@@ -72,7 +72,7 @@ class Poser:
         return operand
 
 
-def form_key(step: Step) -> Hashable:
+def form_key(step: ScheduledStep) -> Hashable:
     """Equal for steps whose problems differ, at any sizes, only in their weights and scales."""
     operands = tuple(
         (name, shape, strides, dtype.form(), storage.index if storage.kind == "input" else None,
@@ -83,6 +83,6 @@ def form_key(step: Step) -> Hashable:
     return step.operator, operands, constants, repr(step.parameters)
 
 
-def has_open_sizes(step: Step) -> bool:
+def has_open_sizes(step: ScheduledStep) -> bool:
     sizes = tuple((each.offset, each.shape, each.strides) for each in step.operands.values())
     return bool(symbols((sizes, *step.parameters.values())))

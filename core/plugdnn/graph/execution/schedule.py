@@ -21,7 +21,7 @@ from plugdnn.graph.sizes import OpenSize, Shape, Size, product, symbol
 _ATTENTION_ORDER = (0, 2, 1, 3)  # Heads lie side by side, as the next projection reads them.
 
 
-class Step(NamedTuple):
+class ScheduledStep(NamedTuple):
     node: Node  # what it computes, or for a copy what it moves
     operator: str
     operands: Mapping[str, Region]  # "out" among them
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    steps: list[Step]
+    steps: list[ScheduledStep]
     body: range  # the steps that touch no array of the caller's, if they were kept together
     outputs: list[Region]
     requirements: list[Requirement]
@@ -71,7 +71,7 @@ def schedule(graph: Graph, input_orders: Sequence[Order | None], replayed: bool)
 
 class _Scheduler:
     def __init__(self, graph: Graph, input_orders: Sequence[Order | None], replayed: bool) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[ScheduledStep] = []
         self.outputs: list[Region] = []
         self._graph, self._replayed, self._uses = graph, replayed, graph.use_counts()
         self._wanted = placement.wanted_orders(graph)
@@ -163,10 +163,10 @@ class _Scheduler:
         dtypes = source.dtype, target.dtype
         is_simple = all(dtype.kind != "integer" and dtype.bits < 64 for dtype in dtypes)
         if is_simple and source.innermost != target.innermost and 0 not in source.strides:
-            self.steps.append(Step(node, "relayout", {"x": source, "out": target}, {}, {}))
+            self.steps.append(ScheduledStep(node, "relayout", {"x": source, "out": target}, {}, {}))
         else:
             operands, parameters = {"x0": source, "out": target}, {"expression": ops.IDENTITY}
-            self.steps.append(Step(node, "elementwise", operands, {}, parameters))
+            self.steps.append(ScheduledStep(node, "elementwise", operands, {}, parameters))
 
     def _compute(self, node: Node) -> Region:
         if node.op in VIEWS:
@@ -186,7 +186,7 @@ class _Scheduler:
         operands = {
             r: self._read(n, out.order) for r, n in node.inputs.items() if r not in constants
         }
-        step = Step(node, node.op, operands | {"out": out}, constants, _parameters(node))
+        step = ScheduledStep(node, node.op, operands | {"out": out}, constants, _parameters(node))
         if node.op == "inner_product":
             self._add_on_rows(step)
         else:
@@ -226,7 +226,7 @@ class _Scheduler:
         self._copy(node, self._read(node.x), as_input)
         return target
 
-    def _add_on_rows(self, step: Step) -> None:
+    def _add_on_rows(self, step: ScheduledStep) -> None:
         """The operator takes matrices, so all axes but the last become its rows."""
         node, operands, constants = step.node, dict(step.operands), dict(step.constants)
         leading: Shape = node.shape[:-1]

@@ -116,7 +116,7 @@ class Run:
         if node.op in ("conv", "conv_transpose") and _is_computed(node.x):
             arrays[0] = _channels_last(arrays[0])  # Then the result is too, and so on from there.
         executor, options = self._interpreter.executor(node), self._interpreter.options
-        call, addresses = executor.stage_call(arrays, self.sizes, self._library, options)
+        call, addresses = executor.segment_call(arrays, self.sizes, self._library, options)
         return call(arrays, addresses)[0]
 
 

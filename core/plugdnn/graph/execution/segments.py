@@ -9,17 +9,17 @@ from plugdnn.graph.ir import LEAVES, Graph, Node
 from plugdnn.graph.sizes import symbols
 
 
-class Stage(NamedTuple):
+class Segment(NamedTuple):
     """`graph` gives the values of `writes` from those of `reads`. The foreign nodes follow."""
 
     graph: Graph
     reads: list[Node]
     writes: list[Node]
     foreign: list[Node]
-    finished: list[Node]  # whose values no later stage needs
+    finished: list[Node]  # whose values no later segment needs
 
 
-def stages(graph: Graph) -> list[Stage]:
+def segments(graph: Graph) -> list[Segment]:
     """The last one writes every output of the graph that is not a foreign node's result."""
     levels = _levels(graph)
     outputs = set(graph.outputs.values())
@@ -48,7 +48,7 @@ def stages(graph: Graph) -> list[Stage]:
         native = [node for node in nodes if node.op not in ("foreign", "result", *LEAVES)]
         part, reads = _cut_out(native, writes)
         finished = [n for n, last in last_read.items() if last == level and n not in outputs]
-        result.append(Stage(part, reads, writes, foreign, finished))
+        result.append(Segment(part, reads, writes, foreign, finished))
     return result
 
 
