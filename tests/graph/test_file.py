@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import signal
 import subprocess
 import sys
 
@@ -81,6 +82,18 @@ def test_a_save_that_meets_a_full_disk_leaves_the_earlier_file(path):
     )
     assert "File too large" in done.stderr
     assert path.read_bytes() == before and list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_that_is_killed_leaves_the_earlier_file(path):
+    before = path.read_bytes()
+    script = (
+        "import os, signal, plugdnn as dnn\n"
+        f"model = dnn.load({str(path)!r}, dtype='float16')\n"
+        "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)\n"
+        f"model.save({str(path)!r})"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
+    assert path.read_bytes() == before
 
 
 JUNK = [

@@ -5,10 +5,13 @@ import pytest
 
 import plugdnn as dnn
 from graph_support.building import assert_close, interpret, random_inputs
+from graph_support.mixed_graphs import mixed_graph
 from graph_support.random_graphs import random_graph
-from plugdnn.backend import get_device
+from plugdnn.backend import Layout, Operand, get_device
+from plugdnn.graph.execution import executor, launching
 from plugdnn.graph.ir import rewrite
 from plugdnn.graph.passes import padding
+from plugdnn.testing.memory import Placed
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -27,6 +30,45 @@ def test_with_the_passes_on_and_off(seed, rng, monkeypatch):
     channels_last = np.ascontiguousarray(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
     for alike in channels_last, x[..., ::-1].copy()[..., ::-1]:
         assert_close(models[0](alike), expected)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_with_integers_masks_and_sizes_of_0_and_1(seed, rng, monkeypatch):
+    monkeypatch.setattr(get_device("cpu"), "replays", seed % 2 == 1)
+    monkeypatch.setattr(get_device("cpu"), "vector_bytes", 64 if seed % 2 else 1)
+    graph = mixed_graph(seed, 7)
+    model = dnn.Model.from_graph(graph)
+    for sizes in {"n": 2, "w": 5}, {"n": 1, "w": 1}, {"n": 0, "w": 2}:
+        arrays = random_inputs(graph, rng, **sizes)
+        assert_close(model(*arrays), interpret(graph, arrays))
+
+
+@pytest.mark.parametrize("guard", ["before", "after"])
+@pytest.mark.parametrize("make", [random_graph, mixed_graph])
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_inputs_outputs_and_the_arena_beside_guard_pages(seed, make, guard, rng, monkeypatch):
+    def guarded(shape, dtype, values=None, alignment=4):
+        operand = Operand(shape, dtype, Layout.logical(len(shape)), alignment=alignment)
+        placed.append(Placed(operand, values, get_device("cpu"), guard))
+        return placed[-1].tensor.array
+
+    def allocator(_, region, sizes, library):
+        shape = sizes.of(region.shape)
+        return lambda: guarded(shape, region.dtype, alignment=16)
+
+    def new_arena(library, nbytes, device):
+        array = guarded((nbytes + -nbytes % 64 or 64,), dnn.uint8, alignment=16)
+        return launching.Arena(array, array.ctypes.data, nbytes)
+
+    monkeypatch.setattr(executor.Executor, "_allocator", allocator)
+    monkeypatch.setattr(launching, "new_arena", new_arena)
+    graph, placed = make(seed, 6), []
+    arrays = random_inputs(graph, rng, n=2, w=3)
+    inputs = [guarded(array.shape, dnn.float32, array) for array in arrays]
+    assert_close(dnn.Model.from_graph(graph)(*inputs), interpret(graph, arrays))
+    assert len(placed) == len(inputs) + len(graph.outputs) + 1
+    for index, each in enumerate(placed):
+        assert each.damage(written=index >= len(inputs)) is None
 
 
 @pytest.mark.gpu

@@ -78,9 +78,11 @@ def _view(node: Node) -> Node:
         data = data.take(chosen, node["axis"])
         if axis == node["axis"]:
             dtype = replace(dtype, scale=dtype.scale[chosen], zero_point=dtype.zero_point[chosen])
-    elif node.op != "reinterpret":
-        shape = node["shape"]
-        data = data.reshape(shape) if node.op == "reshape" else np.broadcast_to(data, shape)
+    elif node.op == "broadcast":
+        data = np.broadcast_to(data, node["shape"])
+        dtype = dtype if axis is None else dtype.along(axis + node.rank - x.rank)
+    elif node.op == "reshape":
+        data = data.reshape(shape := node["shape"])
         if axis is not None:
             # The scales can follow only if their axis is still there, with as much before it.
             ends = x.data.shape[axis], math.prod(x.data.shape[axis + 1 :])

@@ -54,7 +54,7 @@ def schedule(graph: Graph, input_orders: Sequence[Order | None], replayed: bool)
     scheduler = _Scheduler(graph, input_orders, replayed)
     steps, body = scheduler.steps, range(0)
     if replayed:
-        places = [0 if step.touches("input") else 1 + step.touches("output") for step in steps]
+        places = _places(steps)
         steps = [steps[i] for i in sorted(range(len(steps)), key=places.__getitem__)]
         body = range(places.count(0), len(steps) - places.count(2))
     requirements = {each.margin: each for each in graph.requirements}
@@ -67,6 +67,19 @@ def schedule(graph: Graph, input_orders: Sequence[Order | None], replayed: bool)
     return Schedule(
         steps, body, scheduler.outputs, list(requirements.values()), None in input_orders
     )
+
+
+def _places(steps: Sequence[ScheduledStep]) -> list[int]:
+    """0 before the body, 1 in it and 2 after it. What an early step reads is made early too."""
+    places: list[int] = []
+    needed: set[Storage] = set()
+    for step in reversed(steps):
+        if step.touches("input") or step.operands["out"].storage in needed:
+            needed.update(each.storage for role, each in step.operands.items() if role != "out")
+            places.append(0)
+        else:
+            places.append(1 + step.touches("output"))
+    return places[::-1]
 
 
 class _Scheduler:

@@ -29,6 +29,10 @@ def segments(graph: Graph) -> list[Segment]:
     last_read = {
         n: max((levels[user] for user in users), default=0) for n, users in graph.users.items()
     }
+    finished: list[list[Node]] = [[] for _ in members]
+    for node, level in last_read.items():
+        if node not in outputs:
+            finished[level].append(node)
     result = []
     for level, nodes in enumerate(members):
         foreign = [node for node in nodes if node.op == "foreign"]
@@ -47,8 +51,7 @@ def segments(graph: Graph) -> list[Segment]:
         ]
         native = [node for node in nodes if node.op not in ("foreign", "result", *LEAVES)]
         part, reads = _cut_out(native, writes)
-        finished = [n for n, last in last_read.items() if last == level and n not in outputs]
-        result.append(Segment(part, reads, writes, foreign, finished))
+        result.append(Segment(part, reads, writes, foreign, finished[level]))
     return result
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from plugdnn import DType
 from plugdnn.backend import Expression, as_expression
 from plugdnn.graph import ops
 from plugdnn.graph.ir import IsOnlyUse, Node
@@ -15,6 +16,7 @@ _NAMES = ("gelu", "gelu_tanh", "silu", "hardswish", "hardsigmoid", "mish", "sigm
 # Dense where the functions bend, and then far enough out to meet any clip.
 _FAR = np.logspace(1, 38, 38)
 _POINTS = tuple(np.concatenate([-_FAR, np.linspace(-8, 8, 129) + 1 / 32, _FAR]).tolist())
+_LIMITS = (0, 1, 6)
 _MOST_NODES = 12
 
 
@@ -25,8 +27,7 @@ def recognise(node: Node, _: IsOnlyUse) -> Node | None:
         return None
     for x in reversed(_nearby_sources(node)):
         function = function_of(node, x) if x.shape == node.shape else None
-        # A 16-bit model's constants are rounded too.
-        if function and (found := _identify(function, 1e-6 if node.dtype.bits == 32 else 2e-4)):
+        if function and (found := _identify(function, node.dtype)):
             return (
                 None
                 if found == node["expression"]
@@ -45,7 +46,7 @@ def _nearby_sources(node: Node) -> list[Node]:
 
 
 @lru_cache(maxsize=256)
-def _identify(function: Expression, tolerance: float) -> Expression | None:
+def _identify(function: Expression, dtype: DType) -> Expression | None:
     if sum(bool(instruction.args) for instruction in function.instructions) < 2:
         return None
     numbers = [i.parameters[0] for i in function.instructions if i.op in ("real", "integer")]
@@ -58,4 +59,13 @@ def _identify(function: Expression, tolerance: float) -> Expression | None:
         return float(np.nan_to_num(np.abs(values - expected) / (1 + np.abs(expected)), nan=1).max())
 
     best = min(map(as_expression, texts), key=distance)
-    return best if distance(best) <= tolerance else None
+    if distance(best) > (1e-6 if dtype.bits == 32 else 2e-4):  # A model's constants are rounded.
+        return None
+    # A clip just inside a function's limits is there to keep a later logarithm finite.
+    expected = sampled(best, _POINTS)
+    at_limit = np.isin(expected, _LIMITS) & (np.abs(_POINTS) >= 100)
+    return (
+        best
+        if np.array_equal(values[at_limit].astype(dtype.unpacked), expected[at_limit])
+        else None
+    )

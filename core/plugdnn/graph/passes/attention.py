@@ -15,12 +15,18 @@ _HIDING = -1e30  # Adding this much to a float32 score is the same as replacing 
 _DEEPEST = 12
 
 
+class _Mask(NamedTuple):
+    values: Node
+    shape: Shape  # that it broadcasts to
+    replaces: bool  # Where it hides a score, it takes the place of the earlier masks too.
+
+
 class _Scores(NamedTuple):
-    """scale * product + the masks. Each mask is given with the shape that it broadcasts to."""
+    """scale * product + the masks."""
 
     product: Node
     scale: float
-    masks: tuple[tuple[Node, Shape], ...]
+    masks: tuple[_Mask, ...]
 
 
 def recognise(node: Node, is_only_use: IsOnlyUse) -> Node | None:
@@ -36,12 +42,11 @@ def recognise(node: Node, is_only_use: IsOnlyUse) -> Node | None:
     if product(node.shape[:-2]) != product(first.shape[:-2]) or not math.isfinite(scale):
         return None
     heads = _batch_and_heads(first, q, softmax, node)
-    masks = [_regrouped(mask, shape, heads) for mask, shape in scores.masks]
-    mask = (
-        ops.elementwise(" + ".join(f"x{i}" for i in range(len(masks))), *masks)
-        if masks[1:]
-        else None
-    )
+    mask = None
+    for each in scores.masks:
+        values = _regrouped(each.values, each.shape, heads)
+        text = "where(x1 < 0, x1, x0)" if each.replaces else "x0 + x1"
+        mask = values if mask is None else ops.elementwise(text, mask, values)
     attention = ops.make(
         "attention",
         node.dtype,
@@ -49,7 +54,7 @@ def recognise(node: Node, is_only_use: IsOnlyUse) -> Node | None:
         q=_in_heads(q, first.shape, heads),
         k=_in_heads(ops.transpose(keys), first.shape, heads),
         v=_in_heads(v, node.shape, heads),
-        mask=mask or next(iter(masks), None),
+        mask=mask,
         scale=scale,
     )
     return ops.reshape(attention, node.shape)
@@ -97,7 +102,8 @@ def _scores(node: Node, is_only_use: IsOnlyUse, depth: int) -> _Scores | None:
         return None if inner is None or inner.masks else inner._replace(scale=inner.scale * factor)
     for source, mask in _maskings(node):
         if source.shape == node.shape and (inner := _scores(source, is_only_use, depth + 1)):
-            return inner._replace(masks=(*inner.masks, (mask, node.shape)))
+            replaces = as_call(node)[0] == "where"
+            return inner._replace(masks=(*inner.masks, _Mask(mask, node.shape, replaces)))
     return None
 
 

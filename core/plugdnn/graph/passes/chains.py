@@ -5,6 +5,7 @@ from __future__ import annotations
 from plugdnn.backend import ExpressionBuilder
 from plugdnn.graph import ops
 from plugdnn.graph.ir import IsOnlyUse, Node
+from plugdnn.graph.passes.matching import uses_doubles
 
 _MOST_INPUTS = 8
 _MOST_INSTRUCTIONS = 64
@@ -25,7 +26,10 @@ def fuse(node: Node, is_only_use: IsOnlyUse) -> Node | None:
     for source in node.inputs.values():
         # A smaller source would be computed again for each element that it broadcasts to.
         is_alike = source.op == "elementwise" and source.size == node.size
-        if is_alike and source.dtype.name in _CASTS and is_only_use(source):
+        is_fusable = source.dtype.name in _CASTS and not (
+            uses_doubles(source) or uses_doubles(node)
+        )
+        if is_alike and is_fusable and is_only_use(source):
             fused = _inlined(fused, source) or fused
     return None if fused is node else fused
 

@@ -81,7 +81,7 @@ def _writing_wide(node: Node, count: int, wide: dict[Node, Node]) -> Node | None
             changed[role] = wide[each]
         elif role == "bias":
             return None
-        elif axis >= 0 and each.shape[axis] != 1:
+        elif role == "z" or (axis >= 0 and each.shape[axis] != 1):
             if not each.is_constant:
                 return None
             changed[role] = _repeated(each, axis, count)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from plugdnn.backend import ExpressionBuilder
 from plugdnn.graph import folding, ops
 from plugdnn.graph.ir import IsOnlyUse, Node
+from plugdnn.graph.passes.matching import uses_doubles
 
 
 def fold(node: Node, _: IsOnlyUse) -> Node | None:
@@ -41,8 +44,9 @@ def inline_scalars(node: Node, _: IsOnlyUse) -> Node | None:
             place = builder.constant(_scalar(each) or (0.0 if each.dtype.kind != "integer" else 0))
             places.append(builder.add("bool", place) if each.dtype == "bool" else place)
     expression = builder.finish(builder.inline(node["expression"], places))
-    return ops.broadcast(
-        ops.elementwise(expression, *tensors, dtype=node.dtype, name=node.name), node.shape
+    inlined = ops.elementwise(expression, *tensors, dtype=node.dtype, name=node.name)
+    return (
+        ops.broadcast(inlined, node.shape) if uses_doubles(inlined) == uses_doubles(node) else None
     )
 
 
@@ -60,4 +64,6 @@ def _scalar(node: Node) -> float | None:
     if node.dtype.per_channel:
         return None
     value = folding.real_values(ops.constant(node.data.flat[0], node.dtype))
+    if value == 0 and np.signbit(value):  # Expressions with 0.0 and with -0.0 compare equal.
+        return None
     return int(value) if node.dtype.kind == "integer" else float(value)

@@ -7,6 +7,7 @@ import numpy as np
 from plugdnn import DType
 from plugdnn.graph import folding, ops
 from plugdnn.graph.ir import AUXILIARY, PRODUCTS, VIEWS, IsOnlyUse, Node
+from plugdnn.graph.passes.matching import uses_doubles
 
 
 def is_dequantise(node: Node) -> bool:
@@ -37,7 +38,10 @@ def into_reader(node: Node, _: IsOnlyUse) -> Node | None:
     direct = {
         role: each.x
         for role, each in inputs
-        if ops.is_convert(each) and each.dtype.is_float and _is_streamed(each.x.dtype)
+        if ops.is_convert(each)
+        and each.dtype.is_float
+        and _is_streamed(each.x.dtype)
+        and not uses_doubles(each)
     }
     return node.with_inputs(**direct) if direct else None
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from plugdnn import DType
 from plugdnn.graph.ir import PRODUCTS, IsOnlyUse, Node
-from plugdnn.graph.passes.matching import as_activation, as_call, through_views
+from plugdnn.graph.passes.matching import as_activation, as_call, through_views, uses_doubles
 
 _MOST_POST_OPS = 6
 
 
 @through_views
 def fuse(node: Node, is_only_use: IsOnlyUse) -> Node | None:
-    if not _is_real(node.dtype):
+    if not _is_real(node.dtype) or uses_doubles(node):
         return None
 
     def is_open(layer: Node) -> bool:
@@ -58,6 +58,7 @@ def residual_into_norm(node: Node, is_only_use: IsOnlyUse) -> Node | None:
         node.op != "normalize"
         or "z" in node.inputs
         or not node.x.dtype.is_float
+        or uses_doubles(node.x)
         or not is_only_use(node.x)
     ):
         return None

@@ -49,6 +49,11 @@ def as_call(node: Node) -> tuple[str, list[Term]]:
     return last.op, [terms[arg] for arg in last.args]
 
 
+def uses_doubles(node: Node) -> bool:
+    """Whether it computes in float64. All its steps then do, so fusing would change some."""
+    return any(each.dtype == "float64" for each in (node, *node.inputs.values()))
+
+
 def as_activation(node: Node) -> tuple[Node, dnn.Eltwise] | None:
     name, terms = as_call(node)
     tensors = [term for term in terms if isinstance(term, Node)]

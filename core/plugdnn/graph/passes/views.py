@@ -33,7 +33,8 @@ def _concat(node: Node) -> Node | None:
             parts.append(part)
     if len(parts) == len(node.inputs):
         return None
-    return ops.concat(parts or [node.x], axis, node.name)
+    # The parts that are left may have other names for their open sizes.
+    return ops.broadcast(ops.concat(parts or [node.x], axis, node.name), node.shape)
 
 
 def _are_adjacent(a: Node, b: Node, axis: int) -> bool:
