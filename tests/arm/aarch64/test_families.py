@@ -42,9 +42,40 @@ def test_chanwise(stride):
         assert_sums(f"chanwise_s{stride}_nchw44", "NCHW44", 8, 1, 1, (size, size), stride)
 
 
+@pytest.mark.parametrize("variant", ["smlal", pytest.param("sdot", marks=NEEDS_DOTPROD)])
+def test_depthwise_3x3(variant):
+    assert_sums(f"depthwise_3x3:{variant}", "NHWC", 20, 1, 1, (3, 3), 2)
+
+
 @STRIDES
 @pytest.mark.parametrize("variant", ["smlal", pytest.param("sdot", marks=NEEDS_DOTPROD), "fmla"])
 def test_depthwise(variant, stride):
     dtype = np.float32 if variant == "fmla" else np.int8
     for kernel in [(3, 3), (6, 3), (5, 5), (2, 7), (4, 4)]:
         assert_sums(f"depthwise:{variant}", "NHWC", 16, 1, 1, kernel, stride, dtype)
+
+
+@pytest.mark.parametrize("groups", [1, 24])
+@pytest.mark.parametrize(
+    ("out_dtype", "activation"),
+    [
+        (dnn.qint8(9, -3), None),
+        (dnn.quint8(9, 100), None),
+        (dnn.quint8(5), "relu"),
+        (dnn.qint8(5, 1), "relu"),
+    ],
+    ids=["int8", "uint8", "plain_uint8", "within_bounds"],
+)
+def test_requantising_in_registers(labels_of, out_dtype, activation, groups):
+    """A whole unit and half a unit, on two whole tiles and part of one. Some outputs saturate."""
+    rng = np.random.default_rng(0)
+    x = dnn.Tensor(rng.integers(0, 256, (1, 5, 7, 24), np.uint8), "NHWC", dnn.quint8(0.5, 120))
+    w_dtype = dnn.qint8(rng.uniform(0.01, 0.1, 24))
+    w = dnn.Tensor(rng.integers(-127, 128, (24, 24 // groups, 3, 3), np.int8), dtype=w_dtype)
+    arguments = {"groups": groups, "activation": activation, "out_dtype": out_dtype}
+    algo = "arm.conv.igemm" if groups == 1 else "arm.conv.depthwise_3x3"
+    for bias in rng.integers(-9000, 9000, 24, np.int32), 90 * rng.standard_normal(24, np.float32):
+        expected = dnn.conv(x, w, bias, **arguments, algo="reference.*").numpy()
+        for label in labels_of(algo, x, w, bias, **arguments):
+            levels = dnn.conv(x, w, bias, **arguments, algo=label).numpy()
+            np.testing.assert_array_equal(levels, expected, label)

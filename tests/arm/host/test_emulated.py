@@ -1,5 +1,6 @@
 """The tests in aarch64/, on a CPU of each kind."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,9 +34,19 @@ def test_under_address_sanitizer(emulate):
     assert_passed(emulate("max", *PYTEST, "--capture=sys", PLUGDNN_ARM_ASAN="1"))
 
 
-@pytest.mark.slow
-def test_built_by_clang(emulate):
-    assert_passed(emulate("max", *PYTEST, PLUGDNN_ARM_CC="clang --target=aarch64-linux-gnu"))
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs Clang")
+@pytest.mark.parametrize(
+    "selection",
+    [
+        "test_families or test_slices or (seams and igemm) or several_blocks",
+        pytest.param("", marks=pytest.mark.slow),
+    ],
+    ids=["each_family", "all"],
+)
+def test_built_by_clang(emulate, selection):
+    """This CPU runs all three instruction sets."""
+    compiler = "clang --target=aarch64-linux-gnu"
+    assert_passed(emulate("max", *PYTEST, "-k", selection, PLUGDNN_ARM_CC=compiler))
 
 
 @pytest.mark.slow

@@ -51,16 +51,6 @@ def test_the_sdist_made_here_holds_all_that_aarch64_compiles(tmp_path):
     assert needed | {"build_kernels.py", "setup.py"} <= held
 
 
-@pytest.mark.skipif(not shutil.which("clang"), reason="needs Clang")
-@pytest.mark.usefixtures("emulate")
-def test_clang_accepts_the_kernels():
-    """A slow test runs the whole suite on Clang's build."""
-    folders = [PLUGIN / "kernels", PLUGIN / "plugdnn_arm/common"]
-    sources = [source for folder in folders for source in folder.rglob("*.c")]
-    flags = ["--target=aarch64-linux-gnu", "-fsyntax-only", "-Werror"]
-    subprocess.run(["clang", *flags, *(f"-I{folder}" for folder in folders), *sources], check=True)
-
-
 @pytest.mark.slow
 @pytest.mark.usefixtures("emulate")
 def test_the_wheel_is_whole(tmp_path):

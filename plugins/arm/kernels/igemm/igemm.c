@@ -16,6 +16,7 @@ struct schedule {
     struct segments segments;
     bool requantises;             // The micro-kernels store whole tiles of outputs themselves.
     ptrdiff_t depth, block_rows;  // of a block
+    ptrdiff_t readable;           // as in `struct windows`, from the start of x
     ptrdiff_t rows, blocks;       // of a series: all outputs, or an image's with its own filter
     ptrdiff_t panels, splits;     // of a task, and how many tasks share a block of rows
 };
@@ -106,6 +107,7 @@ static void run_task(const void *context, ptrdiff_t task, int thread) {
     windows.job = job, windows.segments = s->segments;
     windows.x = s->call->x + group * job->in_channels * item_bytes(job);
     windows.rows = MIN(s->block_rows, s->rows - row), windows.depth = s->depth;
+    windows.readable = MAX(s->readable - (windows.x - s->call->x), 0);
     ptrdiff_t matrix = 0;
     if (job->batch.matrix_offsets) {
         windows.x += job->batch.image_offsets[series];
@@ -134,6 +136,8 @@ static void run(const struct call *call) {
     struct schedule s = {call, segments_of(job), .rows = job->images / series * out_pixels(job)};
     s.depth = MIN(even_part(s.segments.depth, BLOCK_DEPTH, 16), s.segments.depth);
     s.requantises = requantises_in_kernel(job) && job->filter.is_centred;
+    if (is_integer(job) && job->filter.is_centred && has_dense_pixels(job) && series == 1)
+        s.readable = job->images * job->depth.in * job->height.in * job->width.in * job->x_pitch;
     s.block_rows = block_rows(job, s.segments.depth, s.rows * series);
     s.blocks = ceil_div(s.rows, s.block_rows);
     const ptrdiff_t tasks = series * s.blocks * job->groups;

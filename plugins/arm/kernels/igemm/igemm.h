@@ -40,6 +40,9 @@ struct windows {
     struct segments segments;
     const uint8_t *x;       // the first image, at the group's first channel
     ptrdiff_t rows, depth;  // All but the last part that is gathered have this depth.
+    // Integer weights of zero cancel whatever fills up a segment, so whole steps may be read from
+    // this many bytes of `x`. It is 0 where the filling must be zeros.
+    ptrdiff_t readable;
     bool is_matrix;  // The windows are whole tiles of consecutive pixels. Only offsets[0] is set.
     ptrdiff_t offsets[MOST_ROWS];         // of the first tap, which may lie in the padding
     bool crosses[MOST_ROWS / TILE_ROWS];  // Some window of this tile reaches into the padding.

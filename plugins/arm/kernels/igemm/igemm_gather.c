@@ -168,18 +168,22 @@ INLINE void gather_piece(const struct windows *w, const struct piece *p, const u
     uint8_t spare[TILE_ROWS][BLOCK_DEPTH];
     const uintptr_t base = (uintptr_t)w->x + p->offset + p->skip;
     const ptrdiff_t tiles = ceil_div(w->rows, TILE_ROWS), bytes = p->bytes;
+    const ptrdiff_t padded = round_up(bytes, STEP),
+                    last = w->readable - (p->offset + p->skip + padded);
     to += TILE_ROWS * p->depth;
     for (ptrdiff_t tile = 0; tile < tiles; tile++, to += TILE_ROWS * depth) {
         const ptrdiff_t row = tile * TILE_ROWS;
         const uint8_t *from[TILE_ROWS];
+        ptrdiff_t taken = bytes;
         if (w->crosses[tile]) {
             UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
                 from[r] = piece_at_edge(w, row + r, p, padding, spare[r]);
         } else {
             UNROLLED_FOR (int r = 0; r < TILE_ROWS; r++)
                 from[r] = (const uint8_t *)(base + w->offsets[row + r]);
+            if (w->offsets[row + TILE_ROWS - 1] <= last) taken = padded;
         }
-        interleave(to, from, bytes, flip);
+        interleave(to, from, taken, flip);
     }
 }
 
