@@ -91,7 +91,8 @@ def count_layers(layers: list[workloads.Layer], algo: str | None) -> None:
 
 def count_model(file: str) -> None:
     graph = transform(dnn.load(file).graph, with_same_padding)
-    model, (_, channels, rows, columns) = dnn.Model(graph), graph.inputs[0].shape
+    model = dnn.Model(graph)
+    channels, rows, columns = map(int, model.inputs[graph.inputs[0].name].shape[1:])
     stored = np.random.default_rng(0).standard_normal((1, rows, columns, channels), np.float32)
     x = stored.transpose(0, 3, 1, 2)
     logits = model(x)

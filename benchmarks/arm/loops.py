@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 RUN_PYTHON = Path(__file__).resolve().parents[2] / "plugins/arm/run-python"
 PRODUCTS = {"smmla": 32, "sdot": 16, "fmla": 4}
-KERNELS = re.compile(r"(smlal|sdot|smmla|fmla|row|multiply)_(?!block)")
+KERNELS = re.compile(r"(smlal|smull|sdot|smmla|fmla|row|multiply)_")
 I8MM_CORE = "neoverse-n2"  # N1 has no SMMLA.
 TURNS = 100
 
@@ -53,7 +53,7 @@ def functions(library: str) -> Iterator[tuple[str, list[Instruction]]]:
 
 
 def main_loops(code: list[Instruction]) -> list[list[Instruction]]:
-    """Those without branches inside that do the most products. Plain NEON's GEMM has two."""
+    """Those without branches inside that do the most products. A kernel may have several."""
     loops = [
         [each for each in code if branch.target <= each.address < branch.address]
         for branch in code
