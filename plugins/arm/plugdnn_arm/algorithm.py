@@ -113,21 +113,27 @@ class _FamilyKernel(PackingKernel[F]):
     def __init__(self, algorithm: ArmAlgorithm[F], setup: Setup[F]) -> None:
         self._algorithm, self._variant, self._context = algorithm, setup.variant, setup.context
         packed, _ = algorithm.memory(setup.problem, setup.variant, setup.context)
+        # The tables of a lone constant filter serve all batch sizes, so they are made once.
+        self._owner = Job(machine.load())
+        fields = algorithm.weights(setup.problem, self._owner) if setup.problem.w.constant else {}
+        self._filter: Fields | None = None if "batch" in fields else fields.get("filter")
         super().__init__(setup, packed)
 
     def _fields(self, problem: F, job: Job) -> Fields:
         shape = self._algorithm.shape(problem, self._variant, self._context, job)
+        if self._filter is not None:
+            return shape | {"filter": dict(self._filter)}
         return shape | self._algorithm.weights(problem, job)
 
     def packers(self, problem: F) -> list[Launch]:
-        job = Job(machine.load())
+        job = Job(machine.load(), self._owner)
         (x, _), (w, _) = problem.inputs[:2]
         fields = self._fields(problem, job)
         fields["x_slot"], fields["filter"]["slot"] = job.slot(x), job.slot(w)
         return [job.launch(job.module.lib.RUN_PACKING, "job", fields)]
 
     def launches(self, problem: F, weights: int) -> list[Launch]:
-        job = Job(machine.load())
+        job = Job(machine.load(), self._owner)
         (x, _), (w, _) = problem.inputs[:2]
         fields = self._fields(problem, job)
         fields |= {"x_slot": job.slot(x), "x_zero_point": problem.x.dtype.zero_point}

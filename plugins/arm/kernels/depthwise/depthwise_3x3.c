@@ -219,7 +219,7 @@ static void run_task(const void *context, ptrdiff_t task, int thread) {
     run.pixels = MIN(s->span, out_pixels(job) - run.pixel);
 
     struct unit units[MOST_UNITS];
-    int32_t sums[MOST_SUMS * BLOCK];
+    int32_t sums[(MOST_SUMS + 1) * BLOCK];  // The epilogue may load whole vectors after `skip`.
     uint8_t padding[PADDING_BYTES + MOST_UNITS * BLOCK];
     memset(padding, job->x_zero_point, sizeof padding);
     const enum method method = load_units(call, first, count, units);
