@@ -113,6 +113,8 @@ NATIVE = {
         x.index_select(-1, INDICES.abs()), x.gather(1, ints(x[:, :2, :, :3]) % 6),
         F.embedding(ints(x) % 6, M), assigned(x, x > 0, 2), assigned(x, x[..., 0] > 0, 2),
         x.unfold(2, 3, 2), x.unfold(3, 3, 3), F.unfold(x, (2, 3), 2, 1, 2), (x > 0)[:, INDICES],
+        x[:, 0, :, 0][torch.arange(x.shape[0])[:, None, None], torch.arange(x.shape[2] - 1) + 0],
+        x[0, :, 0][torch.arange(4), torch.arange(4)], x[:, 0, 0][torch.arange(2), INDICES[:, None]],
     ],
     "creation": lambda x: [
         torch.arange(x.shape[2]), torch.arange(x.shape[2], 1, -2), torch.arange(0, x.shape[2], 0.5),

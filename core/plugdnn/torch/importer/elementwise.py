@@ -81,6 +81,8 @@ def _test(call: AtenCall, x: Node, *others: Any) -> Node:
 @converts("add sub subtract rsub")
 def _sum(call: AtenCall, a: Any, b: Any, alpha: Any) -> Node:
     a, b = (b, a) if call.operator == "rsub" else (a, b)
+    if b == 0 and isinstance(a, Node) and not call.dtype.is_float:  # as an offset of positions
+        return ops.convert(a, call.dtype)
     b = b if alpha == 1 else _computed(call, "x0 * x1", b, alpha)
     return _computed(call, "x0 + x1" if call.operator == "add" else "x0 - x1", a, b)
 

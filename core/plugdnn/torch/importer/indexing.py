@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
+from plugdnn.graph.shapes import broadcast_shapes
 from plugdnn.graph.sizes import Size, product
 from plugdnn.torch.importer.converter import (
     AtenCall,
@@ -42,11 +45,32 @@ def _index(call: AtenCall, x: Node, indices: list[Node | None]) -> Node:
     chosen = {axis: each for axis, each in enumerate(indices) if each}
     require(all(each.dtype.name in ("int32", "int64") for each in chosen.values()))
     first, count = min(chosen), len(chosen)
+    if count == x.rank and (corner := _corner(x, list(chosen.values()))):
+        return corner
     if max(chosen) - first >= count:
         x, first = ops.permute(x, [*chosen, *(a for a in range(x.rank) if a not in chosen)]), 0
     sizes = x.shape[first : first + count]
     merged = ops.reshape(x, (*x.shape[:first], product(sizes), *x.shape[first + count :]))
     return _take(call, merged, _flat_index(call, list(chosen.values()), sizes), first)
+
+
+def _corner(x: Node, indices: list[Node]) -> Node | None:
+    """x[arange(m)[:, None], arange(n)] is a view. transformers reads its masks so."""
+    last = -len(shape := broadcast_shapes(*(index.shape for index in indices))) - 1
+    for axis, index in enumerate(indices):
+        own = [place - index.rank for place, size in enumerate(index.shape) if size != 1]
+        if len(own) != 1 or own[0] <= last or not _counts_up(index):
+            return None
+        x, last = ops.sliced(x, axis, 0, index.size), own[0]
+    return ops.reshape(x, shape)
+
+
+def _counts_up(index: Node) -> bool:
+    while index.op == "reshape":
+        index = index.x
+    if index.is_constant:
+        return np.array_equal(index.data.ravel(), np.arange(index.data.size))
+    return index.op == "arange"
 
 
 def _flat_index(call: AtenCall, indices: list[Node], sizes: tuple[Size, ...]) -> Node:

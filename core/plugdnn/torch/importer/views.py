@@ -253,9 +253,11 @@ def _roll(call: AtenCall, x: Node, shifts: list[Size], axes: list[int]) -> Node:
     if not axes:
         return ops.reshape(_roll(call, _flatten(call, x), shifts, [0]), x.shape)
     require(x.size != 0)
-    for shift, axis in zip(shifts, axes, strict=True):
-        x = _concat(call, _cut(x, axis, [0, -shift % x.shape[axis]])[::-1], axis)
-    return x
+    # Nested concatenations are written in place, so any number of axes takes one pass.
+    parts = _cut(x, axes[0], [0, -shifts[0] % x.shape[axes[0]]])[::-1]
+    if len(axes) > 1:
+        parts = [_roll(call, part, shifts[1:], axes[1:]) for part in parts if part.size != 0]
+    return _concat(call, parts, axes[0])
 
 
 def _repeated(x: Node, axis: int, count: Size, in_runs: bool) -> Node:
