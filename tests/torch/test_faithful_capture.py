@@ -151,6 +151,7 @@ def test_dtypes_are_those_of_calibration_or_of_the_converted_model(x):
 def test_cloned_results_are_the_callers_own(x):
     def forward(m, x):
         y, anchors = m.fc(x), nn.functional.dropout(m.buffer.clone(), training=False)
+        y = y.atan()
         return y, y.clone(), x.clone()[:, :4], m.buffer.clone().view(2, 4).detach(), anchors
 
     quantised, given = pt.quantize(Model(forward), x), x.clone()

@@ -26,9 +26,16 @@ def caller(
         is_contiguous = results[0][0] == "contiguous"
         return lambda inputs: model(*inputs).contiguous() if is_contiguous else model(*inputs)
 
+    # A foreign node's result is handed on as it is, though the model may have cloned it.
+    nodes = list(model.graph.outputs.values())
+    repeated = [i for i, node in enumerate(nodes) if node.op == "result" and node in nodes[:i]]
+
     def call(inputs: Sequence[Tensor]) -> Any:
         made = model(*(inputs if is_ordinary else map(carried, inputs)))
-        outputs = iter(made if isinstance(made, tuple) else [made])
+        tensors = list(made) if isinstance(made, tuple) else [made]
+        for place in repeated:
+            tensors[place] = tensors[place].clone()
+        outputs = iter(tensors)
         leaves = [
             detail if kind == "fixed" else _result(next(outputs), kind, detail)
             for kind, detail in results
