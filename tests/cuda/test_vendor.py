@@ -102,7 +102,8 @@ def test_16_bit_layers_are_not_widened_for_fft(dtype, layout, has_binary):
         .ranking[0]
         .steps
     )
-    assert any("cudnn_fft" in step for step in steps) == (dtype == "float32")
+    # The generator fuses a Binary, where FFT would need a second pass.
+    assert any("cudnn_fft" in step for step in steps) == (dtype == "float32" and not has_binary)
 
 
 def test_a_batch_stacks_only_where_its_rows_line_up():

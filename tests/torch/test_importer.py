@@ -125,7 +125,7 @@ NATIVE = {
 FOREIGN = {
     "plain": lambda x: [x.sort(1)[0] + 1, x.atan2(V[0]), *F.max_pool2d(x, 2, return_indices=True)],
     "no such node": lambda x: [
-        F.avg_pool2d(x, 2, divisor_override=3), ints(x) @ ints(x).mT, x.cumsum(2),
+        F.avg_pool2d(x, 2, divisor_override=3), x.cumsum(2),
         F.batch_norm(x, None, None, training=True), F.interpolate(x, None, 0.7, "bilinear") + 1,
         F.interpolate(x, scale_factor=1.1), x[:, :0].sum(1), assigned(x, (0, INDICES), 3),
     ],
@@ -170,6 +170,11 @@ def test_operators_run_in_plugdnn(family):
 @pytest.mark.parametrize("family", FOREIGN)
 def test_the_rest_run_in_pytorch(family, device):
     assert check(FOREIGN[family], device)
+
+
+def test_a_product_of_int64_runs_in_pytorch():
+    """PyTorch has it only on the CPU."""
+    assert check(lambda x: [ints(x) @ ints(x).mT])
 
 
 def test_an_index_outside_its_axis_is_refused():

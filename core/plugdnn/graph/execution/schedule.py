@@ -172,10 +172,11 @@ class _Scheduler:
         return target
 
     def _convert(self, node: Node, source: Region, target: Region) -> None:
-        # relayout transposes through tiles, but does not take every pair of dtypes.
+        # relayout transposes through tiles, and takes float64 on any device, but no plain integers.
         dtypes = source.dtype, target.dtype
-        is_simple = all(dtype.kind != "integer" and dtype.bits < 64 for dtype in dtypes)
-        if is_simple and source.innermost != target.innermost and 0 not in source.strides:
+        is_real = all(dtype.kind != "integer" for dtype in dtypes)
+        transposes = source.innermost != target.innermost and 0 not in source.strides
+        if is_real and (transposes or any(dtype.bits == 64 for dtype in dtypes)):
             self.steps.append(ScheduledStep(node, "relayout", {"x": source, "out": target}, {}, {}))
         else:
             operands, parameters = {"x0": source, "out": target}, {"expression": ops.IDENTITY}
