@@ -87,6 +87,8 @@ class Run:
     def reduced(self, node: Node, kind: str, kept: Container[int | None]) -> Values:
         """Its real values, reduced on the device over all other axes, which get size 1."""
         axes = [axis for axis in range(node.rank) if axis not in kept]
+        if not axes:
+            return self.stored(node)
         x = dnn.Tensor(self.get(node), dtype=node.dtype)
         return dnn.Tensor(_reduce(x, kind, axes, keepdims=True, out_dtype=dnn.float32)).numpy()
 
