@@ -21,6 +21,7 @@ _FRESH_BYTES = 136 << 10  # of panels that a task packs for itself
 _RESIDENT_BYTES = 128 << 10  # of weights that stay in cache while x streams past
 _XEON_RESIDENT_BYTES = 256 << 10  # Its L2 has at least 1 MiB.
 _MOST_SEGMENTS = 64
+_SHALLOW = 48  # terms of a sum, so few that a task needs more rows to pay for its start
 _GROUP = 16  # values that gemm/screening.h checks together
 
 
@@ -148,7 +149,9 @@ def _cut_outputs(p: Product, blocks: Blocks, turns: int, team: int) -> Product:
         room = (_LEAN_SUMS_BYTES if blocks is LEAN else _SUMS_BYTES) // cpu.panel_bytes
         most_panels = max(1, room // min(blocks.rows, pixels))
     rows, across = share_out(pixels, blocks.rows, panels, most_panels, turns, team, cpu.panel)
-    rows = min(blocks.rows, round_up(rows, cpu.tile_rows), pixels)
+    # Whole tiles would leave the last of a few tasks short, and its thread idle.
+    is_few = team > 1 and pixels < 8 * team * rows
+    rows = min(blocks.rows, round_up(rows, 2 if is_few else cpu.tile_rows), pixels)
     return p._replace(block_rows=rows, block_panels=across)
 
 
@@ -195,7 +198,10 @@ class GemmAlgorithm(FusedAlgorithm[F]):
         """With AVX-512, a task's fixed costs count double, and L2 has room for more rows of x."""
         large = machine.current().lanes == 16 and self.feed(problem, conv) is not Feed.STAGED
         large &= not is_screened(self.lane_type(problem, conv))
-        return [name for name, blocks in BLOCKS.items() if large or blocks is not LARGE]
+        offered = [blocks for blocks in BLOCKS.values() if large or blocks is not LARGE]
+        if not large and conv.taps * conv.in_channels <= _SHALLOW:
+            offered.sort(key=lambda blocks: blocks is not TALL)
+        return list(map(str, offered))
 
     def lane_type(self, problem: Fused, conv: Geometry) -> LaneType:
         lane_type = gemm_lane_type(problem, conv.in_channels)
