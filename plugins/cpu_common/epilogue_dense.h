@@ -94,6 +94,7 @@ INLINE void apply_to_corners(vfloat t[4], const struct post_op *op, const uintpt
         UNARY(OP_LEAKY_RELU);
     case OP_CLIP: EACH_OF_FOUR t[i] = between(t[i], op->alpha / sy, op->beta / sy); break;
     case OP_ADD: BINARY(OP_ADD);
+    case OP_SUB: BINARY(OP_SUB);
     case OP_MUL: BINARY(OP_MUL);
     default:
         if (op->kind > OP_ADD) {

@@ -16,24 +16,26 @@ def weights(kind, random, shape):
     return random.normal(0, 35, shape).clip(-128, 127).astype(np.int8)
 
 
-def sparse_levels(random, shape, zero_point, share):
-    """Small values, and a share of groups of 16 whose sizes cover every limit."""
+def sparse_levels(random, shape, usual, share):
+    """Values near `usual`, and a share of groups of 16 whose sizes cover every limit."""
     groups = (*shape[:-1], -(-shape[-1] // 16))
     sizes = np.where(random.random(groups) < share, random.integers(16, 256, groups), 3)
     signs = random.choice([-1, 1], groups)
     values = (sizes * signs).repeat(16, -1)[..., : shape[-1]]
     # Either equal values, which meet the bound beside equal weights, or a few spikes.
     kept = random.random(shape) < random.choice([0.15, 0.5, 1, 1], (*shape[:-1], 1))
-    return (zero_point + values * kept).clip(0, 255).astype(np.uint8)
+    return (usual + values * kept).clip(0, 255).astype(np.uint8)
 
 
 @pytest.mark.parametrize("kind", ["normal", "extreme", "lowest"])
-@pytest.mark.parametrize("zero_point", [0, 30, 48, 128, 255])
+@pytest.mark.parametrize(
+    ("zero_point", "usual"), [(0, 0), (30, 30), (0, 140), (48, 48), (128, 128), (255, 255)]
+)
 @pytest.mark.parametrize("share", [0, 0.25, 1])
-def test_products_are_exact(isa, kind, zero_point, share):
+def test_products_are_exact(isa, kind, zero_point, usual, share):
     random = np.random.default_rng(zero_point)
     for rows, depth in [(97, CHANNELS), (7, 1100)]:
-        a = sparse_levels(random, (rows, depth), zero_point, share)
+        a = sparse_levels(random, (rows, depth), usual, share)
         b = weights(kind, random, (depth, OUTPUTS))
         x, w = dnn.Tensor(a, dtype=dnn.quint8(1, zero_point)), dnn.Tensor(b, dtype=dnn.qint8(1))
         plan = dnn.matmul.plan(x, w, out_dtype="int32", algo="onednn_like.matmul.gemm")

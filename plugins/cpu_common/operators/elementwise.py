@@ -145,13 +145,26 @@ class _Program(NamedTuple):
     tile: int  # values
 
 
+def _is_clipped_to_bytes(steps: Sequence[Primitive], out: str) -> bool:
+    """Whether it ends by converting reals that lie in uint8's range, as quantising does."""
+    if out != "uint8" or steps[-1].op != "int":
+        return False
+    op, _, _, bounds = steps[steps[-1].args[0]]
+    return op == "clip" and 0 <= bounds[0] <= bounds[1] <= 255
+
+
 def _compiled(module: KernelModule, problem: ElementwiseProblem) -> _Program:
     steps, out = problem.program, problem.out.dtype
     compiler = _Compiler(steps, [operand.dtype.name for _, operand in problem.inputs])
     gives_integers = out.kind == "integer" and out.name != "bool"
     for place in range(_DEEPEST, len(steps) - 1, _DEEPEST):
         compiler.result(place, steps[place].integer)
-    result, code = compiler.result(len(steps) - 1, gives_integers), compiler.code
+    if _is_clipped_to_bytes(steps, out.name):  # Storing reals takes vectors, and integers do not.
+        clipped, gives_integers = compiler.result(steps[-1].args[0], False), False
+        result = compiler.emit(_Instruction("FLOOR", (clipped,)))
+    else:
+        result = compiler.result(len(steps) - 1, gives_integers)
+    code = compiler.code
     if not gives_integers and (code[result].op in _FIXED or result != len(code) - 1):
         compiler.emit(_Instruction("COPY", (result,)))
     targets = _registers(code)

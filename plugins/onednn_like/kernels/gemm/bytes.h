@@ -15,14 +15,14 @@
 enum { GROUP_K_LANES = GROUP / 4, GROUP_BYTES = GROUP_K_LANES * PANEL_BYTES, TILE_PAIRS = 3 };
 
 INLINE struct limits *limits_of(const struct product *p, const char *packed, ptrdiff_t matrix) {
-    const ptrdiff_t size = round_up(sizeof(struct limits) + 8 * p->segments * p->k_lanes, 64);
+    const ptrdiff_t size = round_up(sizeof(struct limits) + 12 * p->segments * p->k_lanes, 64);
     return (struct limits *)(packed + p->packed_offset + (matrix + 1) * p->matrix_bytes - size);
 }
 
 // The largest sums of squares of a group's weights: of all four K lanes, and of each two. Both are
 // for the lanes' first pairs of values, and for their last.
 struct weight_peaks {
-    vint whole[2], halves[2][2];
+    vint whole[2], halves[2][2], centred[2];
 };
 
 // Raises the peaks by a vector of channels, adds their weights to `total`, and stores them in their
@@ -35,13 +35,14 @@ INLINE void finish_group(int is_centred, char *w, vint *total, struct weight_pea
             const vint value = (vint)((vuint)k_lanes << (24 - 8 * i)) >> 24;
             *total += value;
             all[k / 2][i / 2] += value * value;
-            if (!is_centred) negative[k / 2][i / 2] += value * value & (value < 0);
+            negative[k / 2][i / 2] += value * value & (value < 0);
         }
         if (is_centred) store_int(w, k_lanes ^ (int32_t)SIGNS);
     }
 #define RAISE(peak, all, negative) peak = larger_int(peak, larger_int(negative, (all) - (negative)))
     UNROLLED_FOR (int i = 0; i < 2; i++) {
         RAISE(peaks->whole[i], all[0][i] + all[1][i], negative[0][i] + negative[1][i]);
+        RAISE(peaks->centred[i], all[0][i] + all[1][i], splat_int(0));
         RAISE(peaks->halves[0][i], all[0][i], negative[0][i]);
         RAISE(peaks->halves[1][i], all[1][i], negative[1][i]);
     }
@@ -76,10 +77,10 @@ static void find_limits_task(const void *context, ptrdiff_t task, int thread) {
         }
         __m128i *const own =
             limits->groups[(d.segment * p->k_lanes + d.k_lane + k) / GROUP_K_LANES];
-        const int32_t low = limits_for(is_centred, peaks.halves[0]),
-                      high = limits_for(is_centred, peaks.halves[1]);
-        own[0] = _mm_set1_epi32(limits_for(is_centred, peaks.whole));
-        own[1] = _mm_setr_epi32(low, low, high, high);
+        const int32_t low = limits_for(0, peaks.halves[0]), high = limits_for(0, peaks.halves[1]);
+        own[UNSIGNED] = _mm_set1_epi32(limits_for(0, peaks.whole));
+        own[CENTRED] = _mm_set1_epi32(limits_for(1, peaks.centred));
+        own[SHORT] = _mm_setr_epi32(low, low, high, high);
     }
 }
 
@@ -149,18 +150,24 @@ INLINE void sum_byte_tile(int form, int rows, struct byte_sweep *s, const struct
 }
 
 // Leaves one panel's sums in `p->sums`, which has room for an even number of rows.
-INLINE void sum_bytes(int form, const struct screened *x, const struct panel_product *p, int n) {
+INLINE void sum_bytes(int form, const struct screened *x, const struct panel_product *p, int n,
+                      vint *fresh) {
     int32_t *const sums = p->sums + n * p->sums_gap;
     const char *const totals = p->panel + n * p->panel_gap;
     const int pairs = (p->rows + 1) / 2, tiles = (pairs + TILE_PAIRS - 1) / TILE_PAIRS;
     const int share = GROUP_K_LANES * p->upcoming_share / 2;
     struct byte_sweep s;
     s.ones = 1 + (vwords){0}, s.w = totals + PANEL_BYTES, s.groups = x->groups;
+    if (form == CENTRED && !x->is_centred) {
+        for (ptrdiff_t v = 0; v < 2 * GROUP_K_LANES * x->groups; v++)
+            fresh[v] = load_int(s.w + v * sizeof(vint)) ^ (int32_t)SIGNS;
+        s.w = (const char *)fresh;
+    }
     s.upcoming = p->upcoming + n * p->panel_gap;
     s.upcoming_step = MIN(64, (share + tiles - 1) / tiles);
     EACH_HALF {
         vint start = p->output_op ? p->output_op->bias[n][j] : splat_int(0);
-        if (form != CENTRED) start -= load_int(totals + j * sizeof(vint)) * p->x_zero;
+        start -= load_int(totals + j * sizeof(vint)) * (p->x_zero - x->centre);
         UNROLLED_FOR (int i = 0; i < 2 * TILE_PAIRS; i++) s.start[i][j] = start;
         for (int32_t *v = sums + j * LANES; p->resume && v < sums + p->rows * PANEL; v += PANEL)
             store_int(v, wrapping_add(load_int(v), start));
@@ -220,12 +227,12 @@ INLINE void multiply_as_words(const struct screened *x, struct panel_product m, 
 
 // As multiply_panels.
 OUTLINE void multiply_screened(const struct screened *x, const struct panel_product *p,
-                               char *fresh) {
-    if (x->form == AS_WORDS) return multiply_as_words(x, *p, (vint *)fresh);
+                               vint *fresh) {
+    if (x->form == AS_WORDS) return multiply_as_words(x, *p, fresh);
     for (int n = 0; n < p->panels; n++)
-        if (x->form == CENTRED) sum_bytes(CENTRED, x, p, n);
-        else if (x->form == SHORT) sum_bytes(SHORT, x, p, n);
-        else sum_bytes(UNSIGNED, x, p, n);
+        if (x->form == CENTRED) sum_bytes(CENTRED, x, p, n, fresh);
+        else if (x->form == SHORT) sum_bytes(SHORT, x, p, n, fresh);
+        else sum_bytes(UNSIGNED, x, p, n, fresh);
     if (!p->output_op) return;
     if (TILE_PANELS == 1 || p->panels == 1) store_summed(p, 1);
     else store_summed(p, TILE_PANELS);

@@ -128,7 +128,7 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
                     next_rows + (panel - first) * m.segments * m.k_lanes * m.upcoming_share;
             if (p->narrow) multiply_narrow(f->lane_type, &m, conv->out_channels);
 #if SCREENS
-            else if (screens) multiply_screened(&screened, &m, fresh);
+            else if (screens) multiply_screened(&screened, &m, (vint *)fresh);
 #endif
             else multiply_panels(f->lane_type, &m);
             if (!last || m.output_op) continue;

@@ -9,6 +9,7 @@
 //         point, it is the signed factor, and the weights are stored 128 too high. Each sum then
 //         starts from -128 times the sum of its inputs, and wraps on its way.
 //         If many groups of an unsigned block fail, its sums are SHORT, and take 4 products.
+//         Next it is centred on its mean, since dynamic quantisation hides the zero point.
 //         If too many still fail, as with uniform noise, the block is staged AS_WORDS.
 #pragma once
 
@@ -22,7 +23,7 @@ enum byte_form { UNSIGNED, SHORT, CENTRED, AS_WORDS };
 // lanes, or the last two, and the limits lie as those pairs do.
 struct limits {
     int is_centred;
-    __m128i groups[][2];  // for sums of 8 products, and SHORT ones
+    __m128i groups[][AS_WORDS];  // by form
 };
 
 // One group of two rows.
@@ -41,7 +42,7 @@ static_assert(sizeof(struct group_pair) + 2 * sizeof(struct set_aside) * 27 / 64
 
 // A block of x, ready to be multiplied.
 struct screened {
-    int form, is_centred;
+    int form, centre, is_centred;    // The last is that of the packed weights.
     ptrdiff_t groups;                // in a row
     const struct group_pair *pairs;  // [pair of rows][group]
     const struct set_aside *aside, *aside_end;
@@ -137,9 +138,9 @@ INLINE __m256i load_groups(const struct byte_rows *x, const char *upper, const c
 }
 
 // Stores a group of two rows, and returns a bit for each of its K lanes that fails.
-INLINE int screen_group(int form, __m256i given, __m256i zeros, const __m128i limits[2],
+INLINE int screen_group(int form, __m256i given, __m256i zeros, const __m128i *limits,
                         struct group_pair *pair) {
-    const __m256i limit = _mm256_broadcastsi128_si256(limits[form == SHORT]);
+    const __m256i limit = _mm256_broadcastsi128_si256(limits[form]);
     const __m256i values = _mm256_sub_epi8(given, zeros);
     _mm256_storeu_si256((__m256i *)pair->values, values);
     if (form == CENTRED) {
@@ -155,10 +156,11 @@ INLINE int screen_group(int form, __m256i given, __m256i zeros, const __m128i li
 
 // Returns the end of what it set aside, or NULL as soon as the next form looks faster. No branch
 // waits on a group's result. An odd last row is taken twice.
-INLINE struct set_aside *screen_rows(int form, const struct byte_rows x, const __m128i (*limits)[2],
+INLINE struct set_aside *screen_rows(int form, int centre, const struct byte_rows x,
+                                     const __m128i (*limits)[AS_WORDS],
                                      struct group_pair *const pairs, struct set_aside *const first,
                                      ptrdiff_t groups) {
-    const int zero = form == CENTRED ? x.zero : 0, most_in_32 = form == UNSIGNED ? 3 : 12;
+    const int zero = form == CENTRED ? centre : 0, most_in_32 = form == UNSIGNED ? 3 : 12;
     const __m256i zeros = _mm256_set1_epi8(zero);
     const struct last_group last = last_group(x.values, zero);
     struct group_pair *pair = pairs;
@@ -201,6 +203,18 @@ INLINE void widen_rows(const struct byte_rows x, char *to, ptrdiff_t groups) {
     }
 }
 
+// Of the whole groups in the first segment of the middle row, or else the zero point.
+INLINE int usual_level(const struct byte_rows *x) {
+    const char *const row = x->table[x->rows / 2];
+    const ptrdiff_t count = x->values / GROUP * GROUP;
+    __m128i sums = _mm_setzero_si128();
+    for (ptrdiff_t k = 0; k < count; k += GROUP) {
+        const __m128i levels = _mm_loadu_si128((const __m128i *)(row + k)) ^ _mm_set1_epi8(x->flip);
+        sums += _mm_sad_epu8(levels, _mm_setzero_si128());
+    }
+    return count ? (sums[0] + sums[1]) / count : x->zero;
+}
+
 // Screens a block that `gather` has just put in `table`. `room` could hold it as WORDS.
 OUTLINE struct screened screen(const struct factors *f, const struct product *p, struct depth d,
                                const struct limits *limits, const char **table, ptrdiff_t rows,
@@ -210,14 +224,17 @@ OUTLINE struct screened screen(const struct factors *f, const struct product *p,
     struct byte_rows x = {table, rows, 1, groups * GROUP, 0, x_zero(f)};
     if (p->feed == FEED_DIRECT)
         x.segments = d.segments, x.values = channels.end - channels.begin, x.flip = x_shift(f);
-    const __m128i(*const own)[2] = limits->groups + 4 * (d.segment * p->k_lanes + d.k_lane) / GROUP;
+    const __m128i(*const own)[AS_WORDS] =
+        limits->groups + 4 * (d.segment * p->k_lanes + d.k_lane) / GROUP;
     struct group_pair *const pairs = (struct group_pair *)room;
     struct set_aside *const aside = (struct set_aside *)(pairs + ceil_div(rows, 2) * groups);
     struct screened s = {.is_centred = limits->is_centred, groups, pairs, aside};
-#define SUITS(kind)                                                                \
-    (s.form = kind, s.aside_end = screen_rows(kind, x, own, pairs, aside, groups), \
+#define SUITS(kind)                                                                          \
+    (s.form = kind, s.aside_end = screen_rows(kind, s.centre, x, own, pairs, aside, groups), \
      s.aside_end != NULL)
-    if (s.is_centred ? SUITS(CENTRED) : SUITS(UNSIGNED) || SUITS(SHORT)) return s;
+    if (!s.is_centred && (SUITS(UNSIGNED) || SUITS(SHORT))) return s;
+    s.centre = s.is_centred ? x.zero : usual_level(&x);
+    if (SUITS(CENTRED)) return s;
 #undef SUITS
     widen_rows(x, room, groups);
     s.form = AS_WORDS;

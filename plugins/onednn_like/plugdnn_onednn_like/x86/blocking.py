@@ -160,7 +160,7 @@ def _with_weights(p: Product, problem: Fused, lane_type: LaneType, blocks: Block
     steps = p.segments * p.k_lanes + p.depth_blocks * (lane_type is LaneType.BYTES)
     size = steps * ceil_div(p.conv.out_channels, machine.current().panel) * p.step_bytes
     if is_screened(lane_type):  # with a `struct limits`
-        size += round_up(_GROUP + 8 * p.segments * p.k_lanes, 64)
+        size += round_up(_GROUP + 12 * p.segments * p.k_lanes, 64)
     lies_across = p.conv.w_out_stride == problem.w.itemsize and not problem.w.constant
     together = _FRESH_BYTES // p.panel_bytes if lies_across and blocks is not LEAN else 1
     cpu, matrix = machine.current(), is_matrix(p.conv, problem.x)
