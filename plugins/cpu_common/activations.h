@@ -5,7 +5,7 @@
 #include "transcendental.h"
 
 // The coarse ones map levels of the output to levels, not real values to real values.
-INLINE int is_coarse(int kind) { return kind >= OP_COARSE_GELU && kind <= OP_COARSE_SILU; }
+INLINE int is_coarse(int kind) { return kind >= OP_COARSE_GELU && kind <= OP_MEDIUM_GELU_TANH; }
 
 INLINE vfloat eltwise(int kind, vfloat x, float a, float b) {
     switch (kind) {
@@ -33,6 +33,9 @@ INLINE vfloat eltwise(int kind, vfloat x, float a, float b) {
     case OP_COARSE_GELU: return coarse_gelu(x, a, 0.3738518f, 1.061598f);
     case OP_COARSE_GELU_TANH: return coarse_gelu(x, a, 0.3609569f, 1.05151f);
     case OP_COARSE_SILU: return coarse_silu(x, a);
+    case OP_MEDIUM_GELU: return medium_gelu(x, a, 1.017245f, -1.341227f, -0.4982276f, 0.9162115f);
+    case OP_MEDIUM_GELU_TANH:
+        return medium_gelu(x, a, 0.8845504f, -1.276131f, -0.506417f, 0.9164871f);
     case OP_FLOAT_SIGMOID: return fast_falling_sigmoid(-LOG2_E * x, splat(1));
     case OP_FLOAT_SILU: return fast_falling_sigmoid(-LOG2_E * a * x, x);
     case OP_FLOAT_GELU: return fast_gelu(x);

@@ -34,6 +34,7 @@ OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int co
     switch (op->kind) {
         CASE(OP_LEAKY_RELU) CASE(OP_HARDSWISH) CASE(OP_SIGMOID) CASE(OP_TANH)
         CASE(OP_COARSE_GELU) CASE(OP_COARSE_GELU_TANH) CASE(OP_COARSE_SILU)
+        CASE(OP_MEDIUM_GELU) CASE(OP_MEDIUM_GELU_TANH)
         CASE(OP_FLOAT_SIGMOID) CASE(OP_FLOAT_SILU) CASE(OP_FLOAT_GELU) CASE(OP_FLOAT_GELU_TANH)
     default: APPLY(op->kind);
     }

@@ -1,6 +1,6 @@
 // The transcendental activations, on vectors.
 //
-// The defined_ and coarse_ functions are for quantised outputs. Each repeats the steps of its
+// The defined_, coarse_ and medium_ functions are for quantised outputs. Each repeats its
 // definition in plugdnn.operators.transcendental. The fast_ ones are for float outputs.
 #pragma once
 
@@ -138,6 +138,12 @@ INLINE vfloat coarse_gelu(vfloat t, float slope, float shift, float top) {
     const vfloat v = POLYNOMIAL(magnitude(t), slope, shift);
     const vfloat parabola = fused_multiply_add(-v, v, splat(top));
     const vfloat fourth = squared(squared(at_least(parabola, splat(0))));
+    return gated(t, fourth, fourth);
+}
+
+INLINE vfloat medium_gelu(vfloat t, float slope, float c3, float c2, float c1, float c0) {
+    const vfloat u = at_most(magnitude(t) * slope, splat(1));
+    const vfloat fourth = squared(squared(POLYNOMIAL(u, c3, c2, c1, c0)));
     return gated(t, fourth, fourth);
 }
 

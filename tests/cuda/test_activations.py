@@ -52,7 +52,7 @@ def test_one_kernel_is_bound_for_fine_and_coarse_scales(groups, layout, algo, fa
     bias = rng.standard_normal(64, np.float32)
     bias[:3] = np.nan, np.inf, -np.inf
     on_gpu = [dnn.Tensor(each).to("cuda") for each in (x, w, bias)]
-    for scale in (0.02, 0.001, 0.03):
+    for scale in (0.02, 0.001, 0.0003):
         given = {"groups": groups, "activation": activation, "out_dtype": family(scale, 21)}
         expected = dnn.conv(x, w, bias, **given, algo="reference.*").numpy()
         np.testing.assert_array_equal(dnn.conv(*on_gpu, **given, algo=algo).numpy(), expected)

@@ -15,7 +15,7 @@ COARSE_CASES = [
     (dnn.Eltwise(name, alpha), dtype)
     for name, alpha in [("gelu", None), ("gelu_tanh", None), ("silu", None), ("silu", 1.702)]
     for dtype in (dnn.qint8(0.0071), dnn.quint8(0.031, 9), dnn.qint8(0.05, -117))
-]
+] + [(dnn.Eltwise(name), dnn.quint8(0.002, 90)) for name in ("gelu", "gelu_tanh")]
 
 
 def label(value):

@@ -47,7 +47,7 @@ def test_the_accurate_ones_have_a_small_relative_error(activation):
 def test_every_output_scale_is_within_one_level(activation):
     x = X[::5]
     x = np.where(np.abs(x) < 120, x, 0)
-    for scale in (1e-30, 1e-9, 1e-4, 0.0014, 0.0016, 0.0069, 0.0071, 0.1, 30, 1e20):
+    for scale in (1e-30, 1e-9, 1e-4, 4.1e-4, 7.1e-4, 0.0014, 0.0016, 0.0069, 0.0071, 0.1, 30, 1e20):
         dtype = dnn.qint8(scale, -100)
         levels = run(x, "cpu", activation=activation, out_dtype=dtype)
         # The activation sees its input after a trip through the output's units.
@@ -60,7 +60,7 @@ def test_every_output_scale_is_within_one_level(activation):
 def test_the_coarse_ones_are_close_and_unbiased(name):
     function, slope, finest_scale = COARSE[name]
     x = np.linspace(-40, 40, 40001, dtype=np.float32)
-    error = function(x, np.float32(slope)) - true_values(dnn.Eltwise(name[len("coarse_") :]), x)
+    error = function(x, np.float32(slope)) - true_values(dnn.Eltwise(name.partition("_")[2]), x)
     assert np.abs(error).max() < finest_scale / 4
     assert abs(np.average(error, weights=np.exp(-x * x / 2))) < finest_scale / 50
     with np.errstate(all="ignore"):
@@ -77,7 +77,8 @@ def test_the_coarse_ones_are_close_and_unbiased(name):
         (["silu", dnn.Binary("mul", np.ones(1, "f4"))], "int8", ["silu", "mul"]),
         (["silu", dnn.Binary("attenuate", np.ones(1, "f4"))], "int8", ["coarse_silu", "mul"]),
         (["gelu", "silu", "relu6"], "int8", ["gelu", "coarse_silu", "clip"]),
-        (["gelu"], dnn.qint8(0.005), ["gelu"]),
+        (["gelu"], dnn.qint8(0.005), ["medium_gelu"]),
+        (["gelu"], dnn.qint8(0.0005), ["gelu"]),
         (["gelu"], "float16", ["gelu"]),
         (["gelu", dnn.Eltwise("linear", 100)], dnn.qint8(0.1), ["gelu", "linear"]),
         ([dnn.Eltwise("silu", 0.01)], dnn.qint8(0.1), ["silu"]),

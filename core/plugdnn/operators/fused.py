@@ -33,7 +33,7 @@ class Fused(Problem):
     def defined_post_ops(self) -> tuple[PostOp, ...]:
         """The post_ops that give the defined bits. They depend on out's scale, so ask in `bind`.
 
-        A GELU or SiLU may have become "coarse_gelu", "coarse_gelu_tanh" or "coarse_silu".
+        A GELU or SiLU may have become one of COARSE, such as "coarse_silu" or "medium_gelu".
         """
         return defined_steps(self.post_ops, self.out.dtype)
 

@@ -109,14 +109,15 @@ def activate(name: str, x: Values, alpha: float, beta: float, defined: bool) -> 
 def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
     """The steps, with one in its coarse form if out's levels and the steps after it allow that."""
     last = max((i for i, step in enumerate(steps) if not step.keeps_errors), default=None)
-    if last is None or out.is_float or (name := f"coarse_{steps[last].name}") not in COARSE:
+    if last is None or out.is_float:
         return tuple(steps)
     # silu(x, a) is silu(a x, 1) / a, so its levels are in effect a times as wide.
-    scale = float(out.scale) * (steps[last].alpha if name == "coarse_silu" else 1)
-    if not COARSE[name].finest_scale <= scale <= _LARGEST_FLOAT:
-        return tuple(steps)
-    coarse = PostOp(name, float(np.float32(COARSE[name].slope * scale)))
-    return (*steps[:last], coarse, *steps[last + 1 :])
+    scale = float(out.scale) * (steps[last].alpha if steps[last].name == "silu" else 1)
+    for name in (f"coarse_{steps[last].name}", f"medium_{steps[last].name}"):
+        if name in COARSE and COARSE[name].finest_scale <= scale <= _LARGEST_FLOAT:
+            coarse = PostOp(name, float(np.float32(COARSE[name].slope * scale)))
+            return (*steps[:last], coarse, *steps[last + 1 :])
+    return tuple(steps)
 
 
 _LARGEST_FLOAT = float(np.finfo(np.float32).max)

@@ -143,6 +143,12 @@ def _coarse_gelu(t: Values, slope: Any, shift: float, top: float) -> Any:
     return _gated(t, fourth, fourth)
 
 
+def _medium_gelu(t: Values, slope: Any, *cubic: float) -> Any:
+    """The tail is the eighth power of a cubic. From where that stops, it is too small to count."""
+    fourth = np.square(np.square(_polynomial(np.minimum(np.abs(t) * slope, 1), *cubic)))
+    return _gated(t, fourth, fourth)
+
+
 def _coarse_silu(t: Values, slope: Any) -> Any:
     """The tail is a cubic in the eighth power of a line."""
     eighth = np.square(np.square(np.square(np.maximum(fma(np.abs(t), -slope, 1), 0))))
@@ -157,11 +163,17 @@ class Coarse(NamedTuple):
     finest_scale: float
 
 
-# Their absolute errors are at most 1.7e-3, 1.4e-3 and 3.6e-4.
+_GELU_CUBIC = 1.017245, -1.341227, -0.4982276, 0.9162115
+_GELU_TANH_CUBIC = 0.8845504, -1.276131, -0.506417, 0.9164871
+# Their absolute errors are at most 1.7e-3, 1.4e-3, 3.6e-4, 1.6e-4 and 1e-4.
 COARSE = {
     "coarse_gelu": Coarse(lambda t, a: _coarse_gelu(t, a, 0.3738518, 1.061598), 0.1436559, 0.007),
     "coarse_gelu_tanh": Coarse(
         lambda t, a: _coarse_gelu(t, a, 0.3609569, 1.05151), 0.1464743, 0.007
     ),
     "coarse_silu": Coarse(_coarse_silu, 0.05924034, 0.0015),
+    "medium_gelu": Coarse(lambda t, a: _medium_gelu(t, a, *_GELU_CUBIC), 1 / 5.75, 0.0007),
+    "medium_gelu_tanh": Coarse(
+        lambda t, a: _medium_gelu(t, a, *_GELU_TANH_CUBIC), 1 / 5.75, 0.0004
+    ),
 }

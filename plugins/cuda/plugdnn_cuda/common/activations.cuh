@@ -7,9 +7,7 @@
 #include "post_ops.cuh"  // enum PostOp and is_binary, generated from the core's lists
 
 // These map levels of the output to levels, not real values to real values.
-constexpr bool is_coarse(int op) {
-  return op == op_coarse_gelu || op == op_coarse_gelu_tanh || op == op_coarse_silu;
-}
+constexpr bool is_coarse(int op) { return op >= op_coarse_gelu && op <= op_medium_gelu_tanh; }
 
 constexpr float LOG2_E = 1.44269504f;
 
@@ -82,6 +80,9 @@ template <int OP, Type OUT> inline float evaluate(float x, float a, float b) {
   case op_coarse_gelu: return coarse_gelu(x, a, 0.3738518f, 1.061598f);
   case op_coarse_gelu_tanh: return coarse_gelu(x, a, 0.3609569f, 1.05151f);
   case op_coarse_silu: return coarse_silu(x, a);
+  case op_medium_gelu: return medium_gelu(x, a, 1.017245f, -1.341227f, -0.4982276f, 0.9162115f);
+  case op_medium_gelu_tanh:
+    return medium_gelu(x, a, 0.8845504f, -1.276131f, -0.506417f, 0.9164871f);
   case op_add: return __fadd_rn(x, a);
   case op_sub: return __fsub_rn(x, a);
   case op_mul: return __fmul_rn(x, a);

@@ -132,10 +132,16 @@ inline float gated(float t, float tail, float tail_factor) {
   return fmaf(fabsf(t), fmaf(-tail, tail_factor, 0.5f), __fmul_rn(0.5f, t));
 }
 
-// Seven instructions, and nine for SiLU. FFMA saturates for nothing, and neither value passes 1.
+// Seven instructions, and nine for the other two. Saturating is free, and no value passes 1.
 inline float coarse_gelu(float t, float slope, float shift, float top) {
   const float v = fmaf(fabsf(t), slope, shift),
               fourth = squared(squared(__saturatef(fmaf(-v, v, top))));
+  return gated(t, fourth, fourth);
+}
+
+inline float medium_gelu(float t, float slope, float c3, float c2, float c1, float c0) {
+  const float u = __saturatef(__fmul_rn(fabsf(t), slope));
+  const float fourth = squared(squared(polynomial(u, c3, c2, c1, c0)));
   return gated(t, fourth, fourth);
 }
 

@@ -34,6 +34,7 @@ _PRODUCT_BYTES = {"wgmma": 8192, "mma": 5600, "wmma": 4000, "dp4a": 256, "ffma":
 _L2_BYTES_ALONE, _L2_BYTES_TOGETHER, _DRAM_BYTES = 55, 36, 12.5
 _OUTPUT_INSTRUCTIONS = 100
 _INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 9}
+_INSTRUCTIONS |= {"medium_gelu": 9, "medium_gelu_tanh": 9}
 
 
 class Network(NamedTuple):
