@@ -45,7 +45,7 @@ class Layer(NamedTuple):
 # The steps after the activation, each with the axes along which its tensor varies.
 BINARIES = {
     "": [],
-    "equalised": [("mul", "channels")],
+    "equalised": [("attenuate", "channels")],
     "row scales": [("mul", "pixels"), ("add", "channels")],
     "shortcut": [("add", "all")],
 }
@@ -146,7 +146,7 @@ class Contest:
         y = self.rival(self.x).float() + self.bias.view(-1, *(1,) * len(self.layer.size))
         y = getattr(torch.nn.functional, self.layer.activation)(y) if self.layer.activation else y
         for step, tensor in self.binaries:
-            y = getattr(torch, step)(y, tensor)
+            y = y + tensor if step == "add" else y * tensor
         for result, most in ((self.half(self.x), 0.003), (self.int8(self.xq), 0.08)):
             real: Any = dnn.relayout(result, dtype="float32", out=torch.empty_like(y))
             assert (real - y).norm() < most * y.norm(), self.layer

@@ -16,12 +16,21 @@ struct ChannelConstants {
   float multiplier = 1, float_bias = 0;
   int integer_bias = 0;
 
-  void load(const Operands& io, int channel) {
-    if constexpr (SCALED) multiplier = multiplier_of(io.epilogue, channel);
+  void load(const Operands& io, int channel) { fetch(io, channel), divide(io); }
+
+  // A division has a branch, which later loads cannot pass. So `divide` may come long after this.
+  void fetch(const Operands& io, int channel) {
+    if constexpr (SCALED) multiplier = weight_scale(io.epilogue, channel);
     if constexpr (FLOAT_BIAS)
-      float_bias = scaled_bias(io.epilogue, load_bits<BIAS>(io.bias, channel * io.bias_stride));
+      float_bias = as_float<BIAS>(load_bits<BIAS>(io.bias, channel * io.bias_stride));
     if constexpr (INTEGER_BIAS)
       integer_bias = as_integer<BIAS>(load_bits<BIAS>(io.bias, channel * io.bias_stride));
+  }
+
+  void divide(const Operands& io) {
+    if constexpr (SCALED) multiplier = multiplier_for(io.epilogue, multiplier);
+    if constexpr (FLOAT_BIAS && !is_float(DST))
+      float_bias = __fdiv_rn(float_bias, io.epilogue.out_scale);
   }
 };
 

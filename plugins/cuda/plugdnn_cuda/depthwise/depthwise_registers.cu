@@ -110,7 +110,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
   let_next_kernel_start();
   if (idle) return;
 
-  Writer writer(io, image, channel, slice);
+  Writer writer(io, image, channel, slice, /*deferred=*/true);
   Sum sums[Down::TILE][Across::TILE][CHANNELS];
 #pragma unroll
   for (int c = 0; c < CHANNELS; ++c) {  // Starting from an integer bias saves adding it.
@@ -157,6 +157,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void depthwise_r
         if (const int k = Down::tap(y, line); k >= 0) add_row(sums[y], row, filter[k], zeros);
     }
   }
+  writer.divide();
 #pragma unroll
   for (int y = 0; y < Down::TILE; ++y)
     writer.write(sums[y], tile_y * Down::TILE + y, tile_x * Across::TILE);

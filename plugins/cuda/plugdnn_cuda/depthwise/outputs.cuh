@@ -48,12 +48,13 @@ struct Writer {
   const char* planes[OPERAND_SLOTS];
   OperandValues<CHANNELS> per_channel;
 
-  Writer(const Operands& io, u32 image, u32 channel, u32 slice = 0)
+  // If it is `deferred`, the kernel calls `divide` before it writes.
+  Writer(const Operands& io, u32 image, u32 channel, u32 slice = 0, bool deferred = false)
       : io(io),
         z(plane_of<RESIDUAL>(io.z, image, channel) + slice * io.z.slice_stride),
         out(plane_of<DST>(io.out, image, channel) + slice * io.out.slice_stride) {
 #pragma unroll
-    for (int c = 0; c < CHANNELS; ++c) constants[c].load(io, channel + c);
+    for (int c = 0; c < CHANNELS; ++c) constants[c].fetch(io, channel + c);
     for_operands([&](auto operand) {
       using O = decltype(operand);
       const Pixels& tensor = io.operands[O::INDEX];
@@ -61,6 +62,12 @@ struct Writer {
                          channel * tensor.channel_stride + slice * tensor.strides[2];
       if constexpr (O::FORM == form_per_oc) load_operand<O>(per_channel.of[O::INDEX], 0, 0);
     });
+    if (!deferred) divide();
+  }
+
+  void divide() {
+#pragma unroll
+    for (int c = 0; c < CHANNELS; ++c) constants[c].divide(io);
   }
 
   // The thread's channels of one pixel.
