@@ -74,6 +74,17 @@ def _check(name: str, ours: Run, theirs: Run) -> None:
             raise SystemExit(f"{name}: the float32 results differ from ONNX Runtime's")
 
 
+def _race(network: Network, dtype: str, teams: list[int], seconds: float) -> Any:
+    """Milliseconds, by number of threads and by library. All of them take turns in one race."""
+    runs: list[Run] = []
+    for threads in teams:
+        runs.append(_on_plugdnn(network.ours(dtype), network.feeds, threads))
+        runs += model_rivals.runs(network.theirs(dtype), network.feeds, threads)
+    if dtype == "float32":
+        _check(network.name, *runs[:2])
+    return 1e3 * np.reshape(seconds_in_turns(runs, seconds), (len(teams), -1))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -83,7 +94,9 @@ def main() -> None:
         "--dtypes", nargs="+", choices=["float32", "int8"], default=["float32", "int8"]
     )
     parser.add_argument("--threads", nargs="+", type=int, default=[1])
-    parser.add_argument("--seconds", type=float, default=3, help="of racing, for each row")
+    parser.add_argument(
+        "--seconds", type=float, default=5, help="of racing, for each file and dtype"
+    )
     parser.add_argument("--cache", type=Path, help="a folder that keeps the quantised models")
     arguments = parser.parse_args()
 
@@ -93,14 +106,8 @@ def main() -> None:
         (cache := arguments.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
         for network in (Network(argument, cache) for argument in arguments.files):
             for dtype in arguments.dtypes:
-                for threads in arguments.threads:
-                    runs = [
-                        _on_plugdnn(network.ours(dtype), network.feeds, threads),
-                        *model_rivals.runs(network.theirs(dtype), network.feeds, threads),
-                    ]
-                    if dtype == "float32":
-                        _check(network.name, *runs[:2])
-                    ours, first, second = 1e3 * np.array(seconds_in_turns(runs, arguments.seconds))
+                rows = _race(network, dtype, arguments.threads, arguments.seconds)
+                for threads, (ours, first, second) in zip(arguments.threads, rows, strict=True):
                     setting, ratio = f"{dtype} x{threads}", min(first, second) / ours
                     ratios.setdefault(setting, []).append(ratio)
                     times = f"{ours:10.2f}{first:14.2f}{second:10.2f}{ratio:8.2f}"

@@ -157,3 +157,10 @@ def test_relayout_moves_what_it_cannot_convert(dtype, rng):
     launch = algorithm.build(Setup(problem, "", context, {})).bind(problem)
     launch({"x": x.ctypes.data, "out": out.ctypes.data}, 0, 0)
     assert_same(out, x)
+
+
+@pytest.mark.parametrize("expression", ["clip(x0, 0.0, 255.0)", "clip(x0 * 2, 0.5, 200.5)"])
+def test_clipped_reals_are_truncated_to_bytes(expression):
+    x = np.float32([*np.linspace(-3, 300, 1001), np.nan, np.inf, -np.inf, 254.9999])
+    arguments = {"expression": expression, "out_dtype": "uint8"}
+    assert_same(ours("elementwise", x, **arguments), defined("elementwise", x, **arguments))
