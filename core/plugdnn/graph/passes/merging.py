@@ -10,8 +10,10 @@ import numpy as np
 
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Graph, Node, transform
+from plugdnn.graph.sizes import Size
 
 SEPARATOR = " + "  # between the layers' names, in that of the merged one
+_DEEPEST = 2
 
 
 def merge_products(graph: Graph) -> Graph:
@@ -26,7 +28,7 @@ def merge_products(graph: Graph) -> Graph:
         if key is None or len(layers := siblings[key]) < 2:
             return node
         if key not in merged:
-            merged[key] = _merged(layers, node.x)
+            merged[key] = _merged(layers, node)
         start = sum(layer.shape[-1] for layer in layers[: layers.index(old)])
         return ops.sliced(merged[key], -1, start, old.shape[-1])
 
@@ -34,12 +36,13 @@ def merge_products(graph: Graph) -> Graph:
 
 
 def _key(node: Node) -> Hashable:
-    if (
-        node.op != "inner_product"
-        or node["post_ops"]
-        or "z" in node.inputs
-        or not node.dtype.is_float
-    ):
+    if node.op != "inner_product" or "z" in node.inputs or not node.dtype.is_float:
+        return None
+    # An integer product whose scales are found at run time applies them as post-ops.
+    operands = _binary_operands(node).values()
+    forms = tuple(_form(each, node.shape[-1]) for each in operands)
+    is_rescaled = node.x.dtype.is_quantised and not all(each.is_constant for each in operands)
+    if node["post_ops"] and (not is_rescaled or None in forms):
         return None
     w, bias = node.inputs["w"], node.inputs.get("bias")
     if not w.is_constant or (
@@ -47,10 +50,39 @@ def _key(node: Node) -> Hashable:
     ):
         return None
     # A slice that starts off a vector's boundary would slow its readers down.
-    return (node.x, w.dtype.name, node.dtype) if len(w.data) % 16 == 0 else None
+    key = node.x, w.dtype.name, node.dtype, node["post_ops"], forms
+    return key if len(w.data) % 16 == 0 else None
 
 
-def _merged(layers: list[Node], x: Node) -> Node:
+def _binary_operands(layer: Node) -> dict[str, Node]:
+    return {role: each for role, each in layer.inputs.items() if role.startswith("binary")}
+
+
+def _form(operand: Node, columns: Size, depth: int = 0) -> Hashable:
+    """Equal for operands that differ only in constants for each column. None if it has others."""
+    if operand.shape[-1:] in ((), (1,)):
+        return operand
+    if operand.is_constant and operand.shape[-1] == columns and not operand.dtype.is_quantised:
+        return operand.dtype, operand.shape[:-1]
+    if operand.op != "elementwise" or depth == _DEEPEST:
+        return None
+    forms = tuple(_form(each, columns, depth + 1) for each in operand.inputs.values())
+    return None if None in forms else (operand.dtype, operand["expression"], forms)
+
+
+def _side_by_side(parts: list[Node]) -> Node:
+    """One operand for all the columns, from those of one form."""
+    first = parts[0]
+    if first.shape[-1:] in ((), (1,)):
+        return first
+    if first.is_constant:
+        return ops.constant(np.concatenate([part.data for part in parts], -1), first.dtype)
+    inputs = {role: _side_by_side([part.inputs[role] for part in parts]) for role in first.inputs}
+    return ops.remake(first, **inputs)
+
+
+def _merged(layers: list[Node], first: Node) -> Node:
+    """`first` is the first layer, reading the rewritten graph."""
     weights = [layer.inputs["w"] for layer in layers]
     dtype = weights[0].dtype
     if dtype.is_quantised:
@@ -71,4 +103,8 @@ def _merged(layers: list[Node], x: Node) -> Node:
         real = np.float64 if layers[0].dtype.bits == 64 else np.float32
         bias = ops.constant(np.concatenate([part.astype(real) for part in parts]))
     name = SEPARATOR.join(layer.name for layer in layers)
-    return ops.make("inner_product", layers[0].dtype, name, x=x, w=w, bias=bias)
+    operands = {
+        role: _side_by_side([each, *(layer.inputs[role] for layer in layers[1:])])
+        for role, each in _binary_operands(first).items()
+    }
+    return replace(ops.remake(first, w=w, bias=bias, **operands), name=name)
