@@ -1,5 +1,7 @@
 """Whatever the passes and the schedule do, a graph means the same."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -73,8 +75,9 @@ def test_inputs_outputs_and_the_arena_beside_guard_pages(seed, make, guard, rng,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(6))
-def test_on_a_gpu(seed, rng):
-    graph = random_graph(seed)
+@pytest.mark.parametrize("make", [random_graph, partial(mixed_graph, length=7)])
+def test_on_a_gpu(seed, make, rng):
+    graph = make(seed)
     model = dnn.Model.from_graph(graph, "cuda")
     for _ in range(3):
         arrays = random_inputs(graph, rng, n=2, w=3)

@@ -83,6 +83,33 @@ def test_open_sizes_need_no_fallback(saved, name):
     assert not assert_matches(path, *images((2, 5, 7), (1, 1, 3), (3, 8, 4))).fallbacks
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("scales", [(1.3, 0.7), (1 / 3, 5 / 3), (0.6, 1.1)])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel"])
+@pytest.mark.parametrize("mode", ['mode = "linear"', 'nearest_mode = "floor"', 'mode = "nearest"'])
+def test_resizing_by_scales_that_float32_rounds(saved, tmp_path, scales, coordinates, mode, device):
+    node = f'Resize<{mode}, coordinate_transformation_mode = "{coordinates}">(x, "", scales)'
+    path = saved(f"{IMAGE} {{ y = {node} }}", scales=np.float32([1, 1, *scales]))
+    dnn.load(path).save(file := tmp_path / "model.safetensors")
+    assert_matches(path, *images((1, 10, 10), (1, 9, 30), (1, 12, 7)), model=dnn.load(file, device))
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_dynamically_quantised_projections_are_one_product(saved, per_channel):
+    rng, constants = np.random.default_rng(0), {}
+    text = "a, scale, zero = DynamicQuantizeLinear(x)"
+    for n, columns in zip("qkv", (16, 32, 16), strict=True):
+        text += f""" i{n} = MatMulInteger(a, w{n}, zero) f{n} = Cast<to = 1>(i{n})
+            m{n} = Mul(scale, s{n}) p{n} = Mul(f{n}, m{n}) {n} = Add(p{n}, b{n})"""
+        constants[f"w{n}"] = rng.integers(-60, 60, (8, columns), np.int8)
+        constants[f"s{n}"] = np.float32(rng.uniform(0.01, 0.02, (columns,) * per_channel))
+        constants[f"b{n}"] = rng.standard_normal(columns, np.float32)
+    path = saved(f"(float[n, 3, 8] x) => (q, k, v) {{ {text} }}", **constants)
+    model = assert_matches(path, {"x": floats(2, 3, 8)})
+    products = sum(node.op == "inner_product" for node in model.graph.nodes)
+    assert products == (1 if per_channel else 3)
+
+
 FALLING_BACK = {
     "an operator that we lack": "a = Relu(x) b = Atan(a) y = Add(a, b)",
     "sizes from data": """c = Greater(x, half3) i = NonZero(c) t = Transpose(i)

@@ -236,6 +236,7 @@ def size_from_json(given: Any) -> Size:
     if type(given) is int:
         return given
     functions: dict[str, Any] = {"min": sizes.minimum, "max": sizes.maximum, "floor_div": floordiv}
+    functions["rounded"] = sizes.rounded
     total: Size = 0
     for count, *factors in given["sum"]:
         values = (

@@ -65,6 +65,9 @@ def margins(node: Node) -> Iterator[Size]:
     elif node.op == "inner_product":  # The schedule broadcasts these, to make rows of them.
         for role in node.inputs.keys() - {"x", "w", "bias"}:
             yield from _broadcast_margins(node.inputs[role].shape, node.shape)
+    elif node.op == "matmul":
+        for role in "ab":
+            yield from _broadcast_margins(node.inputs[role].shape[:-2], node.shape[:-2])
     elif node.op == "concat":
         for part in node.inputs.values():
             pairs = zip(part.shape, node.shape, strict=True)
@@ -80,7 +83,8 @@ def margins(node: Node) -> Iterator[Size]:
 def _broadcast_margins(shape: Shape, wanted: Shape) -> Iterator[Size]:
     yield len(wanted) - len(shape)
     for size, to in zip(reversed(shape), reversed(wanted), strict=False):
-        yield from ((size - 1) * (size - to), (size - 1) * (to - size))
+        if size not in (1, to):
+            yield from ((size - 1) * (size - to), (size - 1) * (to - size))
 
 
 def _per_axis(value: Any, rank: int, name: str) -> Shape:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 from plugdnn import ShapeError
@@ -18,7 +19,7 @@ MAX_TERMS = 256
 
 
 class Factor(NamedTuple):
-    """A "symbol" with its name, or the "floor_div", "min" or "max" of two sizes."""
+    """A "symbol" with its name, or the "floor_div", "min", "max" or "rounded" of two sizes."""
 
     kind: str
     args: tuple[Any, ...]
@@ -47,6 +48,8 @@ class OpenSize:
         return _size(total)
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return self if other == 1 else _size({m: n * other for m, n in self.terms.items()})
         total: Counter[Monomial] = Counter()
         for left, a in self.terms.items():
             for right, b in _terms(other).items():
@@ -136,6 +139,17 @@ def maximum(a: Size, b: Size) -> Size:
     return _of_factor("max", *sorted((a, b), key=str))
 
 
+def rounded(size: Size, bits: Size) -> Size:
+    """To this many significant bits, with ties to even, as a float would be."""
+    if not isinstance(size, int) or not isinstance(bits, int):
+        return _of_factor("rounded", size, bits)
+    unit = 1 << max(size.bit_length() - max(bits, 1), 0)
+    return round(Fraction(size, unit)) * unit
+
+
+_FUNCTIONS: dict[str, Any] = {"min": min, "max": max, "rounded": rounded}
+
+
 def at_least(a: Size, b: Size) -> bool:
     """Whether a >= b is certain, given that every symbol is at least 1."""
     return _lowest(a - b) >= 0
@@ -151,7 +165,7 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
                 term *= values[args[0]]
                 continue
             a, b = evaluate(args[0], values), evaluate(args[1], values)
-            term *= min(a, b) if kind == "min" else max(a, b) if kind == "max" else b and a // b
+            term *= b and a // b if kind == "floor_div" else _FUNCTIONS[kind](a, b)
         total += term
     return total
 
@@ -213,11 +227,11 @@ def _lowest_factor(factor: Factor) -> float:
     if factor.kind == "symbol":
         return 1
     a, b = map(_lowest, factor.args)
-    if factor.kind != "floor_div":
+    if factor.kind in ("min", "max"):
         return min(a, b) if factor.kind == "min" else max(a, b)
     if a < 0 or b < 0:
         return -math.inf
-    return a // b if isinstance(factor.args[1], int) else 0
+    return a // b if factor.kind == "floor_div" and isinstance(factor.args[1], int) else 0
 
 
 def _terms(size: Size) -> Terms:

@@ -37,7 +37,8 @@ def solve_sizes(
     pairs = [
         pair
         for node, shape in zip(nodes, shapes, strict=True)
-        for pair in zip(node.shape, shape, strict=False)
+        if len(shape) == node.rank
+        for pair in zip(node.shape, shape, strict=True)
     ]
     for size, given in sorted(pairs, key=lambda pair: len(str(pair[0]))):
         if len(unknown := symbols(size) - values.keys()) == 1:

@@ -62,7 +62,8 @@ def schedule(graph: Graph, input_orders: Sequence[Order | None], replayed: bool)
         for margin in margins(node):
             if isinstance(margin, OpenSize) and margin not in requirements:
                 sources = ", ".join(str(each.shape) for each in node.inputs.values())
-                reason = f"{node.op} {node.name} cannot give the shape {node.shape} from {sources}"
+                reason = f"{node.op} {node.name!r} cannot give the shape {node.shape}"
+                reason += f" from {sources}" * bool(sources)
                 requirements[margin] = Requirement(margin, reason)
     return Schedule(
         steps, body, scheduler.outputs, list(requirements.values()), None in input_orders

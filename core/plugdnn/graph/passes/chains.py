@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from plugdnn.backend import ExpressionBuilder
+from plugdnn.backend import ExpressionBuilder, elementwise_dtype
 from plugdnn.graph import ops
 from plugdnn.graph.ir import IsOnlyUse, Node
 from plugdnn.graph.passes.matching import uses_doubles
@@ -42,7 +42,7 @@ def _inlined(node: Node, source: Node) -> Node | None:
         if each is not source:
             return builder.input(inputs.setdefault(each, len(inputs)))
         value = builder.inline(source["expression"], [*map(place_of, source.inputs.values())])
-        default = ops.elementwise(source["expression"], *source.inputs.values()).dtype
+        default = elementwise_dtype(source["expression"], [n.dtype for n in source.inputs.values()])
         cast = _CASTS[source.dtype.name]
         return value if _CASTS.get(default.name) == cast else builder.add(cast, value)
 

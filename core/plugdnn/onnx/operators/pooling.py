@@ -11,7 +11,7 @@ import plugdnn as dnn
 from plugdnn import ArgumentError, ShapeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
-from plugdnn.graph.sizes import Size, at_least, product
+from plugdnn.graph.sizes import Size, at_least, product, rounded
 from plugdnn.onnx.call import Call, Unsupported, fixed, imports
 from plugdnn.onnx.geometry import window_geometry
 from plugdnn.onnx.symbolic import as_ratio
@@ -157,6 +157,6 @@ def _scaled(size: Size, scale: float) -> Size:
         raise ArgumentError(f"a scale must be positive; got {scale}.")
     if isinstance(size, int):
         return int(np.float32(size) * np.float32(scale))
-    if (ratio := as_ratio(scale)) is None:
-        raise Unsupported("its size is a rounded function of the input sizes")
-    return size * ratio.over // ratio.under
+    over, under = scale.as_integer_ratio()
+    # The product is a float32, which makes 10 * 0.7 give 7 although that scale is just under 0.7.
+    return (size * over if as_ratio(scale) else rounded(size * over, 24)) // under

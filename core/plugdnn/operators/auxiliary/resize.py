@@ -105,13 +105,24 @@ class ResizeProblem(Problem):
         shift = size / 2 * (1 - outputs / length) * (self.coordinates == "half_pixel_symmetric")
         return ResizeMapping(0.5, over, under, shift)
 
+    def rounds_quotient(self, axis: int) -> bool:
+        """Whether (o + centre) * over / under is rounded to float32, as in ONNX Runtime.
+
+        A scale such as 1/3 is itself rounded, and 1 / scale would else fall short of pixel 3.
+        """
+        scale = self.scales[axis] if self.scales else 1.0
+        return self.mode == "nearest" and not (scale * 1024).is_integer()
+
     def _source(self, axis: int) -> Values:
         """Where each output lies in the input."""
         centre, over, under, shift = self.mapping(axis)
         centres = np.arange(self.out.shape[2 + axis], dtype=np.float64) + centre
         if self.rounding == "pytorch" and self.mode == "nearest":
             return np.asarray(centres.astype(np.float32) * np.float32(over / under))
-        return np.asarray(centres * over / under - centre + shift)
+        quotient = centres * over / under
+        if self.rounds_quotient(axis):
+            quotient = quotient.astype(np.float32).astype(np.float64)
+        return np.asarray(quotient - centre + shift)
 
 
 class Resize(AuxiliaryOperator):

@@ -9,6 +9,7 @@ enum Rounding { in_floats, down, up, half_down, half_up };
 // Output o lies at (o + centre) * over / under - centre + shift.
 struct ResizeAxis {
   double centre, over, under, under_inverse, shift, last;
+  double rounds_quotient;  // to float32, unless it is 0
   float float_centre, float_ratio;
 };
 
@@ -21,8 +22,9 @@ struct Arguments {
 inline double source_of(Index output, const ResizeAxis& axis) {
   const double product = __dmul_rn(__dadd_rn(output, axis.centre), axis.over);
   const double estimate = __dmul_rn(product, axis.under_inverse);
-  const double quotient =
+  double quotient =
       __fma_rn(__fma_rn(-estimate, axis.under, product), axis.under_inverse, estimate);
+  if (!LINEAR && axis.rounds_quotient != 0) quotient = float(quotient);
   return __dadd_rn(__dsub_rn(quotient, axis.centre), axis.shift);
 }
 

@@ -36,6 +36,7 @@ class Resize(AuxiliaryAlgorithm[ResizeProblem]):
         for axis, size in enumerate(sizes):
             centre, over, under, shift = problem.mapping(axis)
             pixels.arguments.doubles(centre, over, under, 1 / under, shift, size - 1)
+            pixels.arguments.doubles(problem.rounds_quotient(axis))
             pixels.arguments.floats(centre, over / under)
         pixels.arguments.integers(rows, height)
         rounding = _ROUNDINGS["floor" if is_linear else problem.rounding]
