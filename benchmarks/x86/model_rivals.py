@@ -96,7 +96,10 @@ def _quantise_by_nncf(file: Path, samples: Sequence[Feeds], to: Path, attends: b
 def int8_files(file: Path, samples: Sequence[Feeds], stem: Path, attends: bool) -> list[Path]:
     """For ONNX Runtime and for OpenVINO, each quantised as its documentation advises."""
     for_onnx_runtime = _quantise_dynamically if attends else _quantise_statically
-    makers = {".onnx": for_onnx_runtime, ".xml": partial(_quantise_by_nncf, attends=attends)}
+    makers: dict[str, Callable[[Path, Sequence[Feeds], Path], None]] = {
+        ".onnx": for_onnx_runtime,
+        ".xml": partial(_quantise_by_nncf, attends=attends),
+    }
     files = [stem.with_name(stem.name + suffix) for suffix in makers]
     for to, make in zip(files, makers.values(), strict=True):
         if not to.exists():
