@@ -99,6 +99,35 @@ def test_buffers_that_change_and_results_that_are_views(runs):
     assert not y[0].any()
 
 
+def test_a_write_shows_in_an_input_that_overlaps(runs):
+    layer, x = nn.Linear(4, 4), torch.randn(6, 4)
+
+    def function(a, b):
+        return layer(a.add_(1) + b)
+
+    compiled = torch.compile(function, backend=backend)
+    for start in 3, 1:
+        ours, theirs = x.clone(), x.clone()
+        assert_close(compiled(ours[:3], ours[start:][:3]), function(theirs[:3], theirs[start:][:3]))
+        assert_close(ours, theirs)
+    assert len(runs) == 1
+
+
+@pytest.mark.filterwarnings("ignore::plugdnn.PerformanceWarning")
+def test_an_assertion_on_values_still_raises(runs):
+    layer, x = nn.Linear(4, 4), torch.rand(3, 4)
+
+    def function(x):
+        torch._assert_async((x >= 0).all(), "x is negative")
+        return layer(x)
+
+    compiled = torch.compile(function, backend=backend)
+    assert_close(compiled(x), function(x))
+    with pytest.raises(RuntimeError, match="x is negative"):
+        compiled(-x)
+    assert len(runs) == 2
+
+
 def test_graph_breaks_autocast_and_inference_mode(runs, device):
     net, x = network(device)
 

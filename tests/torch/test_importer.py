@@ -52,7 +52,7 @@ NATIVE = {
         ~(x > 0) | (x > 1), x.logical_xor(ints(x)), ints(x).bool(), ints(x) > 0.5, x.half().float(),
         (x * 0 + 0.1).half() == 0.1, torch.where(x > 0, ints(x), 0.5), x.log().isfinite(),
         ints(x).masked_fill(x > 0, 2.7), x.double() + x, torch.cat([ints(x), x], 1),
-        x.type_as(ints(x)), ints(x) + x.shape[2],
+        x.type_as(ints(x)), ints(x) + x.shape[2], ints(x).to(torch.uint8) == -1,
     ],
     "activations": lambda x: [
         F.relu6(x * 9), F.hardswish(x), F.hardsigmoid(x), F.mish(x), F.gelu(x, approximate="tanh"),
@@ -128,9 +128,11 @@ FOREIGN = {
         F.avg_pool2d(x, 2, divisor_override=3), x.cumsum(2),
         F.batch_norm(x, None, None, training=True), F.interpolate(x, None, 0.7, "bilinear") + 1,
         F.interpolate(x, scale_factor=1.1), x[:, :0].sum(1), assigned(x, (0, INDICES), 3),
+        x.roll((1, 2), (3, -1)),
     ],
     "other dtypes": lambda x: [torch.fft.rfft(x) * 1j, torch.fft.fft(x).abs(), x.short() + 1],
     "sizes from data": lambda x: [x[x > 0].exp() * 2, torch.arange((x > 1).sum().item()) + 1],
+    "a number": lambda x: [x + 1, (x > 0).sum().item() % 1000],
     "no tensor input": lambda x: [x[0, 0, :, 0] + torch.eye(x.shape[2])],
 }  # fmt: skip
 
@@ -181,6 +183,55 @@ def test_an_index_outside_its_axis_is_refused():
     model = pt.export(Function(lambda x: x[ints(x[0] * 0), ints(x[0])]), torch.zeros(4, 3))
     with pytest.raises(dnn.ShapeError, match="outside the table"):
         model(torch.ones(4, 3))
+
+
+LOOK_UPS = {
+    "embedding": lambda x: F.embedding(x.long(), M),
+    "index_select": lambda x: M.index_select(1, x.int().flatten()),
+    "gather": lambda x: M.gather(1, x.long()),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_UPS)
+def test_a_negative_index_is_refused_where_pytorch_refuses_it(name):
+    function, x = LOOK_UPS[name], torch.tensor([[0.0, 5], [3, 1]])
+    model = pt.export(Function(function), x)
+    assert torch.equal(model(x), function(x))
+    with pytest.raises(dnn.ShapeError, match="a negative or too large index is outside the table"):
+        model(x - 1)
+
+
+ASSERTIONS = {
+    "of a tensor": lambda y: torch._assert_async((y > 0).any(), "none is positive"),
+    "of a number": lambda y: torch._check((y > 0).sum().item() >= 2),
+    "of a size": lambda y: torch._check(y[y.sort().values > 0].shape[0] >= 2),
+}
+
+
+@pytest.mark.filterwarnings("ignore::plugdnn.PerformanceWarning")
+@pytest.mark.parametrize("name", ASSERTIONS)
+def test_an_assertion_on_values_still_raises(name):
+    def function(x):
+        ASSERTIONS[name](y := F.linear(x, M.abs()))
+        return y
+
+    x = torch.rand(4, 6) + 0.5
+    int8 = pt.quantize(Function(function), [torch.cat([x, -x[:1]])])
+    torch.testing.assert_close(int8(x[:3]), function(x[:3]), rtol=0.03, atol=0)
+    with pytest.raises(RuntimeError, match=r"none is positive|assertion failed"):
+        int8(-x)
+
+
+def test_a_write_to_one_of_two_inputs_that_overlap_is_refused():
+    class Pair(nn.Module):
+        def forward(self, a, b):
+            return F.linear(a.relu_() + b, M)
+
+    x = torch.randn(8, 6)
+    int8 = pt.quantize(Pair(), [(x[:4], x[4:])])
+    torch.testing.assert_close(int8(x[:4], x[4:]), Pair()(x[:4], x[4:]), rtol=0, atol=0.1)
+    with pytest.raises(dnn.ArgumentError, match="another input shares its memory"):
+        int8(x[3:7], x[4:])
 
 
 class Detector(nn.Module):

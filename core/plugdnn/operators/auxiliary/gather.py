@@ -23,6 +23,8 @@ from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.tensor import as_shape
 
+REFUSED_INDEX = -(2**62)  # An importer puts it in place of one that its framework would refuse.
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatherProblem(Problem):
@@ -40,8 +42,9 @@ class GatherProblem(Problem):
         return self.operands["table"]
 
     def index_error(self, index: int) -> ShapeError:
+        which = "a negative or too large index" if index == REFUSED_INDEX else f"the index {index}"
         return ShapeError(
-            f"the index {index} is outside the table, which has {self.table.shape[self.axis]} "
+            f"{which} is outside the table, which has {self.table.shape[self.axis]} "
             f"entries along axis {self.axis}."
         )
 

@@ -20,7 +20,7 @@ from plugdnn.torch.capture.layouts import owner, written
 from plugdnn.torch.capture.tracing import Captured, gist, trace
 from plugdnn.torch.compiler.weights import Snapshot
 from plugdnn.torch.importer import import_graph
-from plugdnn.torch.importer.calling import Caller, caller
+from plugdnn.torch.importer.calling import Caller, caller, overlaps_another
 from plugdnn.torch.internals import is_module_state, tree_leaves
 
 _MOST_MODELS = 128  # Dynamo gives all the blocks of one class the same graph.
@@ -214,7 +214,11 @@ class _CompiledGraph:
             for each in traced
         ]
 
-        def run(arguments: Sequence[Any]) -> list[Any]:
+        changed = [places[each] for each in imported.written]
+
+        def run(arguments: Sequence[Any]) -> Any:
+            if overlaps_another(arguments, changed):
+                return self._module.forward(*arguments)
             results = call([arguments[place].detach() for place in places])
             return [
                 each if order is None else _in_order(each, order)

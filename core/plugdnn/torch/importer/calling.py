@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import plugdnn as dnn
 from plugdnn.graph.model import Model
 from plugdnn.torch.capture.signature import Signature
 from plugdnn.torch.importer.arrays import DTYPES, carried, carrier_dtype, form_of, restored
@@ -31,6 +32,11 @@ def caller(
     repeated = [i for i, node in enumerate(nodes) if node.op == "result" and node in nodes[:i]]
 
     def call(inputs: Sequence[Tensor]) -> Any:
+        if overlaps_another(inputs, written):
+            raise dnn.ArgumentError(
+                "the model changes an input in place, and another input shares its memory. Pass a "
+                "clone of one of them."
+            )
         made = model(*(inputs if is_ordinary else map(carried, inputs)))
         tensors = list(made) if isinstance(made, tuple) else [made]
         for place in repeated:
@@ -45,6 +51,34 @@ def caller(
         return tree_unflatten(leaves, structure)
 
     return call
+
+
+def overlaps_another(inputs: Sequence[Any], written: Iterable[int]) -> bool:
+    """A graph takes its inputs to be apart, so a write to one would not show in the other."""
+    return any(
+        _overlap(inputs[place], other)
+        for place in written
+        for index, other in enumerate(inputs)
+        if index != place and isinstance(other, Tensor)
+    )
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    """Asking for addresses would count as a write to copy-on-write memory."""
+    if not a.numel() or not b.numel() or {a.layout, b.layout} != {torch.strided}:
+        return False
+    return (
+        a.untyped_storage() is b.untyped_storage() and _start(a) < _end(b) and _start(b) < _end(a)
+    )
+
+
+def _start(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _end(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return _start(tensor) + (1 + sum((n - 1) * step for n, step in steps)) * tensor.itemsize
 
 
 def _result(tensor: Tensor, kind: str, dtype: torch.dtype) -> Any:

@@ -75,6 +75,8 @@ def _plain(call: AtenCall, *operands: Any) -> Node:
 def _test(call: AtenCall, x: Node, *others: Any) -> Node:
     if others and x.dtype.is_float and isinstance(others[0], int | float):
         others = (float(as_node(others[0], x.dtype).data),)  # PyTorch rounds the number first.
+    elif others and x.dtype.name in ("uint8", "int8", "int32") and isinstance(others[0], int):
+        others = (int(as_node(others[0], x.dtype).data),)  # It wraps: 255 == -1 in uint8.
     return call.compute(_TESTS[call.operator], x, *others)
 
 

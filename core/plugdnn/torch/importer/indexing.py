@@ -11,6 +11,7 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import broadcast_shapes
 from plugdnn.graph.sizes import Size, product
+from plugdnn.operators.auxiliary.gather import REFUSED_INDEX
 from plugdnn.torch.importer.converter import (
     AtenCall,
     axis_in,
@@ -29,14 +30,21 @@ def _take(call: AtenCall, table: Node, indices: Node, axis: int) -> Node:
     return ops.make("gather", None, call.name, indices=indices, table=table, axis=axis)
 
 
+def _never_negative(call: AtenCall, indices: Node) -> Node:
+    """For the operators in which PyTorch does not count from the end."""
+    if indices.is_constant and not (indices.data < 0).any():
+        return indices
+    return call.compute("where(x0 < 0, x1, x0)", indices, REFUSED_INDEX, dtype=dnn.int64)
+
+
 @converts("embedding")
 def _embedding(call: AtenCall, table: Node, indices: Node, *_: Any) -> Node:
-    return _take(call, table, indices, 0)
+    return _take(call, table, _never_negative(call, indices), 0)
 
 
 @converts("index_select.default")
 def _index_select(call: AtenCall, x: Node, axis: int, indices: Node) -> Node:
-    return _take(call, x, ops.with_rank(indices, 1), axis_in(x, axis))
+    return _take(call, x, ops.with_rank(_never_negative(call, indices), 1), axis_in(x, axis))
 
 
 @converts("index.Tensor _unsafe_index.Tensor")
@@ -78,15 +86,17 @@ def _flat_index(call: AtenCall, indices: list[Node], sizes: tuple[Size, ...]) ->
     if len(indices) == 1:
         return indices[0]
     total: Any = 0
-    expression = "i = where(x1 < 0, x1 + x2, x1); where((i >= 0) & (i < x2), x0 * x2 + i, x3)"
+    expression = (
+        "i = where(x1 < 0, x1 + x2, x1); where((x0 >= 0) & (i >= 0) & (i < x2), x0 * x2 + i, x3)"
+    )
     for index, size in zip(indices, sizes, strict=True):
-        total = call.compute(expression, total, index, size, product(sizes), dtype=dnn.int64)
+        total = call.compute(expression, total, index, size, REFUSED_INDEX, dtype=dnn.int64)
     return total  # type: ignore[no-any-return]
 
 
 @converts("gather.default")
 def _gather(call: AtenCall, x: Node, axis: int, indices: Node, _: Any) -> Node:
-    axis = axis_in(x, axis)
+    axis, indices = axis_in(x, axis), _never_negative(call, indices)
     every = [indices if a == axis else positions(n, a, x.rank) for a, n in enumerate(indices.shape)]
     return _index(call, x, [*every])
 

@@ -76,6 +76,9 @@ class TracedSizes:
                 shape.append(self._sizes[size.node.expr])
         return (*shape, *(2,) * tensor.is_complex())
 
+    def follows_from_inputs(self, size: Size) -> bool:
+        return symbols(size) <= self._example.keys()
+
     def agree(self, ours: Node, theirs: Tensor) -> bool:
         """Whether a node has the shape that PyTorch gave for the example."""
         sizes: Any = theirs.shape
@@ -83,12 +86,12 @@ class TracedSizes:
         return ours.rank == len(hints) and all(
             evaluate(size, self._example) == hint
             for size, hint in zip(ours.shape, hints, strict=True)
-            if hint is not None and symbols(size) <= self._example.keys()
+            if hint is not None and self.follows_from_inputs(size)
         )
 
     def require(self, condition: Any) -> None:
         margin, text = scalars.as_condition(condition)
-        if not at_least(margin, 0) and symbols(margin) <= self._example.keys():
+        if not at_least(margin, 0) and self.follows_from_inputs(margin):
             self._requirements.setdefault(margin, f"{_BRANCH} {text}")
 
     def require_as_traced(self, condition: Any) -> None:

@@ -252,7 +252,7 @@ def _flip(call: AtenCall, x: Node, axes: list[int]) -> Node:
 def _roll(call: AtenCall, x: Node, shifts: list[Size], axes: list[int]) -> Node:
     if not axes:
         return ops.reshape(_roll(call, _flatten(call, x), shifts, [0]), x.shape)
-    require(x.size != 0)
+    require(x.size != 0 and len({axis_in(x, axis) for axis in axes}) == len(axes))
     # Nested concatenations are written in place, so any number of axes takes one pass.
     parts = _cut(x, axes[0], [0, -shifts[0] % x.shape[axes[0]]])[::-1]
     if len(axes) > 1:

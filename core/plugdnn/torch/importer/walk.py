@@ -15,7 +15,7 @@ import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.document import size_to_json
 from plugdnn.graph.ir import Graph, Node
-from plugdnn.graph.sizes import OpenSize
+from plugdnn.graph.sizes import OpenSize, at_least
 from plugdnn.torch.capture.layouts import READ_STRIDES, written
 from plugdnn.torch.capture.signature import Signature
 from plugdnn.torch.capture.tracing import Captured
@@ -27,6 +27,7 @@ from plugdnn.torch.importer.shapes import TracedSizes
 from plugdnn.torch.internals import schema_of, tree_leaves
 
 aten = torch.ops.aten
+_READ_VALUES = {aten.item.default, aten._local_scalar_dense.default}
 
 
 class Imported(NamedTuple):
@@ -91,10 +92,12 @@ class _Walk:
         elif node.target == aten.copy_.default:
             target, source = node.all_input_nodes[0], node.all_input_nodes[-1]
             self._writes[target] = self.values[node] = self._value(source)
-        elif node.target == aten._assert_scalar.default:
+        elif node.target == aten._assert_scalar.default and not self._needs_values(node):
             self._guard(node)
+        elif re.match(r"aten\._assert_(scalar|async)", str(node.target)):
+            self._assert(node)
         elif re.match(r"aten\.(_assert|sym_constrain|_functional_assert)", str(node.target)):
-            return  # Checking values would make a GPU wait for the host.
+            return  # These speak only to the tracer.
         elif self._is_constant(node):
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.constants.__getitem__)
             self.constants[node] = node.target(*args, **kwargs)  # type: ignore[operator]
@@ -161,7 +164,9 @@ class _Walk:
     def _traced(self, node: fx.Node) -> Any:
         return self.constants[node] if node in self.constants else node.meta.get("val")
 
-    def _foreign(self, node: fx.Node) -> Any:
+    def _foreign(self, node: fx.Node, result: fx.Node | None = None) -> Any:
+        """An operator that returns nothing has one of its arguments as its `result`."""
+        result = result or node
         inputs: dict[fx.Node, None] = {}
         steps: dict[fx.Node, None] = {}
         self._gather(node, inputs, steps, node.target in READ_STRIDES)
@@ -179,9 +184,9 @@ class _Walk:
         content = {
             "forms": [form_of(self._traced(each)) for each in inputs],
             "steps": [program.step_of(each, refer) for each in steps],
-            "result": {"value": places[node]},
+            "result": {"value": places[result]},
         }
-        traced, known = node.meta["val"], self._sizes.count
+        traced, known = result.meta["val"], self._sizes.count
         leaves = [each for each in tree_leaves(traced) if each is not None]
         tensors = [each if isinstance(each, Tensor) else _like_number(each) for each in leaves]
         results = ops.foreign(
@@ -193,7 +198,7 @@ class _Walk:
         )
         self._size_sources += results * (self._sizes.count > known)
         made = iter(results)
-        if isinstance(traced, Tensor):
+        if not isinstance(traced, list | tuple):
             return next(made)
         return [None if each is None else next(made) for each in traced]
 
@@ -207,11 +212,30 @@ class _Walk:
             is_view = views and getattr(owner.target, "is_view", False)
             if isinstance(traced, Tensor) and not is_view:
                 inputs[source] = None
-            elif is_view or not (
-                source in self.constants or isinstance(self.values.get(source), OpenSize)
-            ):
+            elif is_view or not self._is_known_at_start(source):
                 self._gather(source, inputs, steps, is_view)
         steps[node] = None
+
+    def _is_known_at_start(self, node: fx.Node) -> bool:
+        value = self.values.get(node)
+        is_size = isinstance(value, OpenSize) and self._sizes.follows_from_inputs(value)
+        return is_size or node in self.constants
+
+    def _needs_values(self, node: fx.Node) -> bool:
+        """Whether a number depends on more than the inputs' sizes."""
+        if self._is_known_at_start(node) or isinstance(self._traced(node), Tensor):
+            return False
+        if node.target in _READ_VALUES or isinstance(self.values.get(node), OpenSize):
+            return True
+        return any(map(self._needs_values, node.all_input_nodes))
+
+    def _assert(self, node: fx.Node) -> None:
+        """PyTorch checks it. As a source of sizes it is kept, though no output needs it."""
+        condition = node.all_input_nodes[0]
+        value = self.values.get(condition)
+        is_sure = isinstance(value, scalars.Condition) and at_least(value.margin, 0)
+        if not is_sure and not self.constants.get(condition):
+            self._size_sources.append(self._foreign(node, condition))
 
     def _guard(self, node: fx.Node) -> None:
         condition: Any = node.args[0]
@@ -252,7 +276,7 @@ class _Walk:
     def _output(self, node: fx.Node) -> Node:
         """A number comes as a tensor with no axes."""
         is_known = node in self.constants or isinstance(self.values.get(node), Node | OpenSize)
-        return as_node(self._value(node) if is_known else self._foreign(node)[0])
+        return as_node(self._value(node) if is_known else self._foreign(node))
 
 
 def _constant(value: Any, name: str) -> Any:
