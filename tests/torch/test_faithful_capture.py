@@ -132,6 +132,39 @@ def test_a_guard_that_one_sample_may_break_holds_for_other_sizes(x):
         quantised(x[:3])
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.fc(x[:, :, None, None].squeeze()),
+        lambda m, x: m.fc(x)[:, :1].squeeze().sigmoid(),
+        lambda m, x: m.fc(x).squeeze(0).view(-1, 8),
+    ],
+)
+def test_squeeze_drops_the_axis_of_one_sample(x, function):
+    model = Model(function)
+    quantised = pt.quantize(model, x)
+    for batch in x, x[:1]:
+        torch.testing.assert_close(quantised(batch), model(batch), rtol=0, atol=0.05)
+
+
+def test_a_squeeze_that_changes_the_values_is_a_branch(x):
+    model, rows = Model(lambda m, x: m.fc(x).squeeze().softmax(0)), torch.randn(4, 3, 8)
+    quantised = pt.quantize(model, rows, any_size=True)
+    assert_near(quantised(rows[:2, :2]), model(rows[:2, :2]))
+    for batch in rows[:1], rows[:, :1]:
+        with pytest.raises(dnn.ShapeError, match="another branch"):
+            quantised(batch)
+
+
+@pytest.mark.filterwarnings("ignore::plugdnn.PerformanceWarning")
+def test_a_squeeze_of_a_size_from_data_is_checked(x):
+    model, x = Model(lambda m, x: m.fc(x)[(x[:, 0] > 0).nonzero().squeeze()]), x.abs()
+    quantised = pt.quantize(model, x)
+    assert_near(quantised(x), model(x))
+    with pytest.raises(RuntimeError, match="squeeze would drop axis 0"):
+        quantised(torch.cat([x[:1], -x]))
+
+
 def test_dtypes_are_those_of_calibration_or_of_the_converted_model(x):
     model = Model(lambda m, x: m.fc(x / 255 if x.dtype == torch.uint8 else x))
     pixels = torch.randint(256, x.shape, dtype=torch.uint8)

@@ -52,7 +52,7 @@ def _of_float(module: nn.Module, batch: Any, any_size: bool) -> Model:
 
 
 def _check_ends(signature: Signature) -> None:
-    results = (detail for kind, detail in signature.results if kind in ("tensor", "contiguous"))
+    results = (detail for kind, detail in signature.results if kind not in ("number", "fixed"))
     for dtype in *signature.tensors.values(), *results:
         if dtype not in DTYPES:
             raise dnn.DTypeError(

@@ -53,7 +53,8 @@ class Signature(NamedTuple):
     tensors: dict[str, torch.dtype]  # by path, in the order of the graph's inputs
     fixed: dict[str, Any]  # the other leaves, by path
     returned: Any  # what the model returns, with each leaf's place instead of the leaf
-    # For each leaf: "tensor" or "contiguous" with its dtype, "number", or "fixed" with its value
+    # For each leaf: "tensor", "contiguous" or "squeezed" (it loses a first axis of size 1) with its
+    # dtype, "number", or "fixed" with its value
     results: list[tuple[str, Any]]
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

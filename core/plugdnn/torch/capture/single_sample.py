@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from plugdnn.torch.capture.layouts import state_restored
 from plugdnn.torch.capture.model_state import preserved
 from plugdnn.torch.capture.recorder import Recorder, Run, is_close
+from plugdnn.torch.capture.squeezes import SQUEEZES, guard_squeezes, squeezed_axes
 from plugdnn.torch.internals import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -33,8 +34,12 @@ def admit_one_sample(
     ranges: dict[Any, tuple[float, float]],
     model: nn.Module,
     example: dict[str, Any],
-) -> None:
-    """If the model takes the same steps for one sample as for the example, and so does `flat`."""
+) -> list[int]:
+    """If the model takes the same steps for one sample as for the example, and so does `flat`.
+
+    Gives the places of the results whose batch axis the model then squeezes out.
+    """
+    of_squeezes = guard_squeezes(flat)
     one, lenient = first_samples(example, 1), _Lenient(flat)
     inputs = (node.meta.get("val") for node in flat.graph.find_nodes(op="placeholder"))
     leading: list[Any] = [
@@ -45,20 +50,29 @@ def admit_one_sample(
     if not needing_two and not flat.graph.find_nodes(
         op="call_function", target=aten._assert_scalar.default
     ):
-        return
+        return []
     try:
         with state_restored(flat):
             actual = lenient.run(*tree_leaves(tree_map_only(Tensor, torch.clone, one)))
         if not lenient.failed and not needing_two:
-            return
+            return []
         single, whole = _recorded(model, one), _recorded(model, example)
     except Exception:  # Whatever the model raises, it means that one sample is no input for it.
-        return
-    if _are_alike(single, whole, batch_size(example)) and all(
-        map(is_close, actual, single.results)
-    ):
-        ranges.update({size: (1, ranges[size][1]) for size in needing_two})
-        _waive_for_one_sample(flat, lenient.failed)
+        return []
+    only_squeezes = not needing_two and set(lenient.failed) <= set(of_squeezes)
+    if not only_squeezes and not _are_alike(single, whole, batch_size(example)):
+        return []
+    squeezed = [
+        place
+        for place, (ours, theirs) in enumerate(zip(actual, single.results, strict=False))
+        if isinstance(ours, Tensor) and ours.shape == (1, *getattr(theirs, "shape", ()))
+    ]
+    actual = [each[0] if place in squeezed else each for place, each in enumerate(actual)]
+    if not all(map(is_close, actual, single.results)):
+        return []
+    ranges.update({size: (1, ranges[size][1]) for size in needing_two})
+    _waive_for_one_sample(flat, lenient.failed)
+    return squeezed
 
 
 def _recorded(model: nn.Module, batch: dict[str, Any]) -> Run:
@@ -82,7 +96,9 @@ def _waive_for_one_sample(flat: fx.GraphModule, guards: list[fx.Node]) -> None:
         with graph.inserting_before(guard):
             size = graph.call_function(aten.sym_size.int, (first, 0))
             is_single = graph.call_function(operator.eq, (size, 1))
-            guard.update_arg(0, graph.call_function(operator.or_, (guard.args[0], is_single)))
+            either = graph.call_function(operator.or_, (guard.args[0], is_single))
+        either.meta["val"] = True
+        guard.update_arg(0, either)
     flat.recompile()
 
 
@@ -94,6 +110,8 @@ class _Lenient(fx.Interpreter):
         self.failed: list[fx.Node] = []
 
     def run_node(self, n: fx.Node) -> Any:
+        if n.target in SQUEEZES:
+            return self.env[n.all_input_nodes[0]].squeeze(squeezed_axes(n))
         if n.target != aten._assert_scalar.default:
             return super().run_node(n)
         if not self.fetch_args_kwargs_from_env(n)[0][0]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -31,6 +31,7 @@ class Captured(NamedTuple):
     example: Mapping[str, Any]  # the leaves that it was traced with, by path
     ranges: Ranges
     returned: Any  # what the model returns, with each leaf's place instead of the leaf
+    squeezed: Sequence[int] = ()  # the results that lose their first axis if its size is 1
 
 
 class _Caller(nn.Module):
@@ -84,8 +85,8 @@ def _capture(
         program, module = _export(model, example, open_axes)
     check_writes(model, module.graph, changing)
     captured = _flattened(program, module, forward, example)
-    admit_one_sample(captured.module, captured.ranges, model, example)
-    return captured
+    squeezed = admit_one_sample(captured.module, captured.ranges, model, example)
+    return captured._replace(squeezed=squeezed)
 
 
 def trace(

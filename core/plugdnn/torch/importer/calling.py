@@ -23,7 +23,8 @@ def caller(
     """For inputs of the dtypes and layouts of `like`. They include the state."""
     structure, results = tree_structure(signature.returned), signature.results
     is_ordinary = not written and not any(map(form_of, like))
-    if is_ordinary and type(signature.returned) is int and results[0][1] in DTYPES:
+    is_single = type(signature.returned) is int and results[0][0] != "squeezed"
+    if is_ordinary and is_single and results[0][1] in DTYPES:
         is_contiguous = results[0][0] == "contiguous"
         return lambda inputs: model(*inputs).contiguous() if is_contiguous else model(*inputs)
 
@@ -84,6 +85,8 @@ def _end(tensor: Tensor) -> int:
 def _result(tensor: Tensor, kind: str, dtype: torch.dtype) -> Any:
     if kind == "number":
         return tensor.item()
+    if kind == "squeezed":
+        return _result(tensor, "contiguous", dtype).squeeze(0)
     if dtype in DTYPES:
         return tensor.contiguous() if kind == "contiguous" else tensor
     return restored(tensor.to(carrier_dtype(dtype)), str(dtype).removeprefix("torch."))

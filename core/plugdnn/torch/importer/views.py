@@ -10,6 +10,7 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import broadcast_shapes
 from plugdnn.graph.sizes import OpenSize, Size, at_least, maximum, minimum, product, symbols
+from plugdnn.torch.capture.squeezes import squeezed_axes
 from plugdnn.torch.importer.converter import (
     AtenCall,
     Unsupported,
@@ -77,13 +78,10 @@ def _unsqueeze(call: AtenCall, x: Node, axis: int) -> Node:
 
 
 @converts("squeeze")
-def _squeeze(call: AtenCall, x: Node, axes: Any = None) -> Node:
-    """An open size that is 1 in the trace has a guard that it stays so."""
-    given = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
-    chosen = {axis % max(x.rank, 1) for axis in given}
-    sizes = call.source.all_input_nodes[0].meta["val"].shape
-    ones = {a for a, n in enumerate(sizes) if (n if isinstance(n, int) else n.node.hint) == 1}
-    return ops.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in chosen & ones))
+def _squeeze(call: AtenCall, x: Node, *_: Any) -> Node:
+    """Guards keep each open size 1 or not 1, as it is in the trace."""
+    dropped = squeezed_axes(call.source)
+    return ops.reshape(x, (size for axis, size in enumerate(x.shape) if axis not in dropped))
 
 
 @converts("permute")

@@ -253,7 +253,8 @@ class _Walk:
                 is_contiguous = (
                     value.dim() > 2 and not form_of(value) and str(value.stride(-1)) == "1"
                 )
-                kinds.append(("contiguous" if is_contiguous else "tensor", value.dtype))
+                kind = "contiguous" if is_contiguous else "tensor"
+                kinds.append(("squeezed" if len(kinds) in captured.squeezed else kind, value.dtype))
             elif isinstance(result, fx.Node) and result not in self.constants:
                 kinds.append(("number", None))
             else:
