@@ -161,8 +161,27 @@ def test_scores_are_compared_as_probabilities_and_features_by_distance(rng):
     output = dense(rng, batched(16), 8)
     scores = np.float32([[10, 9.9, *[-50] * 6]])
     swapped = scores + np.float32([-3, 3, *[0] * 6])
-    assert Measure(output, [scores]).error(scores + 7, scores) < 1e-6
+    assert Measure(output, [scores, scores[:, ::-1]]).error(scores + 7, scores) < 1e-6
     assert Measure(output, [scores]).error(swapped, scores) == pytest.approx(0.52, abs=0.01)
     features = Measure(apply("tanh(x0)", output), [scores])
     assert features.error(swapped, scores) == pytest.approx(0.029, abs=0.001)
     assert features.error(scores * np.nan, scores) == features.error(scores[:0], scores) == 1
+
+
+def test_large_values_are_not_taken_for_sure_classes(rng):
+    """Their softmax is saturated, and would hide any error."""
+    boxes = rng.uniform(0, 640, (16, 4)).astype(np.float32)
+    features = rng.standard_normal((16, 32)).astype(np.float32) * 10
+    features[:, 0] = 100
+    for values in boxes, features:
+        measure = Measure(dense(rng, batched(16), values.shape[1]), [values])
+        assert measure.error(values * 1.5, values) > 0.19  # 0.5 / (1.5 + 1)
+
+
+def test_gains_stop_at_a_tensor_that_is_integer_already(rng):
+    gain = GAIN[:, None, None] / GAIN.max()
+    y = apply("x0 * x1", conv(rng, batched(8, 12, 12), 16, 1), ops.constant(gain))
+    y = ops.convert(ops.convert(y, dnn.qint8(5 / 127)), dnn.float32)
+    w = ops.constant(weights(rng, 16, 1, 3, 3).data / gain[..., None])
+    y = ops.make("pool", x=y, kind="average", size=2)
+    quantized(rng, ops.make("conv", x=y, w=w, groups=16))

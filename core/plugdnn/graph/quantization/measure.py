@@ -27,18 +27,24 @@ class Measure:
             self._axis = source["axis"]
         is_linear = source.op in PRODUCTS and "z" not in source.inputs
         is_linear = is_linear and all(isinstance(step, str) for step in source["post_ops"])
-        self.is_scores = False
+        self.is_scores = self._may_be_values = False
         if (is_linear or source.op == "softmax") and self._is_float and output.rank:
-            tops = [self._probabilities(each).max(-1) for each in expected if each.size]
+            tops, winners = [], set()
+            for rows in (self._probabilities(each) for each in expected if each.size):
+                tops.append(rows.max(-1))
+                winners.update(np.unique(rows.argmax(-1)).tolist())
             classes = max(expected[0].shape[self._axis], 1)
             least = 1 / classes + (_LEAST_CONFIDENCE if classes < _MANY else _LEAST_AMONG_MANY)
             self.is_scores = bool(tops) and np.concatenate(tops).mean() > least
+            # Boxes in pixels or features with an offset saturate a softmax, which hides all errors.
+            self._may_be_values = is_linear and (classes < _SHORTEST_ROW or len(winners) == 1)
 
     def error(self, actual: Values, expected: Values) -> float:
         if not self.is_scores or actual.shape != expected.shape or not expected.size:
             return self.distance(actual, expected)
         gaps = np.abs(self._probabilities(actual) - self._probabilities(expected))
-        return float(np.nan_to_num(gaps.sum(-1) / 2, nan=1).mean())
+        variation = float(np.nan_to_num(gaps.sum(-1) / 2, nan=1).mean())
+        return max(variation, self.distance(actual, expected)) if self._may_be_values else variation
 
     def distance(self, actual: Values, expected: Values) -> float:
         """|a - b| / (|a| + |b|) of a row that is worse than most. For integers, the share off."""

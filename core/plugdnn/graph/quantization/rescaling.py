@@ -38,7 +38,7 @@ def spread(graph: Graph, start: Node, axis: int, channels: int) -> dict[Node, Va
     waiting, outputs = [start], {*graph.outputs.values(), *graph.size_sources}
     try:
         while waiting:
-            if (node := waiting.pop()) in outputs:
+            if (node := waiting.pop()) in outputs or not node.dtype.is_float:
                 return None
             ties = list(_to_inputs(node, labels[node]))
             for user in graph.users[node]:
