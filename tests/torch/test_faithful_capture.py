@@ -165,6 +165,23 @@ def test_a_squeeze_of_a_size_from_data_is_checked(x):
         quantised(torch.cat([x[:1], -x]))
 
 
+@pytest.mark.parametrize(
+    "count, same",
+    [
+        (lambda n: int(n / 2), 9),
+        (lambda n: int(n * 0.7), 8),
+        (lambda n: int(n**0.5 * 2), 8),
+        (lambda n: 2 if n * 0.7 > 4.5 else 1, 7),
+    ],
+)
+def test_a_size_that_goes_through_a_float_is_guarded(count, same):
+    model, x = Model(lambda m, x: m.fc(x)[: count(x.shape[0])]), torch.randn(9, 8)
+    quantised = pt.quantize(model, x[:8])
+    assert_near(quantised(x[:same]), model(x[:same]))
+    with pytest.raises(dnn.ShapeError, match="another branch"):
+        quantised(x[:6])
+
+
 def test_dtypes_are_those_of_calibration_or_of_the_converted_model(x):
     model = Model(lambda m, x: m.fc(x / 255 if x.dtype == torch.uint8 else x))
     pixels = torch.randint(256, x.shape, dtype=torch.uint8)

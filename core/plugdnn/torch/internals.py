@@ -172,6 +172,12 @@ def sizes_of_one_allowed() -> AbstractContextManager[Any]:
     return patch
 
 
+def deferred_guards(size: Any) -> list[Any]:
+    """The conditions of the trace that this SymInt is from, as SymPy expressions."""
+    by_symbol = size.node.shape_env.deferred_runtime_asserts
+    return [guard.expr for guards in by_symbol.values() for guard in guards]
+
+
 def schema_of(operator: Any) -> list[Any]:
     """An ATen operator's parameters, each with its name, type and default_value."""
     return list(operator._schema.arguments)

@@ -44,6 +44,16 @@ def from_sympy(expression: Any, known: Mapping[Any, Size]) -> Size:
     return reduce(function, (from_sympy(each, known) for each in expression.args))  # type: ignore[arg-type]
 
 
+def from_guard(expression: Any, known: Mapping[Any, Size], rounded: Callable[[float], int]) -> Any:
+    """Like `from_sympy`, but also for conditions, and for floats, which become exact fractions."""
+    if expression.is_Float:
+        return rounded(float(expression) * _FINEST_EXACT_FLOAT) / _FINEST_EXACT_FLOAT
+    if (name := _GUARDS.get(type(expression).__name__)) is None:
+        return from_sympy(expression, known)
+    terms = [from_guard(each, known, rounded) for each in expression.args]
+    return reduce(lambda *pair: apply(name, [*pair]), terms) if terms[1:] else apply(name, terms)
+
+
 def _power(base: Size, exponent: Size) -> Size:
     if not isinstance(exponent, int) or exponent < 0:
         raise Unsupported
@@ -54,6 +64,13 @@ _SYMPY: dict[str, Callable[[Size, Size], Size]] = {
     "Add": operator.add, "Mul": operator.mul, "Max": maximum, "Min": minimum,
     "FloorDiv": operator.floordiv, "CleanDiv": operator.floordiv,
     "Mod": operator.mod, "PythonMod": operator.mod, "Pow": _power, "PowByNatural": _power,
+}  # fmt: skip
+_GUARDS = {
+    "Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "Mod": "mod", "PythonMod": "mod",
+    "Max": "sym_max", "Min": "sym_min", "IntTrueDiv": "truediv", "FloatTrueDiv": "truediv",
+    "ToFloat": "sym_float", "TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil",
+    "Equality": "eq", "Unequality": "ne", "LessThan": "le", "StrictLessThan": "lt",
+    "GreaterThan": "ge", "StrictGreaterThan": "gt", "And": "and_", "Or": "or_", "Not": "sym_not",
 }  # fmt: skip
 _ON_SIZES: dict[str, Callable[..., Size]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv", "mod", "neg")},

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from math import ceil, floor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import plugdnn as dnn
 from plugdnn.graph.ir import Node, Requirement
 from plugdnn.graph.sizes import Shape, Size, at_least, evaluate, symbol, symbols
 from plugdnn.torch.capture.tracing import Ranges
 from plugdnn.torch.importer import scalars
-from plugdnn.torch.importer.converter import Unsupported
+from plugdnn.torch.importer.converter import Unsupported, require
+from plugdnn.torch.internals import deferred_guards
 
 _BRANCH = "the model or PyTorch would take another branch than the captured one, which needs"
 
@@ -32,6 +35,23 @@ class TracedSizes:
                 for comparison, bound in ("ge", low), ("le", high):
                     if 0 < bound < 2**62:
                         self.require(scalars.apply(comparison, [size, int(bound)]))
+        sizes = (n for each in inputs.values() for n in each.shape if isinstance(n, torch.SymInt))
+        if (size_of_input := next(sizes, None)) is not None:
+            self._require_rounded(deferred_guards(size_of_input))
+
+    def _require_rounded(self, guards: Iterable[Any]) -> None:
+        """PyTorch leaves guards that go through floats, as int(n / 2) does, out of its graph."""
+        for guard in guards:
+            has_floats = re.search("ToFloat|TruncToInt|CeilToInt", str(guard))
+            if has_floats and guard.free_symbols <= self._sizes.keys():
+                try:
+                    # A float such as 0.7 lies between two fractions, and both must agree.
+                    both = [scalars.from_guard(guard, self._sizes, way) for way in (floor, ceil)]
+                    condition = scalars.apply("and_", both) if both[0] != both[1] else both[0]
+                    require(evaluate(scalars.as_condition(condition).margin, self._example) >= 0)
+                    self.require(condition)
+                except (Unsupported, dnn.Error):
+                    self._fix(guard.free_symbols)
 
     def _name_symbols(self, inputs: Mapping[str, Any]) -> None:
         """The tracer may write an input's size in terms of another symbol, as in 4 * s."""
@@ -99,6 +119,9 @@ class TracedSizes:
         is_symbolic = isinstance(condition, torch.SymBool)
         found = condition.node.expr.free_symbols if is_symbolic else self._sizes
         if all(each in self._sizes for each in found):
-            names = symbols(tuple(self._sizes[each] for each in found))
-            for name in sorted(names & self._example.keys()):
-                self.require(scalars.apply("eq", [symbol(name), self._example[name]]))
+            self._fix(found)
+
+    def _fix(self, traced_symbols: Iterable[Any]) -> None:
+        names = symbols(tuple(self._sizes[each] for each in traced_symbols))
+        for name in sorted(names & self._example.keys()):
+            self.require(scalars.apply("eq", [symbol(name), self._example[name]]))
