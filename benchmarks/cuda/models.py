@@ -48,6 +48,7 @@ def build(name: str, batch: int, kind: str, row: dict[str, Any]) -> Callable[[],
         model = any_model.to(memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
     expected, half = model(x), x.half() if x.is_floating_point() else x
+    torch.cuda.empty_cache()  # Many processes share the GPU.
     run: Any
     if kind == "int8":
         # With random weights, errors say nothing about which layers should stay in float.
@@ -81,6 +82,7 @@ def measure(spec: str, kind: str, results: Path, ready: Any, turn: Any, deadline
         call = build(name, int(batch or 64), kind, row)
     except Exception:
         row["failed"] = traceback.format_exc()[-1500:]
+    torch.cuda.empty_cache()
     row["seconds to build"] = time.time() - start
     with suppress(BrokenBarrierError):
         ready.wait(max(1, deadline - time.time()))
