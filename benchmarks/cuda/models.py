@@ -67,7 +67,8 @@ def build(name: str, batch: int, kind: str, row: dict[str, Any]) -> Callable[[],
     torch.cuda.synchronize()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         run(half)
-    return lambda: (graph.replay(), run)  # type: ignore[func-returns-value]
+    # The graph reads the weights and the input, so the call keeps both alive.
+    return lambda: (graph.replay(), run, half)  # type: ignore[func-returns-value]
 
 
 def measure(spec: str, kind: str, results: Path, ready: Any, turn: Any, deadline: float) -> None:
