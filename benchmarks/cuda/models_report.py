@@ -48,6 +48,7 @@ def plot(times: Times, gpu: str, path: Path) -> None:
     panel.axvline(1, color="k", linewidth=1)
     panel.set_yticks(range(len(times)), list(times))
     panel.set(title=f"Speed over torch.compile in float16, {gpu}")
+    panel.margins(x=0.08)
     panel.invert_yaxis()
     panel.legend()
     figure.savefig(path, facecolor="white")
