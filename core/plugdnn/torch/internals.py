@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 
 import plugdnn as dnn
+from plugdnn.backend import library_of
 
 
 def _private(name: str, fallback: Any = None) -> Any:
@@ -84,7 +85,6 @@ if _private("torch.autograd.forward_ad:_current_level") is not None:
 
 # What torch.compile's generated code calls, at a quarter of the public API's host time
 
-_TensorGuards = _private("torch:_C._dynamo.guards.TensorGuards")
 _empty_on_cpu = _private("torch:_C._dynamo.guards._empty_strided_cpu")
 _empty_on_current_gpu = _private("torch:_C._dynamo.guards._empty_strided_cuda")
 _current_gpu = _private("torch:_C._cuda_getDevice", torch.cuda.current_device)
@@ -92,13 +92,10 @@ _current_gpu = _private("torch:_C._cuda_getDevice", torch.cuda.current_device)
 
 def tensor_guard(tensor: Tensor, is_eager: Callable[[Tensor], bool]) -> Callable[[Tensor], bool]:
     """Whether another is like this eager one, with the same modes, transforms and autocast on."""
-    if _TensorGuards is None:
-        expected = _metadata(tensor)
-        return lambda other: is_eager(other) and _metadata(other) == expected
-    sizes, strides = [[*tensor.shape]], [[*tensor.stride()]]
-    guards = _TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
-    check: Callable[[Tensor], bool] = guards.check
-    return check
+    if check := library_of(tensor).own_check(tensor):
+        return check
+    expected = _metadata(tensor)
+    return lambda other: is_eager(other) and _metadata(other) == expected
 
 
 def _metadata(tensor: Tensor) -> tuple[Any, ...]:

@@ -46,6 +46,10 @@ class ArrayLibrary(ABC):
     @abstractmethod
     def address(self, array: Any) -> int: ...
 
+    def own_check(self, array: Any) -> Callable[[Any], bool] | None:
+        """The library's own quick test that another array has this one's facts, if it has one."""
+        return None
+
     def guard(self, array: Any) -> Callable[[Any], int]:
         """Gives the address of an array with this one's key, and 0 for any other value."""
         kind, metadata_key = type(array), self.metadata_key

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -54,15 +54,18 @@ class PyTorch(ArrayLibrary):
         except RuntimeError:  # It has no memory or no strides, which the full checks report.
             return None, 0
 
-    def guard(self, array: Any) -> Callable[[Any], int]:
-        # The check that torch.compile has for inputs takes a fifth of a metadata key's time.
+    def own_check(self, array: Any) -> Callable[[Any], bool] | None:
+        """torch.compile's. It takes a fifth of a metadata key's time, and also sees modes."""
+        sizes, strides = [[*array.shape]], [[*array.stride()]]
         try:
-            sizes = {
-                "dynamic_dims_sizes": [[*array.shape]],
-                "dynamic_dims_strides": [[*array.stride()]],
-            }
-            is_alike = self.torch._C._dynamo.guards.TensorGuards(array, **sizes).check
+            guards = self.torch._C._dynamo.guards.TensorGuards
+            check = guards(array, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         except (AttributeError, TypeError):
+            return None
+        return cast("Callable[[Any], bool]", check)
+
+    def guard(self, array: Any) -> Callable[[Any], int]:
+        if (is_alike := self.own_check(array)) is None:
             return super().guard(array)
         low_bits, requires_grad = array.data_ptr() & LOW_BITS, array.requires_grad
         is_grad_enabled = self.torch.is_grad_enabled
