@@ -30,7 +30,7 @@ from plugdnn.operators.auxiliary.elementwise import (
     elementwise_program,
 )
 from plugdnn.operators.auxiliary.expression import Expression, ExpressionBuilder, as_expression
-from plugdnn.operators.auxiliary.gather import GatherProblem
+from plugdnn.operators.auxiliary.gather import REFUSED_INDEX, GatherProblem
 from plugdnn.operators.auxiliary.normalize import NormalizeProblem
 from plugdnn.operators.auxiliary.pool import PoolProblem, pooled_size
 from plugdnn.operators.auxiliary.program import APPROXIMATE, Primitive
@@ -76,6 +76,7 @@ __all__ = [
     "BINARY",
     "COARSE",
     "ELTWISE",
+    "REFUSED_INDEX",
     "TRANSCENDENTAL",
     "Algorithm",
     "ArrayLibrary",

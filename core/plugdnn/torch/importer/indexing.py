@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import plugdnn as dnn
+from plugdnn.backend import REFUSED_INDEX
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import broadcast_shapes
 from plugdnn.graph.sizes import Size, product
-from plugdnn.operators.auxiliary.gather import REFUSED_INDEX
 from plugdnn.torch.importer.converter import (
     AtenCall,
     axis_in,
