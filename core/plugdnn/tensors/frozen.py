@@ -22,13 +22,13 @@ class Frozen:
 
     @cached_property
     def _hash(self) -> int:
-        return hash(_compared(type(self))(self))
+        return hash(_compared(type(self))(self))  # type: ignore[arg-type]
 
     def replace(self, **changes: Any) -> Self:
         """As `dataclasses.replace`, but it calls no `__init__` or `__post_init__`."""
         other, own = object.__new__(type(self)), self.__dict__
         state = other.__dict__
-        for name in _names(type(self)):
+        for name in _names(type(self)):  # type: ignore[arg-type]
             state[name] = own[name]
         state.update(changes)
         return other
@@ -36,7 +36,7 @@ class Frozen:
     def __getstate__(self) -> dict[str, Any]:
         """The fields, without what was cached: a hash differs between processes."""
         state = self.__dict__
-        return {name: state[name] for name in _names(type(self))}
+        return {name: state[name] for name in _names(type(self))}  # type: ignore[arg-type]
 
 
 @cache

@@ -155,7 +155,8 @@ class Operand(Frozen):
 
     def relabelled(self, layout: str) -> Operand | None:
         """The same memory described in another layout, or None if no strides can do that."""
-        if layout is self.layout or (layout := self._spelt_alike(layout)) == self.layout:
+        layout = self.layout if layout is self.layout else self._spelt_alike(layout)
+        if layout is self.layout or layout == self.layout:
             return self
         other = self.replace(layout=layout, strides=None)
         if self.is_plain and layout.is_plain:
