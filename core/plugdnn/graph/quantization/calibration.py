@@ -16,6 +16,7 @@ from plugdnn.graph.sizes import symbols
 _MOST_ODD = 16
 _ODD_ONE_IN = 32  # Samples that are more common than this are not odd.
 _ODD_RATIO = 3  # An odd sample's peak is this many times that of every usual sample.
+_WAKING_RATIO = 2  # A sample wakes a channel if it peaks this much higher there than any other.
 _MOMENT_VALUES = 1 << 18  # of a batch, which are enough for means and variances
 
 
@@ -29,6 +30,8 @@ class Ranges:
     mean: Values
     square: Values  # the mean of the squares
     rows: int  # how many values of each channel were seen
+    # The highest peak of a channel that only one sample woke. New data may wake any other as far.
+    waking: float = 0
 
     @property
     def peak(self) -> Values:
@@ -52,7 +55,8 @@ class Observer:
         self._axis = axis if axis is not None and isinstance(node.shape[axis], int) else None
         batched = (a for a, size in enumerate(node.shape) if batch & symbols(size))
         self._sample_axis = next(batched, 0)
-        self._extremes: Values | None = None  # (samples, 2, channels); the last is all the rest
+        # (samples, 2, channels). The last two are the highest and second highest of all the rest.
+        self._extremes: Values | None = None
         self._sums: Values | float = 0.0
         self._samples = self._rows = self._summed = 0
 
@@ -73,9 +77,8 @@ class Observer:
         if self._extremes is not None:
             extremes = np.concatenate([self._extremes, extremes])
         extremes = extremes[np.argsort(-extremes.max((1, 2)), kind="stable")]
-        if len(extremes) > _MOST_ODD:
-            extremes[_MOST_ODD] = extremes[_MOST_ODD:].max(0)
-        self._extremes = extremes[: _MOST_ODD + 1].copy()
+        rest = np.sort(extremes[_MOST_ODD:], 0)[::-1]
+        self._extremes = np.concatenate([extremes[:_MOST_ODD], rest[:2]])
 
         rows = self._as_rows(values, 1)[0]
         step = rows.size // _MOMENT_VALUES | 1  # An odd step meets all columns of most images.
@@ -100,11 +103,19 @@ class Observer:
             return None
         most = min(max(self._samples // _ODD_ONE_IN, self._samples >= 8), _MOST_ODD)
         gaps = [n for n in range(1, most + 1) if 0 < _ODD_RATIO * peaks[n] < peaks[n - 1]]
-        below, above = np.maximum(self._extremes[max(gaps, default=0) :].max(0), 0).astype("f8")
+        usual = np.maximum(self._extremes[max(gaps, default=0) :], 0).astype("f8")
+        below, above = usual.max(0)
         mean, square = np.asarray(self._sums) / self._summed
         peak = np.maximum(below, above)
         mean, square = mean.clip(-peak, peak), square.clip(0, peak**2)
-        return Ranges(self._axis, -below, above, mean, square, self._rows)
+        return Ranges(self._axis, -below, above, mean, square, self._rows, _waking(usual))
+
+
+def _waking(extremes: Values) -> float:
+    if len(extremes) < 2:
+        return 0
+    second, first = np.sort(extremes.max(1), 0)[-2:]
+    return float(first[first > _WAKING_RATIO * second].max(initial=0))
 
 
 def calibrate(

@@ -115,7 +115,7 @@ def _saved(noises: Sequence[_Noise], gain: Values) -> float:
 def _best_gain(ranges: Ranges, noises: Sequence[_Noise]) -> Values:
     peak = ranges.peak
     room = np.clip(_ROOM / np.sqrt(ranges.rows), _LEAST_ROOM, 1)
-    peak = np.maximum(peak, room * np.median(peak[peak > 0]))
+    peak = np.maximum(peak, max(room * np.median(peak[peak > 0]), ranges.waking))
     columns = np.max([noise.columns for noise in noises], 0)
     columns = np.maximum(columns, max(columns.max() / 64, 1e-30))
     options = [np.ones_like(peak), *(peak**power / columns ** (1 - power) for power in _EXPONENTS)]
