@@ -34,6 +34,18 @@ def test_unequal_channels_before_a_depthwise_layer(rng, activation):
     assert ("attenuate" in first["post_ops"]) == (activation == "silu")
 
 
+def test_a_quiet_channel_has_room_to_wake_as_far_as_others_did(rng):
+    def samples(loud_channels):
+        x = rng.standard_normal((len(loud_channels), 64, 48, 48), np.float32)
+        x[np.arange(len(x)), loud_channels] *= 20
+        return x
+
+    y = apply("x0 * x1", batched(64, 48, 48), ops.constant(np.full((64, 1, 1), 2, np.float32)))
+    model = model_of(ops.make("conv", x=y, w=weights(rng, 64, 1, 3, 3), groups=64))
+    int8, x = dnn.quantize(model, [samples(range(32))], tolerance=None), samples(range(60, 64))
+    assert np.linalg.norm(int8(x) - model(x)) < 0.1 * np.linalg.norm(model(x))
+
+
 def test_a_coarse_activation_never_widens_the_levels_of_a_small_tensor(rng):
     gain = GAIN[:, None, None] / 20000
     y = apply("x0 * x1", conv(rng, batched(8, 12, 12), 16, 1), ops.constant(gain))
