@@ -22,6 +22,7 @@ LAYERS = [
     (3, 32, 64, 3, 2, 1),
     (32, 32, 14, 3, 1, 1),
     (3, 32, 64, 16, 16, 1),
+    (64, 32, 1, 1, 1, 1),
 ]
 DTYPES = [dnn.qint8(0.5), dnn.float16, dnn.float32, dnn.quint4(0.5, 8)]
 WEIGHTS = {"w", "b", "table"}
