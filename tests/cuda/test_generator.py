@@ -71,7 +71,7 @@ def compiled(text):
 def assert_sound(desc):
     result = compiled(str(desc))
     assert INSTRUCTIONS[desc.fma] in result.ptx
-    assert ("cp.async.bulk.tensor" in result.ptx) == (desc.access in ("tma", "halo"))
+    assert ("cp.async.bulk.tensor" in result.ptx) == (desc.access in ("tma", "halo", "box"))
     assert not re.search("warning|serialized", result.log), result.log
 
 
