@@ -6,11 +6,13 @@ import pickle
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import plugdnn as dnn
+from core.toys import python
 from graph_support.building import (
     assert_close,
     conv,
@@ -23,7 +25,6 @@ from graph_support.building import (
     weights,
 )
 from plugdnn.graph import ops
-from plugdnn.graph.execution import executor
 from plugdnn.graph.ir import Requirement
 from plugdnn.graph.sizes import symbol
 from plugdnn.selection.selector import Selector
@@ -222,17 +223,28 @@ def test_weights_are_held_once_for_all_sizes(rng):
     assert bytes_kept_by(lambda: [*map(model, inputs)].clear()) < 512 * 512 * 4
 
 
-def test_memory_levels_off_over_sizes(rng, monkeypatch):
-    monkeypatch.setattr(executor, "_MOST_BOUND_NODES", 300)
-    x = ops.graph_input("x", (N, 4), "float32")
-    model = dnn.Model.from_graph(graph_of(ops.make("softmax", x=linear(rng, x, 4), axis=1)))
-    rows, objects = np.zeros((700, 4), "f4"), []
-    for counts in (range(1, 2), range(2, 300), range(300, 700)):
-        for count in counts:
-            model(rows[:count])
-        gc.collect()
-        objects.append(len(gc.get_objects()))
-    assert objects[2] - objects[1] < (objects[1] - objects[0]) / 4
+def test_memory_levels_off_over_sizes():
+    """In a process of its own, since earlier tests leave their objects in the shared caches."""
+    script = f"""
+        import gc, sys
+        sys.path.insert(0, {str(Path(__file__).parents[1])!r})
+        import numpy as np, plugdnn as dnn
+        from graph_support.building import graph_of, linear
+        from plugdnn.graph import ops, sizes
+        from plugdnn.graph.execution import executor
+
+        executor._MOST_BOUND_NODES = 300
+        x = ops.graph_input("x", (sizes.symbol("n"), 4), "float32")
+        x = linear(np.random.default_rng(0), x, 4)
+        model = dnn.Model.from_graph(graph_of(ops.make("softmax", x=x, axis=1)))
+        for counts in (range(1, 2), range(2, 300), range(300, 700)):
+            for count in counts:
+                model(np.zeros((count, 4), "f4"))
+            gc.collect()
+            print(len(gc.get_objects()))
+    """
+    objects = [int(count) for count in python(script).split()]
+    assert objects[2] - objects[1] < (objects[1] - objects[0]) / 4, objects
 
 
 def stack_of_layers(rng, quantised):

@@ -79,14 +79,18 @@ def test_the_public_names_and_signatures():
         return str(inspect.Signature([p.replace(annotation=p.empty) for p in own]))[1:-1]
 
     first, tail = "x, w, bias=None", "*, z=None, activation=None"
-    assert {name: parameters(name) for name in pt.__all__} == {
+    functions = set(pt.__all__) - {"QuantizedModule"}  # Only `quantize` makes one.
+    assert {name: parameters(name) for name in functions} == {
         "conv": f"{first}, stride=1, padding=0, dilation=1, groups=1, {tail}",
         "conv_transpose": f"{first}, stride=1, padding=0, output_padding=0, groups=1, "
         f"dilation=1, {tail}",
         "linear": f"{first}, {tail}",
         "accelerate": "model",
         "decelerate": "model",
-        "quantize": "model, calibration_batches, *, keep_float=(), any_size=False",
+        "quantize": "model, calibration_batches, *, keep_float=(), any_size=False, "
+        "tolerance=0.05, exact=False",
+        "export": "model, batch=None, *, any_size=False",
+        "report": "module",
     }
 
 
