@@ -18,7 +18,7 @@ from plugdnn.workloads import tuning
 
 WINDOW = "stride=1, padding=0, dilation=1, groups=1, flip=False"
 TAIL = "z=None, activation=None, post_ops=None, **options"
-QUANTISED = "scale, zero_point=0, axis=0"
+QUANTISED = "scale, zero_point=0, axis=0, *, group_size=None"
 SIGNATURES = {
     "conv": f"x, w, bias=None, *, {WINDOW}, {TAIL}",
     "conv_transpose": "x, w, bias=None, *, stride=1, padding=0, output_padding=0, dilation=1, "

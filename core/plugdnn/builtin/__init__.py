@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from plugdnn.builtin import groups, lowering, wrappers
+from plugdnn.builtin import group_scales, groups, lowering, wrappers
 from plugdnn.builtin.cpu import Cpu
 from plugdnn.builtin.reference import Reference
 from plugdnn.extension.algorithm import Algorithm
@@ -80,5 +80,7 @@ def plugdnn_algos() -> Iterator[Algorithm]:
             yield wrappers.PostOps(operator.name)
     yield groups.Group()
     yield groups.Ungroup()
+    yield group_scales.GroupsAsChannels()
+    yield group_scales.DequantisedWeights()
     yield lowering.DataGradientAsTranspose()
     yield lowering.InnerProductAsConv()

@@ -113,5 +113,4 @@ def _split(operand: Operand, groups: int) -> Operand:
     shape = (groups, operand.shape[0] // groups, *operand.shape[1:])
     layout = operand.layout
     layout = Layout(layout.order, layout.blocks) if layout.grouped else Layout.logical(len(shape))
-    bare = replace(operand.dtype.form(), axis=None, zero_point=0)
-    return Operand(shape, bare, layout, operand.strides, operand.alignment)
+    return Operand(shape, operand.dtype.unscaled, layout, operand.strides, operand.alignment)

@@ -20,6 +20,7 @@ class Reference(Algorithm):
 
     def __init__(self, operator: str) -> None:
         self.name = f"reference.{operator}.numpy"
+        self.takes_group_scales = operator in ("inner_product", "relayout")
 
     def native(self, problem: Problem, context: Context) -> None:
         return None

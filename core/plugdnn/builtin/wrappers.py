@@ -31,6 +31,7 @@ class RelayoutWrapper(AnyForm[Problem]):
 
     summary = "Converts layouts, strides, alignment and channel counts for another algorithm"
     priority = 15
+    takes_group_scales = True
 
     def __init__(self, operator: str) -> None:
         self.name = f"generic.{operator}.relayout"
@@ -59,7 +60,7 @@ class RelayoutWrapper(AnyForm[Problem]):
 
 
 class Widen(AnyForm[Problem]):
-    last_resort = True
+    last_resort = takes_group_scales = True
 
     def __init__(self, operator: str, narrow: str) -> None:
         self.name = f"generic.{operator}.{narrow}"
@@ -83,7 +84,7 @@ class Widen(AnyForm[Problem]):
 
 class PostOps(AnyForm[Fused]):
     summary = "Has another algorithm write raw sums, then applies the tail in a second pass"
-    last_resort = True
+    last_resort = takes_group_scales = True
 
     def __init__(self, operator: str) -> None:
         self.name = f"generic.{operator}.post_ops"

@@ -80,6 +80,8 @@ class Algorithm(ABC, Generic[P]):
     # The tuner passes over it, unless it ranks first or all others fail. If it is a kernel and not
     # a wrapper, a large problem also gets a PerformanceWarning.
     last_resort = False
+    # Whether it reads dtypes with a group_size. If not, the core objects to them on its behalf.
+    takes_group_scales = False
 
     @property
     def operator(self) -> str:

@@ -14,7 +14,7 @@ def centred(values: Values, dtype: DType) -> Values:
     """Values less their zero point, in float64, where sums of integer products are exact."""
     result: Values = values.astype(np.float64)
     if dtype.has_zero_point:
-        result -= dtype.broadcast(values.ndim)[1]
+        result -= dtype.parameters(values.shape)[1]
     return result
 
 
@@ -22,18 +22,18 @@ def dequantise(values: Values, dtype: DType, real: Any = np.float32) -> Values:
     if not dtype.is_quantised:
         return values.astype(real)
     return np.asarray(
-        centred(values, dtype).astype(np.float32) * dtype.broadcast(values.ndim)[0], real
+        centred(values, dtype).astype(np.float32) * dtype.parameters(values.shape)[0], real
     )
 
 
 def saturate(whole: Values, dtype: DType) -> Values:
     """Whole numbers, plus the zero point, in an integer dtype. NaN gives the lowest value."""
-    shifted = whole.astype(np.float64) + dtype.broadcast(whole.ndim)[1]
+    shifted = whole.astype(np.float64) + dtype.parameters(whole.shape)[1]
     return np.asarray(np.fmin(np.fmax(shifted, dtype.lowest), dtype.highest), dtype.unpacked)
 
 
 def quantise(real: Values, dtype: DType) -> Values:
-    return saturate(np.rint(real.astype(np.float32) / dtype.broadcast(real.ndim)[0]), dtype)
+    return saturate(np.rint(real.astype(np.float32) / dtype.parameters(real.shape)[0]), dtype)
 
 
 def epilogue(

@@ -58,6 +58,10 @@ class Problem(Frozen):
         return None
 
     @property
+    def has_group_scales(self) -> bool:
+        return any(operand.dtype.per_group for operand in self.operands.values())
+
+    @property
     def is_empty(self) -> bool:
         return any(0 in operand.shape for operand in self.operands.values())
 
@@ -161,10 +165,13 @@ def sample_scales(operand: Operand, rng: np.random.Generator, typical: float) ->
     dtype = operand.dtype
     if not dtype.is_quantised:
         return operand
-    shape = () if dtype.axis is None else (operand.shape[dtype.axis],)
+    shape: tuple[int, ...] = () if dtype.axis is None else (operand.shape[dtype.axis],)
+    if dtype.group_size is not None:
+        shape = (operand.shape[0], -(-operand.shape[1] // dtype.group_size))
     scale = (typical * rng.uniform(0.7, 1.4, shape)).astype(np.float32)[()]
+    kind = dtype.unpacked if dtype.per_group else np.dtype(np.int32)
     middle = (dtype.lowest + dtype.highest + 1) // 2
-    zero_point = ((middle + rng.integers(1, 4, shape)) * dtype.has_zero_point).astype(np.int32)
+    zero_point = ((middle + rng.integers(1, 4, shape)) * dtype.has_zero_point).astype(kind)
     return replace(
         operand,
         dtype=replace(dtype, scale=scale, zero_point=zero_point if shape else int(zero_point)),

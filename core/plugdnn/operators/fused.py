@@ -85,7 +85,9 @@ class Fused(Problem):
 
     @property
     def sum_scales(self) -> Values:
-        """sx * sw for each output channel, in float32."""
+        """sx * sw for each output channel, in float32. Scales for groups are inside the sums."""
+        if self.w.dtype.per_group:
+            return self.per_channel(self.x.dtype.scale)
         return self.per_channel(self.x.dtype.scale * self.w.dtype.scale)
 
     def per_channel(self, parameter: Any) -> Values:
@@ -196,6 +198,7 @@ class FusedOperator(Operator):
     constants: tuple[str, ...] = ("w", "bias")
     weights: tuple[str, ...] = ("w",)
     takes_half_weights = False  # float32 data with 16-bit float weights
+    takes_group_scales = False  # float data with integer weights that have scales for groups
 
     @abstractmethod
     def sums(self, problem: Any, x: Values, w: Values) -> Values:
@@ -243,7 +246,14 @@ class FusedOperator(Operator):
 
     def _validate_factors(self, problem: Fused) -> None:
         (x_name, x), (w_name, w) = ((name, operand.dtype) for name, operand in problem.inputs[:2])
-        if x.is_float or w.is_float:
+        if w.per_group:
+            if not self.takes_group_scales or not x.is_float:
+                raise DTypeError(
+                    f"{w_name} has scales for groups, which need inner_product and float data; "
+                    f"got {self.name} with {x_name} in {x.name}. Convert one with "
+                    "dnn.relayout(..., dtype=...)."
+                )
+        elif x.is_float or w.is_float:
             halves = self.takes_half_weights and x.name == "float32" and w.is_float and w.bits == 16
             if x != w and not halves:
                 raise DTypeError(
@@ -257,7 +267,7 @@ class FusedOperator(Operator):
             )
 
     def reference(self, problem: Fused, values: Mapping[str, Values]) -> Mapping[str, Values]:
-        x, w = (arithmetic.centred(values[name], o.dtype) for name, o in problem.inputs[:2])
+        x, w = (_factor(values[name], o.dtype) for name, o in problem.inputs[:2])
         return {"out": apply_tail(problem, self.sums(problem, x, w), values)}
 
     def with_sample_scales(self, problem: Fused, rng: np.random.Generator) -> Problem:
@@ -279,6 +289,12 @@ class FusedOperator(Operator):
 
     def allowed_levels(self, problem: Fused) -> int:
         return int(not (problem.is_integer and problem.has_defined_epilogue))
+
+
+def _factor(values: Values, dtype: DType) -> Values:
+    if dtype.per_group:
+        return arithmetic.dequantise(values, dtype, np.float64)
+    return arithmetic.centred(values, dtype)
 
 
 def apply_tail(problem: Fused, sums: Values, values: Mapping[str, Values]) -> Values:

@@ -38,7 +38,7 @@ class InnerProduct(FusedOperator):
     """Multiply x (N, C, space...) by w (OC, C, space...) to give (N, OC), and apply the tail."""
 
     name = "inner_product"
-    takes_half_weights = True
+    takes_half_weights = takes_group_scales = True
 
     def describe(
         self,

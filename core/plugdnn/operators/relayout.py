@@ -46,7 +46,7 @@ class Conversion(Problem):
         old, new = self.x.dtype, self.out.dtype
         if new.axis is not None:
             new = new.channels(0, self.x.shape[new.axis])
-        return old.axis == new.axis and np.array_equal(
+        return (old.axis, old.group_size) == (new.axis, new.group_size) and np.array_equal(
             getattr(old, parameter), getattr(new, parameter)
         )
 
@@ -79,6 +79,11 @@ class Relayout(Operator):
             raise DTypeError(
                 f"relayout moves int64 and bool unchanged, so it cannot turn {old.name} into "
                 f"{new.name}. Convert x with your array library first, or keep its dtype."
+            )
+        if problem.has_group_scales and 1 in (old.axis, new.axis):
+            raise DTypeError(
+                f"relayout cannot turn {old} into {new}: one has scales for groups, and the other "
+                "for columns. Convert to float32 first."
             )
         if old.kind == "integer" and new.is_quantised:
             raise DTypeError(

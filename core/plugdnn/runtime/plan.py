@@ -179,6 +179,7 @@ class Plan:
                 if is_weights
                 else given.dtype.name == planned.dtype.name
             )
+            same &= given.dtype.group_size == planned.dtype.group_size
             if not same or given.dtype.axis != planned.dtype.axis:
                 raise DTypeError(
                     f"this plan has {name} in {planned.dtype}; this call has {given.dtype}. "

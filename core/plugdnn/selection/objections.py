@@ -43,6 +43,8 @@ def general_objections(algorithm: Algorithm, problem: Problem, context: Context)
         yield f"runs on {algorithm.device}; the data is on {context.device}"
     elif reason := why_unavailable(algorithm):
         yield reason
+    if not algorithm.takes_group_scales and problem.has_group_scales:
+        yield "needs one scale for a tensor or a channel; got scales for groups"
     if options.reproducible and not algorithm.reproducible:
         yield "may give other bits on each run; allow that with reproducible=False"
     named = algorithm.name.lower() in map(str.strip, (options.algo or "").lower().split(":"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -26,7 +27,8 @@ class DType:
     """An element type. One that is not quantised has scale 1 and zero point 0.
 
     `scalar` is the NumPy type of one value, or "module:name" to import it when it is first needed.
-    `scale` and `zero_point` are scalars, or both vectors along `axis`.
+    `scale` and `zero_point` are scalars, or both vectors along `axis`. With a `group_size` they
+    are (rows, groups) matrices, `axis` is 0, and the zero points have the type of a value.
     """
 
     name: str
@@ -36,10 +38,17 @@ class DType:
     scale: Any = _ONE
     zero_point: Any = 0
     axis: int | None = None
+    group_size: int | None = None
     _key: tuple[object, ...] = field(init=False)
 
     def __post_init__(self) -> None:
-        parameters = self.scale.tobytes(), np.asarray(self.zero_point, np.int32).tobytes()
+        parameters: tuple[object, ...]
+        if self.group_size is None:
+            parameters = self.scale.tobytes(), np.asarray(self.zero_point, np.int32).tobytes()
+        else:  # These are megabytes, and keys are compared, spelt out and kept.
+            digest = hashlib.sha256(np.ascontiguousarray(self.scale).data)
+            digest.update(np.ascontiguousarray(self.zero_point).data)
+            parameters = self.group_size, np.shape(self.scale), digest.digest()
         object.__setattr__(self, "_key", (self.name, self.axis, *parameters))
 
     @cached_property
@@ -71,7 +80,12 @@ class DType:
 
     @property
     def per_channel(self) -> bool:
+        """Whether it has more than one scale. That includes scales for groups."""
         return self.axis is not None
+
+    @property
+    def per_group(self) -> bool:
+        return self.group_size is not None
 
     @cached_property
     def has_zero_point(self) -> bool:
@@ -93,10 +107,15 @@ class DType:
 
     @cached_property
     def _form(self) -> DType:
-        key = self.name, self.axis, self.has_zero_point
+        key = self.name, self.axis, self.group_size, self.has_zero_point
         if key not in _forms:
             _forms.setdefault(key, replace(self, scale=_ONE, zero_point=int(self.has_zero_point)))
         return _forms[key]
+
+    @property
+    def unscaled(self) -> DType:
+        """The same element type with scale 1 and zero point 0, for values that only move."""
+        return replace(self, scale=_ONE, zero_point=0, axis=None, group_size=None)
 
     def stored_as(self, name: str) -> DType:
         """The same scale and zero point in another element type, such as qint4's in qint8."""
@@ -105,14 +124,15 @@ class DType:
             return other
         if name == self.name:
             return self
-        return replace(other.unscaled, scale=self.scale, zero_point=self.zero_point, axis=self.axis)
+        element = other.unscaled
+        return replace(self, name=name, scalar=element.scalar, bits=element.bits)
 
     def channels(self, start: int, count: int) -> DType:
         """The dtype of `count` channels from `start`. Channels past the end repeat the last."""
         if np.ndim(self.scale) == 0:
             return self
         chosen = np.arange(start, start + count)
-        scale, zero_point = (v.take(chosen, mode="clip") for v in (self.scale, self.zero_point))
+        scale, zero_point = (v.take(chosen, 0, mode="clip") for v in (self.scale, self.zero_point))
         return replace(self, scale=scale, zero_point=zero_point)
 
     def along(self, axis: int) -> DType:
@@ -123,8 +143,20 @@ class DType:
         """The scale and zero point, shaped to broadcast against a tensor of this rank."""
         if self.axis is None:
             return self.scale, self.zero_point
+        if self.per_group:
+            raise DTypeError(
+                f"this {self.name} has scales for groups, which only inner_product's weights may "
+                'have. Convert it with dnn.relayout(..., dtype="float32").'
+            )
         shape = [-1 if axis == self.axis % rank else 1 for axis in range(rank)]
         return np.reshape(self.scale, shape), np.reshape(self.zero_point, shape)
+
+    def parameters(self, shape: tuple[int, ...]) -> tuple[Any, Any]:
+        """As `broadcast`, for a tensor of this shape, whose scales may be for groups."""
+        if self.group_size is None:
+            return self.broadcast(len(shape))
+        groups = np.arange(shape[1]) // self.group_size
+        return self.scale[:, groups], self.zero_point[:, groups]
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, DType):
@@ -137,6 +169,10 @@ class DType:
     def __repr__(self) -> str:
         if not self.is_quantised:
             return self.name
+        if self.per_group:
+            count = "x".join(map(str, np.shape(self.scale)))
+            tables = f"{count} scales".lstrip() + " and zero points" * self.has_zero_point
+            return f"{self.name}({tables}, group_size={self.group_size})"
         scale, zero_point = (
             np.array2string(np.asarray(value), threshold=4, edgeitems=2, separator=", ")
             for value in (self.scale, self.zero_point)
@@ -146,14 +182,26 @@ class DType:
 
 
 class QuantisedFamily:
-    """Makes quantised dtypes: `qint8(0.02)`, or `qint8(scales, axis=0)` for one scale a channel."""
+    """Makes quantised dtypes: `qint8(0.02)`, or `qint8(scales, axis=0)` for one scale a channel.
+
+    `quint4(scales, zero_points, group_size=128)` is for weights (OC, C) with a scale and a zero
+    point for each run of 128 inputs. Both are (OC, groups), and the last group may be short.
+    """
 
     def __init__(self, name: str, scalar: type[np.integer[Any]], bits: int) -> None:
         self.name = name
         self.unscaled = DType(name, "quantised", scalar, bits)
 
-    def __call__(self, scale: ArrayLike, zero_point: ArrayLike = 0, axis: int = 0) -> DType:
-        scales, zero_points = self._numbers("scale", scale), self._numbers("zero point", zero_point)
+    def __call__(
+        self,
+        scale: ArrayLike,
+        zero_point: ArrayLike = 0,
+        axis: int = 0,
+        *,
+        group_size: int | None = None,
+    ) -> DType:
+        read = self._vector if group_size is None else self._matrix
+        scales, zero_points = read("scale", scale), read("zero point", zero_point)
         with np.errstate(over="ignore"):
             rounded = scales.astype(np.float32)
         if (bad := scales[~(np.isfinite(rounded) & (rounded > 0))]).size:
@@ -167,6 +215,8 @@ class QuantisedFamily:
                 f"a {self.name} zero point must be a whole number from {lowest} to {highest}; "
                 f"got {bad[0]:g}."
             )
+        if group_size is not None:
+            return self._in_groups(rounded, zero_points, axis, group_size)
         if scales.size == zero_points.size == 1:
             return replace(self.unscaled, scale=rounded[0], zero_point=int(zero_points[0]))
         if scales.size != zero_points.size and 1 not in (scales.size, zero_points.size):
@@ -181,17 +231,51 @@ class QuantisedFamily:
         rounded.flags.writeable = whole.flags.writeable = False
         return replace(self.unscaled, scale=rounded, zero_point=whole, axis=int(axis))
 
-    def _numbers(self, what: str, given: ArrayLike) -> Values:
-        try:
-            numbers = np.asarray(given.tolist() if hasattr(given, "tolist") else given, np.float64)
-        except (TypeError, ValueError):
-            numbers = np.empty(0)
+    def _in_groups(self, scales: Values, zero_points: Values, axis: int, size: object) -> DType:
+        if self.name not in ("qint4", "quint4", "qint8", "quint8"):
+            raise DTypeError(f"{self.name} takes no group_size. Use a 4-bit or 8-bit integer type.")
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or not 0 < size < 2**31:
+            raise DTypeError(f"group_size must be an int from 1 to 2^31 - 1; got {size!r}.")
+        if axis != 0:
+            raise DTypeError(
+                f"groups run along the inputs of weights (OC, C), so axis must be 0; got {axis!r}. "
+                "Transpose the weights, the scales and the zero points."
+            )
+        if scales.ndim != 2 or zero_points.shape not in ((), scales.shape):
+            raise DTypeError(
+                f"{self.name} with a group_size got scales of shape {scales.shape} and zero points "
+                f"of shape {zero_points.shape}. Give (OC, groups) of each, or a single zero point."
+            )
+        scales = np.ascontiguousarray(scales)
+        scales.flags.writeable = False
+        whole = np.broadcast_to(zero_points.astype(self.unscaled.unpacked, "C"), scales.shape)
+        return replace(self.unscaled, scale=scales, zero_point=whole, axis=0, group_size=int(size))
+
+    def _vector(self, what: str, given: ArrayLike) -> Values:
+        numbers = _numbers(given)
         if numbers.size == 0 or numbers.squeeze().ndim > 1:
-            raise DTypeError(f"a {self.name} {what} must be a number or a vector; got {given!r}.")
+            cure = " For (OC, groups) of them, give group_size=." * (numbers.ndim == 2)
+            raise DTypeError(
+                f"a {self.name} {what} must be a number or a vector; got {given!r}.{cure}"
+            )
         return numbers.reshape(-1)
+
+    def _matrix(self, what: str, given: ArrayLike) -> Values:
+        if (numbers := _numbers(given)).size == 0:
+            raise DTypeError(f"a {self.name} {what} must be a matrix of numbers; got {given!r}.")
+        return numbers
 
     def __repr__(self) -> str:
         return self.name
+
+
+def _numbers(given: ArrayLike) -> Values:
+    """Any library's array, on any device, in float64. Empty if it holds no numbers."""
+    is_foreign = hasattr(given, "tolist") and not isinstance(given, np.ndarray)
+    try:
+        return np.asarray(given.tolist() if is_foreign else given, np.float64)  # type: ignore[union-attr]
+    except (TypeError, ValueError):
+        return np.empty(0)
 
 
 float64 = DType("float64", "float", np.float64, 64)

@@ -197,12 +197,13 @@ class Operand(Frozen):
         return self.viewed(shape, strides).replace(dtype=dtype)
 
     def sliced(self, axis: int, start: int, count: int) -> tuple[Operand, int] | None:
-        """Part of an axis and its byte offset, or None if that would cut a block or a byte."""
+        """Part of an axis and its byte offset, or None if that would cut a block, byte or group."""
         position = self.layout.order.index(axis)
         in_bytes = self.dtype.bits == 4 and position == len(self.digits) - 1
         unit = 2 if in_bytes else self.layout.block(axis)
         ends_clean = count % unit == 0 or start + count == self.shape[axis]
-        if self.layout.grouped or start % unit or not ends_clean:
+        cuts_groups = self.dtype.per_group and axis == 1
+        if self.layout.grouped or cuts_groups or start % unit or not ends_clean:
             return None
         offset = start // unit * self.array_strides[position]
         part = self.replace(
@@ -234,6 +235,7 @@ class Operand(Frozen):
             "x".join(map(str, self.shape)) or "scalar",
             self.dtype.name,
             f"per-channel({self.dtype.axis})" * self.dtype.per_channel,
+            f"group-size={self.dtype.group_size}" * self.dtype.per_group,
             "zero-point" * self.dtype.has_zero_point,
             str(self.layout),
             f"groups={self.groups}" * self.layout.grouped,

@@ -48,6 +48,8 @@ def fit_dtype(dtype: DType, shape: tuple[int, ...]) -> DType:
         raise ShapeError("a 4-bit tensor needs an axis to pack along. Reshape the scalar to (1,).")
     if dtype.axis is None:
         return dtype
+    if dtype.group_size is not None:
+        return _fit_groups(dtype, dtype.group_size, shape)
     count = np.size(dtype.scale)
     if not -len(shape) <= dtype.axis < len(shape) or shape[dtype.axis] != count:
         raise DTypeError(
@@ -55,6 +57,21 @@ def fit_dtype(dtype: DType, shape: tuple[int, ...]) -> DType:
             f"{shape}. Give one scale per channel, and set axis= to the channels' axis."
         )
     return dtype.along(dtype.axis % len(shape))
+
+
+def _fit_groups(dtype: DType, size: int, shape: tuple[int, ...]) -> DType:
+    if len(shape) != 2:
+        raise DTypeError(
+            f"{dtype.name} with a group_size is for matrices (OC, C), but the tensor's shape is "
+            f"{shape}. Flatten the axes after the first."
+        )
+    if np.shape(dtype.scale) != (wanted := (shape[0], -(-shape[1] // size))):
+        raise DTypeError(
+            f"{dtype.name} has scales of shape {np.shape(dtype.scale)}, but a tensor of shape "
+            f"{shape} in groups of {size} needs {wanted}. Check group_size, and that the weights "
+            "are (OC, C)."
+        )
+    return dtype
 
 
 class Tensor:
@@ -88,7 +105,9 @@ class Tensor:
             as_layout(layout)
         logical = None if shape is None else as_shape(shape)
         self._array, self._library = array, library
-        self._described, self._key = _describe(facts.shape, layout, element, logical)
+        # The cache would keep megabytes of scales alive.
+        describe = _describe.__wrapped__ if element.per_group else _describe
+        self._described, self._key = describe(facts.shape, layout, element, logical)
 
     @staticmethod
     def _known(array: Any, library: ArrayLibrary, described: Operand, key: Hashable) -> Tensor:

@@ -21,7 +21,8 @@ class Array:
     """One operand of a Case. The suite makes up its values and scales.
 
     `shape` is logical; `out` needs none. Without a `layout` it has the algorithm's own.
-    `zero_point` is a value, or True for a random one. `axis` has a scale for each index.
+    `zero_point` is a value, or True for a random one. `axis` has a scale for each index,
+    and a matrix with a `group_size` has one for each group.
     A broadcast `view` has stride 0 on its middle, first or last axis, and a "constant" one on all.
     """
 
@@ -31,6 +32,7 @@ class Array:
     zero_point: bool | int = False
     axis: int | None = None
     view: str = "dense"
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.view not in VIEWS:
@@ -41,6 +43,9 @@ class Array:
         family = get_dtype(self.dtype)
         if not isinstance(family, QuantisedFamily):
             return family
+        if self.group_size:
+            groups = np.ones((self.shape[0], -(-self.shape[1] // self.group_size)))
+            return family(groups, int(self.zero_point), group_size=self.group_size)
         scales = 1 if self.axis is None else np.ones(self.shape[self.axis])
         return family(scales, int(self.zero_point), self.axis or 0)
 

@@ -73,7 +73,7 @@ class Sample:
         if x.is_quantised and x.bits < 32 and not x.per_channel:
             is_pinned = any(dtype.name == "qint32" for dtype in dtypes.values())
             zero_point = int(rng.integers(x.lowest, x.highest + 1)) * bool(rng.integers(4))
-            dtypes[first] = _family(x)(x.scale * (1 if is_pinned else 0.83), zero_point)
+            dtypes[first] = _rescaled(x, x.scale * (1 if is_pinned else 0.83), zero_point)
         return Sample(case, dtypes, values)
 
 
@@ -90,11 +90,7 @@ def sample(case: Case) -> Sample:
     for name, array in arrays.items():
         unit = array.unit_dtype()
         zero_point = _zero_point(array, unit, rng, near_middle=name == "out" and case.seed % 3 > 0)
-        dtypes[name] = (
-            unit
-            if not unit.is_quantised
-            else _family(unit)(unit.scale, zero_point, array.axis or 0)
-        )
+        dtypes[name] = _rescaled(unit, unit.scale, zero_point) if unit.is_quantised else unit
         if name != "out":
             kind = case.values if name in factors else ""
             kind = "" if kind == "nan" and _meets_padding(name, problem) else kind
@@ -107,7 +103,7 @@ def sample(case: Case) -> Sample:
         if name == "out":
             typical = 2.0**dtype.bits / 6 / size
         else:
-            centred = values[name].astype(np.float64) - dtype.broadcast(values[name].ndim)[1]
+            centred = values[name].astype(np.float64) - dtype.parameters(values[name].shape)[1]
             typical = max(math.sqrt(np.nanmean(np.append(centred**2, 1))), 0.5)
         if name in factors:
             drift *= abs(np.nansum(centred)) / max(centred.size, 1) / typical
@@ -116,7 +112,7 @@ def sample(case: Case) -> Sample:
         if dtype.is_quantised:
             scale = rng.uniform(0.7, 1.4, np.shape(dtype.scale)) / typical
             scale = 2 ** np.rint(np.log2(scale)) if dyadic else scale
-            dtypes[name] = _family(dtype)(scale, dtype.zero_point, dtype.axis or 0)
+            dtypes[name] = _rescaled(dtype, scale, dtype.zero_point)
         elif dtype.is_float and name != "out":
             real = centred / typical if name in factors else centred
             real = np.copysign(np.abs(real) + 0.5, real) if name in divisors else real
@@ -156,7 +152,7 @@ def _bring_near_ties(
     for name, dtype in dtypes.items():
         if dtype.is_quantised:
             scale = dtype.scale * shares.get(name, common)
-            dtypes[name] = _family(dtype)(scale, dtype.zero_point, dtype.axis or 0)
+            dtypes[name] = _rescaled(dtype, scale, dtype.zero_point)
     for name, given in values.items():
         dtype, zero_point = dtypes[name], dtypes[name].broadcast(given.ndim)[1]
         if dtype == dnn.float32 and name in ("bias", "z"):
@@ -187,15 +183,20 @@ def _tie_scales(case: Case, problem: Problem, dtypes: dict[str, dnn.DType]) -> N
                 dtypes[name] = sums.along(case.arrays[name].axis or 0)
     if isinstance(problem, Conversion) and case.seed % 2:
         x, out = dtypes["x"], dtypes["out"]
-        if x.is_quantised and out.is_quantised and x.axis == out.axis:
+        if (
+            x.is_quantised
+            and out.is_quantised
+            and (x.axis, x.group_size) == (out.axis, out.group_size)
+        ):
             zero_point = x.zero_point if x.form() == out.form() else out.zero_point
-            dtypes["out"] = _family(out)(x.scale, zero_point, x.axis or 0)
+            dtypes["out"] = _rescaled(out, x.scale, zero_point)
     if case.in_place:
         dtypes["z"] = dtypes["out"]
 
 
-def _family(dtype: dnn.DType) -> QuantisedFamily:
-    return cast(QuantisedFamily, get_dtype(dtype.name))
+def _rescaled(dtype: dnn.DType, scale: Any, zero_point: Any) -> dnn.DType:
+    family = cast(QuantisedFamily, get_dtype(dtype.name))
+    return family(scale, zero_point, dtype.axis or 0, group_size=dtype.group_size)
 
 
 def _terms(problem: Problem) -> int:

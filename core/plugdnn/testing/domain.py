@@ -59,6 +59,8 @@ class Domain:
     binaries: Sequence[str | None] = (*(None,) * 60, *_ARITHMETIC * 2, *JUMPING[3:])
     repeats: Sequence[int] = (1, 1, 1, 1, 2, 2, 3)  # of a Binary, or of an exact activation
     unit_axes: Sequence[bool] = (False, False, False, True)  # whether many sizes are 1
+    # Of an inner product's weights, whose data is then float, or of either side of a relayout.
+    group_sizes: Sequence[int | None] = ()
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -21,6 +21,7 @@ _FACTORS = (
     *("quint8", "qint8/quint8", "int8", "uint8/int8", "uint8"),
     *("qint4", "quint4", "quint4/qint4", "qint8/qint4", "float32/float16", "float32/bfloat16"),
 )
+_GROUPED_FACTORS = tuple(f"{x}/{w}" for x in ("float32", *FLOATS) for w in _BYTES + _NIBBLES)
 EXACT = (
     *("relu", "relu", "relu6", "hardswish") * 2,
     *("leaky_relu", "hardsigmoid", "abs", "square"),
@@ -43,9 +44,12 @@ class Draw:
 
     def __init__(self, domain: Any, operator: str, rng: random.Random) -> None:
         self.domain, self.operator, self.rng, self.pick = domain, operator, rng, rng.choice
+        self.group_size = self.pick(domain.group_sizes) if domain.group_sizes else None
         usual: Sequence[str] = _FACTORS
         if "backward" in operator:
             usual = ("float32", *FLOATS)
+        elif operator == "inner_product" and self.group_size:
+            usual = _GROUPED_FACTORS
         elif operator == "relayout":
             usual = (*FLOATS, *_BYTES, *_NIBBLES, "float32", "int8", "int32")
         elif operator == "epilogue":
@@ -91,6 +95,12 @@ class Draw:
         shifted = role in self.domain.zero_points and self.rng.random() < chance
         axis = axis if self.pick(self.domain.per_channel) else None
         return Array(tuple(shape), dtype, None, shifted and dtype != "qint32", axis)
+
+    def in_groups(self, role: str, matrix: Array, size: int | None) -> Array:
+        if size is None or matrix.dtype not in _BYTES + _NIBBLES:
+            return matrix
+        shifted = role in self.domain.zero_points and self.rng.random() < 0.6
+        return replace(matrix, zero_point=shifted, axis=None, group_size=size)
 
     def axes(self, choices: Sequence[Any], dims: int) -> tuple[Any, ...]:
         """Most layers have the same value on every axis."""
@@ -149,12 +159,12 @@ class Draw:
 
     def inner_product(self) -> dict[str, Any]:
         domain, pick = self.domain, self.pick
-        features = (pick(domain.in_channels), *self.space(pick(domain.dims), (9, 4, 3)))
+        features = (pick(domain.in_channels), *self.space(self.dims(), (9, 4, 3)))
         x = self.array("x", (self.size(domain.rows), *features), self.x_type)
         w = self.array("w", (self.size(domain.out_channels), *features), self.w_type, 0)
         dy = replace(x, shape=(x.shape[0], w.shape[0]))
         if self.operator == "inner_product":
-            return self.fused({"x": x, "w": w}, 1)
+            return self.fused({"x": x, "w": self.in_groups("w", w, self.group_size)}, 1)
         return self.gradient({"dy": dy, "w": w} if "data" in self.operator else {"x": x, "dy": dy})
 
     def matmul(self) -> dict[str, Any]:
@@ -175,8 +185,12 @@ class Draw:
             b = self.array("w", (terms,), self.w_type)
         return self.fused({"a": a, "b": b}, -1)
 
+    def dims(self) -> int:
+        """Spatial axes. Only matrices have scales for groups."""
+        return 0 if self.group_size else int(self.pick(self.domain.dims))
+
     def image(self) -> tuple[int, ...]:
-        space = self.space(self.pick(self.domain.dims), (45, 15, 7))
+        space = self.space(self.dims(), (45, 15, 7))
         return (self.size(self.domain.batches), self.size(self.domain.in_channels), *space)
 
     def relayout(self) -> dict[str, Any]:
@@ -187,6 +201,10 @@ class Draw:
         x = self.array("x", shape, self.x_type, axis)
         others = (*FLOATS, *_BYTES, *_NIBBLES, *(self.x_type,) * 4)
         out = self.array("out", shape, self.pick(self.domain.out_dtypes or others), axis)
+        if self.group_size:
+            sizes = [self.group_size, self.pick((None, self.group_size, *self.domain.group_sizes))]
+            self.rng.shuffle(sizes)
+            x, out = self.in_groups("x", x, sizes[0]), self.in_groups("out", out, sizes[1])
         return {"x": x, "out": out, "groups": groups if groups > 1 or "G" in named else None}
 
     def epilogue(self) -> dict[str, Any]:

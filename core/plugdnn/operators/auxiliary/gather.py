@@ -78,6 +78,11 @@ class Gather(AuxiliaryOperator):
         table, out = problem.table, problem.out.dtype
         if problem.x.dtype.name not in ("int32", "int64"):
             raise DTypeError(f"the indices are {problem.x.dtype.name}. Use int32 or int64.")
+        if table.dtype.per_group:
+            raise DTypeError(
+                "the table has scales for groups. Give it one scale for each entry, with "
+                "dnn.relayout(..., dtype=...)."
+            )
         if table.dtype.axis not in (None, problem.axis):
             raise DTypeError(
                 f"the table has scales along axis {table.dtype.axis}, but is indexed along axis "
