@@ -7,6 +7,7 @@ import pytest
 
 import plugdnn as dnn
 from cuda_support.auxiliary_cases import AUXILIARY, image, like
+from cuda_support.families import case_problem
 from plugdnn import testing
 from plugdnn.backend import get_algorithm, pose
 from plugdnn_cuda.runtime.compiler import compile_source
@@ -23,11 +24,8 @@ def dispatches(name, *args, variant=None, **kwargs):
 
 
 def case_dispatches(name, case, variant=None):
-    case = case.completed()
-    specs = {
-        n: dnn.Spec(a.shape, a.unit_dtype(), a.layout or "any") for n, a in case.arrays.items()
-    }
-    return dispatches(name, variant=variant, **case.keywords(specs))
+    variant = variant or VARIANTS.get(name, "split")
+    return get_algorithm(f"cuda.{name}").dispatches(case_problem(case), variant, H100)
 
 
 def ptx_of(dispatch, architecture="sm_90a"):

@@ -53,7 +53,7 @@ def test_long_axes_are_taken(name, dtype, layout):
     algorithm, wide = get_algorithm(f"cuda.conv.{name}"), [(1, 70_000, 3, 3)] * ("chanwise" in name)
     for shape in LONG + wide:
         problem = layer(name, shape, dtype, layout, out_dtype="float16")
-        assert not [*common_objections(problem, H100), *algorithm.limits(problem, H100)]
+        assert not [*common_objections(problem), *algorithm.limits(problem, H100)]
         assert_fits(algorithm.program(problem, algorithm.tilings(problem, H100)[0], H100))
 
 
@@ -85,4 +85,4 @@ def test_a_transpose_goes_past_2_31_elements():
 )
 def test_what_32_bits_cannot_count_is_refused(shape, layout, reason):
     problem = layer("chanwise", shape, "float32", layout)
-    assert reason in "\n".join(common_objections(problem, H100))
+    assert reason in "\n".join(common_objections(problem))

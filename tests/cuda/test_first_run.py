@@ -12,13 +12,9 @@ import pytest
 import plugdnn as dnn
 from plugdnn.backend import get_algorithm, pose
 from plugdnn_cuda import Task
-from plugdnn_cuda.direct.algorithm import OPERATORS, source_for
-from plugdnn_cuda.direct.contraction import contractions
-from plugdnn_cuda.epilogue import vector
+from plugdnn_cuda.direct.algorithm import OPERATORS
 from plugdnn_cuda.igemm import catalogue
 from plugdnn_cuda.igemm.generator import source_of
-from plugdnn_cuda.relayout import strided
-from plugdnn_cuda.relayout.tiling import Tiling
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.compiler import Source, compile_source
 from plugdnn_cuda.runtime.device import Cuda, Hardware
@@ -76,6 +72,7 @@ for name in ("cuda", "cuda:0"):
 """
     said = run(HAS_A_GPU + script, LD_LIBRARY_PATH=str(tmp_path))
     assert said.count("serves CUDA 12.4") == said.count("driver 580 or later") == 2
+    assert "install ./plugins/cuda/cu12 instead" in said
 
 
 def test_a_driver_that_does_not_start_is_a_device_error(monkeypatch):
@@ -115,34 +112,19 @@ assert "fma=mma" in plan.algo and (plan(x).numpy() == 576).all()
 """)
 
 
-def test_bfloat16_compiles_for_a_t4():
-    x, sums = (dnn.Spec((2, 16, 8, 8), dtype) for dtype in ("bfloat16", "float32"))
-    conv = pose("conv", x, x, activation="relu")[0]
-    relayout = pose("relayout", sums, "NHWC", dtype="bfloat16")[0]
-    for source in (
-        source_for(conv, contractions(conv)[0]),
-        vector.program_for(pose("epilogue", sums, out_dtype="bfloat16")[0]).source,
-        strided.program_for(relayout)[0],
-        Tiling(relayout, 8 << 10).program().source,
-    ):
-        assert compile_source(source, "sm_75").cubin
-
-
 @pytest.mark.gpu
 def test_a_t4_s_kernels_round_bfloat16_as_the_instruction_does(cache_dir):
-    run("""
-from plugdnn.backend import get_device
-from plugdnn_cuda.runtime import compiler
-gpu = get_device("cuda")
-gpu.hardware = gpu.hardware._replace(capability=(7, 5))
-compiler._target = lambda architecture: "compute_75"
+    run(
+        """
 low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "u4")
 x = dnn.Tensor((np.arange(1 << 16, dtype="u4")[:, None] << 16 | low).view("f4"))
 there, here = (dnn.relayout(each, dtype="bfloat16").numpy() for each in (x.to("cuda"), x))
 np.testing.assert_array_equal(there.astype("f4"), here.astype("f4"))
 x = dnn.relayout(dnn.Tensor(np.ones((2, 16, 4, 4), "f4")), dtype="bfloat16").to("cuda")
 assert (dnn.conv(x, x, activation="relu").numpy() == 256).all()
-""")
+""",
+        PLUGDNN_MAX_CAPABILITY="7.5",
+    )
 
 
 def test_direct_is_a_last_resort():

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
+from cuda_support.older_gpus import A100, RTX_4090, T4
 from plugdnn import testing
 from plugdnn.backend import pose
 from plugdnn.selection.adaptation import adapted
@@ -53,7 +54,7 @@ def test_a_transpose_s_phases_compute_it(stride, dilation, taps, padding):
     np.testing.assert_array_equal(found, expected)
 
 
-@pytest.mark.parametrize("hardware", [H100, SMALL_GPU])
+@pytest.mark.parametrize("hardware", [H100, SMALL_GPU, T4])
 @pytest.mark.parametrize("operator", ["conv", "conv_transpose", "conv_backward_weights"])
 def test_the_catalogue_serves_whatever_the_algorithm_accepts(operator, hardware):
     rng, domain, served = random.Random(operator), testing.Domain(groups=[1, 1, 1, "depthwise"]), 0
@@ -66,6 +67,8 @@ def test_the_catalogue_serves_whatever_the_algorithm_accepts(operator, hardware)
         if any(family_objections(gemm)) or not (
             problem := adapted(gemm.problem, native_form(gemm, hardware))
         ):
+            continue
+        if gemm.prop == "bwd_w" and any(hardware.tensor_core_objections(gemm.x.dtype)):
             continue
         task = Task(problem, hardware, allow_tf32=rng.random() < 0.3)
         found = catalogue.ranked(task)
@@ -92,6 +95,23 @@ def test_choices_follow_the_shape():
     assert best(64, 56, 72, 24, 1, 1).src.tag == "axb8"
     assert best(32, 80, 128, 255, 1, 1).dst.tag == "axb1"
     assert best(128, 14, 512, 512, 3, 1, hardware=SMALL_GPU).fma == "mma"
+
+
+@pytest.mark.parametrize(("hardware", "flops"), [(T4, 65e12), (A100, 312e12), (RTX_4090, 330e12)])
+def test_predictions_follow_the_card_s_own_rates(hardware, flops):
+    def seconds(*sizes):
+        task = Shape("fwd", "f16", *sizes).task(hardware)
+        return predict(catalogue.ranked(task)[:1], task)[0] / 1e6
+
+    products, moved = 2 * 64 * 28**2 * 512**2 * 9, 2 * 2 * 64 * 112**2 * 32
+    assert 0.9 < seconds(64, 28, 512, 512, 3, 1) / (products / flops) < 2.5
+    assert 0.9 < seconds(64, 112, 32, 32, 1, 1) / (moved / hardware.bandwidth) < 2.5
+
+
+def test_every_hopper_gets_the_choices_that_were_fitted():
+    h200 = H100._replace(clock=1.98e9, bandwidth=4.8e12)
+    tasks = [Shape("fwd", "s8", 64, 28, 128, 512, 1, 1).task(each) for each in (H100, h200)]
+    assert catalogue.ranked(tasks[0]) == catalogue.ranked(tasks[1])
 
 
 def test_predictions_grow_with_the_batch_beyond_what_was_measured():

@@ -13,6 +13,14 @@ def convolution(x, w, dtype, layout, w_dtype=None, w_layout="OIHW", **parameters
     return pose("conv", *specs, **{"out_dtype": dtype, **parameters})[0]
 
 
+def case_problem(case):
+    case = case.completed()
+    specs = {
+        n: dnn.Spec(a.shape, a.unit_dtype(), a.layout or "any") for n, a in case.arrays.items()
+    }
+    return pose(case.operator, **case.keywords(specs))[0]
+
+
 def ptx_of(program, architecture="sm_90a"):
     """Also checks that the arguments fit their struct, and that no array is in local memory."""
     program.record()

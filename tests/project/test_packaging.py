@@ -59,7 +59,12 @@ def test_a_plugins_sdist_holds_all_its_sources(tree, tmp_path, plugin):
 
 
 @pytest.mark.parametrize(
-    ("project", "package"), [(".", "core/plugdnn"), ("plugins/cuda", "plugins/cuda/plugdnn_cuda")]
+    ("project", "package"),
+    [
+        (".", "core/plugdnn"),
+        ("plugins/cuda", "plugins/cuda/plugdnn_cuda"),
+        ("plugins/cuda/cu12", "plugins/cuda/plugdnn_cuda"),
+    ],
 )
 def test_a_pure_wheel_holds_its_whole_package(tree, tmp_path, project, package):
     wanted = sources_in(tree / package, (tree / package).parent)

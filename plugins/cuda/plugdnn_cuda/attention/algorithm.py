@@ -86,8 +86,7 @@ def has_whole_chunks(operand: Operand) -> bool:
     return step == operand.itemsize and math.gcd(operand.alignment, *strides) == VECTOR_BYTES
 
 
-def tensor_core_objections(problem: AttentionProblem, hardware: Hardware) -> Iterator[str]:
-    yield from hardware.objections((8, 0))
+def tensor_core_objections(problem: AttentionProblem) -> Iterator[str]:
     types = [operand.dtype.name for _, operand in problem.inputs[:3]]
     if set(types) not in ({"float16"}, {"bfloat16"}):
         yield f"needs q, k and v all in float16 or all in bfloat16; got {', '.join(types)}"
@@ -110,12 +109,14 @@ class Flash(_Attention):
 
     def objections(self, problem: AttentionProblem, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
-        yield from tensor_core_objections(problem, gpu_of(context).hardware)
+        yield from tensor_core_objections(problem)
+        yield from gpu_of(context).hardware.tensor_core_objections(problem.x.dtype)
 
     def variants(self, problem: AttentionProblem, context: Context) -> list[str]:
         hardware = gpu_of(context).hardware
-        engines = ["wgmma"] * (hardware.capability == (9, 0)) + ["mma"]
-        every = (f"{e}-{tile}" for e in engines for tile in ("64x2", "128x3"))
+        engines = ["wgmma"] * hardware.is_hopper + ["mma"]
+        tiles = ("64x1", "128x1") if hardware.is_turing else ("64x2", "128x3")
+        every = (f"{engine}-{tile}" for engine in engines for tile in tiles)
         limit = hardware.shared_bytes - _RESERVED_BYTES
         return [v for v in every if self.dispatches(problem, v, hardware)[0].grid[2] <= limit]
 
@@ -132,7 +133,7 @@ class Flash(_Attention):
         )
         stage_bytes = (ceil_div(head, 64) + ceil_div(value, 64)) * _PANEL_BYTES
         shared_bytes = stages * stage_bytes + rows * (max(2 * head, out.itemsize * value) + 16)
-        threads_by_registers = 512 if head + value <= 128 else 256
+        threads_by_registers = 512 if head + value <= 128 and stages > 1 else 256
         blocks = hardware.shared_bytes // (shared_bytes + _RESERVED_BYTES)
         has_pairs = mask is not None and _row_vectors(mask, 2) == (2, "adjacent")
         out_vector, out_access = _row_vectors(out, walk.elements_in_vector(out))

@@ -1,6 +1,7 @@
 // Attention on tensor cores, with a running softmax, so that no score is stored.
 //
 // Tile      WARPS x 16 queries by 64 keys. Keys and values come through STAGES stages by cp.async.
+//           Without it there is one stage, and the next tile waits in registers.
 //           Each warp has an area of its own, for its queries and later for its outputs.
 // Needs     Rows of q, k and v that are contiguous, and whole aligned chunks of 16 bytes.
 // Settings  Those of products.cuh. HEAD_SIZE and VALUE_SIZE: unpadded. BLOCKS: on a multiprocessor.
@@ -10,16 +11,19 @@
 //           OUT_VECTOR and TO: how many outputs are stored at once, and their Access.
 #include "attention/products.cuh"
 
-constexpr int THREADS = 32 * WARPS;
+static_assert(ASYNC_COPIES == (STAGES > 1), "registers take the place of all but one stage");
+
+constexpr int THREADS = 32 * WARPS, AHEAD = ASYNC_COPIES ? STAGES - 1 : 1;
 constexpr int KEY_BYTES = (HEAD + 63) / 64 * PANEL_BYTES,
               STAGE_BYTES = KEY_BYTES + (VALUE + 63) / 64 * PANEL_BYTES;
 constexpr int OWN_PITCH = (2 * HEAD > size_of(DST) * VALUE ? 2 * HEAD : size_of(DST) * VALUE) + 16;
 
 // A thread's share of copying the tiles of keys or of values, one after another.
 template <int SIZE, int PADDED> struct TileLoader {
-  static constexpr int AT_ONCE = THREADS / 8;
+  static constexpr int AT_ONCE = THREADS / 8, PANELS = (PADDED + 63) / 64;
   const char* from;
   i64 step;
+  Prefetch<KEYS / AT_ONCE * PANELS> prefetch = {};
 
   TileLoader(const char* rows, i64 stride)
       : from(rows + int(threadIdx.x / 8) * stride + threadIdx.x % 8 * 16), step(AT_ONCE * stride) {}
@@ -35,8 +39,16 @@ template <int SIZE, int PADDED> struct TileLoader {
         const bool is_inside =
             (WHOLE || row + r < count) && (c + 8 <= SIZE / 8 || c + chunk < SIZE / 8);
         if (c + 8 <= PADDED / 8 || c + chunk < PADDED / 8)
-          copy_chunk(to + c / 8 * PANEL_BYTES + r * 128, from + 16 * c, is_inside ? 16 : 0);
+          prefetch.start(r / AT_ONCE * PANELS + c / 8, to + c / 8 * PANEL_BYTES + r * 128,
+                         from + 16 * c, is_inside ? 16 : 0);
       }
+  }
+
+  void finish(u32 to) const {
+    to += chunk_offset(threadIdx.x / 8, threadIdx.x % 8);
+#pragma unroll
+    for (int i = 0; i < KEYS / AT_ONCE * PANELS; ++i)
+      prefetch.finish(i, to + i % PANELS * PANEL_BYTES + i / PANELS * AT_ONCE * 128);
   }
 };
 
@@ -186,7 +198,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
     copy_chunk(shared_address(area) + row * OWN_PITCH + 16 * chunk, from, is_inside ? 16 : 0);
   }
 #pragma unroll
-  for (int stage = 0; stage < STAGES - 1; ++stage) load_stage(stage, stage * KEYS);
+  for (int stage = 0; stage < AHEAD; ++stage) load_stage(stage, stage * KEYS);
   wait_for_copies<STAGES - 2>();
   __syncwarp();
 #pragma unroll
@@ -199,8 +211,9 @@ extern "C" __global__ __launch_bounds__(THREADS,
   for (int first_key = 0; first_key < keys; first_key += KEYS) {
     wait_for_copies<STAGES - 2>();
     if constexpr (WGMMA) publish_shared_memory();
+    if constexpr (!ASYNC_COPIES) __syncthreads(), k.finish(stages), v.finish(stages + KEY_BYTES);
     __syncthreads();  // This stage is whole, and all have left the one before it.
-    load_stage(stage ? stage - 1 : STAGES - 1, first_key + (STAGES - 1) * KEYS);
+    load_stage(stage ? stage - 1 : STAGES - 1, first_key + AHEAD * KEYS);
     const u32 tile = stages + stage * STAGE_BYTES;
     if (first_key + KEYS <= whole_keys) own.attend<KEYS, false>(tile, first_key);
     else if (first_key + 16 < team_keys) own.attend<KEYS, true>(tile, first_key);

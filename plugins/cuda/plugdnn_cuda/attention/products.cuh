@@ -6,6 +6,7 @@
 #pragma once
 #include "attention/attention.cuh"
 #include "common/hopper.cuh"
+#include "common/mma.cuh"
 
 constexpr int KEYS = 64, PANEL_BYTES = KEYS * 128;
 
@@ -16,18 +17,6 @@ inline u32 chunk_offset(int row, int chunk) {
 
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define LEFT "r"(left.word[0]), "r"(left.word[1]), "r"(left.word[2]), "r"(left.word[3])
-
-inline void multiply_in_warp(float* sums, const Bytes<16>& left, u32 low, u32 high) {
-#define MULTIPLY(type)                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "            \
-      "{%8, %9}, {%0, %1, %2, %3};"                          \
-      : FOUR(0)                                              \
-      : LEFT, "r"(low), "r"(high))
-  if (SRC == f16) MULTIPLY("f16");
-  else MULTIPLY("bf16");
-#undef MULTIPLY
-}
 
 // 64 columns over 16 terms. With TRANSPOSED, the terms are the panel's rows.
 template <bool TRANSPOSED>
@@ -70,8 +59,8 @@ inline void multiply_keys(float (&scores)[KEYS / 2], const Bytes<16>* q, u32 til
       for (int d = 0; d < HEAD / 16; ++d) {
         const Bytes<16> k = load_matrices<false>(
             tile + key * 128 + chunk_offset(lane / 16 * 8 + lane % 8, 2 * d + lane / 8 % 2));
-        multiply_in_warp(scores + key / 2, q[d], k.word[0], k.word[1]);
-        multiply_in_warp(scores + key / 2 + 4, q[d], k.word[2], k.word[3]);
+        mma<SRC>(scores + key / 2, q[d].word, k.word[0], k.word[1]);
+        mma<SRC>(scores + key / 2 + 4, q[d].word, k.word[2], k.word[3]);
       }
     }
   }
@@ -100,8 +89,8 @@ inline void multiply_values(float (&sums)[VALUE / 2], const Bytes<16>* weights, 
       for (int e = 0; e < VALUE / 16; ++e) {
         const Bytes<16> v =
             load_matrices<true>(tile + key * 128 + chunk_offset(lane % 16, 2 * e + lane / 16));
-        multiply_in_warp(sums + 8 * e, weights[key / 16], v.word[0], v.word[1]);
-        multiply_in_warp(sums + 8 * e + 4, weights[key / 16], v.word[2], v.word[3]);
+        mma<SRC>(sums + 8 * e, weights[key / 16].word, v.word[0], v.word[1]);
+        mma<SRC>(sums + 8 * e + 4, weights[key / 16].word, v.word[2], v.word[3]);
       }
   }
 }

@@ -6,6 +6,7 @@
 #pragma once
 #include "common/ampere.cuh"
 #include "common/image_convolution.cuh"
+#include "common/mma.cuh"
 
 constexpr int THREAD_ROWS = WARP_ROWS / 8, SPANS = WARP_COLUMNS / 32;
 constexpr int IMAGES = ROWS / WIDTH;  // in a tile, if UNROLLED
@@ -60,28 +61,9 @@ struct ByThreads {
   void settle(char*, const WarpPlace&) {}
 };
 
-// mma.sync on 32 bytes of the sum: m16n8k32 in 8 bits, or m16n8k64 in 4.
+// mma.sync on 32 bytes of the sum, in 8 bits or 4.
 template <class T> struct ByMma {
   T sums[THREAD_ROWS][SPANS][8] = {};
-
-  static void product(T* upper, T* lower, const u32* a, const u32* b) {
-#define MMA(shape, A, B)                                               \
-  if constexpr (SRC == A && WEI == B)                                  \
-  asm("mma.sync.aligned." shape ".row.col.s32." #A "." #B              \
-      ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "            \
-      "{%0, %1, %2, %3};"                                              \
-      : "+r"(upper[0]), "+r"(upper[1]), "+r"(lower[0]), "+r"(lower[1]) \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-    MMA("m16n8k32", s8, s8);
-    MMA("m16n8k32", u8, s8);
-    MMA("m16n8k32", s8, u8);
-    MMA("m16n8k32", u8, u8);
-    MMA("m16n8k64", s4, s4);
-    MMA("m16n8k64", u4, s4);
-    MMA("m16n8k64", s4, u4);
-    MMA("m16n8k64", u4, u4);
-#undef MMA
-  }
 
   void multiply(u32 x, u32 w, const WarpPlace& at) {
     x += x_offset(at.lane / 16, at.row + at.lane % 16);
@@ -98,8 +80,8 @@ template <class T> struct ByMma {
 #pragma unroll
         for (int i = 0; i < THREAD_ROWS; ++i) {
           const int block = i / 2, first = pair % 2 * 4 + i % 2 * 2;
-          product(sums[2 * block][pair / 2] + first, sums[2 * block + 1][pair / 2] + first,
-                  pixels[block].word, taps.word + i % 2 * 2);
+          mma<SRC, WEI>(sums[2 * block][pair / 2] + first, sums[2 * block + 1][pair / 2] + first,
+                        pixels[block].word, taps.word[i % 2 * 2], taps.word[i % 2 * 2 + 1]);
         }
       }
     }

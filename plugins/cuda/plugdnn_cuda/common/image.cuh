@@ -20,14 +20,6 @@ inline i64 pixel_offset(const Image& t, int y, int x) {
   return i64(y) * t.row_stride + i64(x) * t.column_stride;
 }
 
-// Starts a copy to shared memory, through L1, or if it is not `wanted` writes zeros and reads
-// nothing.
-template <int BYTES> inline void copy_piece(u32 to, const char* from, bool wanted = true) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(to), "l"(from),
-               "r"(wanted ? BYTES : 0), "n"(BYTES)
-               : "memory");
-}
-
 // Four products of bytes, each signed or not as its type is.
 template <Type A, Type B> inline int dot_bytes(u32 a, u32 b, int sum) {
   if constexpr (A == s8 && B == s8)

@@ -52,13 +52,10 @@ def epilogue_settings(problem: Fused, run: int = 1) -> dict[str, object]:
     }
 
 
-def common_objections(
-    problem: AnyConvolution, hardware: Hardware, takes_volumes: bool = False
-) -> Iterator[str]:
+def common_objections(problem: AnyConvolution, takes_volumes: bool = False) -> Iterator[str]:
     assert problem.window
     yield from type_objections(problem)
     yield from size_objections(problem, takes_volumes)
-    yield from hardware.objections((8, 0))
     yield from window_objections(problem.window)
     if isinstance(problem, Fused):
         yield from fusion_objections(problem)
@@ -86,7 +83,7 @@ class ImageConvolution(CudaAlgorithm[Convolution]):
 
     def objections(self, problem: Convolution, context: Context) -> Iterator[str]:
         hardware = gpu_of(context).hardware
-        common = list(common_objections(problem, hardware, self.takes_volumes))
+        common = list(common_objections(problem, self.takes_volumes))
         yield from common or self.limits(problem, hardware)
 
     def variants(self, problem: Convolution, context: Context) -> Iterable[str]:

@@ -12,7 +12,9 @@
 // Keeps   The zeros would spread an infinity or a NaN, so a thread that sees one starts over.
 // Settings  PLANE, WARP_PLANES: chunks from a warp's first plane to its second, and to the next
 //         warp's.
-#include "depthwise/mma.cuh"
+#include "common/ampere.cuh"
+#include "common/mma.cuh"
+#include "depthwise/outputs.cuh"
 
 constexpr int WARPS = THREADS / 32, CHUNKS = Across::TAPS / 2 + 1, WORDS = 2 * CHUNKS + 1;
 constexpr int PIXELS = Down::TILE * Across::TILE, WIDTH = 7 + CHUNKS,
@@ -79,8 +81,8 @@ inline void add_chunks(float (&sums)[ROWS][4], u32 chunks, const u32* filter) {
 #pragma unroll
     for (int k = 0; k < Down::TAPS; ++k) {
       if (line < k || line - k >= ROWS) continue;
-      if (ALONE) multiply_8(sums[line - k], x.word + line % 2 * 2, taps[k][0]);
-      else multiply_16(sums[line - k], x.word, taps[k][0], taps[k][1]);
+      if (ALONE) half_mma<SRC>(sums[line - k], x.word + line % 2 * 2, taps[k][0]);
+      else mma<SRC>(sums[line - k], x.word, taps[k][0], taps[k][1]);
     }
   }
 }

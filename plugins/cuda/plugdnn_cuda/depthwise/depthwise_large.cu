@@ -11,7 +11,9 @@
 //         next.
 // Settings  X_CHANNELS, X_RUN: the channels and pixels in one load. PITCH: elements in a plane's
 //         row, an odd multiple of 16 bytes, so that eight rows lie in different banks.
-#include "depthwise/mma.cuh"
+#include "common/ampere.cuh"
+#include "common/mma.cuh"
+#include "depthwise/outputs.cuh"
 
 using Element = either<TOEPLITZ, u16, float>;
 constexpr int HEIGHT = Down::extent(Down::TILE), PLANE = HEIGHT * PITCH,
@@ -124,6 +126,7 @@ using Fragments = float[OCTETS][4];
 // One filter row. Eight outputs meet BANDS blocks of eight inputs, from their own block on.
 inline void add_filter_row(Fragments& sums, u32 pixels, const u32* taps) {
   constexpr int BANDS = (Across::extent(8) + 7) / 8;
+  constexpr Type T = TOEPLITZ ? SRC : f16;  // It is compiled even where it is not used.
   u32 bands[BANDS];
 #pragma unroll
   for (int i = 0; i < BANDS; ++i) bands[i] = taps[8 * i];
@@ -133,10 +136,9 @@ inline void add_filter_row(Fragments& sums, u32 pixels, const u32* taps) {
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
       const int band = block - octet;
-      if (band >= 0 && band + 1 < BANDS)
-        multiply_16(sums[octet], x.word, bands[band], bands[band + 1]);
-      else if (band == BANDS - 1) multiply_8(sums[octet], x.word, bands[BANDS - 1]);
-      else if (band == -1) multiply_8(sums[octet], x.word + 2, bands[0]);
+      if (band >= 0 && band + 1 < BANDS) mma<T>(sums[octet], x.word, bands[band], bands[band + 1]);
+      else if (band == BANDS - 1) half_mma<T>(sums[octet], x.word, bands[BANDS - 1]);
+      else if (band == -1) half_mma<T>(sums[octet], x.word + 2, bands[0]);
     }
   }
 }

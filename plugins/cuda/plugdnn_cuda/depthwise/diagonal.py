@@ -8,7 +8,7 @@ from itertools import product
 from plugdnn.backend import Context, Convolution
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.common.images import VECTOR_BYTES, Image
-from plugdnn_cuda.depthwise.layer import MOST_SHARED_BYTES, Depthwise, DepthwiseLayer, parsed, spelt
+from plugdnn_cuda.depthwise.layer import Depthwise, DepthwiseLayer, most_shared_bytes, parsed, spelt
 from plugdnn_cuda.runtime.arguments import divisor
 from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.runtime.device import Hardware
@@ -65,6 +65,7 @@ class ChanwiseDiagonal(Depthwise[Convolution], ImageConvolution):
         layer, window, x = DepthwiseLayer(problem), problem.window, problem.x
         yield from layer.objections()
         yield from layer.staging_objections(_MOST_SPAN, most_stride=1)
+        yield from hardware.tensor_core_objections(x.dtype)
         if window.extents != window.kernel:
             yield f"needs dilation 1; got {window.dilation}"
         if x.dtype.bits != 16 or layer.w.dtype != x.dtype:
@@ -87,7 +88,7 @@ class ChanwiseDiagonal(Depthwise[Convolution], ImageConvolution):
         layer = DepthwiseLayer(problem)
         tiles = product((2, 4, 8, 10, 12, 14, 16, 20, 28), (1, 2, 4, 8))
         blocks = {tile: _Block(layer, *tile) for tile in tiles}
-        feasible = [tile for tile, b in blocks.items() if b.shared_bytes <= MOST_SHARED_BYTES]
+        feasible = [t for t, b in blocks.items() if b.shared_bytes <= most_shared_bytes(hardware)]
         return [spelt(tile) for tile in sorted(feasible, key=lambda t: blocks[t].cycles(hardware))]
 
     def packer(self, problem: Convolution) -> Packer:

@@ -159,7 +159,7 @@ class ChanwiseGradient(Depthwise[WeightGradient]):
     priority = 80
 
     def objections(self, problem: WeightGradient, context: Context) -> Iterator[str]:
-        yield from common_objections(problem, gpu_of(context).hardware)
+        yield from common_objections(problem)
         layer = DepthwiseLayer(problem)
         yield from layer.objections()
         for axis in (layer.down, layer.across):

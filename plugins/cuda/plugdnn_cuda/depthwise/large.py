@@ -14,7 +14,7 @@ from typing import NamedTuple
 from plugdnn.backend import Context, Convolution, Layout
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.common.images import VECTOR_BYTES, images_in
-from plugdnn_cuda.depthwise.layer import MOST_SHARED_BYTES, Depthwise, DepthwiseLayer, parsed, spelt
+from plugdnn_cuda.depthwise.layer import Depthwise, DepthwiseLayer, most_shared_bytes, parsed, spelt
 from plugdnn_cuda.runtime.arguments import divisor
 from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.runtime.device import Hardware
@@ -141,6 +141,8 @@ class ChanwiseLarge(Depthwise[Convolution], ImageConvolution):
         layer = DepthwiseLayer(problem)
         yield from layer.objections()
         yield from layer.staging_objections(_MOST_SPAN, _MOST_STRIDE)
+        if self._uses_tensor_cores(layer):
+            yield from hardware.tensor_core_objections(problem.x.dtype)
 
     def tilings(self, problem: Convolution, hardware: Hardware) -> list[str]:
         layer = DepthwiseLayer(problem)
@@ -148,9 +150,8 @@ class ChanwiseLarge(Depthwise[Convolution], ImageConvolution):
             _Block(layer, tile, self._uses_tensor_cores(layer)) for tile in self._tiles(layer)
         )
         # There is room to spare, since other strides may shift the rows and so widen them.
-        feasible = {
-            b.tile: b for b in blocks if b.shared_bytes * (1 + 16 / b.pitch) <= MOST_SHARED_BYTES
-        }
+        most = most_shared_bytes(hardware)
+        feasible = {b.tile: b for b in blocks if b.shared_bytes * (1 + 16 / b.pitch) <= most}
         return [spelt(t) for t in sorted(feasible, key=lambda t: feasible[t].cycles(hardware))]
 
     def _filter_pitch(self, layer: DepthwiseLayer) -> int:

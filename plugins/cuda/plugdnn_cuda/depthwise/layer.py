@@ -20,13 +20,17 @@ from plugdnn.backend import (
 from plugdnn_cuda.common.images import AnyConvolution, Image, image_axes, image_of, images_in
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source
-from plugdnn_cuda.runtime.device import CudaAlgorithm, P
+from plugdnn_cuda.runtime.device import CudaAlgorithm, Hardware, P
 from plugdnn_cuda.runtime.launcher import Grid
 from plugdnn_cuda.runtime.program import Packer, Program, ceil_div, round_up
 
-MOST_SHARED_BYTES = 96 << 10  # Every GPU from compute capability 8.0 gives a block this much.
 MOST_PRODUCTS = 1600  # Unrolling more would overflow the instruction cache, and halve the speed.
 FILTER_BLOCK = 32  # channels, in the packed filters of the kernels that give each thread its own
+
+
+def most_shared_bytes(hardware: Hardware) -> int:
+    """For one block."""
+    return min(96 << 10, hardware.shared_bytes)
 
 
 class TiledAxis(NamedTuple):

@@ -12,9 +12,9 @@ from plugdnn_cuda.common.images import VECTOR_BYTES
 from plugdnn_cuda.depthwise.layer import (
     FILTER_BLOCK,
     MOST_PRODUCTS,
-    MOST_SHARED_BYTES,
     Depthwise,
     DepthwiseLayer,
+    most_shared_bytes,
     parsed,
     spelt,
 )
@@ -95,7 +95,7 @@ class ChanwiseSmall(Depthwise[Convolution], ImageConvolution):
             block
             for block in blocks
             if block.threads <= _MOST_THREADS
-            and block.shared_bytes <= MOST_SHARED_BYTES
+            and block.shared_bytes <= most_shared_bytes(hardware)
             and (block.products <= MOST_PRODUCTS or block.rows == 1)
         ]
         feasible.sort(key=_Block.cost)

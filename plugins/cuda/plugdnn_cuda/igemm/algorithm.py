@@ -77,7 +77,8 @@ class Jit(CudaAlgorithm[AnyConvolution]):
 
     def objections(self, problem: AnyConvolution, context: Context) -> Iterator[str]:
         task = _task(problem, context)
-        yield from task.hardware.objections((8, 0))
+        if task.gemm.prop == "bwd_w":
+            yield from task.hardware.tensor_core_objections(problem.x.dtype)
         yield from type_objections(problem)
         yield from family_objections(task.gemm)
 
@@ -106,7 +107,7 @@ class Jit(CudaAlgorithm[AnyConvolution]):
     def remark(self, problem: AnyConvolution, variant: str, context: Context) -> str:
         task = _task(problem, context)
         (predicted,) = predict([task.fit(_descriptor(variant))], task)
-        return f"the cost model expects {predicted:.3g} us at an H100's rates"
+        return f"the cost model expects {predicted:.3g} us"
 
     def precompile(
         self, problem: AnyConvolution, variants: Sequence[str], context: Context

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from plugdnn import ArgumentError
 from plugdnn_cuda.igemm.cost_model import predict
 from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-from plugdnn_cuda.igemm.descriptors.notation import Specialisation
+from plugdnn_cuda.igemm.descriptors.notation import Specialisation, Tile
 from plugdnn_cuda.igemm.gemm import Gemm
 from plugdnn_cuda.igemm.operands import reads_ragged_pixels, wants_patch
 from plugdnn_cuda.igemm.specialisation import channel_names
@@ -18,6 +19,14 @@ from plugdnn_cuda.igemm.task import Task
 
 CATALOGUE_FILE = Path(__file__).with_name("catalogue.txt")
 _UNGROUPED = Specialisation.of({"g": 1}, {})
+# Two stages of each fit in 64 KiB as often as it has blocks. They are a warp's pixels and channels,
+# the warps along each, the blocks, and the bytes of a K tile.
+_TURING_TILINGS = (
+    (64, 64, 2, 4, 1, 64), (64, 64, 4, 2, 1, 64), (32, 64, 4, 2, 1, 64), (32, 64, 4, 1, 2, 64),
+    (32, 64, 4, 1, 3, 32), (32, 32, 4, 1, 2, 64), (32, 32, 2, 2, 3, 64), (32, 16, 4, 1, 4, 32),
+    (16, 16, 2, 2, 3, 128), (16, 32, 2, 1, 4, 64),
+)  # fmt: skip
+_TURING_THREADS = 512  # More on a multiprocessor would leave no registers for the waiting loads.
 
 
 @cache
@@ -36,9 +45,28 @@ def descriptors(prop: str = "", element_bytes: int = 0) -> list[KernelDesc]:
     ]
 
 
+@cache
+def turing_descriptors(prop: str, element_bytes: int) -> list[KernelDesc]:
+    """The portable entries in two stages, and with tiles of their own for dense layers."""
+    found = []
+    for entry in descriptors(prop, element_bytes):
+        if entry.fma == "wgmma" or entry.src.type == "tf32":
+            continue
+        blocks = min(entry.blocks, _TURING_THREADS // entry.threads)
+        found.append(replace(entry, hw="sm_75", prefetch=2, blocks=blocks))
+    dense = [desc for desc in found if desc.family == "ampere" and not desc.dw]
+    return [desc for desc in found if desc not in dense] + [
+        replace(
+            desc, iter=Tile(k // element_bytes, oc, ow), tg=Tile(1, across, down), blocks=blocks
+        )
+        for desc in dense[:1]
+        for ow, oc, down, across, blocks, k in _TURING_TILINGS
+    ]
+
+
 def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDesc, KernelDesc]]:
     """Each entry that can run the task with what it becomes, which Stream-K may make two."""
-    patch, ragged = wants_patch(task.gemm), reads_ragged_pixels(task.gemm)
+    patch, ragged = wants_patch(task.gemm, task.hardware), reads_ragged_pixels(task.gemm)
     passes = task.gemm.passes
     # These tests are far quicker than `fit`, and rule out most entries.
     has_use_for_halo = max(which.taps for which in passes) > 1
@@ -79,6 +107,7 @@ def _spec(entry: KernelDesc, gemm: Gemm) -> Specialisation:
 
 def ranked(task: Task) -> list[KernelDesc]:
     """The catalogue's kernels for a task, fastest first by the cost model."""
-    entries = descriptors(task.gemm.prop, SIZES[task.fields["src"].type])
+    entries_of = turing_descriptors if task.hardware.is_turing else descriptors
+    entries = entries_of(task.gemm.prop, SIZES[task.fields["src"].type])
     found = list(dict.fromkeys(desc for _, desc in fitted(entries, task)))
     return [found[i] for i in predict(found, task).argsort(kind="stable")]

@@ -2,7 +2,8 @@
 
 A roofline gives a first estimate from the schedule. A small network for each kernel family, which
 the offline autotuner fits to measurements, corrects it for what a roofline cannot see, such as
-overlap.
+overlap. The measurements are Hopper's. On another GPU they stand for what a tiling costs in
+instructions and latency, and a second roofline, at the card's own rates, bounds the time too.
 """
 
 from __future__ import annotations
@@ -20,21 +21,49 @@ from plugdnn.backend import PostOp
 from plugdnn_cuda.igemm.descriptors.config import FLOATS
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Pass
+from plugdnn_cuda.igemm.schedule import resident_blocks
 from plugdnn_cuda.igemm.task import Task
+from plugdnn_cuda.runtime.device import H100, Hardware
 from plugdnn_cuda.runtime.program import ceil_div
 
 MODEL_FILE = Path(__file__).with_name("cost_model.json")
 Floats = NDArray[np.float64]
 
-# An H100's rates, for one multiprocessor in one cycle.
-_CYCLES_PER_MICROSECOND = 1750
 _LAUNCH_CYCLES = 2500
 _PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
-_PRODUCT_BYTES = {"wgmma": 8192, "mma": 5600, "wmma": 4000, "dp4a": 256, "ffma": 512}
-_L2_BYTES_ALONE, _L2_BYTES_TOGETHER, _DRAM_BYTES = 55, 36, 12.5
+_L2_BYTES_ALONE, _LEAST_L2_BYTES = 55, 16  # of one multiprocessor in one cycle
 _OUTPUT_INSTRUCTIONS = 100
 _INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 9}
 _INSTRUCTIONS |= {"medium_gelu": 9, "medium_gelu_tanh": 9}
+
+
+class Rates(NamedTuple):
+    """The bytes of one multiprocessor in one cycle. Products count those of one factor."""
+
+    products: Mapping[str, float]
+    l2: float  # while all of them load
+    dram: float
+
+
+_HOPPER = Rates({"wgmma": 8192, "mma": 5600, "wmma": 4000, "dp4a": 256, "ffma": 512}, 36, 12.5)
+
+
+@cache
+def _rates_of(hardware: Hardware) -> Rates:
+    capability, products = hardware.capability, dict(_HOPPER.products)
+    if capability[0] != 10:  # The others have smaller tensor cores.
+        products["mma"] = products["wmma"] = 2048 if capability in ((8, 0), (8, 7)) else 1024
+    if capability <= (8, 0):
+        products["ffma"] = 256
+    # No driver reports L2's bandwidth, but it tends to follow that of the memory behind it.
+    share = hardware.bytes_per_cycle / H100.bytes_per_cycle
+    l2 = min(max(_HOPPER.l2 * share, _LEAST_L2_BYTES), _HOPPER.l2)
+    return Rates(products, l2, _HOPPER.dram * share)
+
+
+def _cycles_per_microsecond(hardware: Hardware) -> float:
+    """Every Hopper counts as the one that was measured."""
+    return 1750 if hardware.is_hopper else hardware.clock / 1e6
 
 
 class Network(NamedTuple):
@@ -73,17 +102,25 @@ def networks() -> Mapping[str, Network]:
     }
 
 
-def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[float]]:
+def estimate(
+    desc: KernelDesc, task: Task, which: Pass, rates: Rates = _HOPPER
+) -> tuple[float, list[float]]:
     """The first estimate for one pass, and the features, all positive, that correct it."""
     gemm, s = task.gemm, task.schedule(desc, which)
     count, gradient = task.hardware.multiprocessors, desc.prop == "bwd_w"
     per_sm, busy = ceil_div(s.blocks, count), min(s.blocks, count)
+    # The networks already know how many blocks fit in Hopper's shared memory.
+    at_once = (
+        desc.blocks
+        if task.hardware.is_hopper
+        else resident_blocks(desc, s.shared_bytes, task.hardware)
+    )
     tiles, steps = s.rounds * per_sm, s.steps * desc.step_taps
     volume = desc.inputs * desc.outputs * desc.pixels * desc.element_bytes
     narrowness = (
         max(1, 0.5 + 56 / desc.wgmma_width) if desc.family == "hopper" else 0.5 if desc.dw else 1
     )
-    products = tiles * steps * volume / _PRODUCT_BYTES[desc.fma] * narrowness
+    products = tiles * steps * volume / rates.products[desc.fma] * narrowness
     sums = desc.outputs * (desc.inputs if gradient else desc.pixels)
     epilogue = sums / (8 if gradient else 25 if desc.is_integer else 40)
     w_bytes = (
@@ -92,17 +129,17 @@ def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[flo
     w_loads = per_sm if desc.resident or desc.family == "patch" else tiles / desc.cluster.ow**0.5
     # TMA takes about as long over a short row of channels as over 64 bytes.
     x_bytes = tiles * s.x_loads * s.x_load_bytes * (2 if desc.x_k_tile_bytes <= 32 else 1)
-    rate = min(_L2_BYTES_ALONE, _L2_BYTES_TOGETHER * count / busy)
+    rate = min(_L2_BYTES_ALONE, rates.l2 * count / busy)
     x_time, w_time = x_bytes * (4 if desc.family == "patch" else 1) / rate, w_loads * w_bytes / rate
     read = min(gemm.x.size, gemm.rows(which) * which.taps * gemm.inputs) * gemm.x.dtype.bits / 8
     written = gemm.rows(which) * gemm.outputs * gemm.y.dtype.bits / 8
     residuals = (gemm.z is not None) + sum(form in ("axb", "any") for form, _ in desc.operands)
-    memory = (read + written * (1 + residuals)) / (_DRAM_BYTES * count)
-    partials = s.workspace / (_DRAM_BYTES * count)
-    overlap = desc.teams * min(per_sm, desc.blocks)
+    memory = (read + written * (1 + residuals)) / (rates.dram * count)
+    partials = s.workspace / (rates.dram * count)
+    overlap = desc.teams * min(per_sm, at_once)
     serial = (products + tiles * (epilogue + 60 * s.steps)) / min(overlap, max(tiles, 1))
     bounds = (
-        max(products, 120 * tiles * s.steps / min(per_sm, desc.blocks)) + epilogue,
+        max(products, 120 * tiles * s.steps / min(per_sm, at_once)) + epilogue,
         serial,
         x_time + w_time + epilogue,
         memory,
@@ -115,7 +152,7 @@ def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[flo
         tiles * epilogue,
         partials,
         _LAUNCH_CYCLES,
-        read / count / _DRAM_BYTES,
+        read / count / rates.dram,
     )
     flags = (
         desc.has_halo, desc.resident, desc.stream_k, desc.dw,
@@ -138,7 +175,7 @@ def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[flo
             desc.blocks,
         ),
         *(desc.tg.oc, desc.cluster.ow, desc.cluster.ic, desc.step_taps, desc.element_bytes),
-        *(min(s.steps, 64) + 1, min(s.rounds, 16), min(per_sm / desc.blocks, 8), busy / count),
+        *(min(s.steps, 64) + 1, min(s.rounds, 16), min(per_sm / at_once, 8), busy / count),
         *(s.blocks / per_sm / count, s.x_stages, s.w_stages, s.x_stages * s.x_load_bytes),
         *(s.shared_bytes * per_sm if per_sm < 3 else s.shared_bytes, min(s.column_tiles, 32)),
         *(min(which.taps, 49) + 1, which.axes[0].stride, gemm.y.dtype.bits),
@@ -146,7 +183,7 @@ def estimate(desc: KernelDesc, task: Task, which: Pass) -> tuple[float, list[flo
         min(s.lanes, 128) if gradient else 1,
         gemm.outputs / (ceil_div(gemm.outputs, desc.outputs) * desc.outputs),
     ]
-    return cycles / _CYCLES_PER_MICROSECOND, features
+    return cycles / _cycles_per_microsecond(task.hardware), features
 
 
 def _extra_instructions(desc: KernelDesc) -> int:
@@ -166,7 +203,21 @@ def _instruction_microseconds(desc: KernelDesc, task: Task) -> float:
     """Of one more for each output, padding included. Measured, the products do not hide it."""
     schedules = (task.schedule(desc, which) for which in task.gemm.passes)
     tiles = sum(s.rounds * ceil_div(s.blocks, task.hardware.multiprocessors) for s in schedules)
-    return tiles * desc.pixels * desc.outputs / _OUTPUT_INSTRUCTIONS / _CYCLES_PER_MICROSECOND
+    cycles = tiles * desc.pixels * desc.outputs / _OUTPUT_INSTRUCTIONS
+    return cycles / _cycles_per_microsecond(task.hardware)
+
+
+def _pass_microseconds(descs: Sequence[KernelDesc], task: Task, which: Pass) -> Floats:
+    """For descriptors of one family."""
+    estimates = (estimate(desc, task, which) for desc in descs)
+    first, features = map(np.array, zip(*estimates, strict=True))
+    network = networks().get(descs[0].family)
+    times: Floats = first * np.exp(network(features) if network else 0)
+    if task.hardware.is_hopper:
+        return times
+    own = np.array([estimate(desc, task, which, _rates_of(task.hardware))[0] for desc in descs])
+    bounded: Floats = (times**4 + own**4) ** 0.25
+    return bounded
 
 
 def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
@@ -177,11 +228,8 @@ def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
     for family in {desc.family for desc in descs}:
         chosen = [i for i, desc in enumerate(descs) if desc.family == family]
         for taps, which in kinds.items():
-            estimates = (estimate(descs[i], task, which) for i in chosen)
-            first, features = map(np.array, zip(*estimates, strict=True))
-            correction = networks()[family](features) if family in networks() else 0
             repeats = sum(each.taps == taps for each in gemm.passes)
-            times[chosen] += repeats * first * np.exp(correction)
+            times[chosen] += repeats * _pass_microseconds([descs[i] for i in chosen], task, which)
     if extra := _extra_instructions(descs[0]) if descs else 0:
         times += [extra * _instruction_microseconds(desc, task) for desc in descs]
     if (weights := task.problem.operands.get("w")) and not weights.constant:

@@ -16,7 +16,7 @@ def instructions(desc: KernelDesc) -> str:
         row_sums = _wgmma("wgmma_row_sums", desc, 8, src, "s8") * ("wei_zp" in desc.scales)
         return _wgmma("wgmma", desc, desc.iter.oc, src, wei) + row_sums
     if desc.fma == "ffma":
-        return _FFMA
+        return _FFMA_ON_PAIRS if src == "bf16" else _FFMA
     if desc.fma == "wmma":
         return _wmma(desc)
     make = _mma if desc.fma == "mma" else _dp4a
@@ -56,14 +56,10 @@ def _wgmma(name: str, desc: KernelDesc, columns: int, kind: str, b_kind: str) ->
 
 
 def _mma(name: str, src: str, wei: str) -> str:
-    sums, constraint = _sums(src)
-    depth = 32 if sums == "s32" else 8 if src == "tf32" else 16
     return (
+        '#include "common/mma.cuh"\n'
         f"inline void {name}(Sum* d, const u32* a, u32 b0, u32 b1) {{\n"
-        f'  asm("mma.sync.aligned.m16n8k{depth}.row.col.{sums}.{src}.{wei}.{sums}"\n'
-        f'      "{_places(0, 4)}, {_places(4, 4)}, {_places(8, 2)}, {_places(0, 4)};"\n'
-        f"      : {_operands('+' + constraint, 'd', 4)}\n"
-        f'      : {_operands("r", "a", 4)}, "r"(b0), "r"(b1));\n}}\n'
+        f"  mma<{src}, {wei}>(d, a, b0, b1);\n}}\n"
     )
 
 
@@ -77,6 +73,11 @@ def _dp4a(name: str, src: str, wei: str) -> str:
 _FFMA = (
     "inline void product(float& d, u32 a, u32 b) {\n"
     "  d = fmaf(__uint_as_float(a), __uint_as_float(b), d);\n}\n"
+)
+_FFMA_ON_PAIRS = (
+    "inline void product(float& d, u32 a, u32 b) {\n"
+    "  d = fmaf(as_float<bf16>(a), as_float<bf16>(b), d);\n"
+    "  d = fmaf(as_float<bf16>(a >> 16), as_float<bf16>(b >> 16), d);\n}\n"
 )
 
 

@@ -16,7 +16,7 @@ _MOST_RAGGED_USES = 256  # of each input. With more, wgmma's speed repays a padd
 _WORTH_TRANSPOSING = 1 << 14  # outputs of one image
 
 
-def wants_patch(gemm: Gemm) -> bool:
+def wants_patch(gemm: Gemm, hardware: Hardware) -> bool:
     """Whether x has so few channels that a K tile for each tap would be mostly zeros."""
     if gemm.prop == "bwd_w" or gemm.window.groups > 1 or gemm.x.dtype.bits < 8:
         return False
@@ -33,7 +33,7 @@ def wants_patch(gemm: Gemm) -> bool:
         math.prod(patch_shape(pixels, PATCH_WIDTH, which)[1]) + (outputs + 1) * which.taps
         for which in gemm.passes
     )
-    return 4 * gemm.pixel_words * words <= _MOST_PATCH_BYTES
+    return 4 * gemm.pixel_words * words <= min(_MOST_PATCH_BYTES, hardware.shared_bytes * 2 // 3)
 
 
 def patch_tag(x: Operand) -> str:
@@ -73,7 +73,7 @@ def native_form(gemm: Gemm, hardware: Hardware) -> Native:
     operands, last = gemm.problem.operands, Layout.channels_last(gemm.x.rank)
     layouts, wider = _form_of_nibbles(gemm, hardware)
     in_channels = out_channels = 1
-    if wants_patch(gemm):
+    if wants_patch(gemm, hardware):
         layouts |= {} if gemm.x.is_plain and has_narrow_images(gemm.x) else {"x": last}
     elif "x" in wider or not (is_loadable(gemm.x) or reads_ragged_pixels(gemm)):
         layouts["x"], in_channels = last, CHUNK_BYTES // gemm.x.itemsize
@@ -116,10 +116,10 @@ def _takes_nibbles(name: str, operand: Operand, gemm: Gemm, hardware: Hardware) 
     if name.startswith("binary"):
         return False
     if name != "x":
-        return gemm.y.itemsize <= 2 and not wants_patch(gemm)
+        return gemm.y.itemsize <= 2 and not wants_patch(gemm, hardware)
     weights = gemm.problem.operands["w"].dtype
     return (
-        hardware.capability == (9, 0)
+        hardware.is_hopper
         and gemm.passes[0].suits_tma(halo=False)
         and not (weights.bits == 8 and weights.has_zero_point)
     )

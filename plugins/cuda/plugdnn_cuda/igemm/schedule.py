@@ -216,9 +216,13 @@ def _gradient(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> 
     )  # fmt: skip
 
 
+def resident_blocks(desc: KernelDesc, shared_bytes: int, hardware: Hardware) -> int:
+    """Those that one multiprocessor runs at once."""
+    return max(min(desc.blocks, hardware.shared_bytes // (shared_bytes + _RESERVED_BYTES)), 1)
+
+
 def _slots(desc: KernelDesc, shared_bytes: int, hardware: Hardware) -> int:
-    at_once = min(desc.blocks, hardware.shared_bytes // (shared_bytes + _RESERVED_BYTES))
-    return hardware.multiprocessors * max(at_once, 1)
+    return hardware.multiprocessors * resident_blocks(desc, shared_bytes, hardware)
 
 
 _FAMILIES = {"hopper": _hopper, "ampere": _ampere, "patch": _patch, "gradient": _gradient}

@@ -61,7 +61,7 @@ class Task:
         """The fields of a descriptor that follow from the problem: all but the tiling."""
         gemm, operands = self.gemm, self.problem.operands
         src, wei = type_of(gemm.x), type_of(operands.get("w", self.problem.out))
-        if src == "f32" and self.allow_tf32:
+        if src == "f32" and self.allow_tf32 and not self.hardware.is_turing:
             src, wei = "tf32", wei if gemm.prop == "bwd_w" else wei.replace("f32", "tf32")
         return {
             "hw": _nearest_architecture(self.hardware),
@@ -110,6 +110,8 @@ class Task:
         if desc.fma == "ffma" and fields["src"].type == "tf32":
             rounded = [name for name in ("src", "wei") if fields[name].type == "tf32"]
             fields |= {name: fields[name]._replace(type="f32") for name in rounded}
+        if self.hardware.is_turing and fields["src"].type == "bf16":
+            fields["fma"] = "ffma"
         run = desc.run_in(fields["dst"].type)
         whole = self.gemm.inputs % desc.iter.ic == self.gemm.outputs % (4 * run) == 0
         if self._has_dense_changing_weights and whole and desc.family == "hopper":
@@ -212,10 +214,10 @@ def _changed(desc: KernelDesc, **fields: Any) -> KernelDesc:
 
 def _nearest_architecture(hardware: Hardware) -> str:
     """A GPU that descriptors do not list runs the mma.sync kernels of the newest one before it."""
+    if hardware.is_hopper:
+        return "sm_90a"
     major, minor = hardware.capability
-    older = [hw for hw in ARCHITECTURES if hw[3:].isdigit() and int(hw[3:]) < 10 * major + minor]
-    is_listed = hardware.architecture in ARCHITECTURES
-    return older[-1] if older and not is_listed else hardware.architecture
+    return [hw for hw in ARCHITECTURES if int(hw[3:].rstrip("a")) <= 10 * major + minor][-1]
 
 
 def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:

@@ -98,7 +98,7 @@ def _known_architectures() -> list[int]:
 
 def _target(architecture: str) -> str:
     """For a GPU that is newer than NVRTC, the newest PTX, which the driver then compiles."""
-    number, known = int(architecture[3:].rstrip("a")), _known_architectures()
+    number, known = int(architecture.partition("_")[2].rstrip("a")), _known_architectures()
     older = [each for each in known if each < number]
     return f"compute_{max(older)}" if older and number not in known else architecture
 

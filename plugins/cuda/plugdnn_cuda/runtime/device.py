@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import statistics
 import sys
 import threading
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn import DeviceError
+from plugdnn import DeviceError, DType
 from plugdnn.backend import Algorithm, Buffer, Context, Device, Problem, cached_property
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.compiler import Source, compile_cached
@@ -24,6 +25,7 @@ _MOST_IDLE_BYTES = 256 << 20
 _GRAPH_SECONDS = 4e-4  # A timed graph is about this long, so that launching it hardly counts.
 _REPLAYS = 5
 _OLDEST_GPU = 7, 5  # that CUDA 13 compiles for
+_IMITATED_SHARED_KIB = {"7.5": 64, "8.0": 164, "8.6": 100, "8.9": 100}
 T = TypeVar("T")
 P = TypeVar("P", bound=Problem)
 
@@ -34,15 +36,53 @@ class Hardware(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int  # of one multiprocessor
+    clock: float = 1.755e9  # Hz
+    bandwidth: float = 3.35e12  # of its memory, in bytes a second
+    is_imitated: bool = False  # by a newer GPU, whose driver compiles the kernels from PTX
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+    @property
+    def is_turing(self) -> bool:
+        """It has no cp.async, and its tensor cores take neither bfloat16 nor TF32."""
+        return self.capability < (8, 0)
 
     @property
     def architecture(self) -> str:
         major, minor = self.capability
-        return f"sm_{major}{minor}" + "a" * (self.capability == (9, 0))
+        return f"{'compute' if self.is_imitated else 'sm'}_{major}{minor}" + "a" * self.is_hopper
 
-    def objections(self, least: tuple[int, int]) -> Iterator[str]:
+    @property
+    def bytes_per_cycle(self) -> float:
+        """One multiprocessor's share of the memory's bandwidth."""
+        return self.bandwidth / self.clock / self.multiprocessors
+
+    def objections(self, least: tuple[int, int], purpose: str = "") -> Iterator[str]:
         if self.capability < least:
-            yield "needs compute capability {}.{}; got {}.{}".format(*least, *self.capability)
+            yield "needs compute capability {}.{}{}; got {}.{}".format(
+                *least, purpose, *self.capability
+            )
+
+    def tensor_core_objections(self, dtype: DType) -> Iterator[str]:
+        if dtype.name == "bfloat16":
+            yield from self.objections((8, 0), " for bfloat16")
+
+    def capped(self) -> Hardware:
+        """As the older GPU that PLUGDNN_MAX_CAPABILITY names, to test or time its kernels."""
+        if not (named := os.environ.get("PLUGDNN_MAX_CAPABILITY")):
+            return self
+        if named not in _IMITATED_SHARED_KIB:
+            raise DeviceError(
+                f"PLUGDNN_MAX_CAPABILITY is {named!r}. Unset it, or use one of "
+                f"{', '.join(_IMITATED_SHARED_KIB)}."
+            )
+        major, minor = map(int, named.split("."))
+        if (major, minor) >= self.capability:
+            return self
+        shared_bytes = min(self.shared_bytes, _IMITATED_SHARED_KIB[named] << 10)
+        return self._replace(capability=(major, minor), shared_bytes=shared_bytes, is_imitated=True)
 
 
 H100 = Hardware((9, 0), 132, 228 << 10)
@@ -61,21 +101,23 @@ class Cuda(Device):
             raise DeviceError(f"there is no cuda:{index}; use an index below {count}.")
         self._gpu = cupy.cuda.Device(index)
         facts = cupy.cuda.runtime.getDeviceProperties(index)
+        driver.call("cuInit", 0)
+        handle = driver.call("cuDeviceGet", index)
         self.hardware = Hardware(
             (facts["major"], facts["minor"]),
             facts["multiProcessorCount"],
             facts["sharedMemPerMultiprocessor"],
-        )
+            *_clock_and_bandwidth(handle),
+        ).capped()
         self.cache_bytes = facts["l2CacheSize"]
         self._most_shared = facts["sharedMemPerBlockOptin"]
         self._model = facts["name"].decode()
         if self.hardware.capability < _OLDEST_GPU:
             raise DeviceError(
                 f"{self.name} ({self._model}) has compute capability {facts['major']}."
-                f"{facts['minor']}, and CUDA 13 needs 7.5. Use the CPU, or a newer GPU."
+                f"{facts['minor']}, and plugdnn-cuda needs 7.5. Use the CPU, or a newer GPU."
             )
-        driver.call("cuInit", 0)
-        self._context = driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", index))
+        self._context = driver.call("cuDevicePrimaryCtxRetain", handle)
         # A pool of our own, so that a dropped plan's memory is reused only after a synchronisation.
         self._pool = cupy.cuda.MemoryPool()
         # Never unloaded, since a captured graph may hold one. Few sizes are compiled in, so the
@@ -98,8 +140,9 @@ class Cuda(Device):
 
     @cached_property
     def description(self) -> str:
-        version = driver.driver_version()
-        return f"{self._model}, {self.hardware.multiprocessors} SMs, driver {version}"
+        hardware = self.hardware
+        model = self._model + f" as {hardware.architecture}" * hardware.is_imitated
+        return f"{model}, {hardware.multiprocessors} SMs, driver {driver.driver_version()}"
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -251,6 +294,19 @@ class Cuda(Device):
         return [elapsed(*events[i : i + 2]) / 1e3 for i in range(replays)]
 
 
+def _clock_and_bandwidth(handle: Any) -> tuple[float, float]:
+    """Where the driver does not know them, as for memory shared with the CPU, an H100's."""
+
+    def ask(name: str) -> int:
+        attribute = getattr(driver.api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        status, value = driver.api().cuDeviceGetAttribute(attribute, handle)
+        return 0 if status else int(value)
+
+    # Rates are in kHz, and memory moves its bus's bits twice in a cycle.
+    bandwidth = 2e3 * ask("MEMORY_CLOCK_RATE") * ask("GLOBAL_MEMORY_BUS_WIDTH") / 8
+    return 1e3 * ask("CLOCK_RATE") or H100.clock, bandwidth or H100.bandwidth
+
+
 def _cupy() -> Any:
     driver.require_driver()
     cupy = import_module("cupy")
@@ -258,8 +314,8 @@ def _cupy() -> Any:
         cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise DeviceError(
-            f"CUDA did not start ({error}). Check that `nvidia-smi` lists a GPU and driver 580 or "
-            "later, or use the CPU."
+            f"CUDA did not start ({error}). Check that `nvidia-smi` lists a GPU and driver "
+            f"{driver.installed().driver} or later, or use the CPU."
         ) from None
     return cupy
 

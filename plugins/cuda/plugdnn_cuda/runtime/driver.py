@@ -6,13 +6,40 @@ import ctypes
 import os
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from plugdnn import DeviceError
 
 _DEVICE_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second under WSL
-_OLDEST_DRIVER = 13000
-_CURE = "Install NVIDIA driver 580 or later, or use the CPU."
+
+
+class Release(NamedTuple):
+    """A major version of CUDA, and the project that installs the plugin for it."""
+
+    oldest: int  # version that the driver must serve
+    driver: int  # the first that does
+    folder: str
+
+
+_RELEASES = {
+    12: Release(12040, 550, "./plugins/cuda/cu12"),
+    13: Release(13000, 580, "./plugins/cuda"),
+}
+
+
+@cache
+def installed() -> Release:
+    from importlib.metadata import version
+
+    return _RELEASES[12 if version("cuda-bindings").startswith("12.") else 13]
+
+
+def _cure() -> str:
+    return f"Install NVIDIA driver {installed().driver} or later, or use the CPU."
+
+
+def _spelt(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
 def missing_gpu() -> str | None:
@@ -30,7 +57,8 @@ def driver_version() -> int:
     try:
         library = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise DeviceError(f"the NVIDIA driver's library did not load ({error}). {_CURE}") from None
+        cause = f"the NVIDIA driver's library did not load ({error})"
+        raise DeviceError(f"{cause}. {_cure()}") from None
     version = ctypes.c_int()
     library.cuDriverGetVersion(ctypes.byref(version))
     return version.value
@@ -39,10 +67,11 @@ def driver_version() -> int:
 def require_driver() -> None:
     if reason := missing_gpu():
         raise DeviceError(f"the cuda device {reason}. Use the CPU, or a machine with a GPU.")
-    if (version := driver_version()) < _OLDEST_DRIVER:
+    if (version := driver_version()) < installed().oldest:
+        other = f" This driver runs the plugin for CUDA 12: install {_RELEASES[12].folder} instead."
         raise DeviceError(
-            f"the NVIDIA driver is too old: it serves CUDA {version // 1000}."
-            f"{version % 1000 // 10}, and plugdnn-cuda needs CUDA 13.0. {_CURE}"
+            f"the NVIDIA driver is too old: it serves {_spelt(version)}, and plugdnn-cuda needs "
+            f"{_spelt(installed().oldest)}. {_cure()}{other * (version >= _RELEASES[12].oldest)}"
         )
 
 

@@ -18,7 +18,7 @@ from plugdnn_cuda.runtime.device import H100, Hardware
 from plugdnn_cuda.tools.shapes import INTEGER_KINDS, sample
 from plugdnn_cuda.tools.space import space
 
-A100 = Hardware((8, 0), 108, 164 << 10)
+A100 = Hardware((8, 0), 108, 164 << 10, 1.41e9, 1.555e12)
 _LEAST_GAIN = 0.00015  # in the mean loss, for which one more descriptor is kept
 _HOPELESS = 4.0
 

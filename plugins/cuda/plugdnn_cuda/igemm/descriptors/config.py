@@ -26,7 +26,7 @@ from plugdnn_cuda.runtime.compiler import ACTIVATIONS
 FLOATS = ("f16", "bf16", "tf32", "f32", "f64")
 NIBBLES = ("s4", "u4")
 ARCHITECTURES = tuple(
-    f"sm_{number}" for number in (80, 86, 87, 88, 89, 90, "90a", 100, 103, 110, 120, 121)
+    f"sm_{number}" for number in (75, 80, 86, 87, 88, 89, 90, "90a", 100, 103, 110, 120, 121)
 )
 # Bytes as they are multiplied, so 4 bits count as 1.
 SIZES = {"s4": 1, "u4": 1, "s8": 1, "u8": 1, "f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "s32": 4}
@@ -60,7 +60,7 @@ class KernelConfig:
 
     hw: str = _field(
         matching(r"(sm_[0-9]{2,3}a?)", "an architecture such as sm_80", str),
-        "The GPU architecture, sm_80 or later. wgmma needs sm_90a.",
+        "The GPU architecture, sm_75 or later. wgmma needs sm_90a.",
     )
     prop: str = _field(
         one_of("fwd", "bwd_d", "bwd_w"),
@@ -139,8 +139,8 @@ class KernelConfig:
             "one of none tma halo box patch",
             lambda text: {"0": "none", "1": "tma"}.get(text, text),
         ),
-        "How x is loaded. none: cp.async. tma: a TMA load for each tap. halo: one for all taps. "
-        "box: the same for a rectangle 8 pixels wide, which suits wide images. "
+        "How x is loaded. none: by the threads. tma: a TMA load for each tap. halo: one for all "
+        "taps. box: the same for a rectangle 8 pixels wide, which suits wide images. "
         "patch: a rectangle of pixels with few channels, as in a stem.",
         "none",
         key="2d",

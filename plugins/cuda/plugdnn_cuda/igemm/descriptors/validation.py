@@ -21,7 +21,7 @@ _TYPES = {
     "mma": ("s8", "u8", "f16", "bf16", "tf32"),
     "wmma": ("s8", "u8", "f16", "bf16", "tf32"),
     "dp4a": ("s8", "u8"),
-    "ffma": ("f32",),
+    "ffma": ("f32", "bf16"),
 }
 
 
@@ -32,6 +32,8 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield "wgmma needs hw=sm_90a"
     if d.src.type not in _TYPES[d.fma]:
         yield f"{d.fma} multiplies {', '.join(_TYPES[d.fma])}; got {d.src.type}"
+    if d.hw == "sm_75" and d.src.type in ("bf16", "tf32") and d.fma != "ffma":
+        yield f"the tensor cores of sm_75 do not multiply {d.src.type}"
     if d.src.tag in ("any", "rgb") and d.access != "patch":
         yield "only 2d=patch reads src as rgb, or in any strides"
     if d.src.tag == "rgb" and d.element_bytes > 2:
@@ -143,6 +145,8 @@ def _gradient(d: KernelConfig) -> Iterator[str]:
         yield "a bwd_w block has inputs and outputs in multiples of 128 bytes, and pixels in 16s"
     if d.iter.ic % 16 or d.iter.oc % (32 if d.fma == "ffma" else 16) or d.fma == "wmma":
         yield "bwd_w takes wgmma, mma or ffma, with channels in 16s; ffma has outputs in 32s"
+    if d.fma == "ffma" and d.src.type != "f32":
+        yield f"in bwd_w, ffma multiplies f32; got {d.src.type}"
     shape_fits = d.iter.oc == 64 and d.iter.ic in (64, 128, 192, 256)
     if d.fma == "wgmma" and not (shape_fits and d.element_bytes == 2 and d.prefetch > 2):
         yield "wgmma's bwd_w takes 16 bits, oc64, up to 256 inputs in 64s, and prefetch x3 or more"

@@ -1,7 +1,8 @@
-// Forward convolution for compute capability 8.0 and up, as an implicit GEMM fed by cp.async.
+// Forward convolution on any GPU, as an implicit GEMM fed by cp.async.
 //
 // Block   One tile of ROWS pixels by COLUMNS channels, in WARPS_DOWN x WARPS_ACROSS warps. All of
 //         them load, STAGES - 1 steps ahead, and all multiply: with mma.sync, wmma, dp4a or FFMA.
+//         On Turing, which has no cp.async, a step's loads wait in registers during the products.
 // x       Channels last, aligned to X_PIECE bytes. A stage is K_TILE bytes of channels for one tap,
 //         swizzled like the packed weights. Padding and the channel tail are filled with zeros.
 // Keeps   A stage is refilled only after the barrier that follows its last use.
@@ -13,6 +14,7 @@ constexpr int PITCH = FMA == with_wmma ? K_TILE + 16 : K_TILE,
 constexpr int ROWS_AT_ONCE = THREADS / CHUNKS,
               LOADED_ROWS = (ROWS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
 constexpr int X_BYTES = ROWS * K_TILE, W_BYTES = COLUMNS * K_TILE;
+constexpr int LOADED_FILTERS = (COLUMNS + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
 
 // Where a byte of a swizzled tile lies in a stage.
 inline u32 staged(u32 offset) {
@@ -24,6 +26,14 @@ struct Loader {
   const char *pixels[LOADED_ROWS], *weights;
   int corners[LOADED_ROWS][3], first_byte;
   Walk<false> walk;
+  Prefetch<LOADED_ROWS> x;
+  Prefetch<LOADED_FILTERS> w;
+
+  // The offset of a thread's i-th chunk in a tile of BYTES bytes, and whether it has that chunk.
+  static u32 place(int i) { return 16 * (threadIdx.x + i * THREADS); }
+  template <int BYTES> static bool has(int i) {
+    return BYTES % (16 * THREADS) == 0 || place(i) < BYTES;
+  }
 
   Loader(const ConvArguments& a, u32 first_row, int column) : walk(a, 0) {
     first_byte = first_input_of(a, column) * size_of(SRC) + threadIdx.x % CHUNKS * 16;
@@ -53,17 +63,26 @@ struct Loader {
       bool inside = bytes;
 #pragma unroll
       for (int i = 0; i < DIMS; ++i) inside &= u32(corners[row][i] + tap.by[i]) < a.axes[i].size;
-      const u32 place = 16 * (threadIdx.x + row * THREADS);
-      if (X_BYTES % (16 * THREADS) == 0 || place < X_BYTES)
-        copy_ragged_chunk<X_PIECE>(stage + staged(swizzled(place, K_TILE)),
-                                   inside ? pixels[row] + offset : a.x.base, inside ? bytes : 0);
+      if (has<X_BYTES>(row))
+        x.start<X_PIECE>(row, stage + staged(swizzled(place(row), K_TILE)),
+                         inside ? pixels[row] + offset : a.x.base, inside ? bytes : 0);
     }
 #pragma unroll
     for (int done = 0; done < W_BYTES; done += 16 * THREADS)
       if (W_BYTES % (16 * THREADS) == 0 || done + 16 * threadIdx.x < W_BYTES)
-        copy_chunk(stage + ROWS * PITCH + staged(done + 16 * threadIdx.x), weights + done, 16);
+        w.start(done / (16 * THREADS), stage + ROWS * PITCH + staged(done + 16 * threadIdx.x),
+                weights + done, 16);
     weights += W_BYTES;
     walk.advance(a);
+  }
+
+  void finish(u32 stage) const {
+#pragma unroll
+    for (int row = 0; row < LOADED_ROWS; ++row)
+      if (has<X_BYTES>(row)) x.finish(row, stage + staged(swizzled(place(row), K_TILE)));
+#pragma unroll
+    for (int i = 0; i < LOADED_FILTERS; ++i)
+      if (has<W_BYTES>(i)) w.finish(i, stage + ROWS * PITCH + staged(place(i)));
   }
 };
 
@@ -135,7 +154,8 @@ template <class Value> inline void run(const ConvArguments& a) {
   let_next_kernel_start();
 #pragma unroll 1
   for (int step = 0; step < STAGES - 1; ++step) {
-    if (step < steps) loader.load(a, ring + step * STAGE_BYTES);
+    if (step < steps)
+      loader.load(a, ring + step * STAGE_BYTES), loader.finish(ring + step * STAGE_BYTES);
     commit_copies();
   }
   table.fill<THREADS>(a, column * COLUMNS);
@@ -156,6 +176,7 @@ template <class Value> inline void run(const ConvArguments& a) {
               w = ring + stage * STAGE_BYTES + (ROWS + warp_column) * PITCH;
     if constexpr (FMA == with_wmma) fragments.multiply(x, w);
     else multiply(tile, StagedRows{x, lane}, w, lane);
+    if (!ASYNC_COPIES && step + STAGES - 1 < steps) loader.finish(ring + vacant * STAGE_BYTES);
   }
   if (TRANSPOSED && !steps) __syncthreads();  // for the table
   if constexpr (FMA == with_wmma) {

@@ -195,6 +195,9 @@ inline bool gather_partials(const Block& b, WarpTile& tile) {
   return true;
 }
 
+// CUDA 12's ptxas runs the wgmmas one at a time if their sums may be undefined.
+constexpr bool CLEARS_ALWAYS = __CUDACC_VER_MAJOR__ < 13;
+
 inline void compute(const Block& b, int warp, int lane) {
   const ConvArguments& a = b.a;
   const int consumer = warp / CONSUMER_WARPS, warpgroup = warp % CONSUMER_WARPS / 4;
@@ -226,7 +229,7 @@ inline void compute(const Block& b, int warp, int lane) {
                preset = at_borders || (TRANSPOSED && !a.taps);
     WarpTile tile(u32(index) * ROWS + first_row, b.column * COLUMNS + first_column, lane);
     if (at_borders) tile.start_at_borders(a);
-    else if (preset) tile.clear();
+    else if (preset || CLEARS_ALWAYS) tile.clear();
     if (PIXELS_ON_N && at_borders) swap_axes(tile);
     if (round == 0) wait_for_earlier_kernels();
     if (finishes) tile.request_residuals(a);
