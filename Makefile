@@ -68,7 +68,7 @@ emulators:
 # `build` makes each wheel from its sdist, which proves that the sdist is whole.
 # Outside CI, a machine that cannot get the cross compiler (status 69) goes without the aarch64 wheel.
 wheels: $(VENV)/.build
-	set -e; for source in . $(PLUGINS:%=plugins/%); do \
+	set -e; for source in . $(PLUGINS:%=plugins/%) plugins/cuda/cu12; do \
 		$(BIN)/python -m build --outdir $(DIST) $$source; done
 	$(if $(IS_ARM),,PYTHON=$(abspath $(BIN)/python) plugins/arm/cross/build-wheel $(DIST) || \
 		test $$?$$CI = 69)

@@ -74,6 +74,11 @@ def matmul(dtype, **epilogue):
     return Case("matmul", a=a, b=b, bias=Array((40,), dtype), **epilogue)
 
 
+def weight_only(rows, inputs, stored, group_size):
+    w = Array((70, inputs), stored, zero_point=stored.startswith("qu"), group_size=group_size)
+    return Case("inner_product", x=Array((rows, inputs), "float16"), w=w, bias=Array((70,)))
+
+
 BOTH = ("NHWC", "NCHW")
 PLANES = (("float16", "NHWC"), ("float16", "NCHW"), ("float32", "NCHW"))
 OURS = {
@@ -109,6 +114,11 @@ OURS = {
     "conv_transpose.chanwise_diagonal": [depthwise("bfloat16", "NHWC", 4, "conv_transpose")],
     "conv_backward_weights.chanwise": [weight_gradient(layout, "OIHW", 24) for layout in BOTH],
     "matmul.jit": [matmul("float16", activation="relu")],
+    "inner_product.streaming": [
+        weight_only(3, 4128, "quint4", 128),
+        weight_only(37, 80, "qint8", 32),
+    ],
+    "inner_product.dequantise": [weight_only(40, 200, "quint4", 64)],
     "epilogue.vector": [
         epilogue("float32", "NCHW", "float16"),
         epilogue("qint32", "NHWC", "qint8"),

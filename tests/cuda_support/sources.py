@@ -1,8 +1,10 @@
 """A kernel from every template that a GPU can run, as its algorithms would make it."""
 
+from itertools import chain
+
 import plugdnn as dnn
 from cuda_support.auxiliary_cases import AUXILIARY
-from cuda_support.families import case_problem, convolution
+from cuda_support.families import case_problem, convolution, grouped_product
 from plugdnn.backend import get_algorithm, pose
 from plugdnn_cuda.depthwise import gradient
 from plugdnn_cuda.direct.algorithm import source_for
@@ -14,6 +16,7 @@ from plugdnn_cuda.lowering import im2col
 from plugdnn_cuda.relayout import strided
 from plugdnn_cuda.relayout.tiling import Tiling
 from plugdnn_cuda.tools.shapes import Shape
+from plugdnn_cuda.weight_only import streaming
 
 INT8 = dnn.qint8(0.1)
 # The algorithm, the groups of its 64 channels, the filter's side, the dtype and the layout.
@@ -62,6 +65,12 @@ def _between_layers(hardware):
             yield algorithm.dispatches(case_problem(case), variant, hardware)[0].source
 
 
+def _weight_only(hardware):
+    problem = grouped_product(16, 256, 512, "float16", dnn.quint4, 128)
+    variant = streaming.tilings(problem, hardware)[0]
+    yield streaming.program_for(problem, variant, dnn.float16, hardware).source
+
+
 def _general():
     x, sums = (dnn.Spec((2, 16, 8, 8), dtype) for dtype in ("bfloat16", "float32"))
     conv = pose("conv", x, x, activation="relu")[0]
@@ -74,5 +83,5 @@ def _general():
 
 
 def sources(hardware):
-    families = _generated(hardware), _on_images(hardware), _between_layers(hardware), _general()
-    return list(dict.fromkeys(source for family in families for source in family))
+    families = _generated, _on_images, _between_layers, _weight_only
+    return list(dict.fromkeys(chain(*(family(hardware) for family in families), _general())))

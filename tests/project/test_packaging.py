@@ -94,7 +94,7 @@ def test_a_missing_library_gets_its_cure(tmp_path, library, use):
 def test_the_core_works_alone_and_each_plugin_adds_its_algorithms(tree, tmp_path, origin):
     if origin == "wheels":
         run("make", "wheels", f"PYTHON={sys.executable}", cwd=tree)
-        assert len(list(tree.glob("dist/*.tar.gz"))) == 4
+        assert len(list(tree.glob("dist/*.tar.gz"))) == 5
         # The ARM plugin has a wheel for aarch64, and one that installs anywhere.
         offers = {n: sorted(tree.glob(f"dist/plugdnn_{n}-*.whl")) for n in PLUGINS}
         requirements = [*tree.glob("dist/plugdnn-*.whl")] + [

@@ -105,7 +105,7 @@ class Step:
                 choice, stage.problem, _addresses(stage, fixed, known), self.context, share
             )
             self._children[stage_id] = child
-            used |= {stage.wire(name).source for name in fixed if name not in child.packed}
+            used |= {stage.wire(n).source for n, _ in stage.problem.inputs if n not in child.packed}
         device.synchronize()  # Packing may still be reading the buffers that are about to be freed.
         self._constants = {source: buffer for source, buffer in made.items() if source in used}
         self.packed = set(constants) - used

@@ -15,6 +15,7 @@ from plugdnn_cuda import (
     normalize,
     relayout,
     vendor,
+    weight_only,
 )
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.task import Task
@@ -36,6 +37,6 @@ def plugdnn_operators() -> list[Operator]:
 
 @hookimpl
 def plugdnn_algos() -> Iterator[Algorithm]:
-    layers = igemm, direct, epilogue, relayout, depthwise, blocked, lowering
+    layers = igemm, direct, epilogue, relayout, depthwise, blocked, lowering, weight_only
     for family in (*layers, auxiliary, normalize, attention, vendor):
         yield from family.algorithms()

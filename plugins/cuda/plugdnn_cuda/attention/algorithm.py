@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from plugdnn_cuda.auxiliary.base import (
     Dispatch,
     source_for,
 )
-from plugdnn_cuda.common.images import VECTOR_BYTES
+from plugdnn_cuda.common.images import VECTOR_BYTES, has_whole_chunks
 from plugdnn_cuda.runtime.arguments import type_of
 from plugdnn_cuda.runtime.device import Hardware, gpu_of
 from plugdnn_cuda.runtime.launcher import Grid
@@ -76,14 +75,6 @@ def _row_vectors(operand: Operand, most: int) -> tuple[int, str]:
     loops = [Loop(n, (s,)) for n, s in zip(operand.shape, operand.logical_strides, strict=True)]
     width = walk.widest_vector(loops[::-1], [operand], most)
     return width, walk.accesses(loops[-1], [operand], width)[0]
-
-
-def has_whole_chunks(operand: Operand) -> bool:
-    """Whether its rows are contiguous, and start at multiples of 16 bytes."""
-    if not operand.is_plain:
-        return False
-    *strides, step = operand.logical_strides
-    return step == operand.itemsize and math.gcd(operand.alignment, *strides) == VECTOR_BYTES
 
 
 def tensor_core_objections(problem: AttentionProblem) -> Iterator[str]:

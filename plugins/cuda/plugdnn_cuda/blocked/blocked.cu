@@ -175,7 +175,7 @@ struct Loader {
 
 template <Type T> inline int add_chunk(int sum, u32 address) {
   constexpr bool SIGNED = T == s4 || T == s8;
-  const Bytes<16> chunk = load_chunk(address);
+  const Bytes<16> chunk = load_shared(address);
 #pragma unroll
   for (u32 word : chunk.word) {
     if constexpr (!is_nibble(T)) sum = dot_bytes<T, u8>(word, ones(4), sum);

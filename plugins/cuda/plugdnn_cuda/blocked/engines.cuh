@@ -41,11 +41,11 @@ struct ByThreads {
       Bytes<16> pixels[THREAD_ROWS];
 #pragma unroll
       for (int row = 0; row < THREAD_ROWS; ++row)
-        pixels[row] = load_chunk(x + x_offset(chunk, at.row + at.lane / 4 + 8 * row));
+        pixels[row] = load_shared(x + x_offset(chunk, at.row + at.lane / 4 + 8 * row));
 #pragma unroll
       for (int i = 0; i < 8 * SPANS; ++i) {
-        const Bytes<16> taps = load_chunk(w + chunk * W_PITCH +
-                                          16 * (at.column + at.lane % 4 * 2 + i / 2 * 8 + i % 2));
+        const Bytes<16> taps = load_shared(w + chunk * W_PITCH +
+                                           16 * (at.column + at.lane % 4 * 2 + i / 2 * 8 + i % 2));
 #pragma unroll
         for (int k = 0; k < 4; ++k)
 #pragma unroll

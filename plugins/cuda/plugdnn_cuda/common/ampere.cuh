@@ -5,6 +5,9 @@
 
 constexpr bool ASYNC_COPIES = __CUDA_ARCH__ >= 800;
 
+template <int N = 16> inline Bytes<N> load_shared(u32 address) {
+  return *static_cast<const Bytes<N>*>(__cvta_shared_to_generic(address));
+}
 template <int N> inline void store_shared(u32 address, const Bytes<N>& bytes) {
   *static_cast<Bytes<N>*>(__cvta_shared_to_generic(address)) = bytes;
 }
@@ -85,10 +88,6 @@ template <int N> struct Prefetch {
     if constexpr (!ASYNC_COPIES) store_shared(to, chunks[i]);
   }
 };
-
-inline Bytes<16> load_chunk(u32 address) {
-  return *static_cast<const Bytes<16>*>(__cvta_shared_to_generic(address));
-}
 
 // Four matrices of 8 rows by 16 bytes. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool TRANSPOSED> inline Bytes<16> load_matrices(u32 address) {

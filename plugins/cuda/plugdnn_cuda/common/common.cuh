@@ -187,6 +187,9 @@ inline void let_next_kernel_start() {
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Where a byte of a row-major tile lies in shared memory: the swizzle of TMA and wgmma.
+inline u32 swizzled(u32 offset, u32 row_bytes) { return offset ^ (offset >> 3 & (row_bytes - 16)); }
+
 // Runs job(0) to job(count - 1) on THREADS threads. The counter is uniform because ptxas 13.0 can
 // mistake one that starts at threadIdx.x for threadIdx.x itself, in a later cp.async's address.
 template <int THREADS, class Job> inline void share_out(int count, Job job) {

@@ -136,3 +136,11 @@ def window_objections(window: Window) -> Iterator[str]:
     sizes = (*window.stride, *window.extents, *(n for pair in window.padding for n in pair))
     if max(map(abs, sizes)) > _MOST_REACH:
         yield f"needs strides, padding and the filter's span within 2^20; got {window}"
+
+
+def has_whole_chunks(operand: Operand) -> bool:
+    """Whether its rows are contiguous, and start at multiples of 16 bytes."""
+    if not operand.is_plain:
+        return False
+    *strides, step = operand.logical_strides
+    return step == operand.itemsize and math.gcd(operand.alignment, *strides) == VECTOR_BYTES

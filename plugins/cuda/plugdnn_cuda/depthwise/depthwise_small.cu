@@ -99,7 +99,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void depthwise_small(
     char* const out = io.out.base + i64(first) * OUT_BYTES;
     for_each_chunk<OUT_BYTES, OUT_PITCH>(planes, [&](u32 byte, u32 place, u32 left) {
       if (OUT_BYTES % 16 == 0 || left >= 16)
-        load_chunk(shared_address(results) + place).store(out + byte);
+        load_shared(shared_address(results) + place).store(out + byte);
       else
 #pragma unroll 1
         for (u32 i = 0; i < left; ++i) out[byte + i] = results[place + i];

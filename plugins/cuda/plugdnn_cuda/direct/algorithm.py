@@ -45,6 +45,7 @@ class Direct(CudaAlgorithm[Problem]):
 
     def __init__(self, operator: str) -> None:
         self.name = f"cuda.{operator}.direct"
+        self.takes_group_scales = operator == "inner_product"
 
     def native(self, problem: Problem, context: Context) -> Native:
         nibbles = {n: o for n, o in problem.operands.items() if o.dtype.bits == 4}
@@ -66,7 +67,8 @@ class _DirectKernel(Kernel):
         self._scaled, self._scaling = None, ChannelScaling(1, 0)
         if isinstance(problem, Fused):
             self._scaled = _scaled_dtype(problem)
-            self._scaling = ChannelScaling.of(self._scaled, gpu, problem.out_channels)
+            channels = 0 if self._scaled.per_group else problem.out_channels
+            self._scaling = ChannelScaling.of(self._scaled, gpu, channels)
 
     def bind(self, problem: Problem) -> Launch:
         scaling = self._scaling
@@ -83,7 +85,10 @@ class _DirectKernel(Kernel):
         if isinstance(problem, Fused):
             # For an epilogue by itself, the sums' scale stands in for the weights'.
             x = plugdnn.float32 if isinstance(problem, Tail) else problem.x.dtype
-            values["epilogue"] = epilogue_arguments(problem, scaling, x)
+            in_sums = problem.has_group_scales
+            weights = ChannelScaling(1, 0) if in_sums else scaling
+            values["epilogue"] = epilogue_arguments(problem, weights, x)
+            values |= _group_arguments(problem.w.dtype, scaling) if in_sums else {}
             tensors |= {name: name for name in ("bias", "z") if name in problem.operands}
             binaries = {i: step.operand for i, step in enumerate(problem.post_ops) if step.operand}
         arguments = record("direct/direct.cu", "DirectArguments", values)
@@ -104,6 +109,11 @@ class _DirectKernel(Kernel):
 
 def _scaled_dtype(problem: Fused) -> plugdnn.DType:
     return (problem.x if isinstance(problem, Tail) else problem.w).dtype
+
+
+def _group_arguments(w: plugdnn.DType, scaling: ChannelScaling) -> dict[str, Any]:
+    tables = {"group_scales": scaling.scales, "group_zeros": scaling.zeros}
+    return tables | {"runs": w.scale.shape[1], "run_length": w.group_size}
 
 
 def _lanes(outputs: int, sums: Contraction) -> int:
@@ -133,6 +143,7 @@ def _geometry(problem: Problem, sums: Contraction) -> dict[str, Any]:
 def source_for(problem: Problem, sums: Contraction) -> Source:
     operands, out = problem.operands, problem.operands[sums.out]
     steps = problem.defined_post_ops if isinstance(problem, Fused) else ()
+    has_groups = problem.has_group_scales
     settings = {
         "SRC": type_of(operands[sums.x]),
         "WEI": type_of(operands.get(sums.w or "")),
@@ -146,6 +157,7 @@ def source_for(problem: Problem, sums: Contraction) -> Source:
         "SPACE": [axis.driver for axis in sums.space],
         "TRANSPOSED": any(axis.divide > 1 for axis in sums.space),
         "LANES": _lanes(math.prod(out.array_shape), sums),
-        "WIDE": out.size >= NARROW_LIMIT,
+        "WIDE": out.size >= NARROW_LIMIT or (has_groups and sums.channels >= NARROW_LIMIT),
+        "GROUP_SCALES": has_groups,
     }
     return Source.of("direct/direct.cu", "direct", settings)

@@ -7,7 +7,7 @@
 //         Without w (WEI is none) the terms are x alone.
 // Settings  ORDER: the output's axes, innermost first. CHANNEL: the axis of per-channel values and
 //         of groups. SPACE: the output axis that drives each spatial axis, or -1. WIDE: 64-bit
-//         indices.
+//         indices. GROUP_SCALES: x is float, and w has a scale for each run of channels.
 #include "common/epilogue.cuh"
 
 constexpr int MOST_AXES = 8;
@@ -28,6 +28,9 @@ struct DirectArguments {
   TapLoop space[3];
   i64 count, innermost_size, channels, x_channel_stride, w_channel_stride, x_group_stride,
       w_group_stride;
+  const float* group_scales;  // by output, then by run
+  const int* group_zeros;
+  i64 runs, run_length;
 };
 
 using Index = either<WIDE, u64, u32>;
@@ -49,6 +52,15 @@ template <Type T> inline Sum factor(const char* base, i64 offset, int zero_point
   else return as_integer<T>(load_bits<T>(base, offset)) - zero_point;
 }
 
+// The weight of channel c, which lies at `offset`.
+inline Sum weight(const DirectArguments& a, const Coordinates& at, i64 offset, i64 c, int zero) {
+  if constexpr (!GROUP_SCALES) return factor<WEI>(a.w.base, offset, zero);
+  else {
+    const i64 run = at.of[CHANNEL] * a.runs + Index(c) / Index(a.run_length);
+    return __fmul_rn(factor<WEI>(a.w.base, offset, a.group_zeros[run]), a.group_scales[run]);
+  }
+}
+
 // The sum over spatial axes AXIS and up, and then channels. Nested sums keep rounding errors small.
 template <int AXIS>
 inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 w, int w_zero,
@@ -61,7 +73,7 @@ inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 
       const int count = min(a.channels - first, i64(BLOCK));
       for (int c = lane; c < count; c += LANES)
         part += factor<SRC>(a.x.base, x + (first + c) * a.x_channel_stride, a.epilogue.x_zero) *
-                factor<WEI>(a.w.base, w + (first + c) * a.w_channel_stride, w_zero);
+                weight(a, at, w + (first + c) * a.w_channel_stride, first + c, w_zero);
       sum += part;
     }
   } else {

@@ -39,6 +39,3 @@ inline int packed_row_of(int channel, int run) {
   const int span = 4 * run, within = channel % span, lane = within / run, i = within % run;
   return channel - within + i / 2 * 8 + lane * 2 + i % 2;
 }
-
-// Where a byte of a row-major tile lies in shared memory: the swizzle of TMA and wgmma.
-inline u32 swizzled(u32 offset, u32 row_bytes) { return offset ^ (offset >> 3 & (row_bytes - 16)); }

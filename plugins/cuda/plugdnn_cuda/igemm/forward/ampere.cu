@@ -95,7 +95,7 @@ struct StagedRows {
                                 block * 16 * K_TILE);
   }
   Bytes<16> chunk(int row, int chunk) const {
-    return load_chunk(chunk_at(first, lane / 4, chunk) + row * 8 * K_TILE);
+    return load_shared(chunk_at(first, lane / 4, chunk) + row * 8 * K_TILE);
   }
 };
 

@@ -64,7 +64,7 @@ template <class Tile, class Rows> inline void multiply(Tile& tile, const Rows& x
       for (int column = 0; column < WARP_COLUMNS / 4; ++column) {
         if (!meets(chunk, 1, 4 * column)) continue;
         const Bytes<16> b =
-            load_chunk(chunk_at(w, lane % 4 * 2 + column % 2, chunk) + column / 2 * 8 * K_TILE);
+            load_shared(chunk_at(w, lane % 4 * 2 + column % 2, chunk) + column / 2 * 8 * K_TILE);
 #pragma unroll
         for (int k = 0; k < 4; ++k)
 #pragma unroll

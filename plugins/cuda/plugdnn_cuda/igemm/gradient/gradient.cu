@@ -90,10 +90,10 @@ inline void multiply(Value (&sums)[SUMS], u32 dy, int row, int column, int lane)
       Bytes<16> rows[UNIT_ROWS / 32], columns[UNIT_COLUMNS / 16];
 #pragma unroll
       for (int i = 0; i < UNIT_ROWS / 32; ++i)
-        rows[i] = load_chunk(chunk_at(dy, pixel, row + 32 * i + lane / 4 * 4));
+        rows[i] = load_shared(chunk_at(dy, pixel, row + 32 * i + lane / 4 * 4));
 #pragma unroll
       for (int j = 0; j < UNIT_COLUMNS / 16; ++j)
-        columns[j] = load_chunk(chunk_at(x, pixel, column + 16 * j + lane % 4 * 4));
+        columns[j] = load_shared(chunk_at(x, pixel, column + 16 * j + lane % 4 * 4));
 #pragma unroll
       for (int s = 0; s < SUMS; ++s) {
         const int i = s / (UNIT_COLUMNS / 4), j = s % (UNIT_COLUMNS / 4);
@@ -130,7 +130,7 @@ struct BiasSums {
 #pragma unroll
       for (int panel = 0; panel < DY_PANELS; ++panel) {
         const Bytes<16> chunk =
-            load_chunk(chunk_at(stage, job / 8, job % 8 * PER_CHUNK) + panel * PANEL_BYTES);
+            load_shared(chunk_at(stage, job / 8, job % 8 * PER_CHUNK) + panel * PANEL_BYTES);
 #pragma unroll
         for (int i = 0; i < PER_CHUNK; ++i) of[panel][i] += as_float<SRC>(chunk.get<SRC>(i));
       }
