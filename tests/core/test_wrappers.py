@@ -34,8 +34,6 @@ def test_conformance(name, install):
         narrowing["dtypes"] = [technique]
     if technique == "group":
         narrowing["groups"] = [2, 3]
-    if technique in ("group_scales", "dequantise"):
-        narrowing["group_sizes"] = [2, 3]
     if name == "generic.relayout.group":
         narrowing |= {"dims": [2], "layouts": {"out": ["GOIHW4i4o", "HWIGO"]}}
     testing.check(name, cases=4, variants=1, guard_pages=True, **narrowing)

@@ -7,6 +7,7 @@ import sys
 from unittest.mock import patch
 
 from plugdnn import testing
+from plugdnn_onednn_like.common import grouped_product
 from plugdnn_onednn_like.common.operators import base
 from plugdnn_onednn_like.x86 import algorithm, matmul
 
@@ -26,6 +27,10 @@ _WHOLE = {"in_channels": [16, 32, 48, 96], "out_channels": [32, 48, 64, 80, 96],
 _DEEP = {"in_channels": [300, 530, 1100], "groups": [1], "sizes": [3, 5, 9], "batches": [1, 2]}
 _POINTWISE = {"kernels": [1], "paddings": [0], "strides": [1], "sizes": [7, 14, 29]}
 _ONE_PIXEL = {"kernels": [1], "paddings": [0], "sizes": [1], "groups": [1]}
+_GROUP_SCALES = {
+    "group_sizes": [8, 12, 24, 32, 32, 128, 4096], "rows": [5, 17, 18, 19, 33, 200],
+    "in_channels": [1, 7, 33, 64, 131, 300, 1100], "out_channels": [1, 5, 16, 64, 67, 300],
+}  # fmt: skip
 _UNEVEN = {"in_channels": [88, 280], "out_channels": [64]}
 _WIDE = {"out_channels": [200, 530], "groups": [1], "dims": [1, 2], "kernels": [1, 1, 3]}
 _NARROW = {"in_channels": [16, 32, 96], "out_channels": [1, 2, 3, 4, 6], "groups": [1, 1, 2]}
@@ -154,6 +159,8 @@ DOMAINS = {
     "softmax.tiles long": (3, {"dims": [1], "sizes": [8200, 17000], "in_channels": [1, 2]}),
     "attention.tiles": (14, {}),
     "gather.tiles": (16, {}),
+    "inner_product.grouped": (8, _GROUP_SCALES),
+    "inner_product.grouped few rows": (10, _GROUP_SCALES | {"rows": range(1, 17)}),
 }
 
 
@@ -172,6 +179,7 @@ def check(name, seed, threads=1, most_cases=None):
         patch.object(matmul, "_lies_by_rows", lies_by_rows),
         patch.object(algorithm, "_GRAIN", 1),
         patch.object(base, "_GRAIN", 1),
+        patch.object(grouped_product, "_GRAIN", 1),
     ):
         report = testing.check(
             algo, cases=cases, seed=seed, guard_pages=True, options=options, **fields

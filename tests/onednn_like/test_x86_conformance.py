@@ -1,9 +1,11 @@
 """Every algorithm, in every instruction set, against the reference and between guard pages."""
 
 import os
+import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import plugdnn as dnn
@@ -33,6 +35,15 @@ def test_the_leanest_variant_needs_no_workspace(isa, dtype, channels, taps):
     assert not dnn.conv.plan(x, w, algo="onednn_like.conv.igemm:24x128").workspace_bytes
 
 
+@pytest.mark.parametrize("rows", [1, 16, 500])
+@pytest.mark.parametrize("family", [dnn.quint4, dnn.qint8])
+def test_weights_in_groups_need_no_workspace(isa, family, rows):
+    dtype = family(np.ones((512, 32)), group_size=32)
+    x, w = dnn.Spec((rows, 1024), "float16", "NC"), dnn.Spec((512, 1024), dtype, "OI")
+    plan = dnn.inner_product.plan(x, w, workspace_limit=0)
+    assert plan.algo.startswith("onednn_like.inner_product.grouped")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10, 15))
 @pytest.mark.parametrize("name", domains.DOMAINS)
@@ -43,7 +54,7 @@ def test_conforms_on_more_cases(isa, name, seed):
 def test_every_kernel_has_a_domain():
     kernels = {a.name for a in dnn.algos() if a.name.startswith("onednn_like.")}
     covered = {f"onednn_like.{name.split()[0]}" for name in domains.DOMAINS}
-    assert covered == {name for name in kernels if "inner_product" not in name}
+    assert covered == {name for name in kernels if not re.search("inner_product.*gemm", name)}
 
 
 @pytest.mark.slow

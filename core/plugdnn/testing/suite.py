@@ -22,6 +22,7 @@ from plugdnn.testing.placing import Placer
 from plugdnn.testing.runs import Harness, Subject
 
 _DRAWS_PER_CASE = 40
+_GROUP_SIZES = (None, None, None, 3, 8, 32)
 
 
 @dataclass
@@ -55,14 +56,14 @@ def check(
     with the commonest objections if too few draws apply.
     """
     suite = _Suite(algo, variants, device, guard_pages, options, verbose)
-    domain, rng, report = (
-        replace(domain or Domain.usual(suite.subject.algorithm.operator), **narrowing),
-        random.Random(seed),
-        suite.report,
-    )
+    algorithm, rng, report = suite.subject.algorithm, random.Random(seed), suite.report
+    usual = Domain.usual(algorithm.operator)
+    if algorithm.takes_group_scales and algorithm.operator in ("inner_product", "relayout"):
+        usual = replace(usual, group_sizes=_GROUP_SIZES)
+    domain = replace(domain or usual, **narrowing)
     for _ in range(_DRAWS_PER_CASE * max(cases, 10)):
         try:
-            placer = suite.placer(domain.draw(suite.subject.algorithm.operator, rng))
+            placer = suite.placer(domain.draw(algorithm.operator, rng))
         except (dnn.ShapeError, dnn.DTypeError) as error:
             objections = [f"invalid draw: {error}"]
         else:

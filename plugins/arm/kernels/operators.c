@@ -3,6 +3,9 @@
 
 #define larger_bytes vmaxq_u8
 #define PANEL_VECTORS 4
+#define PIN_VECTOR(v) __asm__ volatile("" : "+w"(v))
+#define ADD_PRODUCT(sum, factor, v) \
+    __asm__ volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(factor), "w"(v))
 
 // Each TBX looks up 64 entries, and leaves the other bytes as they are.
 #define look_up_vectors look_up_vectors

@@ -4,6 +4,7 @@ from plugdnn.backend import Algorithm, hookimpl
 
 from . import machine
 from .common.epilogue_operator import StandaloneEpilogue
+from .common.grouped_product import GroupedProduct
 from .common.operators import operator_algorithms
 from .common.relayout import Relayout
 from .depthwise import Chanwise, Depthwise, Depthwise3x3
@@ -30,6 +31,7 @@ def plugdnn_algos() -> list[Algorithm]:
         GemmGradient("inner_product_backward_weights"),
         DepthwiseGradient(),
         InnerProductDataGradient(),
+        GroupedProduct("arm.inner_product.grouped", machine.load, machine.unavailable),
         Relayout("arm.relayout.tiles", machine.load, machine.unavailable),
         StandaloneEpilogue("arm.epilogue.tiles", machine.load, machine.unavailable),
         *operator_algorithms("arm", machine.load, machine.unavailable),

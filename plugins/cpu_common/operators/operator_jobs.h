@@ -164,6 +164,30 @@ struct gather_job {
     struct operand indices, table, out;
 };
 
+#define GROUPED_STACK_BYTES 71680
+
+// A thread's `thread_bytes` hold its sums, its rows of x, a tile of dequantised weights unless
+// there are few rows, and a tile of words unless they are `packed`. They lie on the stack if they
+// fit, and otherwise in the workspace.
+struct grouped_job {
+    int threads, bits, zero_points_vary, w_slot;
+    uint32_t signs;  // Flipping these bits of a word makes its levels unsigned.
+    ptrdiff_t rows, inputs, group_size;
+    ptrdiff_t block_rows, block_panels, thread_bytes;
+    const uint32_t *packed;  // NULL if the weights come with the call, dense, in `w_slot`
+    const float *scales;
+    const uint8_t *zero_points;  // of the unsigned levels; those of one group, unless they vary
+    struct operand x;
+    struct epilogue epilogue;
+};
+
+// The sizes are those of grouped_product.h.
+struct grouped_kernel {
+    job_runner run, pack;
+    int panel, few_rows, few_rows_depth, tile_depth, x_padding;
+};
+
 struct operator_kernels {
     job_runner elementwise, reduce, pool, resize, normalize, softmax, attention, gather;
+    struct grouped_kernel grouped;
 };

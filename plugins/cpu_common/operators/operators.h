@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "elementwise.h"
 #include "gather.h"
+#include "grouped_product.h"
 #include "normalize.h"
 #include "pool.h"
 #include "reduce.h"
@@ -20,4 +21,5 @@ const struct operator_kernels OPERATOR_KERNELS = {
     .softmax = run_softmax,
     .attention = run_attention,
     .gather = run_gather,
+    .grouped = GROUPED_KERNEL,
 };

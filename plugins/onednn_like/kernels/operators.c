@@ -3,6 +3,11 @@
 
 #define larger_bytes(a, b) ((sixteen_bytes)_mm_max_epu8((__m128i)(a), (__m128i)(b)))
 
+#if LANES > 4 && !defined(EMULATED)
+#define ADD_PRODUCT(sum, factor, v) \
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(splat(factor)), "v"(v))
+#endif
+
 #if LANES > 4
 // Each shuffle looks up 16 entries. A byte that is not among them gets its top bit set, and so a 0.
 #define look_up_vectors look_up_vectors

@@ -46,6 +46,12 @@ def test_matmul(conforms, tails):
     conforms("arm.matmul.gemm", 4, variants=None, dtypes=[*BYTES, "float32", "float32"], **tails)
 
 
+@pytest.mark.parametrize("rows", [range(1, 17), [17, 23]], ids=["few", "many"])
+def test_weights_in_groups(conforms, rows):
+    sizes = {"in_channels": [7, 64, 131, 600], "out_channels": [5, 16, 35], "rows": rows}
+    conforms("arm.inner_product.grouped", 3, group_sizes=[8, 24, 32, 128], **sizes)
+
+
 @pytest.mark.parametrize("dtypes", [BYTES, ["float32"]], ids=["int8", "float32"])
 def test_depthwise(conforms, dtypes):
     conforms("arm.conv.depthwise", 4, dims=[1, 2, 2, 2], groups=["depthwise"], dtypes=dtypes)
@@ -175,4 +181,5 @@ def test_no_algorithm_is_left_out():
     backward = ["conv_transpose", "conv_backward_data", "conv_backward_weights"]
     above |= {f"{operator}.{each}" for operator in backward for each in ("igemm", "depthwise")}
     above |= {"inner_product_backward_data.gemm", "inner_product_backward_weights.igemm"}
+    above |= {"inner_product.grouped"}
     assert {a.name.removeprefix("arm.") for a in dnn.algos() if a.plugin == "arm"} == above

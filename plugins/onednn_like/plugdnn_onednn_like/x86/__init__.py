@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from plugdnn.backend import Algorithm
 
 from ..common.epilogue_operator import StandaloneEpilogue
+from ..common.grouped_product import GroupedProduct
 from ..common.job import KernelModule
 from ..common.operators import operator_algorithms
 from ..common.relayout import Relayout
@@ -32,6 +33,7 @@ def algorithms() -> Iterator[Algorithm]:
     yield DepthwiseWeightGradient("conv_backward_weights")
     yield PackedGemm("matmul")
     yield Dots("matmul")
+    yield GroupedProduct("onednn_like.inner_product.grouped", _module, machine.unavailable)
     yield Relayout("onednn_like.relayout.tiles", _module, machine.unavailable)
     yield StandaloneEpilogue("onednn_like.epilogue.tiles", _module, machine.unavailable)
     yield from operator_algorithms("onednn_like", _module, machine.unavailable)
