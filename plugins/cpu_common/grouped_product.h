@@ -113,7 +113,8 @@ INLINE void multiply_levels(int bits, int rows, int vectors, const struct groupe
                     EACH_OF(v, vectors) w[v] = (vfloat)(halves[v] & masks[i]) - offsets[v][i];
                     EACH_OF(r, rows) {
                         const float factor = x[r * x_pitch + half * per_half + i];
-                        EACH_OF(v, vectors) ADD_PRODUCT(sums[r + i % chains * rows][v], factor, w[v]);
+                        EACH_OF(v, vectors)
+                        ADD_PRODUCT(sums[r + i % chains * rows][v], factor, w[v]);
                     }
                 }
             }

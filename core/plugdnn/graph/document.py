@@ -108,13 +108,13 @@ class _Encoder:
         label = node.name or str(places[node])
         entry["dtype"] = self._dtype(node.dtype, label)
         if node.is_constant:
-            entry["tensor"] = self._store(label, node.data)
+            entry["tensor"] = self._store(label, node.array)
         elif node.op == "foreign":
             entry |= {"kind": node["kind"], "call": len(self.calls)}
             self.calls.append(node["call"])
         else:
             entry["attributes"] = {key: _to_json(value) for key, value in node.attributes.items()}
-        if node.op in ("input", "result"):
+        if node.op in ("input", "result") or node.dtype.bits == 4:
             entry["shape"] = _to_json(node.shape)
         return entry
 
@@ -127,11 +127,28 @@ class _Encoder:
                 "scale": float(dtype.scale),
                 "zero_point": int(dtype.zero_point),
             }
+        if dtype.per_group:
+            return self._in_groups(dtype, label)
         zero_point = (
             self._store(f"{label}.zero_point", dtype.zero_point) if dtype.has_zero_point else 0
         )
         scale = self._store(f"{label}.scale", dtype.scale)
         return {"name": dtype.name, "scale": scale, "zero_point": zero_point, "axis": dtype.axis}
+
+    def _in_groups(self, dtype: DType, label: str) -> object:
+        """Their tables are a good part of the file, so they are stored as narrow as they can be."""
+        with np.errstate(over="ignore"):
+            halves, zero_points = dtype.scale.astype(np.float16), dtype.zero_point
+        scale = halves if np.array_equal(halves, dtype.scale) else dtype.scale
+        zero_point: object = int(zero_points[0, 0])
+        if (zero_points != zero_point).any():
+            zero_point = self._store(f"{label}.zero_point", zero_points)
+        return {
+            "name": dtype.name,
+            "scale": self._store(f"{label}.scale", scale),
+            "zero_point": zero_point,
+            "group_size": dtype.group_size,
+        }
 
     def _store(self, label: str, values: NDArray[Any]) -> str:
         name = printable(label)[:200]
@@ -148,6 +165,8 @@ def _node(entry: Mapping[str, Any], earlier: list[Node], document: Document) -> 
     inputs = {_text(role): _item(earlier, place) for role, place in entry["inputs"]}
     if op == "constant":
         values = document.tensors[entry["tensor"]]
+        if dtype.bits == 4:
+            return ops.held_constant(values, dtype, _from_json(entry["shape"]), name)
         if values.dtype != dtype.unpacked:
             raise ArgumentError(
                 f"the tensor {entry['tensor']} is {values.dtype}, not {dtype.name}."
@@ -178,7 +197,7 @@ def _dtype(given: Any, tensors: Tensors) -> DType:
     scale, zero_point = (
         tensors[v] if isinstance(v := given[key], str) else v for key in ("scale", "zero_point")
     )
-    return found(scale, zero_point, given.get("axis", 0))
+    return found(scale, zero_point, given.get("axis", 0), group_size=given.get("group_size"))
 
 
 def _item(nodes: list[Node], place: Any) -> Node:

@@ -99,7 +99,7 @@ def explain(
                 steps.append(StepInfo(*info, next(times, None)))
 
     executor.observe(arrays, options, observe)
-    weights = sum(node.data.nbytes for node in executor.graph.nodes if node.is_constant)
+    weights = sum(_bytes_held(node) for node in executor.graph.nodes if node.is_constant)
     return ModelExplanation(steps, *max(memory), weights)
 
 
@@ -115,3 +115,10 @@ def _times(call: NativeCall, addresses: list[int], device: Device) -> list[float
     if device.replays:
         return [device.seconds([run]) for run in runs]
     return median_seconds([partial(run, 0) for run in runs], seconds=0.5)
+
+
+def _bytes_held(constant: Node) -> int:
+    """Scales for groups are too many to leave out."""
+    dtype = constant.dtype
+    tables = dtype.scale.nbytes + dtype.zero_point.nbytes if dtype.per_group else 0
+    return constant.array.nbytes + tables

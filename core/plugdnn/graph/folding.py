@@ -25,8 +25,9 @@ def real_values(constant: Node) -> NDArray[Any]:
     dtype = constant.dtype
     if not dtype.is_quantised:
         return constant.data
-    scale, zero_point = dtype.broadcast(constant.rank)
-    return np.asarray((constant.data.astype(np.int64) - zero_point).astype(np.float32) * scale)
+    data, wide = constant.data, np.int16 if dtype.per_group else np.int64
+    scale, zero_point = dtype.parameters(data.shape)
+    return np.asarray((data.astype(wide) - zero_point).astype(np.float32) * scale)
 
 
 def leaf_values(node: Node, sizes: Mapping[str, int]) -> NDArray[Any]:
@@ -51,7 +52,7 @@ def folded(node: Node) -> Node:
     if ops.is_convert(node) and node.x.dtype.is_quantised and node.dtype.is_float:
         return node
     size = math.prod(map(int, node.shape))  # type: ignore[arg-type]
-    if size > max(_ALWAYS_FOLDED, sum(each.data.size for each in node.inputs.values())):
+    if size > max(_ALWAYS_FOLDED, sum(each.array.size for each in node.inputs.values())):
         return node
     if node.op in VIEWS:
         return _view(node)
@@ -69,6 +70,8 @@ def folded(node: Node) -> Node:
 
 def _view(node: Node) -> Node:
     x = node.x
+    if x.dtype.per_group and (node.op != "slice" or node["axis"]):
+        return node  # Groups lie along the rows of a matrix.
     data, dtype, axis = x.data, node.dtype, x.dtype.axis
     if node.op == "permute":
         data = data.transpose(node["axes"])

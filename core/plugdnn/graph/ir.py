@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from numpy.typing import NDArray
 
 from plugdnn import DType
-from plugdnn.backend import cached_property
+from plugdnn.backend import Layout, Operand, cached_property, unpack
 from plugdnn.graph.sizes import Shape, Size, product
 
 MAX_NODES = 100_000
@@ -62,10 +62,18 @@ class Node:
         return self.op == "constant"
 
     @property
+    def array(self) -> NDArray[Any]:
+        """A constant as it is held: 4-bit values lie two to a byte along the last axis."""
+        array: NDArray[Any] = self.attributes["data"]
+        return array
+
+    @property
     def data(self) -> NDArray[Any]:
-        """A constant's stored values. They are shared, and must not be changed."""
-        data: NDArray[Any] = self.attributes["data"]
-        return data
+        """A constant's stored values. They may be shared, and must not be changed."""
+        if self.dtype.bits == 4 and self.rank:
+            shape = cast(tuple[int, ...], self.shape)
+            return unpack(self.array, Operand(shape, self.dtype, Layout.logical(self.rank)))
+        return self.array
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]

@@ -7,11 +7,19 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 import plugdnn as dnn
 from plugdnn import ArgumentError, DType, DTypeError, ShapeError
-from plugdnn.backend import Expression, ExpressionBuilder, as_dtype, as_expression
+from plugdnn.backend import (
+    Expression,
+    ExpressionBuilder,
+    Layout,
+    Operand,
+    as_dtype,
+    as_expression,
+    pack,
+)
 from plugdnn.graph import shapes
 from plugdnn.graph.ir import VIEWS, Node
 from plugdnn.graph.sizes import OpenSize, Shape, Size, product
@@ -64,11 +72,22 @@ def graph_input(name: str, shape: Iterable[Size], dtype: object) -> Node:
 
 
 def constant(values: ArrayLike, dtype: DType | None = None, name: str = "") -> Node:
-    """With a quantised dtype, the values are its stored levels. They are not copied."""
+    """With a quantised dtype, the values are its stored levels. Only 4-bit ones are copied."""
     data = np.asarray(values, dtype.unpacked if dtype else None)
     if dtype is not None and dtype.per_channel:
         dtype = dnn.Spec(data.shape, dtype).dtype  # This checks the scales against the shape.
+    if dtype is not None and dtype.bits == 4 and data.ndim:
+        if data.min(initial=0) < dtype.lowest or data.max(initial=0) > dtype.highest:
+            raise DTypeError(f"the constant {name!r} does not fit in {dtype.name}.")
+        nibbles = pack(data, Operand(data.shape, dtype, Layout.logical(data.ndim)))
+        return held_constant(nibbles, dtype, data.shape, name)
     return Node("constant", {}, {"data": data}, data.shape, dtype or as_dtype(data.dtype), name)
+
+
+def held_constant(array: NDArray[Any], dtype: DType, shape: Sequence[int], name: str = "") -> Node:
+    """A constant from what `Node.array` is to be."""
+    tensor = dnn.Tensor(array, dtype=dtype, shape=shape)
+    return Node("constant", {}, {"data": array}, tensor.shape, tensor.dtype, name)
 
 
 def size_tensor(values: Sequence[Size], shape: Sequence[int]) -> Node:

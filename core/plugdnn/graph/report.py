@@ -57,7 +57,7 @@ class Report:
             precision = weighted.precision_of(node)
             as_given = precision, "" if precision == INT8 else "as in the given model"
             precision, reason = (choices or {}).get(node, as_given)
-            outputs = len(weighted.weights_of(node).data)
+            outputs = evaluate(weighted.weights_of(node).shape[0], {})
             for name, _, part in weighted.merged_parts(graph, node) or [(node.name, 0, outputs)]:
                 layers.append(LayerReport(name, precision, count * part // outputs, reason))
         total = sum(layer.multiply_adds for layer in layers)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-import numpy as np
-
 import plugdnn as dnn
 from plugdnn import ArgumentError, ShapeError
 from plugdnn.backend import Context, get_device, get_options
@@ -44,9 +42,6 @@ def check(graph: Graph) -> None:
             raise dnn.DTypeError(
                 f"{node.op} {node.name!r} is {node.dtype}, which only a constant may be."
             )
-        is_narrow = node.is_constant and node.dtype.bits < 8
-        if is_narrow and np.any((node.data < node.dtype.lowest) | (node.data > node.dtype.highest)):
-            raise dnn.DTypeError(f"the constant {node.name!r} does not fit in {node.dtype.name}.")
     if unknown := symbols(tuple(each.margin for each in graph.requirements)) - known:
         raise ShapeError(f"a requirement needs the size {min(unknown)}, which no input has.")
     for segment in segments(graph):

@@ -23,7 +23,7 @@ def is_layer(node: Node) -> bool:
     if node.op not in (*PRODUCTS, "gather") or not (w := weights_of(node)).is_constant:
         return False
     if node.op != "gather":
-        return w.data.size > 0
+        return w.size != 0
     is_table = w.rank == 2 and node["axis"] == 0 and w.data.shape[1] >= _NARROWEST_TABLE
     return is_table and w.dtype.kind != "integer" and len(w.data) > 0
 

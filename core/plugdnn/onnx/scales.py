@@ -7,6 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from plugdnn.backend import QuantisedFamily
+from plugdnn.graph import ops
+from plugdnn.graph.ir import Node
+
 
 class QuantisedWeights(NamedTuple):
     values: NDArray[Any]
@@ -37,3 +41,29 @@ class QuantisedWeights(NamedTuple):
             new_zero_point.astype(self.values.dtype),
             None if self.bias is None else self.bias * signs,
         )
+
+
+def in_groups(
+    weights: QuantisedWeights, family: QuantisedFamily, size: int, name: str
+) -> Node | None:
+    """A matrix (OC, C) with (OC, groups) of scales, as a constant of the same real values.
+
+    None if no dtype can hold them, as when a zero point is a fraction.
+    """
+    levels, scale, zero_point = weights.values, weights.scale.astype(np.float32), weights.zero_point
+    lowest, highest = family.unscaled.lowest, family.unscaled.highest
+    is_level = zero_point == np.clip(np.rint(zero_point), lowest, highest)
+    if not (levels.size and np.isfinite(scale).all() and is_level.all()):
+        return None
+
+    def for_each_level(table: NDArray[Any]) -> NDArray[Any]:
+        return table.repeat(min(size, levels.shape[1]), 1)[:, : levels.shape[1]]
+
+    zero_point = np.broadcast_to(zero_point, scale.shape).astype(levels.dtype)
+    if (scale < 0).any():  # Flipping all its bits mirrors a level about the middle of the range.
+        flips = (scale < 0) * levels.dtype.type(lowest + highest)
+        levels, zero_point = levels ^ for_each_level(flips), zero_point ^ flips
+    if (scale == 0).any():
+        levels = np.where(for_each_level(scale == 0), for_each_level(zero_point), levels)
+    dtype = family(np.where(scale == 0, 1, np.abs(scale)), zero_point, group_size=size)
+    return ops.constant(levels, dtype, name)

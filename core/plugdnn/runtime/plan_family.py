@@ -21,7 +21,6 @@ from plugdnn.runtime.routes import Route, route_of
 from plugdnn.runtime.steps import Leaf, Step
 from plugdnn.selection.fallback_warning import warn_if_slow
 from plugdnn.selection.selector import Choice, Query
-from plugdnn.tensors import storage
 from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.dtypes import DType, Values
 from plugdnn.tensors.layouts import Layout
@@ -124,17 +123,20 @@ class Planning:
 class PlanFamily:
     """Builds a layer's kernels as new sizes need them. All share one copy of its packed weights.
 
-    `constants` has each constant's logical values, on the host, and its dtype. They are not
-    copied, and must never change.
+    `constants` has each constant's stored array, on the host and in logical order, its dtype and
+    its shape. They are not copied, and must never change.
     """
 
     def __init__(
-        self, operator: str, constants: Mapping[str, tuple[Values, DType]], device: Device
+        self,
+        operator: str,
+        constants: Mapping[str, tuple[Values, DType, tuple[Any, ...]]],
+        device: Device,
     ) -> None:
         self._operator, self._values, self._device = get_operator(operator), constants, device
         self._operands = {
-            name: Operand(values.shape, dtype, Layout.logical(values.ndim), constant=True)
-            for name, (values, dtype) in constants.items()
+            name: Operand(shape, dtype, Layout.logical(len(shape)), constant=True)
+            for name, (_, dtype, shape) in constants.items()
         }
         self._steps: LruCache[Hashable, _Built] = LruCache(_MOST_STEPS)
         self._unpacked: dict[str, Buffer] = {}
@@ -186,7 +188,7 @@ class PlanFamily:
         return _Built(step, step.labels, leaf, constants, sources, unpacked)
 
     def _upload(self, name: str) -> Buffer:
-        return self._device.table(storage.pack(self._values[name][0], self._operands[name]))
+        return self._device.table(self._values[name][0])
 
     def _shared(self, packed: Buffer) -> Buffer:
         """An earlier buffer with the same bytes, if there is one. Comparing cannot be mistaken."""

@@ -20,7 +20,7 @@ from plugdnn.backend import (
     Problem,
     Selection,
 )
-from plugdnn.graph import folding
+from plugdnn.graph import folding, ops
 from plugdnn.graph.execution.locations import Locations
 from plugdnn.graph.execution.memory import Lifetimes
 from plugdnn.graph.execution.posing import Poser, Sizes, form_key, has_open_sizes
@@ -46,11 +46,13 @@ class Weights:
         dtypes = tuple((region.dtype, len(region.shape)) for region in step.operands.values())
         key = step.node if step.constants else form, dtypes
         if key not in self._families:
-            constants = {role: (node.data, node.dtype) for role, node in step.constants.items()}
+            nodes = dict(step.constants)
             if step.operator in PRODUCTS:
                 (_, x), (role, w) = list(step.node.inputs.items())[:2]
-                if x.dtype.is_float and w.dtype.is_quantised and role in constants:
-                    constants[role] = folding.real_values(w).astype(x.dtype.unpacked), x.dtype
+                is_narrower = x.dtype.is_float and w.dtype.is_quantised and role in nodes
+                if is_narrower and not w.dtype.per_group:
+                    nodes[role] = ops.constant(folding.real_values(w), x.dtype)
+            constants = {role: (n.array, n.dtype, n.shape) for role, n in nodes.items()}
             self._families.setdefault(key, PlanFamily(step.operator, constants, self.device))
         return self._families[key]
 

@@ -57,11 +57,10 @@ def _scalar(node: Node) -> float | None:
         node = node.x
     if (
         not node.is_constant
+        or node.dtype.per_channel
         or not node.data.size
         or (node.data.size > 1 and any(node.data.strides))
     ):
-        return None
-    if node.dtype.per_channel:
         return None
     value = folding.real_values(ops.constant(node.data.flat[0], node.dtype))
     if value == 0 and np.signbit(value):  # Expressions with 0.0 and with -0.0 compare equal.

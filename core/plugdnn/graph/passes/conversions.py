@@ -19,6 +19,8 @@ def through_views(node: Node, _: IsOnlyUse) -> Node | None:
     if node.op not in VIEWS or node.op == "reinterpret" or not is_dequantise(node.x):
         return None
     levels = node.x.x
+    if levels.dtype.per_group:  # Its scales cannot follow, and an inner product may yet take it.
+        return None
     view = folding.folded(ops.remake(node, x=levels))
     if levels.is_constant and not view.is_constant:
         return ops.remake(

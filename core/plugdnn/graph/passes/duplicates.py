@@ -18,7 +18,7 @@ def _key(node: Node) -> Hashable:
     if node.op in ("input", "foreign"):  # A foreign node may be random.
         return node
     if node.is_constant:
-        data = node.data
+        data = node.array
         place = data.tobytes() if data.size <= _SMALL else (data.ctypes.data, data.strides)
         return node.dtype, node.shape, place
     return (

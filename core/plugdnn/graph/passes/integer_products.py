@@ -15,11 +15,15 @@ from plugdnn.graph.passes.conversions import is_dequantise
 def take_quantised_operands(node: Node, _: IsOnlyUse) -> Node | None:
     if node.op == "gather" and is_dequantise(table := node.inputs["table"]):
         is_readable = table.x.dtype.bits == 8 and table.x.dtype.axis in (None, node["axis"])
+        is_readable &= not table.x.dtype.per_group
         return node.with_inputs(table=table.x) if is_readable else None
     if node.op not in PRODUCTS:
         return None
     (x_role, x), (w_role, w) = list(node.inputs.items())[:2]
     levels = w.x if is_dequantise(w) else w
+    if levels.dtype.per_group:
+        is_taken = node.op == "inner_product" and x.dtype.is_float and levels is not w
+        return node.with_inputs(w=levels) if is_taken else None
     channel_axis = {"conv_transpose": 1, "matmul": w.rank - 1}.get(node.op, 0)
     if (
         not levels.dtype.is_quantised

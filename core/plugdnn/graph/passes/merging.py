@@ -10,7 +10,7 @@ import numpy as np
 
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Graph, Node, transform
-from plugdnn.graph.sizes import Size
+from plugdnn.graph.sizes import Size, evaluate
 
 SEPARATOR = " + "  # between the layers' names, in that of the merged one
 _DEEPEST = 2
@@ -50,8 +50,8 @@ def _key(node: Node) -> Hashable:
     ):
         return None
     # A slice that starts off a vector's boundary would slow its readers down.
-    key = node.x, w.dtype.name, node.dtype, node["post_ops"], forms
-    return key if len(w.data) % 16 == 0 else None
+    key = node.x, w.dtype.name, w.dtype.group_size, node.dtype, node["post_ops"], forms
+    return key if len(w.array) % 16 == 0 else None
 
 
 def _binary_operands(layer: Node) -> dict[str, Node]:
@@ -81,23 +81,30 @@ def _side_by_side(parts: list[Node]) -> Node:
     return ops.remake(first, **inputs)
 
 
+def _stacked(weights: list[Node]) -> Node:
+    dtype, array = weights[0].dtype, np.concatenate([w.array for w in weights])
+    if dtype.is_quantised:
+        groups = np.shape(dtype.scale)[1:]
+        scale, zero_point = (
+            np.concatenate(
+                [np.resize(getattr(w.dtype, part), (len(w.array), *groups)) for w in weights]
+            )
+            for part in ("scale", "zero_point")
+        )
+        zero_point = zero_point if dtype.per_group else zero_point.astype(np.int32)
+        dtype = replace(dtype, scale=scale, zero_point=zero_point, axis=0)
+    shape = len(array), evaluate(weights[0].shape[1], {})
+    return ops.held_constant(array, dtype, shape, SEPARATOR.join(w.name for w in weights))
+
+
 def _merged(layers: list[Node], first: Node) -> Node:
     """`first` is the first layer, reading the rewritten graph."""
     weights = [layer.inputs["w"] for layer in layers]
-    dtype = weights[0].dtype
-    if dtype.is_quantised:
-        scale, zero_point = (
-            np.concatenate([np.resize(getattr(w.dtype, part), len(w.data)) for w in weights])
-            for part in ("scale", "zero_point")
-        )
-        dtype = replace(dtype, scale=scale, zero_point=zero_point.astype(np.int32), axis=0)
-    w = ops.constant(
-        np.concatenate([w.data for w in weights]), dtype, SEPARATOR.join(w.name for w in weights)
-    )
+    w = _stacked(weights)
     bias = None
     if any("bias" in layer.inputs for layer in layers):
         parts = (
-            layer.inputs["bias"].data if "bias" in layer.inputs else np.zeros(len(w.data))
+            layer.inputs["bias"].data if "bias" in layer.inputs else np.zeros(len(w.array))
             for layer, w in zip(layers, weights, strict=True)
         )
         real = np.float64 if layers[0].dtype.bits == 64 else np.float32

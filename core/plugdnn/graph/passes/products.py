@@ -22,6 +22,10 @@ def _as_inner_product(node: Node) -> Node | None:
     a, b = node.inputs.values()
     while b.op == "broadcast" and b.x.shape[-2:] == b.shape[-2:]:
         b = b.x
+    if b.op == "permute" and ops.is_convert(b.x) and b.x.x.dtype.per_group:
+        return ops.make(
+            "inner_product", node.dtype, node.name, x=a, w=b.x, post_ops=node["post_ops"]
+        )
     stored = b.x if ops.is_convert(b) else b
     if not stored.is_constant:
         return None

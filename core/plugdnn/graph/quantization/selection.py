@@ -54,7 +54,7 @@ def _names(node: Node) -> list[str]:
 
 
 def is_quantisable(node: Node) -> bool:
-    if not is_layer(node) or node.x.is_constant:
+    if not is_layer(node) or node.x.is_constant or weights_of(node).dtype.per_group:
         return False
     dtype = weights_of(node).dtype if node.op == "gather" else node.x.dtype
     return dtype.is_float and dtype.bits <= 32

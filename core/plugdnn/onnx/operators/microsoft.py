@@ -16,6 +16,7 @@ from plugdnn.onnx.call import MICROSOFT, Call, Unsupported, imports
 from plugdnn.onnx.operators import layers, pooling, quantised
 from plugdnn.onnx.operators.norms import normalize
 from plugdnn.onnx.operators.views import split
+from plugdnn.onnx.scales import QuantisedWeights, in_groups
 
 # Each with the defaults of its parameters.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
@@ -196,22 +197,27 @@ def _dynamic_quantize_matmul(call: Call) -> Node:
 
 @imports("MatMulNBits", domain=MICROSOFT)
 def _matmul_n_bits(call: Call) -> Node:
-    """The weights are dequantised on import."""
+    """`accuracy_level` only allows less precise sums, so it is not read."""
     bits, block, rows = call.get("bits", 4), call["block_size"], call["N"]
     if bits not in (2, 4, 8) or call.has(4):
         raise Unsupported("plugdnn lacks its forms with other bits, or with reordered groups")
 
     def unpacked(packed: NDArray[Any]) -> Any:
-        shifts = np.arange(0, 8, bits, dtype=np.uint8)
-        return (packed.reshape(rows, -1, 1) >> shifts & (1 << bits) - 1).reshape(rows, -1)
+        parts = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+        return np.stack(parts, -1).reshape(rows, -1)
 
-    scales = call.array(2).reshape(rows, -1, 1).astype(np.float32)
+    scales, name = call.array(2).reshape(rows, -1), call.input(1).name
     zero_points = call.array(3) if call.has(3) else np.full(scales.shape, 2.0 ** (bits - 1))
     if zero_points.dtype == np.uint8:
         zero_points = unpacked(zero_points)[:, : scales.shape[1]]
-    levels = unpacked(call.array(1)).reshape(rows, scales.shape[1], block)
-    real = (levels - zero_points.reshape(scales.shape).astype(np.float32)) * scales
-    w = ops.constant(real.reshape(rows, -1)[:, : call["K"]], call.x.dtype, call.input(1).name)
+    zero_points = zero_points.reshape(scales.shape).astype(np.float32)
+    levels = unpacked(call.array(1)).reshape(rows, scales.shape[1] * block)[:, : call["K"]]
+    weights = QuantisedWeights(levels, scales, zero_points)
+    if w := in_groups(weights, dnn.quint8 if bits == 8 else dnn.quint4, block, name):
+        w = ops.convert(w, call.x.dtype)
+    else:
+        groups = np.arange(levels.shape[1]) // block
+        w = ops.constant((levels - zero_points[:, groups]) * scales[:, groups], call.x.dtype, name)
     return _plus(call, layers.multiply(call, call.x, ops.transpose(w)), call.optional(5))
 
 

@@ -7,7 +7,7 @@ integer layer, just as they do for a QDQ model.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 import plugdnn as dnn
 from plugdnn import DType, ShapeError
+from plugdnn.backend import QuantisedFamily
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import axis_of
@@ -23,9 +24,9 @@ from plugdnn.onnx.call import Call, Unsupported, along, imports, scalar
 from plugdnn.onnx.geometry import conv_geometry
 from plugdnn.onnx.operators.layers import checked_product, convolve, multiply
 from plugdnn.onnx.operators.views import padded_with
-from plugdnn.onnx.scales import QuantisedWeights
+from plugdnn.onnx.scales import QuantisedWeights, in_groups
 
-_FAMILIES: dict[str, Callable[..., DType]] = {
+_FAMILIES: dict[str, QuantisedFamily] = {
     "int8": dnn.qint8,
     "uint8": dnn.quint8,
     "int4": dnn.qint4,
@@ -79,11 +80,30 @@ def dequantised(call: Call, index: int, axis: int = 1, dtype: DType = dnn.float3
     x, scale = _integers(call, index), call.input(index + 1)
     zero_point = _integers(call, index + 2) if call.has(index + 2) else None
     name = call.values[index].dtype.name  # type: ignore[union-attr]
+    if call.get("block_size") and (matrix := _blocked_matrix(call, x, name, axis, dtype)):
+        return matrix
     found = None if call.get("block_size") else _parameters(call, index + 1)
     if found and name in _FAMILIES and (levels := _as_quantised(x, name, *found, axis)):
         return ops.convert(levels, dtype)
     shift = _spread(call, zero_point, x, axis) if zero_point else 0
     return call.compute("(x0 - x1) * x2", x, shift, _spread(call, scale, x, axis), dtype=dtype)
+
+
+def _blocked_matrix(call: Call, x: Node, name: str, axis: int, dtype: DType) -> Node | None:
+    """A DequantizeLinear of a constant matrix, in the form that an inner product takes."""
+    if not (x.is_constant and x.rank == 2 and name in ("int4", "uint4", "int8", "uint8")):
+        return None
+    scale, size, axis = call.known(1), call["block_size"], axis_of(axis, 2)
+    zero_point = call.known(2) if call.has(2) else np.zeros(())
+    if scale is None or zero_point is None or zero_point.shape not in ((), scale.shape):
+        return None
+    levels, scale, zero_point = (a if axis else a.T for a in (x.data, scale, zero_point))
+    if size < 0 or scale.shape != (len(levels), -(-levels.shape[1] // size)):
+        return None
+    weights = QuantisedWeights(np.ascontiguousarray(levels), scale, zero_point.astype(np.int32))
+    if (w := in_groups(weights, _FAMILIES[name], size, x.name)) is None:
+        return None
+    return ops.convert(w, dtype) if axis else ops.transpose(ops.convert(w, dtype))
 
 
 def _as_quantised(
