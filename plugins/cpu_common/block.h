@@ -4,24 +4,28 @@
 // strides count bytes. Nothing outside the block is read or written, on either side.
 #pragma once
 
-#include "vector.h"
+#include "float8.h"
 
-static_assert(F32 < F64 && F16 < F64 && BF16 < F64 && F64 + 1 == I32, "floats must come first");
+static_assert(F32 < F64 && F16 < F64 && E5M2 < F64 && F64 + 1 == I32, "floats must come first");
 static_assert(U16 + 1 == I4 && I4 + 1 == U4, "4-bit types must come last");
 
 INLINE int is_float(int element) { return element <= F64; }
+INLINE int is_float8(int element) { return element == E4M3 || element == E5M2; }
+INLINE int has_scale(int element) { return !is_float(element) || is_float8(element); }
 
 INLINE int size_of(int element) {
-    return element == F32 || element == I32 ? 4
-           : element == I8 || element == U8 ? 1
-           : element == F64                 ? 8
-                                            : 2;
+    return element == F32 || element == I32                       ? 4
+           : element == I8 || element == U8 || is_float8(element) ? 1
+           : element == F64                                       ? 8
+                                                                  : 2;
 }
 
 INLINE vint load_wide(const char *from, int element) {
     switch (element) {
     case F16: return (vint)load_f16(from);
     case BF16: return (vint)load_bf16(from);
+    case E4M3: return (vint)load_float8(from, E4M3);
+    case E5M2: return (vint)load_float8(from, E5M2);
     case I8: return load_i8(from);
     case U8: return load_u8(from);
     case U16: return load_u16(from);
@@ -38,6 +42,8 @@ INLINE void store_narrow(char *to, int element, vint v) {
     switch (element) {
     case F16: return store_f16(to, (vfloat)v);
     case BF16: return store_bf16(to, (vfloat)v);
+    case E4M3: return store_float8(to, E4M3, (vfloat)v);
+    case E5M2: return store_float8(to, E5M2, (vfloat)v);
     case U8: return store_8(to, v);
     case U16: return store_16(to, v);
     default: return store_int(to, v);
@@ -181,6 +187,8 @@ OUTLINE void load_rows(int32_t *tile, ptrdiff_t pitch, const struct block *b) {
     switch (b->element) {
     case F16: return move_rows(tile, pitch, *b, F16, 0);
     case BF16: return move_rows(tile, pitch, *b, BF16, 0);
+    case E4M3: return move_rows(tile, pitch, *b, E4M3, 0);
+    case E5M2: return move_rows(tile, pitch, *b, E5M2, 0);
     case F64: return move_rows(tile, pitch, *b, F64, 0);
     case I8: return move_rows(tile, pitch, *b, I8, 0);
     case U8: return move_rows(tile, pitch, *b, U8, 0);
@@ -193,6 +201,8 @@ OUTLINE void store_rows(int32_t *tile, ptrdiff_t pitch, const struct block *b) {
     switch (b->element) {
     case F16: return move_rows(tile, pitch, *b, F16, 1);
     case BF16: return move_rows(tile, pitch, *b, BF16, 1);
+    case E4M3: return move_rows(tile, pitch, *b, E4M3, 1);
+    case E5M2: return move_rows(tile, pitch, *b, E5M2, 1);
     case I8:
     case U8: return move_rows(tile, pitch, *b, U8, 1);
     case U16: return move_rows(tile, pitch, *b, U16, 1);

@@ -14,8 +14,8 @@ void run_job(job_runner runner, const void *job, const uintptr_t *pointers, uint
 // Where worker threads may run, if the thread that starts them has fewer CPUs than it has threads.
 void set_usable_cpus(const int *cpus, int count);
 
-// Floats come first. U16 is for moving 16-bit floats untouched.
-enum element { F32, F16, BF16, F64, I32, I8, U8, U16, I4, U4 };
+// Floats come first, and of them only FP8 has a scale. U16 is for moving 16-bit floats untouched.
+enum element { F32, F16, BF16, E4M3, E5M2, F64, I32, I8, U8, U16, I4, U4 };
 
 // Python looks these up by the names in the core's list. Those from OP_ADD on take an operand.
 // clang-format off

@@ -83,9 +83,9 @@ INLINE void convert_tile(const struct relayout_job *job, int kind, int32_t *tile
                 v = choose_int(v < lowest, lowest, choose_int(v > highest, highest, v)) +
                     zero_point;
             } else {
-                vfloat real = (vfloat)v;
-                if (!is_float(from.element)) real = to_float(v) * (vfloat)PARAMETERS(from, scales);
-                if (!is_float(to.element)) real /= (vfloat)PARAMETERS(to, scales);
+                vfloat real = is_float(from.element) ? (vfloat)v : to_float(v);
+                if (has_scale(from.element)) real *= (vfloat)PARAMETERS(from, scales);
+                if (has_scale(to.element)) real /= (vfloat)PARAMETERS(to, scales);
                 v = is_float(to.element) ? (vint)real
                     : to.element == I32  ? saturate_int32(real)
                                          : quantise(real, zero_point, to.element);

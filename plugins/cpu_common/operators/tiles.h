@@ -163,7 +163,7 @@ INLINE void dequantise_rows(float *tile, ptrdiff_t pitch, struct block b, int el
     }
 }
 
-// Integers are dequantised.
+// Integers and FP8 values are dequantised.
 OUTLINE void load_reals(float *tile, ptrdiff_t pitch, struct block b, float scale, int zero_point) {
     join_rows(&b, &pitch);
     if (b.column_stride == 1 && b.columns >= LANES) {
@@ -171,6 +171,8 @@ OUTLINE void load_reals(float *tile, ptrdiff_t pitch, struct block b, float scal
         if (b.element == U8) return dequantise_rows(tile, pitch, b, U8, scale, zero_point);
     }
     load_block(tile, pitch, b);
+    if (is_float8(b.element))
+        EACH_TILE_VECTOR(tile, pitch, b) store_float(at, load_float(at) * scale);
     if (is_float(b.element)) return;
     EACH_TILE_VECTOR(tile, pitch, b) {
         store_float(at, to_float(wrapping_add(load_int(at), splat_int(-zero_point))) * scale);
@@ -216,6 +218,8 @@ OUTLINE void store_reals(struct block b, float *tile, ptrdiff_t pitch, const str
     if (is_byte(b.element)) EACH_TILE_VECTOR(tile, pitch, b) {
             store_int(at, quantise(load_float(at) / scale, splat_int(zero_point), b.element));
         }
+    if (is_float8(b.element))
+        EACH_TILE_VECTOR(tile, pitch, b) store_float(at, load_float(at) / scale);
     store_block(b, tile, pitch);
 }
 

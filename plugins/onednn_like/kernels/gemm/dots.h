@@ -165,6 +165,8 @@ static void dots_task(const void *context, ptrdiff_t task, int thread) {
         CASE(F32)
         CASE(F16)
         CASE(BF16)
+        CASE(E4M3)
+        CASE(E5M2)
         CASE(I8)
         CASE(U8)
 #undef CASE

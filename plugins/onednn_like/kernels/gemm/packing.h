@@ -131,6 +131,8 @@ OUTLINE void pack_panels(const struct run *run, const struct repeat *turn, struc
             CASE(F32)
             CASE(F16)
             CASE(BF16)
+            CASE(E4M3)
+            CASE(E5M2)
             CASE(I8)
             CASE(U8)
 #undef CASE
