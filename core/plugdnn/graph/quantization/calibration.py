@@ -10,14 +10,13 @@ import numpy as np
 
 from plugdnn import ArgumentError
 from plugdnn.graph.ir import LEAVES, PRODUCTS, Graph, Node
-from plugdnn.graph.quantization.interpreter import Batch, Interpreter, Run, Values
+from plugdnn.graph.quantization.interpreter import SAMPLED_VALUES, Batch, Interpreter, Run, Values
 from plugdnn.graph.sizes import symbols
 
 _MOST_ODD = 16
 _ODD_ONE_IN = 32  # Samples that are more common than this are not odd.
 _ODD_RATIO = 3  # An odd sample's peak is this many times that of every usual sample.
 _WAKING_RATIO = 2  # A sample wakes a channel if it peaks this much higher there than any other.
-_MOMENT_VALUES = 1 << 18  # of a batch, which are enough for means and variances
 
 
 @dataclass(frozen=True)
@@ -81,7 +80,7 @@ class Observer:
         self._extremes = np.concatenate([extremes[:_MOST_ODD], rest[:2]])
 
         rows = self._as_rows(values, 1)[0]
-        step = rows.size // _MOMENT_VALUES | 1  # An odd step meets all columns of most images.
+        step = rows.size // SAMPLED_VALUES | 1  # An odd step meets all columns of most images.
         some = rows[::step].astype(np.float64)
         self._sums = self._sums + np.stack([some.sum(0), np.square(some).sum(0)])
         self._summed += len(some)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,10 +12,11 @@ import numpy as np
 from plugdnn import DType
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, Graph, Node, transform
-from plugdnn.graph.quantization import biases, lowering, rescaling, storage, weights
+from plugdnn.graph.quantization import lowering, rescaling, storage, weights
+from plugdnn.graph.quantization.biases import Biases
 from plugdnn.graph.quantization.calibration import Ranges
 from plugdnn.graph.quantization.clipping import Tails, dtype_for
-from plugdnn.graph.quantization.interpreter import Batch, Interpreter, Run, Values, last_uses
+from plugdnn.graph.quantization.interpreter import SAMPLED_VALUES, Batch, Interpreter, Run, Values
 from plugdnn.graph.quantization.measure import Measure
 from plugdnn.graph.weighted import FLOAT, INT8, WEIGHTS
 
@@ -58,20 +59,15 @@ class Builder:
         self.graph, self.pieces, self.interpreter = graph, pieces, interpreter
         self._weights: dict[Node, weights.Quantised] = {}
         tails = {node: Tails(each) for node, each in ranges.items()}
-        means: dict[Node, list[Values]] = defaultdict(list)
+        self.biases = Biases(layers, ranges, len(pieces))
         self.expected: list[list[Values]] = []
         for piece in pieces:
             run = Run(interpreter, graph, piece)
             for node in run.walk(graph):
                 if node in tails:
-                    tails[node].add(run.thinned(node, ranges[node].axis))
-                if node in layers and biases.is_correctable(node):
-                    means[node].append(biases.mean_input(node, run))
+                    tails[node].add(run.thinned(node, ranges[node].axis, SAMPLED_VALUES))
+                self.biases.observe(node, run)
             self.expected.append([run.stored(node) for node in graph.outputs.values()])
-        self.mean_outputs = {
-            layer: biases.mean_outputs(layer, weights.real_weights(layer), inputs)
-            for layer, inputs in means.items()
-        }
         self._intervals = {storage.same_values(n): each.interval() for n, each in tails.items()}
         self.measures = [
             Measure(node, [outputs[index] for outputs in self.expected])
@@ -97,9 +93,9 @@ class Builder:
         return dtype_for([self._intervals[node] for node in writers], finest)
 
     def layer(
-        self, old: Node, node: Node, precision: str, runs: Mapping[int, Run], x: Node
+        self, old: Node, node: Node, precision: str, x: Node, stored: Mapping[Node, DType]
     ) -> Node:
-        """The layer in this precision, with its bias corrected on the runs of these pieces."""
+        """The layer in this precision, with its bias corrected."""
         if precision == FLOAT:
             return node
         if old not in self._weights:
@@ -109,44 +105,39 @@ class Builder:
             node = lowering.with_data(node, x)
         # Rows need more precision because of outliers, and those would set the mean.
         is_even = precision == INT8 or (precision == WEIGHTS and old.op != "inner_product")
-        if is_even and old in self.mean_outputs:
-            inputs = [biases.mean_input(node, run) for run in runs.values()]
-            expected = self.mean_outputs[old][list(runs)]
-            shift = biases.correction(node, self._weights[old], expected, inputs)
+        if is_even and old in self.biases:
+            shift = self.biases.correction(old, self._weights[old], x.dtype, stored)
             node = lowering.with_bias_added(node, shift)
         return lowering.quantised_layer(node, precision, self._weights[old])
 
     def build(self, choices: Choices) -> Candidate:
-        """All pieces go through each node in turn, so a layer corrects the errors before it too."""
-        graph, uses = self.graph, self.graph.use_counts()
+        graph = self.graph
         dtypes = {node: self.dtype_of(group) for group in self.groups(choices) for node in group}
-        interpreter = Interpreter(self.interpreter.device, self.interpreter.options)
-        runs = {i: Run(interpreter, graph, piece) for i, piece in enumerate(self.pieces)}
-        live = {node: node for node in graph.inputs}
 
         def change(old: Node, given: Node) -> Node:
             if old.op in LEAVES:
                 return given
             node = lowering.reading_int8(old, given, dtypes.get(old, old.dtype))
             if old in choices.precisions:
-                node = self.layer(old, node, choices.precisions[old], runs, given.x)
-            live[old] = node
-            for finished in last_uses(old, uses):
-                live.pop(finished, None)
-            for run in runs.values():
-                run.get(node)
-                run.values = {each: run.values[each] for each in live.values()}
-            interpreter.forget()
+                return self.layer(old, node, choices.precisions[old], given.x, dtypes)
             return node
 
         built = transform(graph, change)
         outputs = {
             name: ops.convert(built.outputs[name], old.dtype) for name, old in graph.outputs.items()
         }
-        errors = np.zeros((len(runs), len(outputs)))
-        for column, (measure, node) in enumerate(zip(self.measures, outputs.values(), strict=True)):
-            for row, run in runs.items():
-                errors[row, column] = measure.error(run.stored(node), self.expected[row][column])
+        built = replace(built, outputs=outputs)
+        errors = self._errors(built)
         means = np.average(errors, 0, [piece.samples for piece in self.pieces]).tolist()
         by_name = dict(zip(outputs, means, strict=True))
-        return Candidate(replace(built, outputs=outputs), choices, by_name, errors)
+        return Candidate(built, choices, by_name, errors)
+
+    def _errors(self, graph: Graph) -> Values:
+        """(pieces, outputs)"""
+        interpreter, errors = Interpreter(self.interpreter.device, self.interpreter.options), []
+        for piece, expected in zip(self.pieces, self.expected, strict=True):
+            run = Run(interpreter, graph, piece)
+            deque(run.walk(graph), maxlen=0)
+            each = zip(self.measures, graph.outputs.values(), expected, strict=True)
+            errors.append([measure.error(run.stored(n), wanted) for measure, n, wanted in each])
+        return np.array(errors)

@@ -20,6 +20,7 @@ from plugdnn.graph.ir import LEAVES, Graph, Node
 
 Values = NDArray[Any]
 _MOST_ON_HOST = 1 << 21
+SAMPLED_VALUES = 1 << 18  # of a batch, which are enough for means and histograms
 _reduce = dnn.operator("reduce")
 
 
@@ -92,11 +93,11 @@ class Run:
         x = dnn.Tensor(self.get(node), dtype=node.dtype)
         return dnn.Tensor(_reduce(x, kind, axes, keepdims=True, out_dtype=dnn.float32)).numpy()
 
-    def thinned(self, node: Node, whole: int | None) -> Values:
+    def thinned(self, node: Node, whole: int | None, most: float = math.inf) -> Values:
         """A float node's values. If it is large, only some along each axis but the `whole` one."""
         array = self.get(node)
         steps, counts = [1] * node.rank, list(array.shape)
-        while math.prod(counts) > _MOST_ON_HOST:
+        while math.prod(counts) > min(most, _MOST_ON_HOST):
             axis = max(range(node.rank), key=lambda each: counts[each] * (each != whole))
             if axis == whole or counts[axis] == 1:
                 break

@@ -60,14 +60,14 @@ class _Probe:
     def of_layer(self, layer: Node, precision: str) -> Values:
         if precision == FLOAT:
             return np.zeros(len(self._graph.outputs))
-        return self._harm(
-            {layer: self._builder.layer(layer, layer, precision, self._runs, layer.x)}
-        )
+        return self._harm({layer: self._builder.layer(layer, layer, precision, layer.x, {})})
 
     def of_group(self, group: Sequence[Node], readers: Sequence[tuple[Node, str]]) -> Values:
         changed: dict[Node, Node] = {}
         for reader, role in readers:
-            rounded = ops.convert(reader.inputs[role], self._builder.dtype_of(group))
+            x, dtype = reader.inputs[role], self._builder.dtype_of(group)
+            offset = ops.constant(self._builder.biases.offset(x, dtype))
+            rounded = ops.elementwise("x0 - x1", ops.convert(x, dtype), offset, dtype=x.dtype)
             changed[reader] = changed.get(reader, reader).with_inputs(**{role: rounded})
         return self._harm({n: lowering.reading_int8(n, new, n.dtype) for n, new in changed.items()})
 

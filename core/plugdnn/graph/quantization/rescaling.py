@@ -59,7 +59,7 @@ def costly(graph: Graph, divided: Collection[Node]) -> list[Node]:
     found = [node for node in divided if node.op in PRODUCTS and not _is_homogeneous(node)]
     writers = [node for node in divided if node.op == "elementwise" and not _constant_factors(node)]
     readers = [user for node in divided for user in graph.users[node] if user.op == "elementwise"]
-    return found + [node for node in (*writers, *readers) if _gate(node) is None]
+    return found + [node for node in (*writers, *readers) if gate_role(node) is None]
 
 
 def finest_coarse_scale(node: Node) -> float:
@@ -236,7 +236,7 @@ def _times(constant: Node, factors: Values) -> Node:
 
 
 def _rescaled_elementwise(node: Node, given: Mapping[str, Values], gain: Values | None) -> Node:
-    if (gate := _gate(node)) is not None:
+    if (gate := gate_role(node)) is not None:
         factors = np.ones(()) if gain is None else 1 / gain
         for each in given.values():
             factors = factors * each
@@ -253,7 +253,7 @@ def _rescaled_elementwise(node: Node, given: Mapping[str, Values], gain: Values 
     return chains.fuse(divided, lambda each: each is node) or divided
 
 
-def _gate(node: Node) -> str | None:
+def gate_role(node: Node) -> str | None:
     """In the product of a tensor and a smaller one, the smaller one's role."""
     if as_call(node)[0] != "mul" or len(node.inputs) != 2:
         return None
