@@ -5,27 +5,32 @@
 A photo's ImageNet class is the number that its file or its folder is named by. With other names, as
 in n01440764/, it is the folder's place in alphabetical order. 64 photos calibrate, and the others
 are scored. A model is one of timm's, or with a slash in its name one of transformers'. Every
-quantiser gets the same ONNX file, and its default settings.
+quantiser gets the same ONNX file, and the settings that its manual advises. What is in the cache is
+not made again, but the times of a model are always measured anew, in turns.
 """
 
 import argparse
 import hashlib
 import json
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
 
 import plugdnn as dnn
+from plugdnn.backend import median_seconds
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["CI"] = "true"  # OpenVINO and NNCF then send no telemetry, and store no consent.
+# No telemetry. OpenVINO and NNCF opt out under CI, and use a stub if the client cannot be imported.
+os.environ |= {"ORT_DISABLE_TELEMETRY": "1", "CI": "true", "NNCF_CI": "1"}
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 
 MODELS = (
     "mobilenetv3_small_100.lamb_in1k",
@@ -38,7 +43,6 @@ MODELS = (
 )
 SIZE = 224
 Classifier = Callable[[Any], Any]
-Quantised = tuple[Classifier, str]  # with the share of int8, if it says
 
 
 def labelled_photos(folder: Path) -> list[tuple[Path, int]]:
@@ -91,62 +95,137 @@ def images(photos: Sequence[tuple[Path, int]], statistics: Any) -> Iterator[Any]
         yield np.ascontiguousarray(normal.transpose(2, 0, 1)[None])
 
 
-def by_plugdnn(file: Path, calibration: list[Any]) -> Quantised:
-    int8 = dnn.quantize(dnn.load(file), [np.concatenate(calibration)])
-    file.with_suffix(".txt").write_text(f"{int8.report}\n")
-    return int8, f"{int8.report.int8_share:.0%}"
+def by_plugdnn(file: Path, calibration: list[Any], to: Path) -> None:
+    dnn.quantize(dnn.load(file), [np.concatenate(calibration)]).save(to)
 
 
-def by_onnxruntime(file: Path, calibration: list[Any]) -> Quantised:
-    """With a scale for each channel, and unsigned weights, whose sums never saturate."""
-    import onnxruntime
+def by_onnxruntime(file: Path, calibration: list[Any], to: Path) -> None:
+    """Static for convolutions, dynamic for transformers. Without VNNI, its sums can saturate."""
     from onnxruntime import quantization
 
+    quantization.quant_pre_process(file, to, skip_symbolic_shape=True)
+    if is_transformer(file):
+        quantization.quantize_dynamic(to, to, op_types_to_quantize=["MatMul"], per_channel=True)
+        return
     feeds = ({"x": x} for x in calibration)
     reader = SimpleNamespace(get_next=lambda: next(feeds, None))
-    unsigned, result = quantization.QuantType.QUInt8, file.with_suffix(".onnxruntime")
-    quantization.quantize_static(
-        file, result, reader, per_channel=True, activation_type=unsigned, weight_type=unsigned
-    )
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(result, options)
-    return lambda x: session.run(None, {"x": x})[0], ""
+    unsigned = quantization.QuantType.QUInt8
+    quantization.quantize_static(to, to, reader, per_channel=True, activation_type=unsigned)
 
 
-def by_nncf(file: Path, calibration: list[Any]) -> Quantised:
+def by_nncf(file: Path, calibration: list[Any], to: Path) -> None:
     import nncf
     import openvino
 
-    core = openvino.Core()
-    kind = nncf.ModelType.TRANSFORMER if "vit" in file.name else None
-    model = core.read_model(file)
+    nncf.disable_logging()
+    kind = nncf.ModelType.TRANSFORMER if is_transformer(file) else None
+    model = openvino.Core().read_model(file)
     model.reshape([1, 3, SIZE, SIZE])
     model = nncf.quantize(model, nncf.Dataset(calibration), model_type=kind)
-    compiled = core.compile_model(model, "CPU", {"INFERENCE_NUM_THREADS": 1})
-    return lambda x: compiled(x)[0], ""
+    openvino.save_model(model, to, compress_to_fp16=False)
 
 
-def classify(classifier: Classifier, batches: Iterator[Any]) -> Any:
-    """For each photo, its class and the CPU time that it took."""
-    results = []
-    for x in batches:
-        start = time.process_time()
-        results.append((classifier(x).argmax(), time.process_time() - start))
-    return np.array(results).T
+def is_transformer(file: Path) -> bool:
+    import onnx
+
+    return any(node.op_type == "Softmax" for node in onnx.load(file).graph.node)
+
+
+def on_onnxruntime(file: Path) -> Classifier:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(file, options)
+    return lambda x: session.run(None, {"x": x})[0]
+
+
+def on_openvino(file: Path) -> Classifier:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": 1,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_CPU_PINNING": False,
+    }
+    compiled = openvino.Core().compile_model(file, "CPU", settings)
+    return lambda x: compiled(x)[0]
+
+
+class Quantiser(NamedTuple):
+    quantise: Callable[[Path, list[Any], Path], None]
+    load: Callable[[Path], Classifier]
+    suffix: str
+
+
+QUANTISERS = {
+    "plugdnn": Quantiser(by_plugdnn, dnn.load, "safetensors"),
+    "nncf": Quantiser(by_nncf, on_openvino, "xml"),
+    "onnxruntime": Quantiser(by_onnxruntime, on_onnxruntime, "onnx"),
+}
+
+
+class Row(NamedTuple):
+    classifier: Classifier
+    scores: Any  # (photos, classes)
+    seconds: float  # of CPU time to quantise
+
+
+def float_row(file: Path, key: str, scored: Iterator[Any]) -> Row:
+    model = dnn.load(file)
+    if not (results := file.with_suffix(f".{key}.npy")).exists():
+        np.save(results, np.concatenate([model(x) for x in scored]))
+    return Row(model, np.load(results), 0)
+
+
+def int8_row(file: Path, key: str, name: str, seen: Iterator[Any], scored: Iterator[Any]) -> Row:
+    quantise, load, suffix = QUANTISERS[name]
+    to, results = (file.with_suffix(f".{key}.{name}.{each}") for each in (suffix, "npz"))
+    if results.exists():
+        with np.load(results) as found:
+            return Row(load(to), found["scores"], float(found["seconds"]))
+    calibration, start = list(seen), time.process_time()
+    quantise(file, calibration, to)
+    seconds, classifier = time.process_time() - start, load(to)
+    scores = np.concatenate([classifier(x) for x in scored])
+    np.savez(results, scores=scores, seconds=seconds)
+    return Row(classifier, scores, seconds)
+
+
+def distance(a: Any, b: Any) -> float:
+    """The mean total variation distance between probabilities, which is less noisy than top-1."""
+    p, q = (np.exp(each - np.logaddexp.reduce(each, 1, keepdims=True)) for each in (a, b))
+    return float(np.abs(p - q).sum(1).mean() / 2)
+
+
+def print_rows(model: str, rows: dict[str, Row], labels: Any, x: Any) -> None:
+    calls = [partial(row.classifier, x) for row in rows.values()]
+    times = median_seconds(calls, seconds=1, prepare=lambda index: calls[index]())
+    expected = rows["float"].scores
+    for (name, row), seconds in zip(rows.items(), times, strict=True):
+        classes, report = row.scores.argmax(1), getattr(row.classifier, "report", None)
+        top1, ms = f"{np.mean(classes == labels):.1%}", f"{seconds * 1e3:.1f}"
+        if name == "float":
+            print(f"| {model} | float | {top1} | | | | {ms} | |")
+            continue
+        share = f"{report.int8_share:.0%}" if report else ""
+        print(
+            f"| | {name} | {top1} | {np.mean(classes == expected.argmax(1)):.1%} | "
+            f"{distance(row.scores, expected):.3f} | {share} | {ms} | {row.seconds:.0f} |",
+            flush=True,
+        )
 
 
 def main() -> None:
-    quantisers = {"plugdnn": by_plugdnn, "onnxruntime": by_onnxruntime, "nncf": by_nncf}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("photos", type=Path)
     parser.add_argument("models", nargs="*", default=MODELS)
-    parser.add_argument("--quantisers", nargs="+", choices=quantisers, default=["plugdnn"])
+    parser.add_argument("--quantisers", nargs="+", choices=QUANTISERS, default=["plugdnn"])
     parser.add_argument("--calibration", type=int, default=64, help="the number of photos")
     parser.add_argument("--scored", type=int, default=1 << 30, help="score at most so many photos")
-    parser.add_argument("--cache", type=Path, help="where to keep models, reports, float results")
+    parser.add_argument("--cache", type=Path, help="where to keep the models and their results")
     arguments = parser.parse_intermixed_args()
     photos = labelled_photos(arguments.photos)
     seen = evenly(photos, arguments.calibration)
@@ -154,31 +233,20 @@ def main() -> None:
     if not scored:
         parser.error(f"it needs more than {arguments.calibration} photos; got {len(photos)}")
     labels = np.array([label for _, label in scored])
-    key = hashlib.sha256(repr(scored).encode()).hexdigest()[:8]
+    key = hashlib.sha256(repr((seen, scored)).encode()).hexdigest()[:8]
 
     print(f"{len(scored)} photos are scored.\n")
-    print("| Model | Quantiser | Top-1 | Same class | int8 | ms | Seconds to quantise |")
-    print("|-|-|-|-|-|-|-|")
+    print("| Model | Quantiser | Top-1 | Same class | Distance | int8 | ms | Seconds to quantise |")
+    print("|-|-|-|-|-|-|-|-|")
     with tempfile.TemporaryDirectory() as scratch, dnn.options(threads=1):
         (cache := arguments.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        for name in arguments.models:
-            file, statistics = exported(name, cache)
-            if not (floats := file.with_suffix(f".{key}.npy")).exists():
-                np.save(floats, classify(dnn.load(file), images(scored, statistics)))
-            expected, times = np.load(floats)
-            top1, ms = np.mean(expected == labels), np.median(times) * 1e3
-            print(f"| {name} | float | {top1:.1%} | | | {ms:.1f} | |", flush=True)
-            for quantiser in arguments.quantisers:
-                calibration, start = list(images(seen, statistics)), time.process_time()
-                classifier, share = quantisers[quantiser](file, calibration)
-                seconds = time.process_time() - start
-                classes, times = classify(classifier, images(scored, statistics))
-                print(
-                    f"| | {quantiser} | {np.mean(classes == labels):.1%} | "
-                    f"{np.mean(classes == expected):.1%} | {share} | "
-                    f"{np.median(times) * 1e3:.1f} | {seconds:.0f} |",
-                    flush=True,
-                )
+        for model in arguments.models:
+            file, statistics = exported(model, cache)
+            read = partial(images, statistics=statistics)
+            rows = {"float": float_row(file, key, read(scored))}
+            for name in arguments.quantisers:
+                rows[name] = int8_row(file, key, name, read(seen), read(scored))
+            print_rows(model, rows, labels, next(read(scored)))
 
 
 if __name__ == "__main__":
