@@ -108,6 +108,9 @@ def test_dynamically_quantised_projections_are_one_product(saved, per_channel):
     model = assert_matches(path, {"x": floats(2, 3, 8)})
     products = sum(node.op == "inner_product" for node in model.graph.nodes)
     assert products == (1 if per_channel else 3)
+    if per_channel:  # two extremes, the scale and zero point, the levels, and the columns' factors
+        steps = model.explain(floats(2, 3, 8)).steps
+        assert [step.operator for step in steps].index("inner_product") == 5
 
 
 FALLING_BACK = {

@@ -38,7 +38,7 @@ def optimize(graph: Graph) -> Graph:
     graph = _settle(graph, affine.fold, epilogues.fuse, epilogues.residual_into_norm)
     graph = merging.merge_products(graph)
     graph = _settle(graph, conversions.into_reader, conversions.into_writer, chains.fuse)
-    return concatenation.nest_prefixes(graph)
+    return concatenation.nest_prefixes(merging.merge_factors(graph))
 
 
 def _settle(graph: Graph, *rules: Rule) -> Graph:

@@ -1,4 +1,4 @@
-"""Merge inner products that share their input, as attention's three projections do."""
+"""Merge nodes that share their input, as attention's three projections do."""
 
 from __future__ import annotations
 
@@ -33,6 +33,56 @@ def merge_products(graph: Graph) -> Graph:
         return ops.sliced(merged[key], -1, start, old.shape[-1])
 
     return transform(graph, change)
+
+
+def merge_factors(graph: Graph) -> Graph:
+    """Compute f(v[0], a) and f(v[1], b) as the rows of one f(v, [a, b]), if a and b are constant.
+
+    A dynamically quantised layer multiplies its scale and its zero point by a vector each.
+    """
+    siblings: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if (key := _factor_key(node)) is not None:
+            siblings[key].append(node)
+    merged: dict[Hashable, Node] = {}
+
+    def change(old: Node, node: Node) -> Node:
+        if (key := _factor_key(old)) is None or (element := _element(node.x)) is None:
+            return node
+        rows, vector = sorted(siblings[key], key=_row), element.x
+        constants = [row.inputs["x1"].data.reshape(-1) for row in rows]
+        columns = max(map(len, constants))
+        is_whole = [*map(_row, rows)] == [*range(len(rows))] and vector.shape == (len(rows),)
+        if len(rows) < 2 or not is_whole or {*map(len, constants)} - {1, columns}:
+            return node
+        if key not in merged:
+            table = np.stack([np.resize(each, columns) for each in constants])
+            merged[key] = ops.remake(node, x0=ops.reshape(vector, (-1, 1)), x1=ops.constant(table))
+        row = ops.sliced(merged[key], 0, _row(old), 1)
+        return ops.reshape(ops.sliced(row, 1, 0, old.size), old.shape)
+
+    return transform(graph, change)
+
+
+def _factor_key(node: Node) -> Hashable:
+    if node.op != "elementwise" or len(node.inputs) != 2 or (element := _element(node.x)) is None:
+        return None
+    constant = node.inputs["x1"]
+    is_table = constant.is_constant and constant.dtype.is_float and constant.size != 0
+    return (element.x, node["expression"], node.dtype, constant.dtype) if is_table else None
+
+
+def _element(node: Node) -> Node | None:
+    """The slice, if the node is one element of a vector."""
+    node = node.x if node.op == "reshape" else node
+    is_element = node.op == "slice" and node.shape == (1,) and isinstance(node["start"], int)
+    return node if is_element else None
+
+
+def _row(node: Node) -> int:
+    element = _element(node.x)
+    assert element is not None
+    return int(element["start"])
 
 
 def _key(node: Node) -> Hashable:

@@ -158,10 +158,17 @@ def _dynamic_quantize(call: Call) -> tuple[Node, Node, Node]:
 def dynamically_quantised(call: Call, x: Node) -> tuple[Node, Node, Node]:
     """The levels, the scale and the zero point."""
     low, high = (ops.reduce(x, kind, range(x.rank), name=call.name) for kind in ("min", "max"))
-    scale = call.compute("r = max(x1, 0) - min(x0, 0); where(r == 0, 1, r / 255)", low, high)
-    zero_point = call.compute("round(clip(-min(x0, 0) / x1, 0, 255))", low, scale, dtype=dnn.uint8)
-    text = "clip(round(x0 / x1) + x2, 0, 255)"
-    return call.compute(text, x, scale, zero_point, dtype=dnn.uint8), scale, zero_point
+    # One step finds both.
+    text = (
+        "r = max(x1, 0) - min(x0, 0); scale = where(r == 0, 1, r / 255); "
+        "where(x2, round(clip(-min(x0, 0) / scale, 0, 255)), scale)"
+    )
+    pair = call.compute(text, low, high, ops.constant(np.array([False, True])))
+    scale, shift = (ops.reshape(ops.sliced(pair, 0, index, 1), ()) for index in (0, 1))
+    zero_point = call.compute("x0", shift, dtype=dnn.uint8)
+    call.float_forms[zero_point] = shift
+    levels = call.compute("round(x0 / x1) + x2", x, scale, shift, dtype=dnn.quint8(1))  # saturates
+    return ops.reinterpret(levels, dnn.uint8), scale, zero_point
 
 
 def integer_bias(call: Call, index: int, scales: Sequence[int]) -> Node | None:
@@ -232,9 +239,17 @@ def _corrected(call: Call, y: Node, corrections: Sequence[tuple[Node, Node]]) ->
         y = call.compute(
             "x0 - x1", y, call.compute("x0 * x1", *pair, dtype=dnn.int64), dtype=y.dtype
         )
-        real = call.compute("x0 - x1", real, call.compute("x0 * x1", *pair, dtype=dnn.float32))
+        factors = (_exactly_as_float(call, each) for each in pair)
+        real = call.compute("x0 - x1", real, call.compute("x0 * x1", *factors, dtype=dnn.float32))
     call.float_forms[y] = real
     return y
+
+
+def _exactly_as_float(call: Call, whole: Node) -> Node:
+    """Floats, where those are at hand and exact, since they multiply faster."""
+    if whole.is_constant and np.abs(whole.data.astype(np.int64)).max(initial=0) <= 1 << 24:
+        return ops.constant(whole.data.astype(np.float32))
+    return call.float_forms.get(whole, whole) if whole.dtype.bits == 8 else whole
 
 
 @imports("MatMulInteger")
