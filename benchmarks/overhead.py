@@ -3,16 +3,18 @@
     python benchmarks/overhead.py [--device cpu|cuda] [--minilm]
 
 On a GPU the clock stops before the device is waited for, so the calls' times are times to enqueue.
-With --minilm it downloads Xenova/all-MiniLM-L6-v2, and times that instead.
+With --minilm it downloads Xenova/all-MiniLM-L6-v2, and times that instead, beside ONNX Runtime.
 """
 
 import argparse
+import gc
 import itertools
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -27,7 +29,8 @@ from plugdnn.graph.ir import Graph
 IMPORT_TARGET_MS = 60
 CALLS, ROUNDS = 200, 40  # Few enough calls that a GPU's launch queue never fills.
 MODEL_STEPS = 50
-LENGTHS, NEW_SIZES_TARGET = range(10, 110), 1.5
+BINDING_TARGET = 50
+LENGTHS, LOADS, NEW_SIZES_TARGET = range(10, 110), 3, 1.5
 IMPORT = (
     "import numpy, time; t = time.perf_counter(); import plugdnn; print(time.perf_counter() - t)"
 )
@@ -50,7 +53,7 @@ def import_milliseconds() -> float:
 def rows(library: str, device: str) -> Iterator[Row]:
     on_cpu = device == "cpu"
     channels, size, real = (8, 4, np.float32) if on_cpu else (64, 8, np.float16)
-    planned, plain = (5, 25) if on_cpu else (9, None)
+    planned, plain, anew = (5, 25, BINDING_TARGET) if on_cpu else (9, None, None)
     module, rng = import_module(library), np.random.default_rng(0)
 
     def array(*shape: int, dtype: Any = real) -> Any:
@@ -80,17 +83,20 @@ def rows(library: str, device: str) -> Iterator[Row]:
     yield Row(
         f"{library}: plan(xq, out=yq), a new scale",
         lambda: quantised(dnn.Tensor(xq.array, dtype=next(scales)), out=yq),
+        anew,
         calls=20,
     )
-    # More sizes than a plan remembers, so each comes as a new one. The kernel's time is included.
-    batches = array(2 * CALLS, *image[1:]), array(2 * CALLS, *image[1:])
+    # More sizes than a plan remembers, so each comes as a new one. The kernel's time is included,
+    # so the images have one pixel.
+    batches = array(2 * CALLS, 1, 1, channels), array(2 * CALLS, 1, 1, channels)
     parts = itertools.cycle([[each[:n] for each in batches] for n in range(2, 2 * CALLS)])
+    on_pixels = dnn.conv.plan(batches[0][:1], w, bias, activation="relu")
 
     def on_the_next_batch() -> None:
         x, y = next(parts)
-        plan(x, out=y)
+        on_pixels(x, out=y)
 
-    yield Row(f"{library}: plan(x, out=y), a new batch size", on_the_next_batch, calls=20)
+    yield Row(f"{library}: plan(x, out=y), a new batch size", on_the_next_batch, anew, calls=20)
     scale = array(1)
     dynamic = dnn.conv.plan(
         xq, wq, post_ops=[dnn.Binary("mul", dnn.Spec((1,), real, device=device))]
@@ -123,27 +129,51 @@ def chain_of_convolutions(steps: int, x: Any, device: str) -> dnn.Model:
 
 
 def new_sizes(file_name: str, device: str) -> None:
-    """Two passes over lengths that MiniLM has not seen, on one thread and with host arrays."""
+    """Two passes over lengths that MiniLM has not seen, on one thread and with host arrays.
+
+    The model is loaded several times, and the passes with the median ratio are reported.
+    """
     path = import_module("huggingface_hub").hf_hub_download("Xenova/all-MiniLM-L6-v2", file_name)
-    with dnn.options(threads=1):
-        model = dnn.load(path, device)
     rng = np.random.default_rng(0)
 
     def sentence(length: int) -> list[Any]:
         words = rng.integers(1000, 30000, (1, length))
         return [words, np.ones_like(words), np.zeros_like(words)]
 
-    steps = len(model.explain(*sentence(8)).steps)
-    sentences, passes = [sentence(length) for length in LENGTHS], []
-    for _ in range(2):
+    def one_pass(model: dnn.Model) -> float:
         start = time.perf_counter()
         for inputs in sentences:
             model(*inputs)
-        passes.append(1e3 * (time.perf_counter() - start) / len(sentences))
+        return 1e3 * (time.perf_counter() - start) / len(sentences)
+
+    sentences, passes = [sentence(length) for length in LENGTHS], []
+    for _ in range(LOADS):
+        with dnn.options(threads=1):
+            model = dnn.load(path, device)
+        steps = len(model.explain(*sentence(8)).steps)
+        gc.collect()  # Loading leaves a full collection due, which is no cost of a new size.
+        passes.append((one_pass(model), one_pass(model)))
+    first, second = sorted(passes, key=lambda pair: pair[0] / pair[1])[LOADS // 2]
     print(f"{file_name}: {steps} steps, {LENGTHS[0]} to {LENGTHS[-1]} tokens")
-    report("a length's first call", passes[0], "ms", None)
-    report("its second call", passes[1], "ms", None)
-    report("their ratio", passes[0] / passes[1], "x ", NEW_SIZES_TARGET)
+    report("a length's first call", first, "ms", None)
+    report("its second call", second, "ms", None)
+    report("their ratio", first / second, "x ", NEW_SIZES_TARGET)
+    if device == "cpu" and find_spec("onnxruntime"):
+        session = onnx_runtime_session(path)
+        for length in (16, 128):
+            feeds = dict(zip(model.inputs, sentence(length), strict=True))
+            runs = partial(model.run, feeds), partial(session.run, None, feeds)
+            ours, theirs = median_seconds(runs, rounds=ROUNDS, repeats=2)
+            report(f"a warm call of {length} tokens", 1e3 * ours, "ms", None)
+            report("the same in ONNX Runtime", 1e3 * theirs, "ms", None)
+
+
+def onnx_runtime_session(path: str) -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    onnxruntime = import_module("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options)
 
 
 def microseconds(measured: list[Row], wait: Callable[[], None]) -> list[float]:

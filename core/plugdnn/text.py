@@ -6,4 +6,6 @@ def printable(text: object) -> str:
 
     Markup and formulas are left as they are, so switch those off in whatever draws the text.
     """
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    if (line := str(text)).isprintable():
+        return line
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from plugdnn.backend import Context, Fused, Kernel, Launch, Native, Setup
 
 from .epilogue import EpilogueViews
-from .job import BoundOnDemand, Job, SharedAlgorithm, threads_for, unknown_dtypes, whole_bytes
+from .job import BoundAtAnyBatch, Job, SharedAlgorithm, threads_for, unknown_dtypes, whole_bytes
 
 _GRAIN = 1 << 15  # outputs that are worth a thread
 
@@ -35,4 +35,4 @@ class StandaloneEpilogue(SharedAlgorithm[Fused]):
             }
             return job.launch(job.module.epilogue, "epilogue_job", fields)
 
-        return BoundOnDemand(bind)
+        return BoundAtAnyBatch(bind)

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from plugdnn.backend import Context, Fused, Kernel, Launch, Layout, Native, PackingKernel, Setup
+from plugdnn.backend import (
+    Context,
+    Fused,
+    Kernel,
+    Launch,
+    Layout,
+    Native,
+    PackingKernel,
+    Rebind,
+    Setup,
+)
 
 from .epilogue import EpilogueViews
 from .job import Job, KernelModule, SharedAlgorithm, threads_for, unknown_dtypes, whole_bytes
 from .operators.base import described, rounded_up
+from .rebinding import JobRebinder
 
 _GRAIN = 1 << 20  # operations that are worth a thread
 _DECODING_COST = 2  # Decoding the weights takes about as long as multiplying so many rows.
@@ -29,6 +41,10 @@ class Blocking(NamedTuple):
     block_rows: int
     block_panels: int
     thread_bytes: int
+
+    def workspace(self, module: KernelModule) -> int:
+        on_stack = self.thread_bytes <= module.lib.GROUPED_STACK_BYTES
+        return 0 if on_stack else self.threads * self.thread_bytes + 64
 
 
 class GroupedProduct(SharedAlgorithm[Fused]):
@@ -55,17 +71,15 @@ class GroupedProduct(SharedAlgorithm[Fused]):
 
     def workspace(self, problem: Fused, variant: str, context: Context) -> int:
         module = self.load()
-        blocking = _blocking(problem, variant, context, module.operators.grouped)
-        if blocking.thread_bytes <= module.lib.GROUPED_STACK_BYTES:
-            return 0
-        return blocking.threads * blocking.thread_bytes + 64
+        rows, kernel = problem.x.shape[0], module.operators.grouped
+        return _blocking(problem, variant, context, kernel, rows).workspace(module)
 
     def build(self, setup: Setup[Fused]) -> Kernel[Fused]:
         return _GroupedKernel(setup, self.load())
 
 
-def _blocking(problem: Fused, variant: str, context: Context, kernel: Any) -> Blocking:
-    rows, w, panel = problem.x.shape[0], problem.w, kernel.panel
+def _blocking(problem: Fused, variant: str, context: Context, kernel: Any, rows: int) -> Blocking:
+    w, panel = problem.w, kernel.panel
     threads = threads_for(2 * (rows + _DECODING_COST) * w.size, _GRAIN, context)
     has_few_rows = rows <= kernel.few_rows
     most_rows, most_channels = (rows, _FEW_ROWS_CHANNELS) if has_few_rows else _BLOCKS[variant]
@@ -104,13 +118,23 @@ class _GroupedKernel(PackingKernel[Fused]):
     def launches(self, problem: Fused, weights: int) -> list[Launch]:
         return [self._launch(problem, self._module.operators.grouped.run, weights)]
 
+    def rebinder(self, problem: Fused) -> Rebind:
+        job, struct = self._job(problem, self.weights.address if self.weights else 0)
+        return _Rebinder(problem, job, struct, partial(self._blocking, problem))
+
+    def _blocking(self, problem: Fused, rows: int) -> Blocking:
+        kernel = self._module.operators.grouped
+        return _blocking(problem, self._variant, self._context, kernel, rows)
+
     def _launch(self, problem: Fused, runner: Any, weights: int) -> Launch:
+        job, struct = self._job(problem, weights)
+        return job.launch_on(runner, struct)
+
+    def _job(self, problem: Fused, weights: int) -> tuple[Job, Any]:
         job, x, w = Job(self._module), problem.x, problem.w.dtype
         assert w.group_size is not None
         fields = {
-            **_blocking(
-                problem, self._variant, self._context, self._module.operators.grouped
-            )._asdict(),
+            **self._blocking(problem, x.shape[0])._asdict(),
             "rows": x.shape[0],
             "inputs": problem.terms,
             "group_size": w.group_size,
@@ -127,7 +151,20 @@ class _GroupedKernel(PackingKernel[Fused]):
             job.keep(self.weights)
         else:
             fields["w_slot"] = job.slot("w")
-        return job.launch(runner, "grouped_job", fields)
+        return job, job.new("struct grouped_job *", fields)
+
+
+class _Rebinder(JobRebinder):
+    def __init__(
+        self, problem: Fused, job: Job, struct: Any, blocking: Callable[[int], Blocking]
+    ) -> None:
+        super().__init__(problem, job, job.module.operators.grouped.run, struct, ("epilogue",))
+        self._blocking = blocking
+
+    def resize(self, struct: Any, batch: int, job: Job) -> int:
+        blocking = self._blocking(batch)
+        struct[0] = {"rows": batch, **blocking._asdict()}
+        return blocking.workspace(job.module)
 
 
 def _by_panel(table: NDArray[Any], panel: int) -> NDArray[Any]:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
-from plugdnn.backend import Algorithm, Context, Fused, Kernel, Launch, Operand, Problem, usable_cpus
+from plugdnn import DType
+from plugdnn.backend import (
+    Algorithm,
+    Bound,
+    Context,
+    Fused,
+    JoinableLaunch,
+    Kernel,
+    Launch,
+    Operand,
+    Problem,
+    Rebind,
+    usable_cpus,
+)
 
 P = TypeVar("P", bound=Problem)
 F = TypeVar("F", bound=Fused)
@@ -70,16 +83,34 @@ class Job:
 
     def launch_on(self, runner: Any, job: Any) -> Launch:
         """The same, on a struct from `new`."""
-        # A default makes fewer objects than a closure does. The last keeps the memory alive.
-        parts = self.module.lib.run_job, runner, job, itemgetter(*self._names), self._owned
+        return _JobLaunch(self.module, runner, job, itemgetter(*self._names), self._owned)
 
-        def launch(
-            pointers: Mapping[str, int], workspace: int, stream: int, own: Any = parts
-        ) -> None:
-            run, runner, job, addresses, _ = own
-            run(runner, job, addresses(pointers), workspace)
 
-        return launch
+class _JobLaunch(JoinableLaunch):
+    __slots__ = ("_addresses", "_job", "_module", "_owned", "_run", "_runner")
+
+    def __init__(
+        self, module: KernelModule, runner: Any, job: Any, addresses: Any, owned: object
+    ) -> None:
+        self._module, self._run, self._runner, self._job = module, module.lib.run_job, runner, job
+        self._addresses, self._owned = addresses, owned
+
+    def __call__(self, pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+        self._run(self._runner, self._job, self._addresses(pointers), workspace)
+
+    @staticmethod
+    def join(calls: Sequence[tuple[_JobLaunch, Mapping[str, int], int]]) -> Launch:
+        ffi, lib, *_ = calls[0][0]._module
+        jobs, addresses = [], list[int]()
+        for launch, pointers, workspace in calls:
+            jobs.append((launch._runner, launch._job, len(addresses), workspace))
+            addresses += launch._addresses(pointers)
+        arguments = (
+            ffi.new("struct queued_job[]", jobs),
+            len(jobs),
+            ffi.new("uintptr_t[]", addresses),
+        )
+        return lambda pointers, workspace, stream: lib.run_jobs(*arguments)
 
 
 class BoundOnDemand(Kernel[P]):
@@ -90,6 +121,23 @@ class BoundOnDemand(Kernel[P]):
 
     def bind(self, problem: P) -> Launch:
         return self._bind(problem)
+
+
+class BoundAtAnyBatch(BoundOnDemand[P]):
+    """The same, where no batch size is objected to, so that a new one need not be checked."""
+
+    def __init__(
+        self, bind: Callable[[P], Launch], workspace: Callable[[P], int] | None = None
+    ) -> None:
+        super().__init__(bind)
+        self._workspace = workspace
+
+    def rebinder(self, problem: P) -> Rebind:
+        def rebind(batch: int | None, dtypes: Mapping[str, DType]) -> Bound:
+            other = (problem.at_batch(batch) if batch else problem).rescaled(dtypes)
+            return Bound(self.bind(other), self._workspace(other) if self._workspace else 0)
+
+        return rebind
 
 
 class SharedAlgorithm(Algorithm[P]):

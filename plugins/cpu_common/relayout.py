@@ -11,7 +11,7 @@ import numpy as np
 
 from plugdnn.backend import Context, Conversion, Kernel, Launch, Operand, Setup, merge_axes
 
-from .job import BoundOnDemand, Job, SharedAlgorithm, threads_for, unknown_dtypes
+from .job import BoundAtAnyBatch, Job, SharedAlgorithm, threads_for, unknown_dtypes
 
 _GRAIN = 1 << 16  # elements that are worth a thread
 _MOST_DIGITS = 16  # of each side, so that a box has at most MAX_LOOPS
@@ -54,7 +54,7 @@ class Relayout(SharedAlgorithm[Conversion]):
             yield f"needs a few blocks that divide one another; got {layouts}"
 
     def build(self, setup: Setup[Conversion]) -> Kernel[Conversion]:
-        return BoundOnDemand(lambda problem: self._bind(problem, setup.context))
+        return BoundAtAnyBatch(lambda problem: self._bind(problem, setup.context))
 
     def _bind(self, problem: Conversion, context: Context) -> Launch:
         job, out = Job(self.load()), problem.out

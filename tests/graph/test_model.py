@@ -24,6 +24,7 @@ from graph_support.building import (
     random_inputs,
     weights,
 )
+from plugdnn.backend import PlanFamily, Planning, tuning_file
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Requirement
 from plugdnn.graph.sizes import symbol
@@ -273,7 +274,61 @@ def test_results_do_not_depend_on_the_sizes_that_came_before(rng, quantised):
             assert_close(result, interpret(graph, arrays), 0.02 if quantised else 1e-4)
 
 
-def test_nearby_sizes_share_their_choices_unless_one_was_tuned(rng, monkeypatch):
+def encoder(rng):
+    """Every kind of step that is resized, with a second open size and a mask that broadcasts."""
+    ids = ops.graph_input("ids", (N, W), "int64")
+    x = ops.make("gather", indices=ids, table=weights(rng, 9, 48))
+    mask = ops.reshape(ops.elementwise("where(x0 == 0, -9.0, 0.0)", ids), (N, 1, 1, W))
+    q, k, v = (ops.transpose(ops.reshape(linear(rng, x, 48), (N, W, 4, 12)), 1, 2) for _ in "qkv")
+    y = ops.transpose(ops.make("attention", q=q, k=k, v=v, mask=mask, scale=0.3), 1, 2)
+    y = ops.make("normalize", x=linear(rng, ops.reshape(y, x.shape), 48), z=x, kind="layer")
+    y = ops.elementwise("x0 / x1", y, ops.reduce(y, "max", [1, 2], keepdims=True))
+    return graph_of(ops.make("softmax", x=y, axis=1))
+
+
+def test_resized_steps_give_the_bits_of_posed_ones(rng, monkeypatch):
+    graph = encoder(rng)
+    sizes = [(1, 1), (1, 2), (1, 3), (3, 1), (3, 4), (4, 3), (2, 17), (1, 33), (5, 48), (3, 40)]
+    inputs = [rng.integers(0, 9, size) for size in sizes]
+    results = list(map(dnn.Model.from_graph(graph), inputs))
+    monkeypatch.setattr(Planning, "select_typical", lambda *_: None)
+    posing = dnn.Model.from_graph(graph)
+    for ids, result in zip(inputs, results, strict=True):
+        np.testing.assert_array_equal(result, posing(ids))
+        assert_close(result, interpret(graph, [ids]))
+
+
+def test_a_nearby_size_poses_no_problem(rng, monkeypatch):
+    graph = encoder(rng)
+    model, ids = dnn.Model.from_graph(graph), rng.integers(0, 9, (2, 30))
+    model(ids[:, :20].copy())
+    with monkeypatch.context() as patch:
+        patch.delattr(PlanFamily, "pose")
+        result = model(ids)
+    assert_close(result, interpret(graph, [ids]))
+
+
+def test_sizes_that_differ_are_refused_though_they_round_alike():
+    x, z = (ops.graph_input(name, (symbol(name), 16), "float32") for name in "xz")
+    model, ones = dnn.Model.from_graph(graph_of(ops.elementwise("x0 * x1", x, z))), np.ones((8, 16))
+    ones = ones.astype("f4")
+    model(ones[:7], ones[:7])
+    with pytest.raises(dnn.ShapeError, match="do not broadcast"):
+        model(ones[:7], ones[:5])
+
+
+def test_a_long_chain_of_steps_is_joined(rng):
+    x = ops.graph_input("x", (N, 8), "float32")
+    for _ in range(150):
+        x = ops.make("normalize", x=x, bias=weights(rng, 8), kind="rms")
+    graph = graph_of(x)
+    model = dnn.Model.from_graph(graph)
+    for arrays in (random_inputs(graph, rng, n=n) for n in (3, 3, 50, 3)):
+        assert_close(model(*arrays), interpret(graph, arrays))
+    assert len(model.explain(*arrays).steps) == 150
+
+
+def test_nearby_sizes_share_their_choices_unless_one_was_tuned(rng, monkeypatch, cache_dir):
     graph = stack_of_layers(rng, quantised=False)
     model = dnn.Model.from_graph(graph)
     arrays = random_inputs(graph, rng, n=1, w=20)
@@ -288,5 +343,7 @@ def test_nearby_sizes_share_their_choices_unless_one_was_tuned(rng, monkeypatch)
         return selector.decide_by_rank(query._replace(algo="reference.*")) if is_tuned else None
 
     monkeypatch.setattr(TunedSelector, "stored", prefer_the_reference)
+    cache_dir.mkdir()
+    tuning_file().touch()
     steps = dnn.Model.from_graph(graph).explain(*arrays).steps
     assert steps[0].algorithms[0].startswith("reference.inner_product")

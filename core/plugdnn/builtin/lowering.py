@@ -18,6 +18,7 @@ from plugdnn.tensors.operand import Operand
 class DataGradientAsTranspose(Wrapper):
     name = "generic.conv_backward_data.transpose"
     summary = "Runs the data gradient as the transposed convolution that it is"
+    passes_batch = True
 
     def penalty(self, problem: Problem) -> float:
         return 1
@@ -39,6 +40,7 @@ class DataGradientAsTranspose(Wrapper):
 class InnerProductAsConv(Wrapper[Fused]):
     name = "generic.inner_product.conv"
     summary = "Runs an inner product as a 1x1 convolution over all of x's features"
+    passes_batch = True
 
     def native(self, problem: Fused, context: Context) -> Native:
         operands = problem.operands

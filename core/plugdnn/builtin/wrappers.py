@@ -31,6 +31,7 @@ class RelayoutWrapper(AnyForm[Problem]):
 
     summary = "Converts layouts, strides, alignment and channel counts for another algorithm"
     priority = 15
+    passes_batch = True
     takes_group_scales = True
 
     def __init__(self, operator: str) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ from plugdnn.extension.device import Device
 from plugdnn.extension.options import Options
 from plugdnn.operators.base import Problem
 from plugdnn.tensors.arrays import Launch
+from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.layouts import Layout
 
 # The kind of Problem that an algorithm takes, as in Algorithm[Convolution]. It may be left out.
@@ -51,6 +52,33 @@ class Setup(NamedTuple, Generic[P]):
     constants: Mapping[str, int]  # the addresses of the constant operands, which hold their data
 
 
+class JoinableLaunch:
+    """A launch that a model may join with its neighbours of the same class, to save host time."""
+
+    __slots__ = ()
+
+    def __call__(self, pointers: Mapping[str, int], workspace: int, stream: int) -> object:
+        raise NotImplementedError
+
+    @staticmethod
+    def join(calls: Sequence[tuple[Any, Mapping[str, int], int]]) -> Launch:
+        """One launch that makes these in turn, each with its own pointers and workspace.
+
+        It is given none itself. The caller keeps the launches alive.
+        """
+        raise NotImplementedError
+
+
+class Bound(NamedTuple):
+    launch: Launch
+    workspace: int  # bytes
+
+
+# rebind(batch, dtypes) binds a problem at another batch size, or at its own if that is None, and
+# with these dtypes for some inputs. If it gives None, the problem is checked and bound in full.
+Rebind = Callable[[int | None, Mapping[str, DType]], Bound | None]
+
+
 class Kernel(ABC, Generic[P]):
     """An algorithm, compiled and packed for one problem. Many threads may use it at once."""
 
@@ -67,6 +95,15 @@ class Kernel(ABC, Generic[P]):
         may become any other.
         """
 
+    def rebinder(self, problem: P) -> Rebind | None:
+        """A quick way to bind problems that differ from this one only in batch size and scales.
+
+        The algorithm is not asked about them, so it gives None where that would object. Both batch
+        sizes are at least 2, and the strides stay the same. Each new dtype has the old one's form,
+        and is that of a product's first factor, z or a post-op's operand.
+        """
+        return None
+
 
 class Algorithm(ABC, Generic[P]):
     """One way to run one operator. Until `build`, it sees only the form of a problem."""
@@ -82,6 +119,8 @@ class Algorithm(ABC, Generic[P]):
     last_resort = False
     # Whether it reads dtypes with a group_size. If not, the core objects to them on its behalf.
     takes_group_scales = False
+    # Whether it never objects to a size or a stride. Only for an operator that has `any_shape`.
+    takes_any_sizes = False
 
     @property
     def operator(self) -> str:
@@ -171,6 +210,8 @@ class Wrapper(Algorithm[P]):
 
     device: str | None = None
     priority = 10
+    # Whether it takes any batch size and scales, and hands them to its stages as they are.
+    passes_batch = False
 
     def penalty(self, problem: P) -> float:
         """How far it ranks below its main stage."""

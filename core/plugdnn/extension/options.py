@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from numbers import Integral
 from typing import Any
 
@@ -41,7 +42,12 @@ class Options:
         return replace(self, **{name: _checked(name, value) for name, value in changes.items()})
 
     def resolved(self) -> Options:
-        return self if self.threads else replace(self, threads=_default_threads())
+        return self if self.threads else _with_threads(self, _default_threads())
+
+
+@lru_cache(maxsize=16)  # The result remembers its key.
+def _with_threads(options: Options, threads: int) -> Options:
+    return replace(options, threads=threads)
 
 
 OPTION_NAMES = tuple(field.name for field in fields(Options))

@@ -110,7 +110,7 @@ def _times(call: NativeCall, addresses: list[int], device: Device) -> list[float
     device.synchronize()
     launch_list.run(addresses, 0)
     runs = [
-        partial(launch, pointers, workspace) for launch, pointers, workspace in launch_list.steps()
+        partial(launch, pointers, workspace) for launch, pointers, workspace in launch_list.calls
     ]
     if device.replays:
         return [device.seconds([run]) for run in runs]

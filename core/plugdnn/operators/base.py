@@ -57,9 +57,15 @@ class Problem(Frozen):
         """The groups into which a layout with G splits the weights, if the problem says."""
         return None
 
-    @property
+    @cached_property
     def has_group_scales(self) -> bool:
         return any(operand.dtype.per_group for operand in self.operands.values())
+
+    @property
+    def has_outermost_batch(self) -> bool:
+        """Whether it has a batch of at least 2 that can take another size, and keep all strides."""
+        batched = (operand for operand in self.operands.values() if operand.batched)
+        return self.x.batched and all(operand.has_outermost_batch for operand in batched)
 
     @property
     def is_empty(self) -> bool:
@@ -92,6 +98,12 @@ class Problem(Frozen):
         if other is not self:
             other.__dict__["_form"] = self.form()
         return other
+
+    def at_batch(self, batch: int) -> Self:
+        """With another batch size. Operands that are not dense keep their strides."""
+        return self.with_operands(
+            **{name: each.at_batch(batch) for name, each in self.operands.items() if each.batched}
+        )
 
     def batch_slice(self, start: int, count: int) -> tuple[Self, dict[str, int]] | None:
         """Part of the batch, with each operand's byte offset, if it can be computed by itself."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from plugdnn.caching import LruCache
+from plugdnn.caching import LruCache, cached_property
 from plugdnn.errors import ArgumentError, LayoutError, NoAlgorithmError
+from plugdnn.extension.algorithm import Bound
 from plugdnn.operators.base import Problem
 from plugdnn.runtime.request import workspace_operand
-from plugdnn.runtime.steps import Bound, Step
+from plugdnn.runtime.steps import Step
 from plugdnn.tensors import storage
 from plugdnn.tensors.arrays import ArrayLibrary, library_of
 from plugdnn.tensors.layouts import Layout
@@ -50,11 +51,13 @@ class Binding:
         self._bind(step, problem)
         self._stream = library.stream(problem.device)
         self._address = library.address
-        self._results = [
-            (name, *_result_maker(operand, first, library, problem.device, layout_given))
+        self.results = {
+            name: _Result(operand, first, library, problem.device, layout_given)
             for name, operand in problem.outputs
             if name not in tensors
-        ]
+        }
+        self._results = [(name, *result.maker(None)) for name, result in self.results.items()]
+        self._batch: int | None = None  # if it is not the problem's
         written = [name for name in ("out", "workspace") if name in tensors]
         self._claim_out, self._claim_workspace = (
             library_of(_array(tensors[name])).claim if name in tensors else None
@@ -62,14 +65,12 @@ class Binding:
         )
         self._only_allocates = not written and len(self._results) == 1
         self._out_is_tensor = isinstance(tensors.get("out"), Tensor)
-        # Two operands can overlap only if the distance between their addresses is within bounds.
-        self._bounds = [
-            (target, other, self._operands[target].span[0] - self._operands[other].span[1],
-             self._operands[target].span[1] - self._operands[other].span[0])
+        self._bounds = self._overlap_bounds(
+            (target, other)
             for target in written
             for other in tensors
             if other != target and self._operands[other].size and self._operands[target].size
-        ]  # fmt: skip
+        )
         z, out = problem.operands.get("z"), problem.out
         same = z and z.dtype.bits == out.dtype.bits and z.relabelled(out.layout)
         # Distances that are within bounds but harmless, as between two slices of one array.
@@ -79,16 +80,65 @@ class Binding:
     def _bind(self, step: Step, problem: Problem) -> None:
         self.problem = problem
         # The step owns memory that the launch reads.
-        self.step, (self._launch, needed) = _bind_within(step, problem, self._room)
+        self.step, bound = _bind_within(step, problem, self._room)
+        self._take(bound)
+
+    def _take(self, bound: Bound) -> None:
+        self._launch, needed = bound
         if needed and "workspace" not in self._operands:
-            self._launch = self._library.with_scratch(self._launch, needed, problem.device)
+            self._launch = self._library.with_scratch(self._launch, needed, self.problem.device)
+
+    def _copy(self) -> Binding:
+        other = object.__new__(Binding)
+        other.__dict__ = self.__dict__.copy()
+        return other
 
     def rescaled(self, problem: Problem) -> Binding:
         """For the same problem with other scales or zero points on its inputs."""
-        other = object.__new__(Binding)
-        other.__dict__.update(self.__dict__)
+        other = self._copy()
         other._bind(self.step, problem)
         return other
+
+    def rebound(self, bound: Bound, batch: int | None) -> Binding | None:
+        """With another launch, perhaps for another batch size. None if that needs too much room."""
+        if self._room is not None and bound.workspace > self._room:
+            return None
+        other = self._copy()
+        other._take(bound)
+        if batch:
+            more, other._batch = batch - self.problem.x.shape[0], batch
+            other._results = [(name, *result.maker(batch)) for name, result in self.results.items()]
+            if self._bounds:
+                other._harmless = LruCache(_MOST_DISTANCES)
+                other._bounds = [
+                    (target, name, lowest + more * falls, highest + more * rises)
+                    for target, name, lowest, highest, falls, rises in self._growing_bounds
+                ]
+        return other
+
+    def _operand(self, name: str, batch: int | None) -> Operand:
+        operand = self._operands[name]
+        return operand.at_batch(batch) if batch and operand.batched else operand
+
+    def _overlap_bounds(
+        self, pairs: Iterable[tuple[str, str]], batch: int | None = None
+    ) -> list[tuple[str, str, int, int]]:
+        """Two operands can overlap only if the distance between their addresses is within these."""
+        bounds = []
+        for target, other in pairs:
+            (start, end), (low, high) = (self._operand(n, batch).span for n in (target, other))
+            bounds.append((target, other, start - high, end - low))
+        return bounds
+
+    @cached_property
+    def _growing_bounds(self) -> list[tuple[str, str, int, int, int, int]]:
+        """The bounds, with what each further item of the batch adds to them."""
+        pairs = (bound[:2] for bound in self._bounds)
+        larger = self._overlap_bounds(pairs, self.problem.x.shape[0] + 1)
+        return [
+            (*own, more[2] - own[2], more[3] - own[3])
+            for own, more in zip(self._bounds, larger, strict=True)
+        ]
 
     def run(self, pointers: dict[str, int], out: Any, workspace: Any) -> Any:
         """`pointers` has the addresses of the given tensors, and gains those of the rest."""
@@ -166,7 +216,9 @@ class Binding:
         distance = pointers[other] - pointers[target]
         in_place = (target, other, distance) == ("out", "z", 0) and self._z_may_be_out
         # The views are never read, so they may as well describe a GPU's memory.
-        first, second = (storage.array_at(pointers[n], self._operands[n]) for n in (target, other))
+        first, second = (
+            storage.array_at(pointers[n], self._operand(n, self._batch)) for n in (target, other)
+        )
         if not in_place and np.may_share_memory(first, second, max_work=_OVERLAP_EFFORT):  # type: ignore[arg-type]
             raise LayoutError(
                 f"{target} overlaps {other} in memory. Only z may be the very same array as out; "
@@ -235,27 +287,36 @@ def _chosen_again(step: Step, problem: Problem) -> Step:
     return Step(selector.require(selector.query(problem)), problem, {}, step.context)
 
 
-def _result_maker(
-    out: Operand, first: Any, library: ArrayLibrary, device: str, layout_given: bool
-) -> tuple[Callable[[], Any], Callable[[Any], Any] | None]:
-    """How to allocate a result, and how to present it once it is written."""
-    as_tensor = (
-        isinstance(first, Tensor) or layout_given or out.dtype.is_quantised or not out.is_plain
-    )
-    shown = out.layout if as_tensor else Layout.logical(out.rank)
-    follows_tensor = isinstance(first, Tensor) and out.is_plain and not layout_given
-    # A strided Tensor's result names its axes as it does, and lies in memory as it does.
-    if follows_tensor and operand_of(first).layout == out.layout != first.layout:
-        shown = first.layout.lettered(out.layout.for_weights)
-    axes = tuple(range(len(out.array_shape)))
-    if shown != out.layout:
-        axes = tuple(out.layout.order.index(axis) for axis in shown.order)
-    allocate = library.allocator(out.array_shape, axes, out.dtype.storage, device)
-    hand_over = library.hand_over
-    if not as_tensor:
-        return allocate, hand_over
-    described = replace(out.dense(shown), batched=False)
-    key = key_of(described)
-    return allocate, lambda array: Tensor._known(
-        hand_over(array) if hand_over else array, library, described, key
-    )
+class _Result:
+    """An output that the call allocates."""
+
+    def __init__(
+        self, out: Operand, first: Any, library: ArrayLibrary, device: str, layout_given: bool
+    ) -> None:
+        self._out, self._library, self._device = out, library, device
+        as_tensor = (
+            isinstance(first, Tensor) or layout_given or out.dtype.is_quantised or not out.is_plain
+        )
+        shown = out.layout if as_tensor else Layout.logical(out.rank)
+        follows_tensor = isinstance(first, Tensor) and out.is_plain and not layout_given
+        # A strided Tensor's result names its axes as it does, and lies in memory as it does.
+        if follows_tensor and operand_of(first).layout == out.layout != first.layout:
+            shown = first.layout.lettered(out.layout.for_weights)
+        self._axes = tuple(range(len(out.array_shape)))
+        if shown != out.layout:
+            self._axes = tuple(out.layout.order.index(axis) for axis in shown.order)
+        self._described = replace(out.dense(shown), batched=False) if as_tensor else None
+
+    def maker(self, batch: int | None) -> tuple[Callable[[], Any], Callable[[Any], Any] | None]:
+        """How to allocate it, and how to present it once it is written."""
+        out, library, described = self._out, self._library, self._described
+        shape, hand_over = out.array_shape, library.hand_over
+        if batch and out.batched:
+            shape, described = (batch, *shape[1:]), described and described.at_batch(batch)
+        allocate = library.allocator(shape, self._axes, out.dtype.storage, self._device)
+        if described is None:
+            return allocate, hand_over
+        key = key_of(described)
+        return allocate, lambda array: Tensor._known(
+            hand_over(array) if hand_over else array, library, described, key
+        )

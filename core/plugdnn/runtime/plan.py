@@ -9,18 +9,16 @@ from typing import Any, NoReturn
 
 from plugdnn.caching import LruCache
 from plugdnn.errors import ArgumentError, DTypeError, ShapeError
-from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
-from plugdnn.operators.fused import FusedOperator
 from plugdnn.runtime import planner
 from plugdnn.runtime.binding import Binding, Shortcut, no_shortcut
 from plugdnn.runtime.open_layouts import plan_operands
+from plugdnn.runtime.rebinding import Rebinder
 from plugdnn.runtime.request import Request
 from plugdnn.selection.selector import nonempty
-from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, Tensor, form_key, metadata_key
+from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, metadata_key
 
 MOST_BINDINGS = 256
-_MOST_FORMS = 16
 
 
 class Plan:
@@ -45,16 +43,11 @@ class Plan:
         self._constants = {name: buffer.address for name, buffer in self._buffers.items()}
         self._fixed = {name: operand for name, operand in operands.items() if operand.constant}
         self._first = request.first
-        self._bindings: LruCache[Hashable, tuple[Binding, Shortcut]] = LruCache(MOST_BINDINGS)
+        self._bindings: LruCache[Hashable, tuple[Binding, Shortcut | None]] = LruCache(
+            MOST_BINDINGS
+        )
         self._shortcut: Shortcut = no_shortcut
-        self._by_form: LruCache[Hashable, Binding] = LruCache(_MOST_FORMS)
-        # Nothing else in a product's problem follows from its activations' scales.
-        is_product = isinstance(request.operator, FusedOperator)
-        self._rescalable = [
-            name
-            for name, operand in problem.inputs
-            if is_product and name not in request.operator.constants and operand.dtype.is_quantised
-        ]
+        self._rebinder = Rebinder(request.operator, problem, self._step)
         # The plan keeps none of the caller's arrays alive.
         self._request = replace(
             request.without_tensors(),
@@ -96,9 +89,14 @@ class Plan:
             key = key, name, seen, value is out
         known = self._bindings.get(key)
         if known is None:
-            binding = self._bind_or_rescale(tensors)
-            known = self._bindings.put(key, (binding, binding.shortcut(tensors, self._constants)))
-        binding, self._shortcut = known
+            binding = self._rebinder.binding(tensors, self._bind)
+            self._bindings.put(key, (binding, None))
+        else:
+            binding, shortcut = known
+            if shortcut is None:  # Guards take time to make, and a size may come only once.
+                shortcut = binding.shortcut(tensors, self._constants)
+                self._bindings.put(key, (binding, shortcut))
+            self._shortcut = shortcut
         return binding.run(pointers, out, workspace)
 
     def _metadata_key(self, value: Any, name: str) -> tuple[Hashable, int]:
@@ -109,27 +107,7 @@ class Plan:
             )
         return metadata_key(value, name)
 
-    @delaying_fork()
-    def _bind_or_rescale(self, tensors: dict[str, Any]) -> Binding:
-        """A call that differs from an earlier one only in its scales needs few of the checks."""
-        scaled = {n: t for n in self._rescalable if isinstance(t := tensors.get(n), Tensor)}
-        if not scaled:
-            return self._bind(tensors)
-        key = tuple(
-            (
-                name,
-                (form_key if name in scaled else metadata_key)(value, name)[0],
-                value is tensors.get("out"),
-            )
-            for name, value in tensors.items()
-        )
-        if (earlier := self._by_form.get(key)) is None:
-            return self._by_form.put(key, self._bind(tensors))
-        problem = earlier.problem.rescaled({name: each.dtype for name, each in scaled.items()})
-        self._request.operator.validate(problem)
-        return earlier.rescaled(problem)
-
-    def _bind(self, tensors: dict[str, Any]) -> Binding:
+    def _bind(self, tensors: Mapping[str, Any]) -> Binding:
         passed = {name: value for name, value in tensors.items() if name != "workspace"}
         if (names := set(passed) - {"out"}) != set(self.inputs):
             raise ArgumentError(

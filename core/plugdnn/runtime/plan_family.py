@@ -10,13 +10,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from plugdnn.caching import LruCache
-from plugdnn.extension.algorithm import Context
+from plugdnn.extension.algorithm import Context, Rebind
 from plugdnn.extension.cpus import usable_cpus
 from plugdnn.extension.device import Buffer, Device
 from plugdnn.extension.lookup import get_operator
 from plugdnn.operators.base import Problem
 from plugdnn.runtime.planner import selector_for
 from plugdnn.runtime.request import Request
+from plugdnn.runtime.resizing import Extents, Resizer
 from plugdnn.runtime.routes import Route, route_of
 from plugdnn.runtime.steps import Leaf, Step
 from plugdnn.selection.fallback_warning import warn_if_slow
@@ -52,6 +53,20 @@ class Selection(NamedTuple):
     route: Route | None
     key: str  # equal where the same built kernels serve
     launches: dict[Hashable, tuple[Launch, object]]  # that any such layer may use, by its scales
+    resizer: Resizer | None = None  # if it is for typical sizes
+    batch: int | None = None  # if it is for another batch size than its route's
+
+    def resized(self, extents: Extents) -> Selection | None:
+        """For a valid problem that differs in these operands, if its kernel takes any sizes."""
+        if not (self.resizer and self.resizer.takes_any_sizes):
+            return None
+        route = self.resizer.resized(extents)
+        return route and Selection(self.choice, route, self.key, {})
+
+    def at_batch(self, extents: Extents) -> Selection | None:
+        """For `PlanFamily.rebind`, if these operands differ only in the batch size."""
+        batch = self.resizer and self.resizer.batch(extents)
+        return Selection(self.choice, self.route, self.key, {}, None, batch) if batch else None
 
 
 class _Built(NamedTuple):
@@ -61,6 +76,7 @@ class _Built(NamedTuple):
     constants: Mapping[str, int]
     sources: Mapping[str, str]
     unpacked: Mapping[str, Buffer]  # the constants that it reads as they are
+    rebinders: LruCache[Problem, tuple[Rebind | None]]  # by the form that they start from
 
 
 class Planning:
@@ -92,6 +108,21 @@ class Planning:
         choice = self._selector.require(query)
         warn_if_slow(choice, query, self._selector)
         return self._selection(choice, route_of(choice, form, context), sizes)
+
+    def select_typical(self, typical: Problem) -> Selection | None:
+        """One that can be resized, in place of `select` for sizes that were not tuned."""
+        device, options = context = self.context
+        if device.compiles or options.strategy == "profile":
+            return None
+        choice, form = self._typical_choice(typical), typical.form()
+        if not (choice and (route := route_of(choice, form, context))):
+            return None
+        selection = self._selection(choice, route, _fixed_sizes(typical))
+        return selection._replace(resizer=Resizer(form, choice, route, context))
+
+    def was_tuned(self, pose: Callable[[], Problem]) -> bool:
+        selector = self._selector
+        return selector.has_store and selector.stored(selector.query(pose())) is not None
 
     def _may_stand_in(self, query: Query) -> bool:
         """Not for a tuned problem, nor for a kernel whose variant is compiled for its shape."""
@@ -156,20 +187,40 @@ class PlanFamily:
 
         `pose` gives this layer's own problem, whose scales must be the same at every size.
         """
-        choice, route, key, launches = selection
-        built = self._steps.get(key) or self._steps.put(key, self._build(selection, pose, context))
-        step, labels, leaf, constants, sources, _ = built
+        built = self._built(selection, pose, context)
+        choice, route, _, launches, _, _ = selection
+        step, labels, leaf, constants, sources, _, _ = built
         owner: object = built
         if leaf is None or route is None:
             launch, workspace = step.for_choice(choice).bind(pose())
         elif self._operator.any_shape and not step.packed:
             if (scales := tuple(leaf.scaled.values())) not in launches:
-                launches[scales] = leaf.kernel.bind(route.form.rescaled(leaf.scaled)), step
+                form = route.form.rescaled(leaf.scaled) if scales else route.form
+                launches[scales] = leaf.kernel.bind(form), step
             (launch, lender), workspace = launches[scales], route.workspace
             owner = built, lender
         else:
             launch, workspace = leaf.kernel.bind(route.form.rescaled(leaf.scaled)), route.workspace
         return BoundPlan(launch, workspace, constants, sources, labels, owner)
+
+    def rebind(
+        self, selection: Selection, pose: Callable[[], Problem], context: Context
+    ) -> BoundPlan | None:
+        """`bind`, for a selection from `at_batch`. None if the kernel must be bound in full."""
+        built, route = self._built(selection, pose, context), selection.route
+        if (leaf := built.leaf) is None or route is None:
+            return None
+        (rebind,) = built.rebinders.get(route.form) or built.rebinders.put(
+            route.form, (leaf.kernel.rebinder(route.form.rescaled(leaf.scaled)),)
+        )
+        bound, limit = rebind and rebind(selection.batch, {}), context.options.workspace_limit
+        if not bound or (limit is not None and bound.workspace > limit):
+            return None
+        return BoundPlan(*bound, built.constants, built.sources, built.labels, built)
+
+    def _built(self, selection: Selection, pose: Callable[[], Problem], context: Context) -> _Built:
+        key = selection.key
+        return self._steps.get(key) or self._steps.put(key, self._build(selection, pose, context))
 
     def _build(self, selection: Selection, pose: Callable[[], Problem], context: Context) -> _Built:
         dtypes = {name: operand.dtype for name, operand in pose().operands.items()}
@@ -185,7 +236,7 @@ class PlanFamily:
         constants = {name: addresses[own] for name, own in reads.items() if own in addresses}
         sources = {name: own for name, own in reads.items() if name not in constants}
         constants |= leaf.constants if leaf else {}
-        return _Built(step, step.labels, leaf, constants, sources, unpacked)
+        return _Built(step, step.labels, leaf, constants, sources, unpacked, LruCache(_MOST_STEPS))
 
     def _upload(self, name: str) -> Buffer:
         return self._device.table(self._values[name][0])

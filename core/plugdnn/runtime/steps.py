@@ -11,7 +11,16 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from plugdnn.errors import NoAlgorithmError
-from plugdnn.extension.algorithm import Context, Kernel, Setup, Stage, Wire, Wrapper
+from plugdnn.extension.algorithm import (
+    Bound,
+    Context,
+    Kernel,
+    Rebind,
+    Setup,
+    Stage,
+    Wire,
+    Wrapper,
+)
 from plugdnn.extension.device import Buffer
 from plugdnn.extension.packing import PackingKernel
 from plugdnn.forking import delaying_fork
@@ -26,11 +35,7 @@ from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.operand import Operand
 
 StageId = tuple[str, int]
-
-
-class Bound(NamedTuple):
-    launch: Launch
-    workspace: int
+Wires = Sequence[tuple[str, str, int]]  # each operand's name, source and offset
 
 
 class Leaf(NamedTuple):
@@ -174,6 +179,46 @@ class Step:
         main = {("main", 0): _Fitted(self._bind_fitted, self.packed)}
         return _bind_stages(problem, adaptation.staged(problem, inner), main, {}, context)
 
+    @delaying_fork()
+    def rebinder(self, problem: Problem) -> Rebind | None:
+        """None unless each of its kernels has one, and takes the operands as they lie."""
+        algorithm, variant = self.choice.algorithm, self.choice.variant
+        fitted = adaptation.in_layouts_of(self.choice.problem, problem)
+        if problem.is_empty or fitted is None or self._objections(fitted):
+            return None
+        if self._kernel is not None:
+            return self._kernel.rebinder(fitted)
+        if not (isinstance(algorithm, Wrapper) and algorithm.passes_batch):
+            return None
+        stages = algorithm.stages(fitted, variant, self.context)
+        return self._stages_rebinder(fitted, [stage for stage in stages if not stage.is_constant])
+
+    def _stages_rebinder(self, problem: Problem, stages: Sequence[Stage]) -> Rebind | None:
+        parts = []
+        for stage_id, stage in _numbered(stages):
+            child = self._children.get(stage_id)
+            if child is None or (rebind := child.rebinder(stage.problem)) is None:
+                return None
+            parts.append((rebind, _wires(stage, child), child))
+        takes_batch = all(stage.problem.has_outermost_batch for stage in stages)
+        takes_batch &= all(stage.problem.x.shape[:1] == problem.x.shape[:1] for stage in stages)
+
+        def rebind_all(batch: int | None, dtypes: Mapping[str, DType]) -> Bound | None:
+            # What one stage hands to the next may have a scale that follows from these.
+            if (batch and not takes_batch) or (dtypes and len(stages) > 1):
+                return None
+            launches, deepest = [], 0
+            for rebind, wires, child in parts:
+                own = {n: dtypes[source] for n, source, _ in wires if source in dtypes}
+                if (bound := rebind(batch, own)) is None:
+                    return None
+                launches.append((bound.launch, wires, child))
+                deepest = max(deepest, bound.workspace)
+            scratch, size = _scratch_at(problem, stages, batch) if len(stages) > 1 else ({}, 0)
+            return Bound(_in_turn(launches, scratch, size, self._constants), size + deepest)
+
+        return rebind_all
+
     def _converted(self, problem: Problem) -> Problem:
         """Dense in the planned layouts or, if those suited only the planned batch, in others."""
         planned = self.choice.problem.operands
@@ -232,6 +277,17 @@ def _addresses(stage: Stage, names: Collection[str], known: Mapping[str, int]) -
     return {name: known[stage.wire(name).source] + stage.wire(name).offset for name in names}
 
 
+def _scratch_at(
+    problem: Problem, stages: Sequence[Stage], batch: int | None
+) -> tuple[dict[str, int], int]:
+    resized = [replace(s, problem=s.problem.at_batch(batch)) if batch else s for s in stages]
+    return adaptation.scratch_places(problem, resized)
+
+
+def _wires(stage: Stage, step: Step | _Fitted) -> Wires:
+    return [(name, *stage.wire(name)) for name in stage.problem.operands if name not in step.packed]
+
+
 def _bind_stages(
     problem: Problem,
     stages: Sequence[Stage],
@@ -245,9 +301,18 @@ def _bind_stages(
     for stage_id, stage in _numbered(running):
         step = built.get(stage_id) or helper_step(stage.problem, context)
         bound = step.bind(stage.problem)
-        wires = [(n, *stage.wire(n)) for n in stage.problem.operands if n not in step.packed]
-        parts.append((bound.launch, wires, step))  # A step owns memory that its launch reads.
+        parts.append((bound.launch, _wires(stage, step), step))
         deepest = max(deepest, bound.workspace)
+    return Bound(_in_turn(parts, scratch, own, constants), own + deepest)
+
+
+def _in_turn(
+    parts: Sequence[tuple[Launch, Wires, object]],
+    scratch: Mapping[str, int],
+    own: int,
+    constants: Mapping[str, Buffer],
+) -> Launch:
+    """Each part ends with the owner of the memory that it reads. Its workspace starts at `own`."""
 
     def renaming(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
         part, wires, _ = parts[0]
@@ -257,7 +322,7 @@ def _bind_stages(
         part(renamed, workspace, stream)
 
     if len(parts) == 1 and not scratch and not constants:
-        return Bound(renaming, deepest)
+        return renaming
 
     def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
         places = dict(pointers)
@@ -272,7 +337,7 @@ def _bind_stages(
                 stream,
             )
 
-    return Bound(launch, own + deepest)
+    return launch
 
 
 def _bind_empty(problem: Problem, context: Context) -> Bound:

@@ -47,8 +47,8 @@ def general_objections(algorithm: Algorithm, problem: Problem, context: Context)
         yield "needs one scale for a tensor or a channel; got scales for groups"
     if options.reproducible and not algorithm.reproducible:
         yield "may give other bits on each run; allow that with reproducible=False"
+    if not options.exact or algorithm.exact:
+        return
     named = algorithm.name.lower() in map(str.strip, (options.algo or "").lower().split(":"))
-    if options.exact and not (
-        algorithm.exact or named or (problem.out.dtype.is_float and problem.x.dtype.is_float)
-    ):
+    if not (named or (problem.out.dtype.is_float and problem.x.dtype.is_float)):
         yield "may be one level off; allow that with exact=False, or by naming it"

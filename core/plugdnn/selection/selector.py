@@ -73,6 +73,8 @@ class Verdict(NamedTuple):
 class Selector:
     """Chooses by rank, and runs nothing. Calls use the subclass that `selector_for` gives."""
 
+    has_store = False  # whether `stored` may find anything
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self._chosen: dict[Query, Choice | None] = {}

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from importlib import import_module
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -89,7 +89,8 @@ class DType:
 
     @cached_property
     def has_zero_point(self) -> bool:
-        return bool(np.count_nonzero(self.zero_point))
+        zero_point = self.zero_point
+        return bool(zero_point if type(zero_point) is int else np.count_nonzero(zero_point))
 
     @property
     def lowest(self) -> int:
@@ -200,6 +201,10 @@ class QuantisedFamily:
         *,
         group_size: int | None = None,
     ) -> DType:
+        if group_size is None and self._are_usual(scale, zero_point):
+            # A program may find a new scale for each call.
+            own, single = self.unscaled, np.float32(cast(float, scale))
+            return DType(own.name, own.kind, own.scalar, own.bits, single, zero_point)
         read = self._vector if group_size is None else self._matrix
         scales, zero_points = read("scale", scale), read("zero point", zero_point)
         with np.errstate(over="ignore"):
@@ -230,6 +235,16 @@ class QuantisedFamily:
         rounded, whole = np.resize(rounded, length), np.resize(zero_points.astype(np.int32), length)
         rounded.flags.writeable = whole.flags.writeable = False
         return replace(self.unscaled, scale=rounded, zero_point=whole, axis=int(axis))
+
+    def _are_usual(self, scale: Any, zero_point: Any) -> bool:
+        """Whether both are single numbers, and sure to pass every check."""
+        if not isinstance(scale, (float, np.float32)) or type(zero_point) is not int:
+            return False
+        own = self.unscaled
+        fits = not zero_point or (
+            own.unpacked.kind in "iu" and own.lowest <= zero_point <= own.highest
+        )
+        return fits and 1e-37 < float(scale) < 1e38
 
     def _in_groups(self, scales: Values, zero_points: Values, axis: int, size: object) -> DType:
         if self.name not in ("qint4", "quint4", "qint8", "quint8"):

@@ -20,12 +20,13 @@ def merge_axes(shape: Iterable[int], *strides: Iterable[int]) -> list[Loop]:
     again, such as the channels, add strides that are 1 along it and 0 along the others.
     """
     loops: list[Loop] = []
-    for size, *steps in zip(shape, *strides, strict=True):
+    for axis in zip(shape, *strides, strict=True):
+        size, steps = axis[0], axis[1:]
         if size == 1:
             continue
-        if loops and loops[-1].strides == tuple(size * step for step in steps):
+        if loops and loops[-1].strides == tuple([size * step for step in steps]):
             size *= loops.pop().size
-        loops.append(Loop(size, tuple(steps)))
+        loops.append(Loop(size, steps))
     return loops
 
 

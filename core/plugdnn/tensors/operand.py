@@ -121,6 +121,17 @@ class Operand(Frozen):
         state.pop("_form", None)
         return other
 
+    @property
+    def has_outermost_batch(self) -> bool:
+        """Whether its first axis, of at least 2, can take another size and keep all strides."""
+        is_first = self.layout.order[0] == 0 and not self.layout.grouped
+        is_whole = self.array_shape[0] == self.shape[0] > 1
+        return is_first and is_whole and (self.strides is None or self.is_plain)
+
+    def at_batch(self, batch: int) -> Operand:
+        """With another size for its first axis. One that is not dense keeps its strides."""
+        return self.replace(shape=(batch, *self.shape[1:]))
+
     def dense(self, layout: str | None = None) -> Operand:
         """The same tensor in fresh memory, in its own layout or another."""
         chosen = self.layout if layout is None else self._spelt_alike(layout)

@@ -169,6 +169,9 @@ class Tensor:
 def _describe(
     array_shape: tuple[int, ...], layout: str | None, dtype: DType, shape: tuple[int, ...] | None
 ) -> tuple[Operand, Hashable]:
+    if dtype.axis is None and (form := dtype.form()) is not dtype:  # Only the scale may be new.
+        described = _describe(array_shape, layout, form, shape)[0].rescaled(dtype)
+        return described, key_of(described)
     parsed = _layout_of(as_shape(array_shape) if layout is None else array_shape, layout)
     full, groups = _shape_of(array_shape, parsed, dtype)
     if shape is None:
@@ -211,20 +214,8 @@ def find_key_function(value: object) -> KeyFunction | None:
 
 
 def metadata_key(value: Any, name: str) -> tuple[Hashable, int]:
-    return (find_key_function(value) or library_of(value, name).metadata_key)(value)
-
-
-def form_key(tensor: Tensor, name: str) -> tuple[Hashable, int]:
-    """As `metadata_key`, but equal for Tensors that differ only in their scale and zero point."""
-    key, address = metadata_key(tensor._array, name)
-    described = tensor._described
-    return (
-        key,
-        described.shape,
-        described.layout,
-        described.groups,
-        described.dtype.form(),
-    ), address
+    look = KEY_FUNCTIONS.get(type(value)) or find_key_function(value)
+    return (look or library_of(value, name).metadata_key)(value)
 
 
 def guard(value: Any) -> Callable[[Any], int]:

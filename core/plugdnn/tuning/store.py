@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,11 @@ def cache_directory() -> Path:
     """Where tuning results and compiled kernels are kept. It may not exist, or be writable."""
     if chosen := os.environ.get("PLUGDNN_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
+    return _usual_directory(os.environ.get("XDG_CACHE_HOME"), os.environ.get("HOME"))
+
+
+@lru_cache(maxsize=1)  # A model asks for each new set of sizes.
+def _usual_directory(*variables: str | None) -> Path:
     import platformdirs
 
     try:

@@ -22,11 +22,11 @@ class TunedSelector(Selector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         # One plan makes many lookups, and must not wait out a stuck writer for each.
-        self._is_readable = os.path.exists(store.tuning_file())
+        self.has_store = os.path.exists(store.tuning_file())
 
     def stored(self, query: Query) -> Choice | None:
-        found = store.results_for(self._key(query)) if self._is_readable else None
-        self._is_readable = found is not None
+        found = store.results_for(self._key(query)) if self.has_store else None
+        self.has_store = found is not None
         return self.decide_by_rank(query._replace(algo=_record(found[0]).algo)) if found else None
 
     def keep(self, query: Query, choice: Choice, seconds: float) -> bool:

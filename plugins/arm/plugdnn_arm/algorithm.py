@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from plugdnn.backend import (
     Algorithm,
@@ -16,12 +17,14 @@ from plugdnn.backend import (
     Native,
     PackingKernel,
     Problem,
+    Rebind,
     Setup,
     packing_workspace,
 )
 
 from . import machine
-from .common.job import F, Job, threads_for, unknown_dtypes, whole_bytes
+from .common.job import F, Job, unknown_dtypes, whole_bytes
+from .common.rebinding import JobRebinder, batch_of, threads_by_batch
 from .epilogue import epilogue_fields
 from .geometry import Fields, convolution_filter, convolution_sizes, has_gaps, row_pitch
 
@@ -32,8 +35,9 @@ ARITHMETIC = {"smlal": "ARM_NEON", "sdot": "ARM_DOTPROD", "smmla": "ARM_I8MM", "
 _GRAIN = 1 << 17  # operations that are worth a thread
 
 
-def threads(problem: Problem, context: Context) -> int:
-    return threads_for(problem.operations, _GRAIN, context)
+def threads(problem: Problem, context: Context) -> Callable[[int], int]:
+    """For each batch size."""
+    return threads_by_batch(problem, _GRAIN, context)
 
 
 class ArmAlgorithm(Algorithm[F]):
@@ -87,7 +91,7 @@ class ArmAlgorithm(Algorithm[F]):
             "layout": getattr(
                 loaded.lib, "NCHW44" if layout.blocks else "NCHW" if is_planar else "NHWC"
             ),
-            "threads": threads(problem, context),
+            "threads": threads(problem, context)(batch_of(problem)),
             "variant": number,
             "x_element": loaded.element(problem.x),
             **self.sizes(problem, job),
@@ -133,6 +137,17 @@ class _FamilyKernel(PackingKernel[F]):
         return [job.launch(job.module.lib.RUN_PACKING, "job", fields)]
 
     def launches(self, problem: F, weights: int) -> list[Launch]:
+        job, struct = self._job(problem, weights)
+        return [job.launch_on(job.module.lib.RUN_CONVOLUTION, struct)]
+
+    def rebinder(self, problem: F) -> Rebind | None:
+        job, struct = self._job(problem, self.weights.address if self.weights else 0)
+        # With many matrices, tables list the images.
+        return (
+            _Rebinder(problem, job, struct, self._context) if struct.batch.matrices == 1 else None
+        )
+
+    def _job(self, problem: F, weights: int) -> tuple[Job, Any]:
         job = Job(machine.load(), self._owner)
         (x, _), (w, _) = problem.inputs[:2]
         fields = self._fields(problem, job)
@@ -144,7 +159,27 @@ class _FamilyKernel(PackingKernel[F]):
         else:
             fields["filter"]["slot"] = job.slot(w)
         fields |= self._algorithm.epilogue(problem, job)
-        return [job.launch(job.module.lib.RUN_CONVOLUTION, "job", fields)]
+        return job, job.new("struct job *", fields)
+
+
+class _Rebinder(JobRebinder):
+    def __init__(self, problem: Fused, job: Job, struct: Any, context: Context) -> None:
+        super().__init__(problem, job, job.module.lib.RUN_CONVOLUTION, struct, ("epilogue",))
+        self._threads, batch = threads(problem, context), batch_of(problem)
+        self._packed_bytes = packing_workspace(problem, job.module.lib.packed_bytes(struct))
+        # Unless it counts the images, the batch is part of one long row.
+        self._row_pixels = 0 if struct.images == batch else struct.width.out // batch
+
+    def resize(self, struct: Any, batch: int, job: Job) -> int:
+        struct.threads = self._threads(batch)
+        if self._row_pixels:
+            struct.width = (batch * self._row_pixels,) * 2  # its inputs and outputs
+        else:
+            struct.images = batch
+        return self._packed_bytes + int(job.module.lib.scratch_bytes(struct))
+
+    def set_zero_point(self, struct: Any, zero_point: int) -> None:
+        struct.x_zero_point = zero_point
 
 
 class ConvolutionAlgorithm(ArmAlgorithm[Convolution]):

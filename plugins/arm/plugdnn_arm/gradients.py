@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from plugdnn.backend import (
     Algorithm,
@@ -19,6 +20,7 @@ from plugdnn.backend import (
     MatrixProduct,
     Native,
     Operand,
+    Rebind,
     Setup,
     Stage,
     WeightGradient,
@@ -29,7 +31,8 @@ from plugdnn.backend import (
 
 from . import machine
 from .algorithm import threads
-from .common.job import BoundOnDemand, Job
+from .common.job import Job
+from .common.rebinding import JobRebinder
 from .geometry import LANES, Fields, axis_fields, has_gaps, in_three_dimensions
 
 
@@ -51,12 +54,24 @@ class _WeightGradient(Algorithm[WeightGradient]):
                 yield f"needs {name} in float32; got {operand.dtype.name}"
 
     def build(self, setup: Setup[WeightGradient]) -> Kernel[WeightGradient]:
-        return BoundOnDemand(lambda problem: self._launch(problem, setup.context))
+        return _GradientKernel(getattr(machine.load().lib, self.runner), setup.context)
 
-    def _launch(self, problem: WeightGradient, context: Context) -> Launch:
+
+class _GradientKernel(Kernel[WeightGradient]):
+    def __init__(self, runner: Any, context: Context) -> None:
+        self._runner, self._context = runner, context
+
+    def bind(self, problem: WeightGradient) -> Launch:
+        job, struct = self._job(problem)
+        return job.launch_on(self._runner, struct)
+
+    def rebinder(self, problem: WeightGradient) -> Rebind:
+        return _Rebinder(problem, *self._job(problem), self._runner, self._context)
+
+    def _job(self, problem: WeightGradient) -> tuple[Job, Any]:
         job, groups, axes = Job(machine.load()), problem.weight_groups, _axes(problem)
         fields = {
-            "threads": threads(problem, context),
+            "threads": threads(problem, self._context)(problem.x.shape[0]),
             "images": problem.x.shape[0],
             "groups": groups,
             "in_channels": problem.x.shape[1] // groups,
@@ -67,7 +82,19 @@ class _WeightGradient(Algorithm[WeightGradient]):
             "dw": _strided(job, "out", problem.out, axes),
             "dbias": _strided(job, "dbias", problem.dbias) if problem.dbias else {"slot": -1},
         }
-        return job.launch(getattr(job.module.lib, self.runner), "gradient_job", fields)
+        return job, job.new("struct gradient_job *", fields)
+
+
+class _Rebinder(JobRebinder):
+    def __init__(
+        self, problem: WeightGradient, job: Job, struct: Any, runner: Any, context: Context
+    ) -> None:
+        super().__init__(problem, job, runner, struct, epilogues=())
+        self._threads = threads(problem, context)
+
+    def resize(self, struct: Any, batch: int, job: Job) -> int:
+        struct.threads, struct.images = self._threads(batch), batch
+        return 0
 
 
 def _axes(problem: WeightGradient) -> list[Axis]:
@@ -126,6 +153,7 @@ class InnerProductDataGradient(Wrapper[Fused]):
     name = "arm.inner_product_backward_data.gemm"
     summary = "dy times w, as one matmul"
     device = "cpu"
+    passes_batch = True
 
     def unavailable(self) -> str | None:
         return machine.unavailable()

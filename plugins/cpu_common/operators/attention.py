@@ -24,6 +24,7 @@ _OPERATIONS_PER_VALUE = 32  # that take as long as moving one
 
 class Softmax(TiledOperator):
     summary = "Keeps each row in the L1 cache for its three passes"
+    takes_any_sizes = True
 
     def launch(self, job: Job, problem: SoftmaxProblem, context: Context) -> Launch:
         x, out, axis = problem.x, problem.out, problem.axis
@@ -47,6 +48,7 @@ class Softmax(TiledOperator):
 
 class Attention(TiledOperator):
     summary = "Both products in registers, with an online softmax over tiles of keys"
+    takes_any_sizes = True
 
     def workspace(self, problem: Problem, variant: str, context: Context) -> int:
         return threads_of(problem.operations // _OPERATIONS_PER_VALUE, context) * _thread_bytes(

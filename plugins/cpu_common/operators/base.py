@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from plugdnn.backend import (
@@ -18,7 +17,7 @@ from plugdnn.backend import (
     merge_axes,
 )
 
-from ..job import BoundOnDemand, Job, SharedAlgorithm, threads_for, whole_bytes
+from ..job import BoundAtAnyBatch, Job, SharedAlgorithm, threads_for, whole_bytes
 
 _GRAIN = 1 << 15  # values that are worth a thread
 TASK_VALUES = 1 << 13
@@ -40,10 +39,11 @@ class TiledOperator(SharedAlgorithm[Any]):
                 yield f"has no kernel for {name} in {operand.dtype.name}"
 
     def build(self, setup: Setup) -> Kernel:
-        return BoundOnDemand(partial(self._bind, context=setup.context))
-
-    def _bind(self, problem: Problem, context: Context) -> Launch:
-        return self.launch(Job(self.load()), problem, context)
+        first, context = Job(self.load()), setup.context
+        return BoundAtAnyBatch(
+            lambda problem: self.launch(Job(first.module, first), problem, context),
+            lambda problem: self.workspace(problem, setup.variant, context),
+        )
 
     def launch(self, job: Job, problem: Any, context: Context) -> Launch:
         """Fill in the job for this problem."""
@@ -73,9 +73,8 @@ def loops_over(
     axes: Iterable[int], shape: Sequence[int], strides: Sequence[Sequence[int]], least: int = 1
 ) -> list[Loop]:
     """At least so many merged loops over these axes, in the first operand's memory order."""
-    leading = strides[0]
-    order = sorted((axis for axis in axes if shape[axis] > 1), key=lambda a: -abs(leading[a]))
-    loops = merge_axes([shape[a] for a in order], *([each[a] for a in order] for each in strides))
+    order = sorted([(-abs(strides[0][axis]), axis) for axis in axes if shape[axis] > 1])
+    loops = merge_axes(*[[each[axis] for _, axis in order] for each in (shape, *strides)])
     return [Loop(1, (0,) * len(strides))] * (least - len(loops)) + loops
 
 
@@ -86,7 +85,7 @@ def walk_of(loops: Sequence[Loop], rows: int, columns: int) -> tuple[object, ...
 
 def strides_of(loops: Sequence[Loop]) -> list[tuple[int, ...]]:
     """For each operand."""
-    return list(zip(*(loop.strides for loop in loops), strict=True))
+    return list(zip(*[loop.strides for loop in loops], strict=True))
 
 
 def rounded_up(count: int, multiple: int) -> int:

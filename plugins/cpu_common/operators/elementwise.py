@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from plugdnn.backend import Context, ElementwiseProblem, Kernel, Launch, Loop, Primitive, Setup
 
 from ..epilogue import opcode
-from ..job import BoundOnDemand, Job, KernelModule
+from ..job import BoundAtAnyBatch, Job, KernelModule
 from .base import TiledOperator, described, loops_over, strides_of, threads_of, walk_of
 
 _REGISTER_FILE_BYTES = 64 << 10
@@ -187,6 +187,7 @@ def _compiled(module: KernelModule, problem: ElementwiseProblem) -> _Program:
 
 class Elementwise(TiledOperator):
     summary = "Interprets the expression on tiles that stay in the L1 cache, or looks bytes up"
+    takes_any_sizes = True
 
     def objections(self, problem: ElementwiseProblem, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)
@@ -194,9 +195,11 @@ class Elementwise(TiledOperator):
             yield f"has registers for {_MOST_OPERATIONS} operations; got {count}"
 
     def build(self, setup: Setup) -> Kernel:
-        module = self.load()
-        program = _compiled(module, setup.problem)
-        return BoundOnDemand(lambda problem: _launch(Job(module), program, problem, setup.context))
+        first = Job(module := self.load())
+        program, context = _compiled(module, setup.problem), setup.context
+        return BoundAtAnyBatch(
+            lambda problem: _launch(Job(module, first), program, problem, context)
+        )
 
 
 def _launch(job: Job, program: _Program, problem: Any, context: Context) -> Launch:

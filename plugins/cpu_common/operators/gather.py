@@ -14,6 +14,7 @@ from .base import TASK_VALUES, TiledOperator, described, strides_of, threads_of,
 
 class Gather(TiledOperator):
     summary = "Checks the indices, and then copies or dequantises their rows"
+    takes_any_sizes = True
 
     def launch(self, job: Job, problem: GatherProblem, context: Context) -> Launch:
         indices, table, out, axis = problem.x, problem.table, problem.out, problem.axis

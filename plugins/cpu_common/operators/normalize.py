@@ -26,6 +26,7 @@ _Strides = Sequence[Sequence[int]]
 
 class Normalize(TiledOperator):
     summary = "Finds the statistics, and applies them while the values are still in the cache"
+    takes_any_sizes = True
 
     def launch(self, job: Job, problem: NormalizeProblem, context: Context) -> Launch:
         lib, threads = job.module.lib, threads_of(problem.out.size, context)

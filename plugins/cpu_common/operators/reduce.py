@@ -25,6 +25,7 @@ _SHORT = 8  # Runs shorter than this waste the vectors.
 
 class Reduce(TiledOperator):
     summary = "Vectorised along whichever axis is contiguous, with long sums in float64"
+    takes_any_sizes = True
 
     def launch(self, job: Job, problem: ReduceProblem, context: Context) -> Launch:
         return reduction(job, problem, problem.kind, problem.axes, problem.out_strides, context)

@@ -4,6 +4,9 @@
 
 #include "threads.h"
 
+// It needs jobs.h first.
+#include "../queue.h"
+
 // Results are defined for round-to-nearest with subnormals, whatever the caller has switched on.
 #if defined(__x86_64__)
 #define DEFAULT_MODE 0x1F80
@@ -35,6 +38,11 @@ void run_job(job_runner runner, const void *job, const uintptr_t *pointers, uint
     uint64_t mode = enter_default_mode();
     runner(job, pointers, (char *)workspace);
     restore_mode(mode);
+}
+
+void run_jobs(const struct queued_job *jobs, int count, const uintptr_t *pointers) {
+    for (const struct queued_job *each = jobs; each < jobs + count; each++)
+        run_job(each->runner, each->job, pointers + each->first_slot, each->workspace);
 }
 
 void work_on(struct task_loop *loop, int thread) {

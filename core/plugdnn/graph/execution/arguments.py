@@ -8,7 +8,7 @@ from plugdnn import DTypeError, LayoutError, ShapeError
 from plugdnn.backend import Operand, printable
 from plugdnn.graph.execution.regions import Order
 from plugdnn.graph.ir import Node
-from plugdnn.graph.sizes import Shape, evaluate, symbols
+from plugdnn.graph.sizes import OpenSize, Shape, evaluate, symbols
 
 
 def check_dtypes(inputs: Sequence[Node], operands: Sequence[Operand]) -> None:
@@ -39,6 +39,7 @@ def solve_sizes(
         for node, shape in zip(nodes, shapes, strict=True)
         if len(shape) == node.rank
         for pair in zip(node.shape, shape, strict=True)
+        if isinstance(pair[0], OpenSize)
     ]
     for size, given in sorted(pairs, key=lambda pair: len(str(pair[0]))):
         if len(unknown := symbols(size) - values.keys()) == 1:
@@ -61,9 +62,10 @@ def solve_sizes(
 
 
 def _fits(wanted: Shape, shape: Sequence[int], values: Mapping[str, int]) -> bool:
-    if not symbols(wanted) <= values.keys():
+    try:
+        return [evaluate(size, values) for size in wanted] == list(shape)
+    except KeyError:  # No input gives one of its symbols.
         return False
-    return tuple(evaluate(size, values) for size in wanted) == tuple(shape)
 
 
 def dense_order(operand: Operand) -> Order | None:

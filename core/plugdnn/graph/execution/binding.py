@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import plugdnn as dnn
@@ -25,6 +25,7 @@ from plugdnn.graph.execution.locations import Locations
 from plugdnn.graph.execution.memory import Lifetimes
 from plugdnn.graph.execution.posing import Poser, Sizes, form_key, has_open_sizes
 from plugdnn.graph.execution.regions import Order
+from plugdnn.graph.execution.resizing import OpenOperands
 from plugdnn.graph.execution.schedule import Schedule, ScheduledStep
 from plugdnn.graph.ir import PRODUCTS, Node
 from plugdnn.graph.sizes import symbols
@@ -57,8 +58,8 @@ class Weights:
         return self._families[key]
 
     def leaf(self, node: Node, order: Order, sizes: Mapping[str, int]) -> Buffer:
-        if (node, order) in self._leaves:
-            return self._leaves[node, order]
+        if known := self._leaves.get((node, order)):
+            return known
         buffer = self.device.table(folding.leaf_values(node, sizes).transpose(order))
         is_fixed = node.is_constant or not symbols(tuple(node.attributes.values()))
         return self._leaves.setdefault((node, order), buffer) if is_fixed else buffer
@@ -77,6 +78,13 @@ class BoundSchedule(NamedTuple):
     buffers: list[Buffer]  # that its steps read
 
 
+class _Typical(NamedTuple):
+    """The forms that can take one set of typical sizes, by the place of their first step."""
+
+    problems: Mapping[int, Problem]
+    resizable: Mapping[int, tuple[Selection, tuple[int, ...]]]  # with the lengths of their axes
+
+
 class Binder:
     """Binds one schedule, to any sizes."""
 
@@ -91,10 +99,11 @@ class Binder:
         self._alike = _firsts(forms)
         self._same = _firsts(zip(self._alike, self._families, strict=True))
         self._open_forms = [i for i in dict.fromkeys(self._alike) if has_open_sizes(steps[i])]
+        self._open_operands = {i: OpenOperands(steps[i]) for i in self._open_forms}
         is_open = set(self._open_forms)
         self._open = [i for i in dict.fromkeys(self._same) if self._alike[i] in is_open]
         self._first_plans: LruCache[Hashable, dict[int, BoundPlan | None]] = LruCache(_MOST_OPTIONS)
-        self._typical: LruCache[Hashable, dict[int, Problem]] = LruCache(_MOST_TYPICAL_SIZES)
+        self._typical: LruCache[Hashable, _Typical] = LruCache(_MOST_TYPICAL_SIZES)
         self._choices: LruCache[Hashable, Any] = LruCache(
             _MOST_TYPICAL_SIZES * len(self._open_forms) + 1
         )
@@ -126,9 +135,9 @@ class Binder:
         for location, storage in locations.in_arena:
             offsets[location] += starts[storage]
         for location, (leaf, readers) in locations.leaves.items():
-            if any(plans[place] for place in readers):
-                buffers.append(self._weights.leaf(*leaf, sizes.values))
-                offsets[location] += buffers[-1].address
+            if plans[readers[0]] or any(plans[place] for place in readers):
+                buffers.append(buffer := self._weights.leaf(*leaf, sizes.values))
+                offsets[location] += buffer.address
         return BoundSchedule(
             self.schedule.steps, plans, partial(self._problem, sizes, alignments, context),
             locations, offsets, starts[len(locations.nbytes) :], self.schedule.body,
@@ -147,23 +156,37 @@ class Binder:
         """The steps that have no open size keep the plans that they first got."""
         steps, families, alike = self.schedule.steps, self._families, self._alike
         poser, planning = Poser(sizes, alignments, context), Planning(context, self._choices)
-        typical: Mapping[int, Problem] = {}
-        if not self.schedule.has_open_strides:
-            rounded = {name: planning.typical_size(n) for name, n in sizes.values.items()}
-            typical = self._typical_problems(rounded, alignments, context)
+        typical = self._typical_forms(sizes, alignments, planning)
         key = context.options.key, *alignments.values()
         earlier = self._first_plans.get(key)
-        selections: dict[int, Selection] = {
-            first: planning.select(poser.problem(steps[first], families[first]), typical.get(first))
+
+        def pose(place: int) -> Problem:
+            return poser.problem(steps[place], families[place])
+
+        @cache
+        def select(first: int) -> Selection | None:
+            if poser.is_empty(steps[first]):
+                return None
+            return planning.select(pose(first), typical.problems.get(first))
+
+        def resize(first: int) -> Selection | None:
+            if first not in typical.resizable:
+                return None
+            resized = self._open_operands[first].resized(*typical.resizable[first], sizes)
+            return None if not resized or planning.was_tuned(partial(pose, first)) else resized
+
+        selections = {
+            first: resize(first) or select(first)
             for first in (self._open_forms if earlier else dict.fromkeys(alike))
-            if not poser.is_empty(steps[first])
         }
 
         def plan(place: int) -> BoundPlan | None:
-            if (selection := selections.get(alike[place])) is None:
-                return None
-            family = families[place]
-            return family.bind(selection, partial(poser.problem, steps[place], family), context)
+            selection, family = selections[alike[place]], families[place]
+            if selection and selection.batch:
+                if rebound := family.rebind(selection, partial(pose, place), context):
+                    return rebound
+                selection = select(alike[place])
+            return selection and family.bind(selection, partial(pose, place), context)
 
         if earlier:  # Their kernels are mostly compiled, and threads would only slow them down.
             plans = earlier | {place: plan(place) for place in self._open}
@@ -173,20 +196,30 @@ class Binder:
             self._first_plans.put(key, plans)
         return [plans[first] for first in self._same]
 
-    def _typical_problems(
-        self, rounded: Mapping[str, int], alignments: Mapping[int, int], context: Context
-    ) -> Mapping[int, Problem]:
-        """For the steps that can take these sizes."""
-        key = *rounded.items(), *alignments.values()
-        if (problems := self._typical.get(key)) is None:
-            poser, problems = Poser(Sizes(rounded), alignments, context), {}
-            for first in self._open_forms:
-                step, family = self.schedule.steps[first], self._families[first]
-                with suppress(dnn.Error):
-                    if poser.has_positive_sizes(step):
-                        problems[first] = poser.problem(step, family)
-            self._typical.put(key, problems)
-        return problems
+    def _typical_forms(
+        self, sizes: Sizes, alignments: Mapping[int, int], planning: Planning
+    ) -> _Typical:
+        if self.schedule.has_open_strides:
+            return _Typical({}, {})
+        rounded = {name: planning.typical_size(n) for name, n in sizes.values.items()}
+        key = planning.context.options.key, *rounded.items(), *alignments.values()
+        if typical := self._typical.get(key):
+            return typical
+        poser = Poser(typical_sizes := Sizes(rounded), alignments, planning.context)
+        problems, resizable = {}, {}
+        for first in self._open_forms:
+            step, family = self.schedule.steps[first], self._families[first]
+            with suppress(dnn.Error):
+                if poser.has_positive_sizes(step):
+                    problems[first] = poser.problem(step, family)
+            operands = self._open_operands[first]
+            if (
+                first in problems
+                and operands.are_all_that_is_open
+                and (selection := planning.select_typical(problems[first]))
+            ):
+                resizable[first] = selection, operands.lengths(typical_sizes)
+        return self._typical.put(key, _Typical(problems, resizable))
 
 
 def _firsts(keys: Iterable[Hashable]) -> list[int]:

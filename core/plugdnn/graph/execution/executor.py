@@ -54,15 +54,15 @@ class Executor:
 
     def __call__(self, arrays: Sequence[Any], options: Options) -> list[Any]:
         """The outputs, in order. Quantised ones come as their stored levels."""
-        key: list[Hashable] = [options.key]
+        keys: list[Hashable] = [options.key]
         addresses = []
-        for array, node in zip(arrays, self.graph.inputs, strict=True):
+        for array, node in zip(arrays, self.graph.inputs):  # noqa: B905 (it is quicker)
             seen, address = metadata_key(array, node.name)
-            key.append(seen)
+            keys.append(seen)
             addresses.append(address)
-        call = self._calls.get(tuple(key))
+        call = self._calls.get(key := tuple(keys))
         if call is None:
-            call = self._calls.put(tuple(key), self._prepare(arrays, options))
+            call = self._calls.put(key, self._prepare(arrays, options))
         return call(arrays, addresses)
 
     @property

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plugdnn.backend import ArrayLibrary, Device, Launch, LruCache
+from plugdnn.backend import ArrayLibrary, Device, JoinableLaunch, Launch, LruCache
 from plugdnn.graph.execution.binding import BoundSchedule
 
 _MOST_STREAMS = 16
 _PER_THREAD_STREAM = 2  # CUDA's handle, which means another stream in each thread
 _FEWEST_REPLAYED = 3
+_MOST_JOINED = 64  # Python handles signals, such as Ctrl-C, only between its calls.
+# A launch, its pointers and its workspace.
+Call = tuple[Launch, dict[str, int], int]
 
 
 class Arena(NamedTuple):
@@ -41,19 +45,17 @@ class Arenas:
 
     def idle(self, stream: int) -> list[Arena]:
         key = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
-        return self._idle.get_or_make(key, list)
+        idle = self._idle.get(key)
+        return self._idle.put(key, []) if idle is None else idle
 
 
 class LaunchList:
     """A bound schedule in one arena. Only the call that holds the arena uses it."""
 
     def __init__(self, bound: BoundSchedule, arena: int) -> None:
-        # Three lists, since a tuple for each step and size would burden the garbage collector.
-        self.launches: list[Launch] = []
-        self.pointers: list[dict[str, int]] = []
-        self.workspaces: list[int] = []
+        self.calls: list[Call] = []
         self._patches: list[tuple[dict[str, int], str, int, int]] = []
-        self._bound, self._runs = bound, 0
+        self._bound, self.runs = bound, 0  # `record_if_repeated` counts the runs
         locations, addresses = bound.locations, bound.offsets.copy()
         for location, _ in locations.in_arena:
             addresses[location] += arena
@@ -69,27 +71,33 @@ class LaunchList:
                     for name, source in plan.sources.items()
                     if source in external
                 ]
-            self.launches.append(plan.launch)
-            self.pointers.append(pointers)
-            self.workspaces.append(arena + bound.workspaces[place])
+            self.calls.append((plan.launch, pointers, arena + bound.workspaces[place]))
 
-    def steps(self) -> Iterator[tuple[Launch, dict[str, int], int]]:
-        return zip(self.launches, self.pointers, self.workspaces)  # noqa: B905 (it is quicker)
+    def join(self) -> None:
+        """Make one call of each run of launches that allow it, and touch no array of the caller."""
+        patched = {id(pointers) for pointers, *_ in self._patches}
+        calls, self.calls = self.calls, []
+        for kind, group in groupby(calls, lambda call: id(call[1]) in patched or type(call[0])):
+            run = list(group)
+            if len(run) > 1 and isinstance(kind, type) and issubclass(kind, JoinableLaunch):
+                parts = (run[i : i + _MOST_JOINED] for i in range(0, len(run), _MOST_JOINED))
+                run = [(kind.join(part), {}, 0) for part in parts]
+            self.calls += run
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
         for pointers, name, index, offset in self._patches:
             pointers[name] = addresses[index] + offset
-        for launch, pointers, workspace in self.steps():
+        for launch, pointers, workspace in self.calls:
             launch(pointers, workspace, stream)
 
     def record_if_repeated(self, device: Device) -> None:
         """Recording costs more than a run, so sizes that come only once go without."""
-        self._runs += 1
-        if self._runs != 2:
+        self.runs += 1
+        if self.runs != 2:
             return
         plans, steps = self._bound.plans, self._bound.body
         body = slice(*(sum(map(bool, plans[:end])) for end in (steps.start, steps.stop)))
-        if len(launches := list(self.steps())[body]) >= _FEWEST_REPLAYED:
+        if len(launches := self.calls[body]) >= _FEWEST_REPLAYED:
 
             def run_body(stream: int) -> None:
                 for launch, pointers, workspace in launches:
@@ -100,8 +108,7 @@ class LaunchList:
             def replay_body(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
                 replay(stream)
 
-            self.launches[body], self.pointers[body] = [replay_body], [{}]
-            self.workspaces[body] = [0]
+            self.calls[body] = [(replay_body, {}, 0)]
 
 
 class NativeCall:
@@ -128,22 +135,26 @@ class NativeCall:
         else:
             arena = self._take(idle := self._arenas.idle(stream))
             try:
-                launch_list = self._launch_lists.get(arena.address)
-                if launch_list is None:
-                    launch_list = self._launch_lists.put(
-                        arena.address, LaunchList(self.bound, arena.address)
-                    )
-                if device.replays:
+                launch_list = self._launch_lists.get(arena.address) or self._new_launch_list(arena)
+                if device.replays and launch_list.runs < 2:
                     launch_list.record_if_repeated(device)
                 launch_list.run(addresses, stream)
             finally:
                 idle.append(arena)
         return results if library.hand_over is None else list(map(library.hand_over, results))
 
+    def _new_launch_list(self, arena: Arena) -> LaunchList:
+        launch_list = LaunchList(self.bound, arena.address)
+        if not self._device.replays:
+            launch_list.join()
+        return self._launch_lists.put(arena.address, launch_list)
+
     def allocate_results(self, addresses: list[int]) -> list[Any]:
         """Their addresses join those of the inputs."""
-        results = [allocate() for allocate in self._allocators]
-        addresses += map(self._library.address, results)
+        results = []
+        for allocate in self._allocators:
+            results.append(result := allocate())
+            addresses.append(self._library.address(result))
         return results
 
     def new_arena(self, nbytes: int = 0) -> Arena:

@@ -40,8 +40,11 @@ class ArrayLibrary(ABC):
     def facts(self, array: Any) -> ArrayFacts: ...
 
     @abstractmethod
-    def metadata_key(self, array: Any) -> tuple[Hashable, int]:
-        """A quick key, equal for arrays with equal facts and alignment, and the address."""
+    def metadata_key(self, array: Any) -> tuple[Any, int]:
+        """A quick key, equal for arrays with equal facts and alignment, and the address.
+
+        The key is a tuple that starts with the shape, or None for an array that is not usable.
+        """
 
     @abstractmethod
     def address(self, array: Any) -> int: ...

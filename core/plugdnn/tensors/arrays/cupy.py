@@ -31,7 +31,7 @@ class CuPy(ArrayLibrary):
     def metadata_key(self, array: Any) -> tuple[Hashable, int]:
         data = array.data
         address = data.ptr
-        key = self, array.shape, array.strides, array.dtype, data.device_id, address & LOW_BITS
+        key = array.shape, self, array.strides, array.dtype, data.device_id, address & LOW_BITS
         return key, address
 
     def address(self, array: Any) -> int:

@@ -52,7 +52,7 @@ class Jax(ArrayLibrary):
     def metadata_key(self, array: Any) -> tuple[Hashable, int]:
         facts = self.facts(array)
         address = array.block_until_ready().unsafe_buffer_pointer()
-        return (self, facts, address & LOW_BITS), address
+        return (*facts, self, address & LOW_BITS), address
 
     def address(self, array: Any) -> int:
         if isinstance(array, self.jax.Array):

@@ -54,7 +54,7 @@ class NumPy(ArrayLibrary):
 
     def metadata_key(self, array: Any) -> tuple[Hashable, int]:
         address = _pointer_at(id(array) + _DATA_FIELD).value
-        key = array.__class__, array.shape, array.strides, array.dtype, address & LOW_BITS
+        key = array.shape, array.__class__, array.strides, array.dtype, address & LOW_BITS
         return key, address
 
     def address(self, array: Any) -> int:

@@ -86,11 +86,11 @@ class PyTorch(ArrayLibrary):
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
         strides = dense_strides([max(size, 1) for size in shape], 1)
-        like = self.torch.empty(0, dtype=getattr(self.torch, dtype.name), device=device)
+        like = self.torch.empty(0, dtype=getattr(self.torch, as_dtype(dtype).name), device=device)
         return partial(
             like.new_empty_strided,
-            tuple(shape[axis] for axis in axes),
-            tuple(strides[axis] for axis in axes),
+            tuple([shape[axis] for axis in axes]),
+            tuple([strides[axis] for axis in axes]),
         )
 
     def with_scratch(self, launch: Launch, nbytes: int, device: str) -> Launch:

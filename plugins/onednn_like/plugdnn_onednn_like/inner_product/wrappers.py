@@ -81,6 +81,8 @@ class _AsMatmul(Wrapper[P]):
 
 
 class _AsFusedMatmul(_AsMatmul[Fused]):
+    passes_batch = True
+
     def products(self, flat: Fused, wires: Mapping[str, Wire]) -> list[Stage]:
         (a_name, a), (b_name, b), *epilogue = flat.inputs
         inputs = (("a", a), ("b", self.factor(b)), *epilogue)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
@@ -22,14 +22,16 @@ from plugdnn.backend import (
     Native,
     PackingKernel,
     Problem,
+    Rebind,
     Setup,
     cached_property,
 )
 
 from ..common.epilogue import CHANNEL_PADDING, EpilogueViews, positions_of
-from ..common.job import F, Job, P, threads_for, unknown_dtypes, whole_bytes
+from ..common.job import F, Job, P, unknown_dtypes, whole_bytes
+from ..common.rebinding import JobRebinder, batch_of, threads_by_batch
 from . import machine
-from .sizes import ceil_div, round_up
+from .sizes import ceil_div
 
 _GRAIN = 1 << 19  # operations that are worth a thread
 _MOST_SCALES = 8
@@ -55,56 +57,88 @@ def lane_type_for(problem: Fused) -> LaneType:
     return LaneType.BYTES if symmetric and machine.current().vnni else LaneType.WORDS
 
 
-def threads(problem: Problem, context: Context, weight: int = 1) -> int:
-    """`weight` is how much slower than a GEMM's its operations are."""
-    return threads_for(problem.operations * weight, _GRAIN, context)
+def threads(problem: Problem, context: Context, weight: int = 1) -> Callable[[int], int]:
+    """For each batch size. `weight` is how much slower than a GEMM's its operations are."""
+    return threads_by_batch(problem, _GRAIN, context, weight)
 
 
-@dataclass(frozen=True)
+class Tasks(NamedTuple):
+    """How a job is cut up at one batch size. A nested dict names only the members that change."""
+
+    threads: int
+    fields: Mapping[str, object]
+    scratch: Mapping[str, int]  # the bytes of each part of a thread's scratch
+    items: Sequence[Mapping[str, object]] = ()  # the fields of those in the job's array
+    rereads: bool = True  # whether several tasks read the same weights
+
+
+class _Sized(NamedTuple):
+    batch: int
+    fields: Mapping[str, object]  # It owns the array that one of them points to.
+    workspace: int
+
+
+@dataclass
 class KernelConfig:
-    """One job for the kernels, less the addresses and scales."""
+    """One job for the kernels, less the addresses and scales. Only `tasks` depends on the batch."""
 
     runner: str  # in `struct kernels`
     struct: str
     fields: Mapping[str, object]
-    threads: int
-    scratch: Mapping[str, int]  # the bytes of each part of a thread's scratch
+    tasks: Callable[[int], Tasks | None]  # None for a batch size that needs another config
     lane_type: LaneType = LaneType.FLOATS
-    arrays: Mapping[str, tuple[str, list[Any]]] = field(default_factory=dict)  # struct, and items
+    array: tuple[str, str, Sequence[Any]] | None = None  # its field, its items' struct, and those
     packed_bytes: int = 0
-    packs_each_run: bool = False  # into the workspace
+    packs_each_run: bool = False  # into the workspace, if the tasks reread the weights
     packs_halves: bool = False  # The packed floats go back to their own 16-bit type.
     one_channel: bool = False
     epilogues: Mapping[str, Fused] = field(default_factory=dict)  # further ones, by the job's field
+    _latest: _Sized | None = field(default=None, init=False)  # A network's layers ask in turn.
 
-    def layout(self) -> dict[str, int]:
-        """A `struct scratch`."""
-        offsets, total = {}, 0
-        for name, size in self.scratch.items():
-            offsets[name], total = total, total + round_up(size, 64)
-        shared = round_up(max(self.packed_bytes, 1), 64) * self.packs_each_run
-        return {"threads": self.threads, "shared": shared, "bytes": total, **offsets}
-
-    def new_struct(self, job: Job) -> Any:
+    def new_struct(self, job: Job, batch: int) -> Any:
         """A job's struct, with these fields filled in."""
-        owner, template = self._template
-        job.keep(owner)
-        return job.new(f"struct {self.struct} *", template[0])
+        struct = job.new(f"struct {self.struct} *", self._template[0])
+        self.resize(struct, batch, job)
+        return struct
+
+    def resize(self, struct: Any, batch: int, job: Job) -> int | None:
+        """Write the fields that depend on the batch size, and give the workspace."""
+        if (sized := self.sized(batch)) is None:
+            return None
+        struct[0] = sized.fields
+        job.keep(sized)
+        return sized.workspace
+
+    def sized(self, batch: int) -> _Sized | None:
+        if (latest := self._latest) and latest.batch == batch:
+            return latest
+        if (tasks := self.tasks(batch)) is None:
+            return None
+        cpu, total = machine.current(), 0
+        shared = (self.packed_bytes + 63 & -64 or 64) * (self.packs_each_run and tasks.rereads)
+        scratch = {"threads": tasks.threads, "shared": shared}
+        for name, size in tasks.scratch.items():
+            scratch[name] = total
+            total += size + 63 & -64  # whole cache lines
+        scratch["bytes"] = total
+        fields = {"scratch": scratch, **tasks.fields}
+        if self.array:
+            fields[self.array[0]] = array = cpu.module.ffi.new(*self._array)
+            array[0 : len(array)] = tasks.items
+        size = shared + (0 if total <= cpu.stack_scratch else tasks.threads * total)
+        self._latest = latest = _Sized(batch, fields, size and size + 64)
+        return latest
 
     @cached_property
-    def _template(self) -> tuple[Job, Any]:
-        job = Job(machine.current().module)
-        fields = {"scratch": self.layout(), **self.fields}
-        for name, (struct, items) in self.arrays.items():
-            fields[name] = job.new(f"struct {struct}[]", items)
-        return job, job.new(f"struct {self.struct} *", fields)
+    def _template(self) -> Any:
+        return machine.current().module.ffi.new(f"struct {self.struct} *", self.fields)
 
     @cached_property
-    def workspace(self) -> int:
-        layout = self.layout()
-        on_stack = layout["bytes"] <= machine.current().lib.STACK_SCRATCH
-        size = layout["shared"] + (0 if on_stack else self.threads * layout["bytes"])
-        return size and size + 64
+    def _array(self) -> tuple[str, list[Any]]:
+        """The array's C type, and its items as structs, which are quick to copy."""
+        assert self.array
+        (_, struct, items), ffi = self.array, machine.current().module.ffi
+        return f"struct {struct}[]", [ffi.new(f"struct {struct} *", item)[0] for item in items]
 
 
 _configs: LruCache[Hashable, KernelConfig] = LruCache(256)
@@ -148,17 +182,32 @@ class X86Algorithm(Algorithm[P]):
         return _configs.get(key) or _configs.put(key, self.configure(key[1], variant, context))
 
     def workspace(self, problem: P, variant: str, context: Context) -> int:
-        return self.config_for(problem, variant, context).workspace
+        sized = self.config_for(problem, variant, context).sized(batch_of(problem))
+        assert sized is not None
+        return sized.workspace
 
     def remark(self, problem: P, variant: str, context: Context) -> str:
         return f"uses {machine.current().isa}"
 
 
-def launch_of(config: KernelConfig, job: Job, runner: str, **fields: object) -> Launch:
-    struct = config.new_struct(job)
-    for name, value in fields.items():
-        setattr(struct, name, value)
-    return job.launch_on(getattr(machine.current().kernels, runner), struct)
+class Rebinder(JobRebinder):
+    def __init__(
+        self,
+        problem: Problem,
+        config: KernelConfig,
+        job: Job,
+        struct: Any,
+        epilogues: Sequence[str],
+    ) -> None:
+        runner = getattr(machine.current().kernels, config.runner)
+        super().__init__(problem, job, runner, struct, epilogues)
+        self._config = config
+
+    def resize(self, struct: Any, batch: int, job: Job) -> int | None:
+        return self._config.resize(struct, batch, job)
+
+    def set_zero_point(self, struct: Any, zero_point: int) -> None:
+        struct.factors.x_zero_point = zero_point
 
 
 class FusedAlgorithm(X86Algorithm[F]):
@@ -199,7 +248,16 @@ class _FusedKernel(PackingKernel[F]):
         config = self._configure(problem)
         return [self._launch(problem, config, config.runner, weights)]
 
+    def rebinder(self, problem: F) -> Rebind:
+        config = self._configure(problem)
+        job, struct = self._job(problem, config, self.weights.address if self.weights else 0)
+        return Rebinder(problem, config, job, struct, ("epilogue", *config.epilogues))
+
     def _launch(self, problem: Fused, config: KernelConfig, runner: str, weights: int) -> Launch:
+        job, struct = self._job(problem, config, weights)
+        return job.launch_on(getattr(machine.current().kernels, runner), struct)
+
+    def _job(self, problem: Fused, config: KernelConfig, weights: int) -> tuple[Job, Any]:
         _, sizes, strides = positions_of(problem.form(), config.one_channel)
         dtypes = {name: operand.dtype for name, operand in problem.operands.items()}
         key = *dtypes.values(), strides, config.lane_type, weights
@@ -207,12 +265,12 @@ class _FusedKernel(PackingKernel[F]):
             key, self._numbers_for(problem, config, weights)
         )
         job = Job(numbers.job.module, numbers.job)
-        struct = config.new_struct(job)
+        struct = config.new_struct(job, batch_of(problem))
         struct.factors, struct.epilogue = numbers.factors[0], numbers.epilogue[0]
         struct.epilogue.sizes = sizes
         for name, form in config.epilogues.items():
             setattr(struct, name, EpilogueViews(form.rescaled(dtypes), job).epilogue())
-        return job.launch_on(getattr(machine.current().kernels, runner), struct)
+        return job, struct
 
     def _numbers_for(self, problem: Fused, config: KernelConfig, weights: int) -> _Numbers:
         job = Job(machine.current().module)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plugdnn.backend import Context, Fused, Operand
 
 from ..common.job import F
+from ..common.rebinding import batch_of
 from . import machine
-from .algorithm import FusedAlgorithm, KernelConfig, LaneType, lane_type_for, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, Tasks, lane_type_for, threads
 from .geometry import Geometry, Repeat
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
@@ -141,52 +142,56 @@ def is_matrix(conv: Geometry, x: Operand) -> bool:
     return dense and conv.taps == 1 and line.sizes.is_pointwise and line.outputs == conv.pixels
 
 
-def _cut_outputs(p: Product, blocks: Blocks, turns: int, team: int) -> Product:
-    """With a task's rows and panels. If the sum has several blocks, their sums wait in cache."""
-    cpu, pixels = machine.current(), p.conv.pixels
-    most_panels = panels = ceil_div(p.conv.out_channels, cpu.panel)
-    if p.depth_blocks > 1:
-        room = (_LEAN_SUMS_BYTES if blocks is LEAN else _SUMS_BYTES) // cpu.panel_bytes
-        most_panels = max(1, room // min(blocks.rows, pixels))
-    rows, across = share_out(pixels, blocks.rows, panels, most_panels, turns, team, cpu.panel)
-    # Whole tiles would leave the last of a few tasks short, and its thread idle.
-    is_few = team > 1 and pixels < 8 * team * rows
-    rows = min(blocks.rows, round_up(rows, 2 if is_few else cpu.tile_rows), pixels)
-    return p._replace(block_rows=rows, block_panels=across)
-
-
-def _with_weights(p: Product, problem: Fused, lane_type: LaneType, blocks: Blocks) -> Product:
-    """With the size of its packed weights, and how they are packed and fetched."""
+def _with_weights(p: Product, problem: Fused, lane_type: LaneType) -> Product:
+    """With the size of its packed weights, and what is fetched ahead."""
     steps = p.segments * p.k_lanes + p.depth_blocks * (lane_type is LaneType.BYTES)
     size = steps * ceil_div(p.conv.out_channels, machine.current().panel) * p.step_bytes
     if is_screened(lane_type):  # with a `struct limits`
         size += round_up(_GROUP + 12 * p.segments * p.k_lanes, 64)
-    lies_across = p.conv.w_out_stride == problem.w.itemsize and not problem.w.constant
-    together = _FRESH_BYTES // p.panel_bytes if lies_across and blocks is not LEAN else 1
     cpu, matrix = machine.current(), is_matrix(p.conv, problem.x)
-    span, one_pass = cpu.tile_panels, p.depth_blocks == 1 and p.depth > 0
+    one_pass = p.depth_blocks == 1 and p.depth > 0
     widens = p.feed is Feed.LINES or (matrix and p.conv.out_channels >= p.conv.in_channels)
     return p._replace(
         matrix_bytes=size,
-        packed_together=min(p.block_panels, max(1, together // span) * span),
         fetches_x=one_pass and matrix and size <= _RESIDENT_BYTES,
         fetches_out=one_pass and widens and cpu.is_xeon and size <= _XEON_RESIDENT_BYTES,
     )
 
 
-def _scratch(p: Product, makes_panels: bool, screens: bool) -> dict[str, int]:
-    """The bytes of each part of a thread's scratch. `makes_panels` if it packs or widens them."""
-    rows, waiting = round_up(p.block_rows, 2), p.block_panels
-    if p.depth_blocks == 1:
-        waiting = min(waiting, machine.current().tile_panels)
-    return {
-        "table": 8 * rows * p.block_segments,
-        "positions": 16 * rows,
-        "staged": (1 if p.feed is Feed.DIRECT else rows) * odd_lines(4 * p.depth),
-        "sums": rows * waiting * machine.current().panel_bytes,
-        "panel": p.packed_together * p.panel_bytes * (2 if screens else makes_panels),
-        "fresh": (rows + 2) * odd_lines(8 * p.depth) * screens,
-    }
+# cut(pixels, turns, team) gives a product's fields, and the parts of a thread's scratch.
+Cut = Callable[[int, int, int], tuple[dict[str, Any], dict[str, int]]]
+
+
+def _output_cutter(p: Product, problem: Fused, blocks: Blocks, widens: bool, screens: bool) -> Cut:
+    """Finds a task's rows and panels. If the sum has several blocks, their sums wait in cache."""
+    cpu, waits = machine.current(), p.depth_blocks > 1
+    panels, span = ceil_div(p.conv.out_channels, cpu.panel), cpu.tile_panels
+    room = (_LEAN_SUMS_BYTES if blocks is LEAN else _SUMS_BYTES) // cpu.panel_bytes
+    lies_across = p.conv.w_out_stride == problem.w.itemsize and not problem.w.constant
+    fresh = _FRESH_BYTES // p.panel_bytes if lies_across and blocks is not LEAN else 1
+    most_together = max(1, fresh // span) * span
+    panel_bytes = p.panel_bytes * (2 if screens else widens or not problem.w.constant)
+    staged_bytes, screened_bytes = odd_lines(4 * p.depth), odd_lines(8 * p.depth) * screens
+    is_direct = p.feed is Feed.DIRECT
+
+    def cut(pixels: int, turns: int, team: int) -> tuple[dict[str, Any], dict[str, int]]:
+        most_panels = max(1, room // min(blocks.rows, pixels)) if waits else panels
+        rows, across = share_out(pixels, blocks.rows, panels, most_panels, turns, team, cpu.panel)
+        # Whole tiles would leave the last of a few tasks short, and its thread idle.
+        is_few = team > 1 and pixels < 8 * team * rows
+        rows = min(blocks.rows, round_up(rows, 2 if is_few else cpu.tile_rows), pixels)
+        together, even_rows = min(across, most_together), rows + rows % 2
+        scratch = {
+            "table": 8 * even_rows * p.block_segments,
+            "positions": 16 * even_rows,
+            "staged": (1 if is_direct else even_rows) * staged_bytes,
+            "sums": even_rows * (across if waits else min(across, span)) * cpu.panel_bytes,
+            "panel": together * panel_bytes,
+            "fresh": (even_rows + 2) * screened_bytes,
+        }
+        return {"block_rows": rows, "block_panels": across, "packed_together": together}, scratch
+
+    return cut
 
 
 class GemmAlgorithm(FusedAlgorithm[F]):
@@ -234,29 +239,51 @@ class GemmAlgorithm(FusedAlgorithm[F]):
         )
         narrow = _is_narrow(convs[0], self.feed(problem, convs[0]), problem.is_integer)
         halves = self.keeps_halves and problem.w.constant and problem.w.dtype.bits == 16
-        team, turns = threads(problem, context), math.prod(r.turns for r in repeats)
         matrices = math.prod(r.turns for r in repeats if r.matrix)
         products, packed_bytes = [], 0
         for conv in convs:
             p = cut_sum(conv.in_long_lines(), self.feed(problem, conv), lane_type, blocks.depth)
-            p = _cut_outputs(p, blocks, turns, team)
             p = p._replace(
                 narrow=narrow,
                 step_bytes=4 * conv.out_channels if narrow else cpu.panel_bytes,
                 packed_offset=packed_bytes,
             )
-            products.append(p := _with_weights(p, problem, lane_type, blocks))
+            products.append(p := _with_weights(p, problem, lane_type))
             packed_bytes += matrices * p.matrix_bytes
-        makes_panels = halves or not problem.w.constant
-        needs = [_scratch(p, makes_panels, is_screened(lane_type)) for p in products]
-        scratch = {name: max(each[name] for each in needs) for name in needs[0]}
-        # Weights that arrive with the call are packed first if more than one task reads them.
-        reread = turns > matrices or any(p.conv.pixels > p.block_rows for p in products)
+        own_batch, team_for = batch_of(problem), threads(problem, context)
+        own_turns = math.prod(r.turns for r in repeats)
+        # A matmul's batch is its outermost loop, if it has any. Otherwise it is among the rows.
+        repeats_batch = convs[0].batch != own_batch and bool(repeats)
+        conv_batch = 1 if repeats_batch else own_batch
+        cutters = [
+            (
+                p.conv,
+                p.conv.pixels // conv_batch,
+                _output_cutter(p, problem, blocks, halves, is_screened(lane_type)),
+            )
+            for p in products
+        ]
+
+        def tasks(batch: int) -> Tasks:
+            team, turns, fields = team_for(batch), own_turns, {}
+            if repeats_batch:
+                turns, fields = turns // own_batch * batch, {"repeats": [{"count": batch}]}
+                batch = 1
+            items, rereads = [], turns > matrices
+            scratch: dict[str, int] = {}
+            for conv, item_pixels, cut in cutters:
+                item, needs = cut(pixels := batch * item_pixels, turns, team)
+                item["conv"] = conv.resized(conv_batch, batch)
+                items.append(item)
+                scratch = {n: max(scratch[n], needs[n]) for n in needs} if scratch else needs
+                rereads |= pixels > item["block_rows"]
+            return Tasks(team, fields, scratch, items, rereads)
+
         counts = {"halves": halves, "repeat_count": len(repeats), "product_count": len(products)}
         return KernelConfig(
-            "gemm", "gemm_job", {**counts, "repeats": list(repeats)}, team, scratch, lane_type,
-            arrays={"products": ("product", products)},
+            "gemm", "gemm_job", {**counts, "repeats": list(repeats)}, tasks, lane_type,
+            array=("products", "product", products),
             packs_halves=halves,
             packed_bytes=max(packed_bytes, 64),
-            packs_each_run=reread and not problem.w.constant and blocks is not LEAN,
+            packs_each_run=not problem.w.constant and blocks is not LEAN,
         )  # fmt: skip

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from plugdnn.backend import Context, Convolution, Layout
 
 from . import geometry, machine
-from .algorithm import FusedAlgorithm, KernelConfig, lane_type_for, threads
+from .algorithm import FusedAlgorithm, KernelConfig, Tasks, lane_type_for, threads
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
 _RING_BYTES = 24 << 10  # most of L1
@@ -33,31 +34,26 @@ def _stalls_sliding(problem: Convolution) -> bool:
     return machine.current().is_xeon and not problem.is_integer and large and x.shape[1] % 32 == 0
 
 
-def _sliding_rows(problem: Convolution, phases: Sequence[geometry.Geometry], team: int) -> int:
-    """The lines in a task of the sliding kernels, or 0 if the filter does not suit them."""
+def _most_sliding_rows(problem: Convolution, phases: Sequence[geometry.Geometry]) -> int:
+    """The most lines in a task of the sliding kernels, or 0 if the filter does not suit them."""
     conv, (_, down, across) = phases[0], phases[0].axes
     whole = problem.window.kernel == (3, 3) and len(phases) == 1 and conv.taps == 9
     if not whole or conv.in_channels > 1 or across.dilation > 1 or across.stride > 2:
         return 0
     if _stalls_sliding(problem):
         return 0
-    most = ceil_div(down.outputs, team)
     if problem.is_integer:  # Each panel of channels goes over all of the task's lines.
-        most = min(most, _BAND_BYTES // (problem.x.shape[1] * across.inputs * down.stride))
-    return even_share(down.outputs, most)
+        return max(_BAND_BYTES // (problem.x.shape[1] * across.inputs * down.stride), 1)
+    return down.outputs
 
 
-def _transpose_scratch(problem: Convolution, conv: geometry.Geometry, rows: int) -> dict[str, int]:
-    """Room for nchw_transpose.h's bands of x and out, or nothing if it cannot take the layer."""
+def _can_transpose(problem: Convolution, conv: geometry.Geometry) -> bool:
+    """Whether nchw_transpose.h can take a layer that suits the sliding kernels."""
     (_, down, across), out = conv.axes, problem.out
-    if not (rows and problem.operator == "conv" and problem.is_integer and out.itemsize == 1):
-        return {}
+    if not (problem.operator == "conv" and problem.is_integer and out.itemsize == 1):
+        return False
     dense_planes = (down.x_stride, across.x_stride) == (across.inputs, 1)
-    if not dense_planes or out.logical_strides != out.dense(Layout.logical(4)).logical_strides:
-        return {}
-    pixels = {"panel": down.sizes.span(rows) * across.inputs, "fresh": rows * across.outputs}
-    scratch = {name: count * out.shape[1] for name, count in pixels.items()}
-    return scratch if sum(scratch.values()) <= _TRANSPOSED_BYTES else {}
+    return dense_planes and out.logical_strides == out.dense(Layout.logical(4)).logical_strides
 
 
 class Depthwise(FusedAlgorithm[Convolution]):
@@ -76,7 +72,7 @@ class Depthwise(FusedAlgorithm[Convolution]):
     def configure(self, problem: Convolution, variant: str, context: Context) -> KernelConfig:
         cpu, phases, channels = machine.current(), geometry.of_phases(problem), problem.x.shape[1]
         members = phases[0].in_channels
-        team = threads(problem, context, weight=3)
+        team_for = threads(problem, context, weight=3)
         in_place = problem.x.dtype.name == "float32" and problem.x.logical_strides[1] == 4
         staged = not in_place or channels < cpu.panel or members > 1
         lines = members * max(conv.axes[0].taps * conv.axes[1].taps for conv in phases)
@@ -90,42 +86,63 @@ class Depthwise(FusedAlgorithm[Convolution]):
         if staged:
             most = max(_RING_BYTES // (4 * width * max(lines, 1)), 32) // across.stride
         columns = min(even_share(across.outputs, most, _PIXELS), across.outputs)
-        tasks = phases[0].pixels // down.outputs // across.outputs
-        tasks *= ceil_div(channels, width) * ceil_div(across.outputs, columns)
-        bands = 1 if tasks % team == 0 or tasks >= 8 * team else team
+        image_tasks = phases[0].axes[0].outputs
+        image_tasks *= ceil_div(channels, width) * ceil_div(across.outputs, columns)
         tallest = _ROWS if len(phases) == 1 else max(2, _BAND_BYTES // (8 * width * columns))
-        rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), tallest))
         reach = max(min(conv.axes[2].sizes.span(columns), across.inputs) for conv in phases)
         line_bytes = odd_lines(4 * width * reach) * staged
-        sliding_rows = _sliding_rows(problem, phases, team)
-        fields = {
-            "sliding_rows": sliding_rows,
-            "phase_count": len(phases),
-            "staged": staged,
-            "channels": channels,
-            "w_channel_stride": problem.w.logical_strides[0],
-            "block_rows": rows,
-            "block_columns": columns,
-            "block_channels": width,
-            "line_bytes": line_bytes,
-        }
+        most_sliding, limit = _most_sliding_rows(problem, phases), context.options.workspace_limit
         scratch = {
             "table": 16 * lines,
             "positions": 8 * lines,
             "staged": lines * line_bytes,
             "sums": 4 * width * _WAITING,
         }
-        epilogues, limit = {}, context.options.workspace_limit
-        transposing = _transpose_scratch(problem, phases[0], sliding_rows)
-        if transposing and (limit is None or limit >= 2 * team * _TRANSPOSED_BYTES):
-            scratch |= transposing
+
+        @cache
+        def sliding(team: int) -> tuple[int, dict[str, int]]:
+            """The lines in a task, and room for the bands of x and out if they are transposed."""
+            if not most_sliding:
+                return 0, {}
+            rows = even_share(down.outputs, min(ceil_div(down.outputs, team), most_sliding))
+            pixels = {
+                "panel": down.sizes.span(rows) * across.inputs,
+                "fresh": rows * across.outputs,
+            }
+            bands = {name: count * channels for name, count in pixels.items()}
+            fits = sum(bands.values()) <= _TRANSPOSED_BYTES
+            is_allowed = limit is None or limit >= 2 * team * _TRANSPOSED_BYTES
+            return rows, bands if fits and is_allowed and _can_transpose(problem, phases[0]) else {}
+
+        epilogues = {}
+        if sliding(team_for(phases[0].batch))[1]:
             transposed = problem.out.dense(Layout.channels_last(4))
             epilogues["nhwc_epilogue"] = problem.with_operands(out=transposed)
+
+        def tasks(batch: int) -> Tasks | None:
+            team, count = team_for(batch), batch * image_tasks
+            sliding_rows, transposing = sliding(team)
+            if bool(transposing) != bool(epilogues):
+                return None
+            bands = 1 if count % team == 0 or count >= 8 * team else team
+            rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), tallest))
+            fields = {"sliding_rows": sliding_rows, "block_rows": rows}
+            return Tasks(team, fields, scratch | transposing, [{"batch": batch}] * len(phases))
+
+        fields = {
+            "phase_count": len(phases),
+            "staged": staged,
+            "channels": channels,
+            "w_channel_stride": problem.w.logical_strides[0],
+            "block_columns": columns,
+            "block_channels": width,
+            "line_bytes": line_bytes,
+        }
         taps = members * sum(conv.taps for conv in phases)
-        taps += _SLIDING_K_LANES if sliding_rows and problem.is_integer else 0
+        taps += _SLIDING_K_LANES if most_sliding and problem.is_integer else 0
         return KernelConfig(
-            "depthwise", "depthwise_job", fields, team, scratch, lane_type_for(problem),
-            arrays={"phases": ("convolution", phases)},
+            "depthwise", "depthwise_job", fields, tasks, lane_type_for(problem),
+            array=("phases", "convolution", phases),
             packed_bytes=4 * round_up(channels, cpu.panel) * max(taps, 1),
             packs_each_run=not problem.w.constant,
             epilogues=epilogues,

@@ -8,8 +8,9 @@ from dataclasses import replace
 from plugdnn.backend import Context, Convolution, Fused, Layout, Native
 
 from ..common.job import whole_bytes
+from ..common.rebinding import batch_of
 from . import geometry
-from .algorithm import FusedAlgorithm, KernelConfig, LaneType, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, Tasks, threads
 from .blocking import USUAL
 from .igemm import ImplicitGemm
 from .sizes import ceil_div, even_share, odd_lines, round_up
@@ -22,27 +23,43 @@ _DOTS_WEIGHT = 4
 
 def dots_config(problem: Fused, conv: geometry.Geometry, context: Context) -> KernelConfig:
     """The rows are the pixels of `conv`, which lie on one line."""
-    rows, depth, columns = conv.pixels, conv.in_channels, conv.out_channels
+    item_rows, depth, columns = (
+        conv.pixels // batch_of(problem),
+        conv.in_channels,
+        conv.out_channels,
+    )
     lane_type = LaneType.WORDS if problem.is_integer else LaneType.FLOATS
-    team = threads(problem, context, _DOTS_WEIGHT)
+    team_for = threads(problem, context, _DOTS_WEIGHT)
     by_rows = conv.w_in_stride != problem.w.itemsize
-    most = _SUMS_IN_L1 // rows if by_rows else _DOT_COLUMNS
-    tasks = round_up(ceil_div(columns, most), team)
-    width = even_share(columns, ceil_div(columns, tasks), 32)
     row_bytes = odd_lines(4 * lane_type.needed(depth))
+
+    def tasks(batch: int) -> Tasks | None:
+        if (rows := batch * item_rows) > FEW_ROWS:
+            return None
+        team, most = team_for(batch), _SUMS_IN_L1 // rows if by_rows else _DOT_COLUMNS
+        width = even_share(columns, ceil_div(columns, round_up(ceil_div(columns, most), team)), 32)
+        scratch = {"staged": rows * row_bytes, "sums": 2 * 4 * rows * width}
+        return Tasks(team, {"rows": rows, "block_columns": width}, scratch)
+
     fields = {
-        "rows": rows,
         "depth": depth,
         "columns": columns,
-        "block_columns": width,
         "x_row_stride": conv.axes[2].x_stride,
         "x_stride": conv.x_channel_stride,
         "by_rows": by_rows,
         "w_stride": conv.w_in_stride if by_rows else conv.w_out_stride,
         "row_bytes": row_bytes,
     }
-    scratch = {"staged": rows * row_bytes, "sums": 2 * 4 * rows * width}
-    return KernelConfig("dots", "dots_job", fields, team, scratch, lane_type)
+    return KernelConfig("dots", "dots_job", fields, tasks, lane_type)
+
+
+def for_many_rows(gemm: KernelConfig, item_rows: int | None) -> KernelConfig:
+    """A GEMM that stands in, on the weights as they lie. With `item_rows`, not for a few rows."""
+
+    def tasks(batch: int) -> Tasks | None:
+        return None if item_rows and batch * item_rows <= FEW_ROWS else gemm.tasks(batch)
+
+    return replace(gemm, tasks=tasks, packed_bytes=0, packs_each_run=False)
 
 
 class PixelDots(FusedAlgorithm[Convolution]):
@@ -71,7 +88,7 @@ class PixelDots(FusedAlgorithm[Convolution]):
         if conv.batch > FEW_ROWS:  # A plan takes any batch, with the weights as they lie.
             loose = problem.with_operands(w=replace(problem.w, constant=False))
             config = ImplicitGemm(self.operator).configure(loose, str(USUAL), context)
-            return replace(config, packed_bytes=0, packs_each_run=False)
+            return for_many_rows(config, 1)
         line = geometry.StridedAxis(conv.batch, conv.batch, x_stride=conv.x_batch_stride)
         rows = conv._replace(batch=1, axes=(*conv.axes[:2], line), w_in_stride=problem.w.itemsize)
         return dots_config(problem, rows, context)

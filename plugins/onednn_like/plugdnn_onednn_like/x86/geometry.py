@@ -52,6 +52,13 @@ class Geometry(NamedTuple):
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
+    def resized(self, own_batch: int, batch: int) -> dict[str, object]:
+        """The fields that differ at another batch size. The batch may be folded into the line."""
+        if self.batch == own_batch:
+            return {"batch": batch}
+        size = self.axes[2].outputs // own_batch * batch
+        return {"axes": [(), (), (size, size)]}
+
     def in_long_lines(self) -> Geometry:
         """With outer axes folded into the last, as far as a 1x1 filter and the strides allow."""
         whole = StridedAxis(

@@ -31,6 +31,7 @@ class Machine:
         self.panel_bytes = 4 * self.panel  # of one step of the sum
         self.tile_rows: int = kernels.tile_rows
         self.tile_panels: int = kernels.tile_panels
+        self.stack_scratch: int = module.lib.STACK_SCRATCH
         self.vnni = bool(kernels.vnni)
         self.screens = bool(kernels.screens)  # It multiplies bytes by gemm/bytes.h.
         self.is_xeon = self.lanes == 16 and bool(module.lib.is_xeon())

@@ -9,9 +9,10 @@ from dataclasses import replace
 from plugdnn.backend import Context, Layout, MatrixProduct, Native, Operand
 
 from ..common.job import whole_bytes
+from ..common.rebinding import batch_of
 from .algorithm import FusedAlgorithm, KernelConfig
 from .blocking import TALL, USUAL, GemmAlgorithm
-from .dots import FEW_ROWS, dots_config
+from .dots import FEW_ROWS, dots_config, for_many_rows
 from .geometry import Geometry, Repeat, StridedAxis
 
 
@@ -117,5 +118,5 @@ class Dots(FusedAlgorithm[MatrixProduct]):
         if repeats or conv.pixels > FEW_ROWS:  # A plan takes any batch, with b as it lies.
             loose = problem.with_operands(b=replace(problem.w, constant=False))
             config = PackedGemm(self.operator).configure(loose, str(USUAL), context)
-            return replace(config, packed_bytes=0, packs_each_run=False)
+            return for_many_rows(config, None if repeats else conv.pixels // batch_of(problem))
         return dots_config(problem, conv, context)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from plugdnn.backend import Context, Convolution, Operand
 
 from . import geometry, machine
-from .algorithm import FusedAlgorithm, KernelConfig, LaneType, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, Tasks, threads
 from .blocking import gemm_lane_type, is_screened, share_out
 from .sizes import ceil_div, odd_lines, round_up
 
@@ -76,7 +76,7 @@ class Winograd(FusedAlgorithm[Convolution]):
         return self.priority if _cost(problem, side) < _direct_cost(problem) else 40
 
     def configure(self, problem: Convolution, variant: str, context: Context) -> KernelConfig:
-        cpu, side, team = machine.current(), _SIDES[variant], threads(problem, context)
+        cpu, side, team_for = machine.current(), _SIDES[variant], threads(problem, context)
         lane_type = LaneType.WORDS if problem.is_integer else LaneType.FLOATS
         k_lanes, form = lane_type.needed(problem.in_channels), _form(problem, side)
         points, weights = form**2, (side + 2) ** 2
@@ -84,37 +84,45 @@ class Winograd(FusedAlgorithm[Convolution]):
         row_bytes = round_up(4 * k_lanes, 64)
         most = _PLANES_BYTES // (points * row_bytes) // cpu.tile_rows * cpu.tile_rows
         most = min(max(most, _costs().tiles), _MOST_TILES)
-        # Tasks that transform their own weights sum in another order, so the team has no say.
-        reread = _tiles(problem, side) > most
-        bias = 3 if reread or problem.w.constant else math.inf
-        tiles, across = share_out(_tiles(problem, side), most, panels, panels, 1, team, bias)
-        plane_bytes = odd_lines(tiles * row_bytes)
         strip = 6 * (4 * cpu.lib.STRIP_TILES + 2) * 4 * cpu.lib.STRIP_K_LANES
         fresh = cpu.tile_panels * weights * (cpu.lib.FRESH_K_LANES + 1) * cpu.panel_bytes
         # Tiles with an outlier are summed directly, from the weights as they were given.
         keeps_taps = problem.w.constant and not problem.is_integer
+        image_tiles, constant = _tiles(problem, side) // problem.x.shape[0], problem.w.constant
+
+        def tasks(batch: int) -> Tasks:
+            # Tasks that transform their own weights sum in another order, so the team has no say.
+            team, rereads = team_for(batch), batch * image_tiles > most
+            bias = 3 if rereads or constant else math.inf
+            tiles, across = share_out(batch * image_tiles, most, panels, panels, 1, team, bias)
+            plane_bytes = odd_lines(tiles * row_bytes)
+            fields = {
+                "conv": {"batch": batch},
+                "block_tiles": tiles,
+                "block_panels": across,
+                "plane_bytes": plane_bytes,
+            }
+            scratch = {
+                "table": 8 * tiles,
+                "positions": 8 * tiles,
+                "staged": points * plane_bytes,
+                "sums": cpu.tile_panels * tiles * (points + 1) * cpu.panel_bytes,
+                "panel": max(strip, tiles * side * side * cpu.panel_bytes),
+                "fresh": 0 if constant or rereads else fresh,
+            }
+            return Tasks(team, fields, scratch, rereads=rereads)
+
         fields = {
             "conv": geometry.of_phases(problem)[0],
             "form": form,
             "keeps_taps": keeps_taps,
             "k_lanes": k_lanes,
-            "block_tiles": tiles,
-            "block_panels": across,
             "row_bytes": row_bytes,
-            "plane_bytes": plane_bytes,
-        }
-        scratch = {
-            "table": 8 * tiles,
-            "positions": 8 * tiles,
-            "staged": points * plane_bytes,
-            "sums": cpu.tile_panels * tiles * (points + 1) * cpu.panel_bytes,
-            "panel": max(strip, tiles * side * side * cpu.panel_bytes),
-            "fresh": 0 if problem.w.constant or reread else fresh,
         }
         return KernelConfig(
-            "winograd", "winograd_job", fields, team, scratch, lane_type,
+            "winograd", "winograd_job", fields, tasks, lane_type,
             packed_bytes=panels * (weights + 9 * keeps_taps) * k_lanes * cpu.panel_bytes,
-            packs_each_run=reread and not problem.w.constant,
+            packs_each_run=not constant,
         )  # fmt: skip
 
 
