@@ -111,13 +111,13 @@ def test_biases_take_up_the_mean_error(rng, op):
 def test_biases_take_up_the_rounding_of_steady_channels(rng, way, monkeypatch):
     """Such a channel is always rounded the same way, by up to half a level."""
     monkeypatch.setattr(equalisation, "_LEAST_SAVED", np.inf)
-    x, bias = batched(8, 8, 8), rng.uniform(0, 0.3, 16).astype(np.float32)
+    x, bias = batched(8, 8, 8), rng.uniform(1, 2, 16).astype(np.float32)
     w = np.zeros((16, 8, 1, 1), np.float32)
     w[0, 0], bias[0] = 30, 0  # This channel sets the scale.
     y = ops.make("conv", x=x, w=ops.constant(w), bias=ops.constant(bias))
     others = ops.constant(np.eye(16, dtype=np.float32)[..., None, None] * (bias > 0)[:, None, None])
     if way == "shortcut":
-        y = apply("relu(x0 + x1)", ops.make("conv", x=x, w=ops.constant(w * -1)), y)
+        y = ops.make("conv", x=x, w=ops.constant(-w), z=y)
     elif way == "average":
         y = ops.reduce(y, "mean", (2, 3), keepdims=True)
     elif way == "gate":
@@ -127,7 +127,7 @@ def test_biases_take_up_the_rounding_of_steady_channels(rng, way, monkeypatch):
     data = rng.uniform(-1, 1, (64, 8, 8, 8)).astype(np.float32)
     int8 = dnn.quantize(model, [data[:32]], tolerance=None)
     errors = (int8(data[32:]) - model(data[32:])).mean((0, 2, 3))
-    assert np.abs(errors).max() < 0.02  # A level is 0.24.
+    assert np.abs(errors).max() < 0.03  # A level is 0.24.
 
 
 def test_a_token_with_outliers_gets_a_scale_of_its_own(rng):

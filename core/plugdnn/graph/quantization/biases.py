@@ -95,12 +95,13 @@ class Biases:
 
     def _error(self, node: Node, dtype: DType, stored: Mapping[Node, DType]) -> Values:
         """The mean for each channel: from its own rounding, and from that of its source."""
-        error = _rounding_error(np.concatenate(self._rows[node]), dtype)
         source, gate = _source(node)
+        inherited = np.zeros(())
         if source and all(self._axes.get(each) == 1 for each in (node, source, gate) if each):
             inherited = self._error(source, stored.get(source, source.dtype), stored)
-            error += inherited * (self._mean(gate) if gate else 1)
-        return error
+            inherited = inherited * (self._mean(gate) if gate else 1)
+        rows = np.concatenate(self._rows[node]) + inherited.astype(np.float32)
+        return np.asarray(inherited + _rounding_error(rows, dtype))
 
 
 def _source(node: Node) -> tuple[Node | None, Node | None]:
