@@ -130,6 +130,29 @@ def test_biases_take_up_the_rounding_of_steady_channels(rng, way, monkeypatch):
     assert np.abs(errors).max() < 0.03  # A level is 0.24.
 
 
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((8, 50, 3, 3), {"padding": 1}),
+        ((50, 1, 5, 5), {"groups": 50, "stride": 2}),
+        ((8, 25, 7), {"groups": 2, "dilation": 2}),
+    ],
+)
+def test_a_filters_rounding_errors_cancel_on_smooth_data(rng, shape, settings):
+    pixels = (16,) * (len(shape) - 2)
+    w = rng.standard_normal(shape).astype(np.float32)
+    model = model_of(ops.make("conv", x=batched(50, *pixels), w=ops.constant(w), **settings))
+    x = rng.uniform(-1, 1, (64, 50, *[1] * len(pixels))) + rng.normal(0, 0.02, (64, 50, *pixels))
+    (layer,) = nodes(dnn.quantize(model, [np.float32(x)], tolerance=None), "conv")
+    # Over the window of each channel, which sees one value.
+    levels, scales = layer.inputs["w"].data, layer.inputs["w"].dtype.scale
+    exact = (w.T / scales).T
+    errors, nearest = (
+        (each - exact).reshape(*shape[:2], -1).sum(2) for each in (levels, np.rint(exact))
+    )
+    assert errors.std() < 0.6 * nearest.std()
+
+
 def test_a_token_with_outliers_gets_a_scale_of_its_own(rng):
     y = dense(rng, batched(10, 32), 32, "first")
     y = dense(rng, apply("tanh(x0)", ops.make("normalize", x=y, kind="layer")), 32, "second")

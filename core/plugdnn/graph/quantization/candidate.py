@@ -12,7 +12,7 @@ import numpy as np
 from plugdnn import DType
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, Graph, Node, transform
-from plugdnn.graph.quantization import lowering, rescaling, storage, weights
+from plugdnn.graph.quantization import lowering, rescaling, rounding, storage, weights
 from plugdnn.graph.quantization.biases import Biases
 from plugdnn.graph.quantization.calibration import Ranges
 from plugdnn.graph.quantization.clipping import Tails, dtype_for
@@ -60,12 +60,15 @@ class Builder:
         self._weights: dict[Node, weights.Quantised] = {}
         tails = {node: Tails(each) for node, each in ranges.items()}
         self.biases = Biases(layers, ranges, len(pieces))
+        self._covariances = rounding.covariances(layers, ranges, len(pieces))
         self.expected: list[list[Values]] = []
         for piece in pieces:
             run = Run(interpreter, graph, piece)
             for node in run.walk(graph):
                 if node in tails:
                     tails[node].add(run.thinned(node, ranges[node].axis, SAMPLED_VALUES))
+                if node in self._covariances:
+                    self._covariances[node].add(run)
                 self.biases.observe(node, run)
             self.expected.append([run.stored(node) for node in graph.outputs.values()])
         self._intervals = {storage.same_values(n): each.interval() for n, each in tails.items()}
@@ -100,6 +103,8 @@ class Builder:
             return node
         if old not in self._weights:
             self._weights[old] = weights.quantised(old)
+            if covariance := self._covariances.pop(old, None):
+                self._weights[old] = covariance.rounded(self._weights[old])
         if precision == INT8:
             x = x if x.dtype.is_quantised else ops.convert(x, self.dtype_of([old.x]))
             node = lowering.with_data(node, x)
