@@ -18,7 +18,7 @@ from plugdnn.torch.importer.calling import caller
 
 W = torch.randn(6, 6, 3, 3, generator=torch.Generator().manual_seed(1)) / 4
 V, M = W[0, :, 0, 0].clone(), W[:, :, 0, 0].clone()
-INDICES = torch.tensor([2, -1, 0])
+INDICES, TENTH = torch.tensor([2, -1, 0]), torch.tensor(0.1, dtype=torch.float64)
 
 
 def ints(x):
@@ -53,6 +53,14 @@ NATIVE = {
         (x * 0 + 0.1).half() == 0.1, torch.where(x > 0, ints(x), 0.5), x.log().isfinite(),
         ints(x).masked_fill(x > 0, 2.7), x.double() + x, torch.cat([ints(x), x], 1),
         x.type_as(ints(x)), ints(x) + x.shape[2], ints(x).to(torch.uint8) == -1,
+    ],
+    "roundings": lambda x: [
+        ints(x) // 0.1, ints(x) % 0.1, ints(x) % -0.3, (ints(x) * 2**30 + 2**12) % 3.0,
+        x % math.inf,
+        x.div(-math.inf, rounding_mode="floor"), ints(x) // TENTH, ints(x).double() % 0.1, x // 0.0,
+        x * 0 + 0.1 == TENTH, ints(x) + 2049 == (x * 0 + 2048).half(), (ints(x) + 2**40).relu(),
+        ints(x).byte() % 300, ints(x).byte().clamp(max=-3), ints(x).byte() < torch.tensor(257),
+        (ints(x) - 1e-5).half().floor(), (x + 1e3).half().mT.float() - 1e3, (x * 1e9).lerp(x, 1.0),
     ],
     "activations": lambda x: [
         F.relu6(x * 9), F.hardswish(x), F.hardsigmoid(x), F.mish(x), F.gelu(x, approximate="tanh"),
@@ -96,6 +104,8 @@ NATIVE = {
         x.all(), ints(x).argmax(-1), x.log().argmin(), *x.max(2), x.var(1), x.std((1, 2), False),
         *torch.var_mean(x, -1, correction=2), x.norm(1, -1), (x > 0).cumsum(2), x.cumsum(-1),
         x[:, :, 0].repeat(1, 2, 1).flatten(1).cumsum(1), x.sum(1, dtype=torch.int32),
+        x.diff(dim=2), (x > 0).diff(prepend=x[..., :1] > 1), x.cumsum(2),
+        ints(x).to(torch.int8).flatten().cumsum(0),
     ],
     "views": lambda x: [
         x[:, -2:, 1:-1, ::3], x[:, 5:99, -99:2], x[..., -1, :], x[:, 3:1], x[:1].squeeze(),
@@ -125,7 +135,7 @@ NATIVE = {
 FOREIGN = {
     "plain": lambda x: [x.sort(1)[0] + 1, x.atan2(V[0]), *F.max_pool2d(x, 2, return_indices=True)],
     "no such node": lambda x: [
-        F.avg_pool2d(x, 2, divisor_override=3), x.cumsum(2),
+        F.avg_pool2d(x, 2, divisor_override=3), x.cumprod(2),
         F.batch_norm(x, None, None, training=True), F.interpolate(x, None, 0.7, "bilinear") + 1,
         F.interpolate(x, scale_factor=1.1), x[:, :0].sum(1), assigned(x, (0, INDICES), 3),
         x.roll((1, 2), (3, -1)),
@@ -172,6 +182,19 @@ def test_operators_run_in_plugdnn(family):
 @pytest.mark.parametrize("family", FOREIGN)
 def test_the_rest_run_in_pytorch(family, device):
     assert check(FOREIGN[family], device)
+
+
+def test_a_running_sum_takes_memory_in_proportion():
+    x = torch.ones(2, 5, dtype=torch.bool)
+    model = pt.export(Function(lambda x: x.cumsum(1)), x, any_size=True)
+    short, long = (torch.ones(1, length, dtype=torch.bool) for length in (500, 5000))
+    assert torch.equal(model(long), long.cumsum(1))
+    assert model.explain(long).arena_bytes < 12 * model.explain(short).arena_bytes
+
+
+def test_too_many_axes_are_named():
+    with pytest.raises(dnn.ShapeError, match="has 9 axes, and a tensor may have 8"):
+        pt.export(Function(torch.clone), torch.ones((2,) * 9))
 
 
 def test_a_product_of_int64_runs_in_pytorch():

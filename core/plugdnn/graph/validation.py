@@ -13,6 +13,7 @@ from plugdnn.graph.execution.regions import logical
 from plugdnn.graph.execution.schedule import schedule
 from plugdnn.graph.execution.segments import segments
 from plugdnn.graph.ir import MAX_NODES, Graph
+from plugdnn.graph.ops import MAX_RANK
 from plugdnn.graph.sizes import symbols
 
 _TYPICAL_SIZE = 64
@@ -50,6 +51,8 @@ def check(graph: Graph) -> None:
 
 def _check_problems(graph: Graph) -> None:
     """Each operator checks its own arguments, at typical sizes."""
+    if tall := next((node for node in graph.nodes if node.rank > MAX_RANK), None):
+        raise ShapeError(f"{tall.name!r} has {tall.rank} axes, and a tensor may have {MAX_RANK}.")
     context = Context(get_device("cpu"), get_options().resolved())
     planned = schedule(graph, [logical(node.rank) for node in graph.inputs], replayed=False)
     Binder(planned, Weights(context.device)).check(

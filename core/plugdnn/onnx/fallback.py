@@ -90,17 +90,15 @@ class Evaluation:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _local=threading.local())
 
-    def evaluators(self) -> list[Any]:
-        from onnx.reference import ReferenceEvaluator  # It is slow to import.
-
+    def _evaluators(self) -> list[Any]:
         if not hasattr(self._local, "evaluators"):
-            self._local.evaluators = [ReferenceEvaluator(step.model) for step in self._steps]
+            self._local.evaluators = [_evaluator(step.model) for step in self._steps]
         return list(self._local.evaluators)
 
     def __call__(self, arrays: Sequence[Any], sizes: Mapping[str, int]) -> Sequence[Any]:
         # Copies, since some of the evaluator's nodes give back their input or write to it.
         values = [*(_as_numpy(array).copy() for array in arrays), *self._arrays]
-        for step, evaluator in zip(self._steps, self.evaluators(), strict=True):
+        for step, evaluator in zip(self._steps, self._evaluators(), strict=True):
             feeds = {
                 name: [values[p] for p in place] if isinstance(place, list) else values[place]
                 for name, place in step.arguments.items()
@@ -115,6 +113,14 @@ class Evaluation:
                 ) from error
             values += results
         return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
+
+
+def _evaluator(model: bytes) -> Any:
+    from onnx.reference import ReferenceEvaluator  # It is slow to import.
+
+    from plugdnn.onnx.corrections import CORRECTED
+
+    return ReferenceEvaluator(model, new_ops=CORRECTED)
 
 
 def _as_numpy(array: Any) -> np.ndarray[Any, Any]:
@@ -143,32 +149,45 @@ class Fallbacks:
 
     def __init__(self, declared: Mapping[str, onnx.TypeProto]) -> None:
         self._declared, self._numbers = declared, itertools.count(1)
+        self._fixed: set[ForeignStep] = set()  # the steps that depend only on constants
         self.size_sources: dict[Node, frozenset[str]] = {}  # with the symbols that each defines
 
     def results(self, step: ForeignStep, name: str, reason: str) -> list[Value]:
         """One for each output that has a name."""
+        model = _model_of(step)
+        try:
+            _evaluator(model.SerializeToString())
+        except Exception as error:
+            raise UnknownOperatorError(
+                f"{reason}, and ONNX's evaluator cannot run it either: {str(error)[:160]}"
+            ) from None
+        types = self._types(step, model)
+        is_fixed = _can_fold(step.node) and all(map(self._is_fixed, step.arguments.values()))
+        if is_fixed:
+            self._fixed.add(step)
+        elif not any(map(_is_held, types)):  # Each step of a long chain must not gather it anew.
+            return [Deferred(step, index, each) for index, each in enumerate(types)]
         steps = _in_order(step)
         given = [value for each in steps for value in each.arguments.values()]
         tensors = (n for value in given for n in (value if isinstance(value, list) else [value]))
         inputs = list(dict.fromkeys(n for n in tensors if isinstance(n, Node)))
         call = Evaluation(steps, inputs)
-        try:
-            call.evaluators()
-        except Exception as error:
-            raise UnknownOperatorError(
-                f"{reason}, and ONNX's evaluator cannot run it either: {str(error)[:160]}"
-            ) from None
-        types = self._types(step)
-        is_fixed = all(n.is_constant for n in inputs) and all(_can_fold(s.node) for s in steps)
         if is_fixed and all(_stated_size(each) <= _MOST_FOLDED for each in types):
             values = call([each.data for each in inputs], {})
             if all(isinstance(value, np.ndarray) for value in values):
                 return [as_value(value, name) for value in values]
-        return self._foreign(step, call, inputs, types, name)
+        return self._foreign(steps, call, inputs, types, name)
+
+    def _is_fixed(self, value: Value) -> bool:
+        if isinstance(value, list):
+            return all(each.is_constant for each in value)
+        if isinstance(value, Deferred):
+            return value.step in self._fixed
+        return isinstance(value, np.ndarray) or value.is_constant
 
     def _foreign(
         self,
-        step: ForeignStep,
+        steps: list[ForeignStep],
         call: Evaluation,
         inputs: list[Node],
         types: list[onnx.TypeProto],
@@ -180,12 +199,12 @@ class Fallbacks:
             (shape, DTYPES.get(each.tensor_type.elem_type, DTYPES[1]))
             for (shape, _), each in zip(found, types, strict=True)
         ]
-        results = ops.foreign(step.node.op_type, call, inputs, held, name)
+        kinds = ", ".join(dict.fromkeys(step.node.op_type for step in steps))
+        results = ops.foreign(kinds, call, inputs, held, name)
         values: list[Value] = []
         for index, (node, each) in enumerate(zip(results, types, strict=True)):
-            is_held = _is_tensor(each) and each.tensor_type.elem_type in DTYPES
-            values.append(node if is_held else Deferred(step, index, each))
-            if is_held and found[index][1]:
+            values.append(node if _is_held(each) else Deferred(steps[-1], index, each))
+            if _is_held(each) and found[index][1]:
                 self.size_sources[node] = found[index][1]
         return values
 
@@ -204,8 +223,7 @@ class Fallbacks:
                 shape.append(symbol(label) - 1)  # It may be 0, and a symbol is at least 1.
         return tuple(shape), frozenset(new)
 
-    def _types(self, step: ForeignStep) -> list[onnx.TypeProto]:
-        model = _model_of(step)
+    def _types(self, step: ForeignStep, model: onnx.ModelProto) -> list[onnx.TypeProto]:
         for name, value in step.arguments.items():
             if isinstance(value, Node) and value.is_constant and value.data.size <= _FEW_VALUES:
                 model.graph.initializer.append(numpy_helper.from_array(value.data, name))
@@ -235,6 +253,11 @@ class Fallbacks:
 def _is_tensor(found: onnx.TypeProto) -> bool:
     """Of a known type and rank."""
     return bool(found.tensor_type.elem_type) and found.tensor_type.HasField("shape")
+
+
+def _is_held(found: onnx.TypeProto) -> bool:
+    """Whether a node can stand for it."""
+    return _is_tensor(found) and found.tensor_type.elem_type in DTYPES
 
 
 def _rank(step: ForeignStep, index: int) -> int | None:

@@ -58,6 +58,11 @@ def window_geometry(
     return {"stride": stride, "padding": padding, "dilation": dilation}
 
 
+def is_ceil_mode(given: Mapping[str, Any]) -> bool:
+    """SAME padding gives the same windows in either mode."""
+    return bool(given.get("ceil_mode")) and not _auto_pad(given).startswith("SAME")
+
+
 def _split(total: Size, mode: str) -> tuple[Size, Size]:
     """Before and after. A negative total is split too; ONNX's own tests round its half down."""
     less, more = total // 2, total - total // 2

@@ -13,6 +13,7 @@ from onnx import numpy_helper
 import plugdnn as dnn
 from plugdnn import ArgumentError
 from plugdnn.backend import printable
+from plugdnn.graph import ops
 from plugdnn.graph.ir import Graph, Node, in_order
 from plugdnn.graph.sizes import symbols
 from plugdnn.onnx.call import Call, Unsupported
@@ -135,6 +136,10 @@ class Importer:
         if all(results[index] is not None for index in named):
             return results
         arguments = {each: scope[each] for each in names_read(node)}
+        signal = arguments[node.input[0]] if node.op_type == "STFT" else None
+        if isinstance(signal, Node) and signal.rank == 2:
+            # PyTorch's exporter leaves out the last axis, which only ONNX Runtime does without.
+            arguments[node.input[0]] = ops.reshape(signal, (*signal.shape, 1))
         if is_inner and not all(isinstance(v, Node) and v.is_constant for v in arguments.values()):
             raise Unsupported(reason)
         step = ForeignStep(self._self_contained(node), opsets, arguments)

@@ -21,7 +21,7 @@ _EXPRESSIONS = {
     "BitwiseOr": "x0 | x1",
     "BitwiseXor": "x0 ^ x1",
     "Ceil": "ceil(x0)",
-    "Celu": "where(x0 > 0, x0, {alpha} * elu(x0 / {alpha}, 1))",
+    "Celu": "t = x0 / {alpha}; where(x0 > 0, x0, {alpha} * tanh(t / 2) * (exp(t) + 1))",
     "Cos": "cos(x0)",
     "Cosh": "h = exp(abs(x0) / 2); h / 2 * h + 0.5 / h / h",
     "Elu": "elu(x0, {alpha})",

@@ -48,7 +48,7 @@ def checked_product(call: Call, a: Node, b: Node, dtype: DType | None = None) ->
         raise ShapeError(f"it cannot multiply the shapes {a.shape} and {b.shape}.")
     call.require_equal(a.shape[-1], b.shape[-min(b.rank, 2)], "the sizes that a product sums over")
     y = ops.matmul(a, b, dtype, call.name)
-    return filled(0, y.dtype, y.shape) if a.shape[-1] == 0 or y.size == 0 else y
+    return filled(0, y.dtype, y.shape) if 0 in (a.size, b.size) else y
 
 
 @imports("Gemm")

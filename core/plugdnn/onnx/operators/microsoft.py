@@ -12,7 +12,7 @@ import plugdnn as dnn
 from plugdnn import ShapeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
-from plugdnn.onnx.call import MICROSOFT, Call, Unsupported, imports
+from plugdnn.onnx.call import MICROSOFT, Call, Unsupported, fixed, imports
 from plugdnn.onnx.operators import layers, pooling, quantised
 from plugdnn.onnx.operators.norms import normalize
 from plugdnn.onnx.operators.views import split
@@ -168,7 +168,7 @@ def _attend(call: Call, qkv: list[Node], keys_seen: Node | None, bias: Node | No
         keys_seen = ops.reshape(keys_seen, (keys_seen.shape[0], *ones, *keys_seen.shape[1:]))
         hidden = float(call.get("mask_filter_value", -10000))
         bias = _plus(call, call.compute("where(x0 > 0, 0.0, x1)", keys_seen, hidden), bias)
-    scale = call.get("scale") or 1 / math.sqrt(q.shape[3])  # type: ignore[arg-type]
+    scale = call.get("scale") or 1 / math.sqrt(fixed(q.shape[3], "the head size"))
     y = call.make("attention", q=q, k=k, v=v, mask=bias, scale=scale, causal=is_causal)
     return ops.reshape(ops.transpose(y, 1, 2), (*qkv[0].shape[:2], qkv[2].shape[2]))
 

@@ -13,7 +13,7 @@ from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import Size, at_least, product, rounded
 from plugdnn.onnx.call import Call, Unsupported, fixed, imports
-from plugdnn.onnx.geometry import window_geometry
+from plugdnn.onnx.geometry import is_ceil_mode, window_geometry
 from plugdnn.onnx.symbolic import as_ratio
 
 _COORDINATES = (
@@ -56,7 +56,7 @@ def pool(call: Call, x: Node, kind: str, count_padding: bool = False) -> Node:
     axes = zip(kernel, window["dilation"], window["padding"], strict=True)
     if x.rank > 5 or any(at_least(side, (k - 1) * d + 1) for k, d, pair in axes for side in pair):
         raise Unsupported("it has more than three spatial axes, or windows of padding alone")
-    is_ceil = call.get("ceil_mode", 0)
+    is_ceil = is_ceil_mode(call.attributes)
     counts = count_padding or call.get("count_include_pad", 0)
     return call.make(
         "pool", x=x, kind=kind, size=kernel, ceil_mode=is_ceil, count_padding=counts, **window
@@ -65,7 +65,7 @@ def pool(call: Call, x: Node, kind: str, count_padding: bool = False) -> Node:
 
 @imports("LpPool")
 def _lp_pool(call: Call) -> Node:
-    if call.get("ceil_mode"):
+    if is_ceil_mode(call.attributes):
         raise Unsupported("in ceil mode its windows differ in size")
     power = _power(call)
     mean = pool(call, call.compute("abs(x0) ** x1", call.x, power), "average", count_padding=True)
@@ -105,6 +105,8 @@ def _resize(call: Call) -> Node:
     sizes, scales = _resized(call, 1 if is_old else 2)
     if is_old:
         coordinates, rounding = "asymmetric", "floor"
+    if (mode, coordinates, rounding) == ("nearest", "tf_half_pixel_for_nn", "floor"):
+        coordinates, rounding = "half_pixel", "round_prefer_ceil"  # It lies half a pixel further.
     is_shrunk = is_old and mode == "nearest" and scales and min(scales) < 1
     if mode == "cubic" or coordinates.startswith("tf_") or call.get("antialias") or is_shrunk:
         raise Unsupported("plugdnn resizes by nearest and linear rules, with no antialiasing")

@@ -8,8 +8,9 @@ import plugdnn as dnn
 from plugdnn import ShapeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
+from plugdnn.graph.scans import running_sum
 from plugdnn.graph.shapes import axis_of
-from plugdnn.graph.sizes import at_least, product
+from plugdnn.graph.sizes import product
 from plugdnn.onnx.call import Call, filled, fixed, imports, positions, scalar, wide
 
 # What is done to each value, the reduction, and what is done to its result.
@@ -25,7 +26,6 @@ _REDUCTIONS = {
     "ReduceSum": ("", "sum", ""),
     "ReduceSumSquare": ("x0 * x0", "sum", ""),
 }
-_BLOCK = 32
 
 
 @imports(*_REDUCTIONS)
@@ -48,6 +48,7 @@ def _reduced(call: Call, x: Node, kind: str, axes: list[int]) -> Node:
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         return filled(_of_nothing(kind, x.dtype), x.dtype, shape)
     if kind == "product":
+        x = ops.convert(x, wide(x)) if x.dtype.is_float else x
         for axis in axes:
             x = _product_along(call, x, axis)
         return x
@@ -113,35 +114,6 @@ def _softmax(call: Call) -> Node:
 def _cumulative_sum(call: Call) -> Node:
     if len(axes := call.ints(1)) != 1:
         raise ShapeError(f"it takes one axis; got {axes}.")
-    axis = axis_of(axes[0], call.x.rank)
-    x = ops.transpose(call.x, axis, -1)
-    size = x.shape[-1]
-    if size == 0:
-        return call.x
-    rows = ops.reshape(x, (product(x.shape[:-1]), size))
-    if call["reverse"]:
-        rows = ops.sliced(rows, 1, size - 1, size, -1)
-    sums = _running_sums(call, rows, bool(call["exclusive"]), levels=3)
-    if call["reverse"]:
-        sums = ops.sliced(sums, 1, size - 1, size, -1)
-    return ops.transpose(ops.reshape(ops.convert(sums, x.dtype), x.shape), axis, -1)
-
-
-def _running_sums(call: Call, rows: Node, is_exclusive: bool, levels: int) -> Node:
-    """Masked sums within blocks, and the same of the blocks' totals, so the work stays linear."""
-    count, size = rows.shape
-    if levels == 0 or at_least(_BLOCK, size):
-        places = ops.arange(size)
-        terms = call.compute(
-            f"where(x0 {'<' if is_exclusive else '<='} x1, x2, 0)",
-            *(places, ops.reshape(places, (size, 1)), ops.reshape(rows, (count, 1, size))),
-            dtype=rows.dtype,
-        )
-        return ops.reduce(terms, "sum", [2], name=call.name)
-    blocks = (size + _BLOCK - 1) // _BLOCK
-    zeros = filled(0, rows.dtype, (count, blocks * _BLOCK - size))
-    padded = ops.reshape(ops.concat([rows, zeros], 1, call.name), (count * blocks, _BLOCK))
-    totals = ops.reshape(ops.reduce(padded, "sum", [1], name=call.name), (count, blocks))
-    before = ops.reshape(_running_sums(call, totals, True, levels - 1), (count * blocks, 1))
-    sums = call.compute("x0 + x1", _running_sums(call, padded, is_exclusive, 0), before)
-    return ops.sliced(ops.reshape(sums, (count, blocks * _BLOCK)), 1, 0, size)
+    x, axis = call.x, axis_of(axes[0], call.x.rank)
+    sums = running_sum(x, axis, call.name, bool(call["exclusive"]), bool(call["reverse"]))
+    return ops.convert(sums, x.dtype)

@@ -123,26 +123,27 @@ def _slice(call: Call) -> Node:
         raise ArgumentError("its starts, ends, axes and steps differ in length, or a step is 0.")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size = x.shape[axis_of(axis, x.rank)]
+        larger, smaller = call.arithmetic.larger, call.arithmetic.smaller
+        start, end = _from_start(start, size), _from_start(end, size)
+        # A bound is clamped only on the sides that matter unless the slice is empty. The length
+        # then names `size` once, and its formula does not double with each slice of a slice.
         if step > 0:
-            first = _clamped(call, start, size, 0, size)
-            span = _clamped(call, end, size, 0, size) - first
+            first = size - smaller(size - start, size)
+            span = smaller(end, size) - first
         else:
-            first = _clamped(call, start, size, 0, size - 1)
-            span = first - _clamped(call, end, size, -1, size - 1)
+            first = smaller(larger(start, 0), size - 1)
+            span = smaller(first - end, first + 1)
         if abs(step) >= _ENDLESS:
             span, step = minimum(span, 1), 1
-        count = maximum((span + abs(step) - 1) // abs(step), 0)
-        x = ops.sliced(x, axis, first, count, step)
+        x = ops.sliced(x, axis, first, larger((span + abs(step) - 1) // abs(step), 0), step)
     return x
 
 
-def _clamped(call: Call, index: Size, size: Size, lowest: int, highest: Size) -> Size:
+def _from_start(index: Size, size: Size) -> Size:
     """An index that may count from the end."""
     if isinstance(index, int) and abs(index) >= _ENDLESS and not isinstance(size, int):
-        return highest if index > 0 else lowest
-    if not at_least(index, 0):
-        index = call.arithmetic.larger(index + size * minimum(maximum(-index, 0), 1), lowest)
-    return call.arithmetic.smaller(index, highest)
+        return size if index > 0 else -1
+    return index if at_least(index, 0) else index + size * minimum(maximum(-index, 0), 1)
 
 
 @imports("Pad")

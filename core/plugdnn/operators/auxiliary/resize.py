@@ -101,9 +101,9 @@ class ResizeProblem(Problem):
             return ResizeMapping(0, 0, 1)
         if self.coordinates == "align_corners":
             return ResizeMapping(0, size - 1, outputs - 1)
-        length = size * under / over
-        shift = size / 2 * (1 - outputs / length) * (self.coordinates == "half_pixel_symmetric")
-        return ResizeMapping(0.5, over, under, shift)
+        if self.coordinates == "half_pixel_symmetric":  # The two middles meet.
+            return ResizeMapping((1 - outputs) / 2, over, under, (size - outputs) / 2)
+        return ResizeMapping(0.5, over, under)
 
     def rounds_quotient(self, axis: int) -> bool:
         """Whether (o + centre) * over / under is rounded to float32, as in ONNX Runtime.

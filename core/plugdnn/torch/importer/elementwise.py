@@ -6,15 +6,19 @@ import math
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
+import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.torch.importer.arrays import DTYPES
 from plugdnn.torch.importer.converter import AtenCall, as_node, axis_in, converts, fixed, require
 
-_SAME_NAME = "relu relu6 sigmoid tanh silu mish hardswish hardsigmoid exp log sqrt sin cos erf neg"
+_SAME_NAME = "sigmoid tanh silu mish hardswish hardsigmoid exp log sqrt sin cos erf neg"
 _TRUNCATED = "where(t < 0, ceil(t), floor(t))"
+_SIGNS_DIFFER = "(x2 != 0) & ((x2 < 0) != (x1 < 0))"  # of a remainder x2 and its divisor x1
+_STEPS = "floor", "ceil", "round", "trunc", "sign", "floor_divide", "remainder"
 _EXPRESSIONS = {
     **{name: f"{name}(x0)" for name in _SAME_NAME.split()},
     **dict.fromkeys(("mul", "multiply"), "x0 * x1"),
@@ -24,8 +28,6 @@ _EXPRESSIONS = {
     **dict.fromkeys(("bitwise_and", "__and__"), "x0 & x1"),
     **dict.fromkeys(("bitwise_or", "__or__"), "x0 | x1"),
     **dict.fromkeys(("bitwise_xor", "__xor__"), "x0 ^ x1"),
-    "floor_divide": "x0 // x1",
-    "remainder": "x0 % x1",
     "square": "x0 * x0",
     "reciprocal": "1.0 / x0",
     "rsqrt": "1.0 / sqrt(x0)",
@@ -40,7 +42,7 @@ _EXPRESSIONS = {
     "log_sigmoid": "softplus(x0, -1)",
     "selu": "elu(x0, 1.6732632423543772) * 1.0507009873554805",
     "threshold": "where(x0 <= x1, x2, x0)",
-    "lerp": "x0 + x2 * (x1 - x0)",
+    "lerp": "d = x1 - x0; where(abs(x2) < 0.5, x0 + x2 * d, x1 - d * (1 - x2))",
 }
 _TESTS = {
     **{name: f"{name}(x0, x1)" for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -55,11 +57,12 @@ _TESTS = {
 
 
 def promoted(call: AtenCall, operand: Any) -> Any:
-    """A float of any width is read as it is. Integers take the result's type first."""
+    """A float of up to 32 bits is read as it is. The others take the result's type first."""
     if isinstance(operand, int | float):
-        return float(operand) if call.dtype.is_float else int(operand)
+        # A number wraps to a narrow integer type: -1 is 255 in uint8.
+        return float(operand) if call.dtype.is_float else int(as_node(operand, call.dtype).data)
     node = as_node(operand)
-    return node if node.dtype.is_float else ops.convert(node, call.dtype)
+    return node if node.dtype.is_float and node.dtype.bits <= 32 else ops.convert(node, call.dtype)
 
 
 def _computed(call: AtenCall, expression: str, *operands: Any) -> Node:
@@ -73,11 +76,27 @@ def _plain(call: AtenCall, *operands: Any) -> Node:
 
 @converts(*_TESTS)
 def _test(call: AtenCall, x: Node, *others: Any) -> Node:
-    if others and x.dtype.is_float and isinstance(others[0], int | float):
-        others = (float(as_node(others[0], x.dtype).data),)  # PyTorch rounds the number first.
-    elif others and x.dtype.name in ("uint8", "int8", "int32") and isinstance(others[0], int):
-        others = (int(as_node(others[0], x.dtype).data),)  # It wraps: 255 == -1 in uint8.
-    return call.compute(_TESTS[call.operator], x, *others)
+    operands = [x, *others]
+    if others and not call.operator.startswith("logical"):
+        # Both sides first take one type, which may round or wrap them: 255 == -1 in uint8.
+        common = DTYPES.get(torch.result_type(*map(_stand_in, operands)), dnn.int32)
+        operands = [_rounded(call, each, common) for each in operands]
+    return call.compute(_TESTS[call.operator], *operands)
+
+
+def _stand_in(operand: Any) -> Any:
+    """Promotion asks only for an operand's type, and whether it has axes."""
+    if isinstance(operand, Node):
+        dtype = getattr(torch, operand.dtype.name)
+        return torch.empty((0,) * bool(operand.rank), dtype=dtype, device="meta")
+    return operand if isinstance(operand, int | float) else 0
+
+
+def _rounded(call: AtenCall, operand: Any, dtype: dnn.DType) -> Node:
+    """A conversion that no pass skips."""
+    if isinstance(operand, Node) and operand.dtype != dtype and dtype.is_float and dtype.bits == 16:
+        return call.compute(f"{dtype.name}(x0)", operand, dtype=dtype)
+    return as_node(operand, dtype)
 
 
 @converts("add sub subtract rsub")
@@ -89,13 +108,43 @@ def _sum(call: AtenCall, a: Any, b: Any, alpha: Any) -> Node:
     return _computed(call, "x0 + x1" if call.operator == "add" else "x0 - x1", a, b)
 
 
-@converts("div.Tensor_mode div.Scalar_mode")
-def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None) -> Node:
+@converts("div.Tensor_mode div.Scalar_mode floor_divide")
+def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None = "floor") -> Node:
+    if rounding == "floor" and call.dtype.is_float:
+        a, b = promoted(call, a), promoted(call, b)
+        whole = f"round((x0 - x2) / x1) - ({_SIGNS_DIFFER})"
+        return call.compute(f"where(x1 == 0, x0 / x1, {whole})", a, b, _fmod(call, a, b))
     of_integers = "t = x0 // x1; t + int((t < 0) & (t * x1 != x0))"
     truncated = f"t = x0 / x1; {_TRUNCATED}" if call.dtype.is_float else of_integers
     return _computed(
         call, {None: "x0 / x1", "floor": "x0 // x1", "trunc": truncated}[rounding], a, b
     )
+
+
+@converts("remainder")
+def _remainder(call: AtenCall, a: Any, b: Any) -> Node:
+    a, b = (_rounded(call, each, call.dtype) for each in (a, b))
+    if not call.dtype.is_float:
+        return call.compute("x0 % x1", a, b)
+    return call.compute(f"where({_SIGNS_DIFFER}, x2 + x1, x2)", a, b, _fmod(call, a, b))
+
+
+def _fmod(call: AtenCall, a: Any, b: Any) -> Node:
+    """C's, which is exact: 0.1 goes into 1.0 only 9 times, although 1.0 / 0.1 rounds to 10.
+
+    Each round takes a mantissa's worth of bits off the quotient. Dekker's method splits the
+    factors into halves, whose products give the rounding error of the whole product.
+    """
+    real, splitter = (dnn.float64, 2**27 + 1) if call.dtype.bits == 64 else (dnn.float32, 2**12 + 1)
+    one_round = f"""b = abs(x1); q = floor(x0 / b); p = q * b
+        t = q * {splitter}; qh = t - (t - q); t = b * {splitter}; bh = t - (t - b)
+        error = qh * bh - p + qh * (b - bh) + (q - qh) * bh + (q - qh) * (b - bh)
+        x0 - p - where(abs(error) < inf, error, 0)"""
+    rest = call.compute("abs(x0)", as_node(a), dtype=real)
+    for _ in range(2):
+        rest = call.compute(one_round, rest, b, dtype=real)
+    signed = "r = x2 % abs(x1); where(abs(x0) < abs(x1), x0, where(x0 < 0, -r, r))"
+    return call.compute(signed, a, b, rest, dtype=real)
 
 
 @converts("pow")
@@ -110,6 +159,13 @@ def _power(call: AtenCall, base: Any, exponent: Any) -> Node:
 def _whole(call: AtenCall, x: Node) -> Node:
     expression = f"t = x0; {_TRUNCATED}" if call.operator == "trunc" else f"{call.operator}(x0)"
     return call.compute(expression, x) if x.dtype.is_float else x
+
+
+@converts("relu relu6")
+def _relu(call: AtenCall, x: Node) -> Node:
+    if x.dtype.is_float:
+        return call.compute(f"{call.operator}(x0)", x)
+    return _clamp(call, x, 0, 6 if call.operator == "relu6" else None)
 
 
 @converts("abs")
@@ -174,15 +230,15 @@ def _leaky_relu(call: AtenCall, x: Node, slope: float) -> Node:
 
 @converts("elu")
 def _elu(call: AtenCall, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
-    if fixed([alpha, scale, input_scale])[1:] == [1, 1]:
+    require(fixed([alpha, scale, input_scale])[2] > 0)
+    if scale == input_scale == 1:
         return call.compute(f"elu(x0, {alpha})", x)
     return call.compute(f"where(x0 > 0, x0, elu(x0 * {input_scale}, {alpha})) * {scale}", x)
 
 
 @converts("celu")
 def _celu(call: AtenCall, x: Node, alpha: float) -> Node:
-    require(fixed(alpha) > 0)
-    return _elu(call, x, alpha, 1, 1 / alpha)
+    return _elu(call, x, alpha, 1, 1 / fixed(alpha))
 
 
 @converts("softplus")
@@ -212,12 +268,21 @@ def _glu(call: AtenCall, x: Node, axis: int) -> Node:
 
 @converts("_to_copy to type_as")
 def _cast(call: AtenCall, x: Node, *_: Any) -> Node:
-    """Passes may skip a plain conversion's rounding, which would show in a wider result."""
-    readers = (user.meta.get("val") for user in call.source.users)
-    is_widened = any(isinstance(t, Tensor) and DTYPES.get(t.dtype) != call.dtype for t in readers)
-    if call.dtype.is_float and call.dtype.bits == 16 and x.dtype != call.dtype and is_widened:
-        return call.compute(f"{call.dtype.name}(x0)", x)
+    if _shows_rounding(call.source, call.dtype):
+        return _rounded(call, x, call.dtype)
     return ops.convert(x, call.dtype)
+
+
+def _shows_rounding(source: fx.Node, dtype: dnn.DType) -> bool:
+    """Passes may skip a plain conversion's rounding. A wider result or a step would show that."""
+    for user in source.users:
+        name, result = str(user.target).removeprefix("aten.").split(".")[0], user.meta.get("val")
+        if name in _STEPS or (isinstance(result, Tensor) and DTYPES.get(result.dtype) != dtype):
+            return True
+        is_same = name == "clone" or getattr(user.target, "is_view", False)
+        if is_same and _shows_rounding(user, dtype):
+            return True
+    return False
 
 
 @converts("dropout feature_dropout alpha_dropout feature_alpha_dropout")

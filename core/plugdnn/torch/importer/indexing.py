@@ -96,6 +96,7 @@ def _flat_index(call: AtenCall, indices: list[Node], sizes: tuple[Size, ...]) ->
 
 @converts("gather.default")
 def _gather(call: AtenCall, x: Node, axis: int, indices: Node, _: Any) -> Node:
+    require(indices.rank == x.rank)
     axis, indices = axis_in(x, axis), _never_negative(call, indices)
     every = [indices if a == axis else positions(n, a, x.rank) for a, n in enumerate(indices.shape)]
     return _index(call, x, [*every])

@@ -10,6 +10,7 @@ import torch
 import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
+from plugdnn.graph.scans import running_sum
 from plugdnn.graph.sizes import product
 from plugdnn.torch.importer.arrays import DTYPES
 from plugdnn.torch.importer.converter import (
@@ -19,11 +20,8 @@ from plugdnn.torch.importer.converter import (
     converts,
     fixed,
     positions,
-    replaced,
     require,
 )
-
-_LONGEST_SQUARED_SCAN = 64
 
 
 def _axes(x: Node, given: Any) -> list[int]:
@@ -133,29 +131,17 @@ def _default_norm(call: AtenCall, x: Node, order: Any, axes: Any, keepdims: bool
     return _norm(call, x, 2 if order is None else order, axes, keepdims)
 
 
+@converts("diff")
+def _differences(call: AtenCall, x: Node, order: int, axis: int, before: Any, after: Any) -> Node:
+    """transformers takes it of the positions, to find sequences that are packed together."""
+    require(fixed(order) == 1)
+    parts = [ops.convert(each, call.dtype) for each in (before, x, after) if each]
+    x = ops.concat(parts, axis, call.name)
+    later, earlier = (ops.sliced(x, axis, start, x.shape[axis] - 1) for start in (1, 0))
+    return call.compute("x0 - x1", later, earlier)
+
+
 @converts("cumsum.default")
 def _running_sum(call: AtenCall, x: Node, axis: int, _: Any) -> Node:
-    """Models take it of masks, for positions. Those are short, so it needs no kernel."""
-    (axis,) = _axes(x, axis)
-    length = x.shape[axis]
-    if x.dtype.is_float:
-        x = ops.convert(x, call.dtype)
-    if isinstance(length, int) and length > _LONGEST_SQUARED_SCAN:
-        total = _wide(x) if x.dtype.is_float else ops.convert(x, dnn.int64)
-        for level in range((length - 1).bit_length()):
-            padding = replaced([(0, 0)] * x.rank, axis, (1 << level, -(1 << level)))  # type: ignore[arg-type, list-item]
-            earlier = ops.make("pad", x=total, padding=padding)
-            total = call.compute("x0 + x1", total, earlier, dtype=total.dtype)
-        return ops.convert(total, call.dtype)
-    if not _is_mask(x):
-        fixed(length)
-    rows, columns = (positions(length, each, x.rank + 1) for each in (axis, axis + 1))
-    spread = ops.reshape(x, replaced(x.shape, axis, 1, length))
-    terms = call.compute("where(x1 <= x0, x2, 0)", rows, columns, spread, dtype=x.dtype)
-    return ops.convert(_reduced(call, terms, "sum", axis + 1, False), call.dtype)
-
-
-def _is_mask(x: Node) -> bool:
-    while ops.is_convert(x) or x.op in ("reshape", "broadcast"):
-        x = x.x
-    return x.is_constant or not x.dtype.is_float
+    x = ops.convert(x, call.dtype)
+    return ops.convert(running_sum(x, axis_in(x, axis), call.name), call.dtype)
