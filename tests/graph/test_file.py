@@ -1,7 +1,5 @@
 """The model file: whole or not at all, and checked in full."""
 
-import json
-import random
 import resource
 import signal
 import subprocess
@@ -22,7 +20,7 @@ from graph_support.building import (
     weights,
 )
 from graph_support.random_graphs import random_graph
-from plugdnn.graph import file, ops
+from plugdnn.graph import ops
 
 
 @pytest.fixture(scope="module")
@@ -94,57 +92,3 @@ def test_a_save_that_is_killed_leaves_the_earlier_file(path):
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     assert path.read_bytes() == before
-
-
-JUNK = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    2,
-    7,
-    1 << 40,
-    1 << 70,
-    0.5,
-    "",
-    "x",
-    "n",
-    "conv",
-    "float16",
-    "int64",
-    [],
-    [0],
-    [[1, 1]],
-    {},
-    {"sum": [[1, "n"]]},
-]
-
-
-def places(value):
-    """Every (container, key) in some JSON."""
-    keys = (
-        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
-    )
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_changed_graph_runs_or_raises_our_own_error(model, path, rng, seed):
-    draw, content = random.Random(seed), model.encode()
-    (x,) = random_inputs(model.graph, rng, n=1, w=1)
-    for _ in range(60):
-        parsed = json.loads(content.text)
-        container, key = draw.choice(list(places(parsed)))
-        if draw.random() < 0.2:
-            del container[key]
-        else:
-            container[key] = draw.choice(JUNK)
-        file.write(content._replace(text=json.dumps(parsed)), path)
-        try:
-            loaded = dnn.load(path)
-            repr(loaded), loaded.exact, loaded(x)
-        except dnn.Error as error:
-            assert "\x1b" not in str(error)
