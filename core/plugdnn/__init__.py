@@ -1,4 +1,4 @@
-"""Fast, fused convolution and inner product, in float, int8 and 4 bits, on your own arrays."""
+"""Fast, fused convolution and inner product, in float, FP8, int8 and 4 bits, on your own arrays."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -30,6 +30,8 @@ from plugdnn.tensors.dtypes import (
     int8,
     int32,
     int64,
+    qfloat8_e4m3,
+    qfloat8_e5m2,
     qint4,
     qint8,
     qint32,
@@ -102,6 +104,8 @@ __all__ = [
     "operator",
     "options",
     "plugins",
+    "qfloat8_e4m3",
+    "qfloat8_e5m2",
     "qint4",
     "qint8",
     "qint32",

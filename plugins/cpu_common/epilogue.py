@@ -87,7 +87,7 @@ class EpilogueViews:
         problem, job = self._problem, self._job
         steps = [
             (
-                opcode(job.module, f"OP_{name.upper()}", problem.out.dtype.is_float),
+                opcode(job.module, f"OP_{name.upper()}", not problem.out.dtype.holds_integers),
                 alpha,
                 beta,
                 self.view(operand),
@@ -108,6 +108,8 @@ class EpilogueViews:
 
     def _dense_fields(self) -> dict[str, Any]:
         problem, usual = self._problem, ("float32", "int8", "uint8")
+        if problem.x.dtype.is_float8:  # A dense epilogue takes float sums to have no scale.
+            return {}
         binaries = [step.operand for step in problem.post_ops if step.operand]
         for name in ("bias", "z", "out", *binaries):
             if operand := problem.operands.get(name):
@@ -165,7 +167,7 @@ def clip_bounds(clips: Sequence[PostOp], out: DType) -> tuple[float, float]:
         with np.errstate(all="ignore"):
             low, high = (np.array([step.alpha, step.beta], np.float32) / out.scale).tolist()
         lowest, highest = (min(max(bound, low), high) for bound in (lowest, highest))
-    if not out.is_float:
+    if out.holds_integers:
         low, high = out.lowest - out.zero_point, out.highest - out.zero_point
         lowest, highest = (min(max(bound, low), high) for bound in (lowest, highest))
     return float(lowest), float(highest)

@@ -28,6 +28,7 @@ F = TypeVar("F", bound=Fused)
 _ELEMENTS = {
     "float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64",
     "int32": "I32", "int8": "I8", "uint8": "U8", "int4": "I4", "uint4": "U4",
+    "float8_e4m3": "E4M3", "float8_e5m2": "E5M2",
 }  # fmt: skip
 
 
@@ -142,6 +143,8 @@ class BoundAtAnyBatch(BoundOnDemand[P]):
 
 class SharedAlgorithm(Algorithm[P]):
     """An algorithm that both plugins offer. `load` is not called until a kernel is built."""
+
+    takes_float8 = True
 
     def __init__(
         self, name: str, load: Callable[[], KernelModule], unavailable: Callable[[], str | None]

@@ -87,8 +87,8 @@ def _side(problem: Conversion, name: str, job: Job) -> tuple[object, ...]:
     job.slot(name)
     moved_as = lib.I32 if operand.itemsize == 8 else lib.U8
     element = moved_as if _only_moves(problem) else job.module.element(operand)
-    if problem.keeps_bits and operand.dtype.bits == 16:
-        element = lib.U16
+    if problem.keeps_bits and (operand.dtype.bits == 16 or operand.dtype.is_float8):
+        element = lib.U16 if operand.itemsize == 2 else lib.U8
     scales = np.array(operand.dtype.scale, np.float32, ndmin=1)
     zero_points = np.array(operand.dtype.zero_point, np.int32, ndmin=1)
     return element, job.pointer("float", scales), job.pointer("int32_t", zero_points)

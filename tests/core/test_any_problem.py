@@ -49,10 +49,10 @@ def test_any_problem(operator, device, seed):
         )
 
         last = {name: Layout.channels_last(len(a.shape)) for name, a in planned.arrays.items()}
-        has_nibbles = any("int4" in array.dtype for array in planned.arrays.values())
-        if device == "cuda" and has_nibbles and get_operator(operator).any_shape:
+        widens = any("int4" in a.dtype or "float8" in a.dtype for a in planned.arrays.values())
+        if device == "cuda" and widens and get_operator(operator).any_shape:
             unmet = True
         else:
             Harness(sample(placer.tame(last)), frugal).call(None)
     if unmet:
-        pytest.xfail("on a GPU, the operators between the layers widen 4-bit values in a workspace")
+        pytest.xfail("on a GPU, the operators between layers widen 4 bits and FP8 in a workspace")

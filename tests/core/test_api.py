@@ -46,7 +46,7 @@ SIGNATURES = {
 OTHER_NAMES = """
     float64 float32 float16 bfloat16 int8 uint8 int32 int64 DType Model Function Plan
     Error ArgumentError DeviceError DTypeError LayoutError NoAlgorithmError ShapeError
-    PerformanceWarning QuantizationWarning quantize
+    PerformanceWarning QuantizationWarning quantize qfloat8_e4m3 qfloat8_e5m2
 """
 PINNED = Path(__file__).with_name("samples") / "api.txt"
 

@@ -75,10 +75,10 @@ FAULTS = {
     "one level off": (lambda: faulty(nudge), ["qint8"], "out is wrong"),
     "writes past out": (lambda: faulty(poke("out", lambda o: o.span[1])), None, "may not change"),
     "writes before x": (lambda: faulty(poke("x", lambda o: o.span[0] - 1)), None, "x: 1 bytes"),
-    "overruns its workspace": (
+    "overruns its workspace": (  # malloc has slack after a multiple of 16, so the heap survives.
         lambda: faulty(
-            lambda p, at, scratch: scratch and ctypes.memset(scratch + 20 * p.x.shape[0], 7, 1),
-            scratch=20,
+            lambda p, at, scratch: scratch and ctypes.memset(scratch + 16 * p.x.shape[0], 7, 1),
+            scratch=16,
         ),
         None,
         "the workspace",

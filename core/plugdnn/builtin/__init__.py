@@ -73,6 +73,8 @@ def plugdnn_algos() -> Iterator[Algorithm]:
         yield Reference(operator.name)
         if operator.name != "relayout":
             yield wrappers.RelayoutWrapper(operator.name)
+        if operator.name != "relayout" and "backward" not in operator.name:
+            yield wrappers.Widen(operator.name, "float8")
         if operator.name not in ("relayout", "epilogue") and not operator.any_shape:
             yield wrappers.Widen(operator.name, "bfloat16")
             yield wrappers.Widen(operator.name, "float16")

@@ -40,7 +40,7 @@ class DataGradientAsTranspose(Wrapper):
 class InnerProductAsConv(Wrapper[Fused]):
     name = "generic.inner_product.conv"
     summary = "Runs an inner product as a 1x1 convolution over all of x's features"
-    passes_batch = True
+    passes_batch = takes_float8 = True
 
     def native(self, problem: Fused, context: Context) -> Native:
         operands = problem.operands

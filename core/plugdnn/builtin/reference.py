@@ -17,6 +17,7 @@ class Reference(Algorithm):
     summary = "The definition, in NumPy with float64 sums: slow, and right for every problem"
     priority = 0
     last_resort = True
+    takes_float8 = True
 
     def __init__(self, operator: str) -> None:
         self.name = f"reference.{operator}.numpy"

@@ -19,6 +19,8 @@ from plugdnn.tensors.operand import Operand
 class AnyForm(Wrapper[P]):
     """A wrapper that takes operands in any form."""
 
+    takes_float8 = True
+
     def native(self, problem: P, context: Context) -> None:
         return None
 
@@ -71,13 +73,16 @@ class Widen(AnyForm[Problem]):
     def penalty(self, problem: Problem) -> float:
         return 12
 
+    def _is_narrow(self, operand: Operand) -> bool:
+        return self._narrow == ("float8" if operand.dtype.is_float8 else operand.dtype.name)
+
     def objections(self, problem: Problem, context: Context) -> Iterator[str]:
-        if all(operand.dtype.name != self._narrow for operand in problem.operands.values()):
+        if not any(map(self._is_narrow, problem.operands.values())):
             yield f"needs an operand in {self._narrow}"
 
     def stages(self, problem: Problem, variant: str, context: Context) -> Sequence[Stage]:
         def widened(operand: Operand) -> Operand:
-            is_narrow = operand.dtype.name == self._narrow
+            is_narrow = self._is_narrow(operand)
             return replace(operand.dense(), dtype=dtypes.float32) if is_narrow else operand
 
         return adaptation.staged(problem, problem.map(widened))

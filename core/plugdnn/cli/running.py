@@ -55,9 +55,11 @@ class Runner:
         plan(**self._instance.inputs(plan), out=out)
         actual = out.numpy() if self._samples is None else out.numpy()[self._samples]
         is_exact = all(get_algorithm(step.partition(":")[0]).exact for step in plan.steps)
-        levels = max(get_operator(plan.problem.operator).allowed_levels(plan.problem), not is_exact)
+        operator = get_operator(plan.problem.operator)
+        levels = max(operator.allowed_levels(plan.problem), not is_exact)
         terms = plan.problem.operations / max(2 * math.prod(out.shape), 1)
         tolerance = FLOAT32_TOLERANCE * math.sqrt(terms / PROMISED_TERMS) * (terms > PROMISED_TERMS)
+        tolerance = max(tolerance, operator.allowed_error(plan.problem))
         # Forward sums are of unit size, though the few of a small layer may cancel to nothing.
         magnitude = 0.5 * (self._instance.direction == "forward")
         tf32 = self._options["allow_tf32"]

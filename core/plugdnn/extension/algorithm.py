@@ -114,6 +114,9 @@ class Algorithm(ABC, Generic[P]):
     priority = 50  # the reference has 0, general fallbacks about 20, and tuned kernels 50 and up
     reproducible = True
     exact = True
+    # FP8 dtypes are quantised and have 8 bits, but hold no integers. The core objects to them on
+    # behalf of any algorithm that does not set this.
+    takes_float8 = False
     # The tuner passes over it, unless it ranks first or all others fail. If it is a kernel and not
     # a wrapper, a large problem also gets a PerformanceWarning.
     last_resort = False

@@ -32,8 +32,15 @@ def saturate(whole: Values, dtype: DType) -> Values:
     return np.asarray(np.fmin(np.fmax(shifted, dtype.lowest), dtype.highest), dtype.unpacked)
 
 
+def rounded(scaled: Values, dtype: DType) -> Values:
+    """The stored values nearest to these, which are in units of the dtype's scale."""
+    if dtype.is_float8:  # NaN survives. Without the clip, a cast would overflow to NaN or infinity.
+        return np.asarray(np.clip(scaled, dtype.lowest, dtype.highest)).astype(dtype.unpacked)
+    return scaled.astype(dtype.unpacked) if dtype.is_float else saturate(np.rint(scaled), dtype)
+
+
 def quantise(real: Values, dtype: DType) -> Values:
-    return saturate(np.rint(real.astype(np.float32) / dtype.parameters(real.shape)[0]), dtype)
+    return rounded(real.astype(np.float32) / dtype.parameters(real.shape)[0], dtype)
 
 
 def epilogue(
@@ -74,7 +81,6 @@ def epilogue(
         if step.operand:
             r = BINARY[step.name](r, dequantise(values[step.operand], dtypes[step.operand], real))
         else:
-            r = activate(step.name, r, alpha, beta, defined=not out.is_float)
+            r = activate(step.name, r, alpha, beta, defined=out.holds_integers)
         t = np.asarray(r, real) * (real(1) / sy)
-    t = np.asarray(t)
-    return t.astype(out.unpacked) if out.is_float else saturate(np.rint(t), out)
+    return rounded(np.asarray(t), out)

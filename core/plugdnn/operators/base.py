@@ -71,6 +71,10 @@ class Problem(Frozen):
     def is_empty(self) -> bool:
         return any(0 in operand.shape for operand in self.operands.values())
 
+    @property
+    def has_float8(self) -> bool:
+        return any(operand.dtype.is_float8 for operand in self.operands.values())
+
     def with_operands(self, **changed: Operand) -> Self:
         old, count = self.operands, len(self.inputs)
         new = {name: changed.get(name, operand) for name, operand in old.items()}
@@ -171,6 +175,10 @@ class Operator(ABC):
     def allowed_levels(self, problem: Any) -> int:
         """By how much an exact algorithm's integer outputs may differ from the reference's."""
         return 0
+
+    def allowed_error(self, problem: Any) -> float:
+        """The relative error that its results may have, if that is more than their dtype's."""
+        return 0.0
 
 
 def sample_scales(operand: Operand, rng: np.random.Generator, typical: float) -> Operand:

@@ -12,6 +12,7 @@ import numpy as np
 
 from plugdnn.errors import ArgumentError, DTypeError, LayoutError, ShapeError
 from plugdnn.operators import arithmetic
+from plugdnn.operators.accuracy import FLOAT8_TOLERANCE
 from plugdnn.operators.base import Operator, Problem, batched, named, sample_scales
 from plugdnn.operators.post_ops import Binary, Eltwise, PostOp, defined_steps
 from plugdnn.tensors import dtypes
@@ -40,7 +41,8 @@ class Fused(Problem):
     @property
     def has_defined_epilogue(self) -> bool:
         """Whether equal sums give equal bits on every device."""
-        return not (self.out.dtype.is_float and any(s.is_transcendental for s in self.post_ops))
+        is_approximate = self.out.dtype.is_float and any(s.is_transcendental for s in self.post_ops)
+        return not (is_approximate or self.has_float8)
 
     @property
     def w(self) -> Operand:
@@ -76,7 +78,7 @@ class Fused(Problem):
     @property
     def is_integer(self) -> bool:
         """Whether it accumulates in int32."""
-        return not self.x.dtype.is_float
+        return self.x.dtype.holds_integers
 
     @property
     def is_raw(self) -> bool:
@@ -230,7 +232,8 @@ class FusedOperator(Operator):
         if bias and not bias.dtype.is_float:
             if not problem.is_integer:
                 raise DTypeError(
-                    f"the bias is {bias.dtype.name}, but the data is float. Use a float bias."
+                    f"the bias is {bias.dtype.name}, but the data is float. Use a float bias of "
+                    "16 or 32 bits."
                 )
             if bias.dtype.is_quantised and bias.dtype.bits != 32:
                 raise DTypeError(
@@ -258,8 +261,13 @@ class FusedOperator(Operator):
             if x != w and not halves:
                 raise DTypeError(
                     f"{x_name} is {x.name} but {w_name} is {w.name}. Both must be one float type, "
-                    "or both integers: convert one with dnn.relayout(..., dtype=...)."
+                    "both FP8 or both integers: convert one with dnn.relayout(..., dtype=...)."
                 )
+        elif x.is_float8 != w.is_float8:
+            raise DTypeError(
+                f"{x_name} is {x.name} but {w_name} is {w.name}. FP8 multiplies only FP8: "
+                "convert one with dnn.relayout(..., dtype=...)."
+            )
         elif max(x.bits, w.bits) > 8:
             raise DTypeError(
                 f"{x_name} is {x.name} and {w_name} is {w.name}, but integer factors have at most "
@@ -289,6 +297,9 @@ class FusedOperator(Operator):
 
     def allowed_levels(self, problem: Fused) -> int:
         return int(not (problem.is_integer and problem.has_defined_epilogue))
+
+    def allowed_error(self, problem: Fused) -> float:
+        return FLOAT8_TOLERANCE * problem.x.dtype.is_float8
 
 
 def _factor(values: Values, dtype: DType) -> Values:

@@ -109,7 +109,7 @@ def activate(name: str, x: Values, alpha: float, beta: float, defined: bool) -> 
 def defined_steps(steps: Sequence[PostOp], out: DType) -> tuple[PostOp, ...]:
     """The steps, with one in its coarse form if out's levels and the steps after it allow that."""
     last = max((i for i, step in enumerate(steps) if not step.keeps_errors), default=None)
-    if last is None or out.is_float:
+    if last is None or not out.holds_integers:
         return tuple(steps)
     # silu(x, a) is silu(a x, 1) / a, so its levels are in effect a times as wide.
     scale = float(out.scale) * (steps[last].alpha if steps[last].name == "silu" else 1)

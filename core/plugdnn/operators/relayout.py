@@ -34,7 +34,8 @@ class Conversion(Problem):
     @property
     def keeps_levels(self) -> bool:
         """Whether both are integers of one scale: out = saturate(x - zx + zy), with no rounding."""
-        return self._agree("scale") and not self.x.dtype.is_float and not self.out.dtype.is_float
+        are_integers = self.x.dtype.holds_integers and self.out.dtype.holds_integers
+        return are_integers and self._agree("scale")
 
     @property
     def keeps_bits(self) -> bool:

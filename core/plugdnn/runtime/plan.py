@@ -123,6 +123,12 @@ class Plan:
                     f"this plan takes {name} in {spec.dtype.name}; got {given.dtype.name}. "
                     "Convert it with dnn.relayout, describe it with dnn.Tensor, or plan again."
                 )
+            is_bare = not isinstance(passed[name], Tensor) and passed[name] is not passed.get("out")
+            if is_bare and given.dtype != spec.dtype:
+                raise DTypeError(
+                    f"this plan takes {name} in {spec.dtype}, but a bare FP8 array has scale 1. "
+                    "Give its scale with dnn.Tensor(array, dtype=...)."
+                )
             if given.rank != len(spec.shape) or given.shape[1:] != spec.shape[1:]:
                 raise ShapeError(
                     f"this plan takes {name} of shape {spec.shape}, with any batch size; got "

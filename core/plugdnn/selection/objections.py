@@ -45,10 +45,12 @@ def general_objections(algorithm: Algorithm, problem: Problem, context: Context)
         yield reason
     if not algorithm.takes_group_scales and problem.has_group_scales:
         yield "needs one scale for a tensor or a channel; got scales for groups"
+    if not algorithm.takes_float8 and problem.has_float8:
+        yield "takes no FP8 operands"
     if options.reproducible and not algorithm.reproducible:
         yield "may give other bits on each run; allow that with reproducible=False"
     if not options.exact or algorithm.exact:
         return
     named = algorithm.name.lower() in map(str.strip, (options.algo or "").lower().split(":"))
-    if not (named or (problem.out.dtype.is_float and problem.x.dtype.is_float)):
+    if not named and (problem.out.dtype.holds_integers or problem.x.dtype.holds_integers):
         yield "may be one level off; allow that with exact=False, or by naming it"

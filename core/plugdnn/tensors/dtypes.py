@@ -19,6 +19,7 @@ from plugdnn.tensors.names import tables
 
 Values: TypeAlias = NDArray[Any]
 _ONE = np.float32(1)
+_FLOAT8_HIGHEST = {"qfloat8_e4m3": 448, "qfloat8_e5m2": 57344}
 _forms: dict[object, DType] = {}  # One object for each, so that forms compare at a glance.
 
 
@@ -75,6 +76,16 @@ class DType:
         return self.kind == "quantised"
 
     @property
+    def is_float8(self) -> bool:
+        """Whether it is FP8. That is quantised, and not `is_float`, because it has a scale."""
+        return self.name in _FLOAT8_HIGHEST
+
+    @property
+    def holds_integers(self) -> bool:
+        """Whether its stored values are whole numbers, plain or quantised."""
+        return self.kind != "float" and self.name not in _FLOAT8_HIGHEST
+
+    @property
     def is_signed(self) -> bool:
         return self.unpacked.kind not in "ub"
 
@@ -94,13 +105,15 @@ class DType:
 
     @property
     def lowest(self) -> int:
-        """The lowest value of an integer type."""
+        """The lowest finite stored value of an integer or FP8 type."""
+        if self.is_float8:
+            return -self.highest
         return -(1 << self.bits - 1) if self.is_signed else 0
 
     @property
     def highest(self) -> int:
-        """The highest value of an integer type."""
-        return self.lowest + (1 << self.bits) - 1
+        """The highest finite stored value of an integer or FP8 type."""
+        return _FLOAT8_HIGHEST.get(self.name) or self.lowest + (1 << self.bits) - 1
 
     def form(self) -> DType:
         """The stand-in for all dtypes like this one: per channel or not, zero point or not."""
@@ -189,7 +202,7 @@ class QuantisedFamily:
     point for each run of 128 inputs. Both are (OC, groups), and the last group may be short.
     """
 
-    def __init__(self, name: str, scalar: type[np.integer[Any]], bits: int) -> None:
+    def __init__(self, name: str, scalar: DTypeLike, bits: int) -> None:
         self.name = name
         self.unscaled = DType(name, "quantised", scalar, bits)
 
@@ -214,6 +227,8 @@ class QuantisedFamily:
                 f"a {self.name} scale must be positive and finite in float32; got {bad[0]}. "
                 "For a channel that is all zero, use a scale of 1."
             )
+        if self.unscaled.is_float8 and zero_points.any():
+            raise DTypeError(f"{self.name} takes no zero point; got {zero_point!r}.")
         lowest, highest = self.unscaled.lowest, self.unscaled.highest
         if (bad := zero_points[zero_points != np.clip(np.rint(zero_points), lowest, highest)]).size:
             raise DTypeError(
@@ -307,6 +322,10 @@ quint8 = QuantisedFamily("quint8", np.uint8, 8)
 qint4 = QuantisedFamily("qint4", np.int8, 4)
 quint4 = QuantisedFamily("quint4", np.uint8, 4)
 qint32 = QuantisedFamily("qint32", np.int32, 32)
+qfloat8_e4m3 = QuantisedFamily("qfloat8_e4m3", "ml_dtypes:float8_e4m3fn", 8)
+qfloat8_e5m2 = QuantisedFamily("qfloat8_e5m2", "ml_dtypes:float8_e5m2", 8)
+# An array of these, with no Tensor around it, has scale 1.
+_BARE_FLOAT8 = {"float8_e4m3fn": qfloat8_e4m3.unscaled, "float8_e5m2": qfloat8_e5m2.unscaled}
 
 
 # Not "float", which is 64 bits to NumPy and 32 to PyTorch.
@@ -328,7 +347,7 @@ def as_dtype(dtype: object) -> DType:
     if isinstance(dtype, DType):
         return dtype
     name, known = _name_of(dtype), tables().dtypes
-    found: DType | QuantisedFamily | None = known.get(name)
+    found: DType | QuantisedFamily | None = known.get(name) or _BARE_FLOAT8.get(name)
     if isinstance(found, QuantisedFamily):
         raise DTypeError(f"{name} needs a scale. Write {name}(scale) or {name}(scale, zero_point).")
     if found is None:

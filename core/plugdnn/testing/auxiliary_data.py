@@ -23,7 +23,7 @@ def adapt(
     for name, given in values.items():
         dtype = dtypes[name]
         if dtype.is_quantised:
-            typical = 8 / 2 ** min(dtype.bits, 14)
+            typical = 8 / _span(dtype, 14)
             dtypes[name] = _scaled(dtype, typical, case, rng)
         elif dtype.is_float:
             values[name] = _floats(case, name, given, rng).astype(dtype.unpacked)
@@ -40,6 +40,11 @@ def adapt(
         dtypes["out"] = _output_dtype(case, problem, dtypes, values, rng)
     if case.in_place:
         dtypes["z"] = dtypes["out"]
+
+
+def _span(dtype: dnn.DType, most_bits: int) -> int:
+    """The width of the range that a quantised dtype's values are to fill."""
+    return 2 * dtype.highest if dtype.is_float8 else 1 << min(dtype.bits, most_bits)
 
 
 def _scaled(dtype: dnn.DType, typical: float, case: Case, rng: np.random.Generator) -> dnn.DType:
@@ -96,5 +101,5 @@ def _output_dtype(
     with np.errstate(all="ignore"):
         sizes = np.abs(get_operator(case.operator).reference(in_floats, shaped)["out"])
     largest = np.quantile(np.append(sizes[np.isfinite(sizes)], 0).astype(np.float64), 0.9)
-    typical = 4 * np.clip(largest, 0.05, 1e6) / 2 ** min(out.bits, 10)
+    typical = 4 * np.clip(largest, 0.05, 1e6) / _span(out, 10)
     return _scaled(out, typical, case, rng)

@@ -31,7 +31,7 @@ DEFAULTS: dict[str, Any] = {
 }
 REALS = (
     *("float32",) * 8, *("qint8", "quint8") * 3, *("float16", "bfloat16") * 2,
-    "float64", "qint32", "quint4",
+    "float64", "qint32", "quint4", "qfloat8_e4m3", "qfloat8_e5m2",
 )  # fmt: skip
 _FLOATS = ("float32", "float32", "float16", "bfloat16")
 _INTEGERS = ("int64", "int64", "int32", "int8", "uint8", "bool", "bool")

@@ -73,6 +73,7 @@ class Sample:
         if x.is_quantised and x.bits < 32 and not x.per_channel:
             is_pinned = any(dtype.name == "qint32" for dtype in dtypes.values())
             zero_point = int(rng.integers(x.lowest, x.highest + 1)) * bool(rng.integers(4))
+            zero_point *= x.holds_integers
             dtypes[first] = _rescaled(x, x.scale * (1 if is_pinned else 0.83), zero_point)
         return Sample(case, dtypes, values)
 
@@ -101,7 +102,7 @@ def sample(case: Case) -> Sample:
     for name in [*factors, *(name for name in arrays if name not in factors)]:
         dtype = dtypes[name]
         if name == "out":
-            typical = 2.0**dtype.bits / 6 / size
+            typical = (2 * dtype.highest if dtype.is_float8 else 2.0**dtype.bits) / 6 / size
         else:
             centred = values[name].astype(np.float64) - dtype.parameters(values[name].shape)[1]
             typical = max(math.sqrt(np.nanmean(np.append(centred**2, 1))), 0.5)
@@ -129,7 +130,7 @@ def sample(case: Case) -> Sample:
 
 
 def _requantises(problem: Problem) -> bool:
-    if not isinstance(problem, Fused) or problem.is_raw:
+    if not isinstance(problem, Fused) or problem.is_raw or problem.has_float8:
         return False
     factors = problem.inputs[: 1 if isinstance(problem, Tail) else 2]
     return all(operand.dtype.is_quantised for _, operand in (*factors, *problem.outputs))
@@ -219,13 +220,21 @@ def _zero_point(array: Array, unit: dnn.DType, rng: np.random.Generator, near_mi
 def _values(
     shape: tuple[int, ...], dtype: dnn.DType, kind: str, rng: np.random.Generator
 ) -> Values:
-    if dtype.is_float:
+    if dtype.is_float or (dtype.is_float8 and kind not in ("extremes", "lowest", "highest")):
         real = rng.standard_normal(shape)
         if kind == "nan" and real.size and rng.random() < 0.7:
             real.flat[rng.integers(real.size)] = np.nan
-        return real
-    lowest, highest = max(dtype.lowest, -_LARGEST_INT32), min(dtype.highest, _LARGEST_INT32)
+        return real if dtype.is_float else _over_all_exponents(real, dtype, rng)
+    most = dtype.highest if dtype.is_float8 else _LARGEST_INT32
+    lowest, highest = max(dtype.lowest, -most), min(dtype.highest, most)
     choices = {"extremes": [lowest, highest], "lowest": [lowest], "highest": [highest]}
     return np.asarray(
         rng.choice(choices.get(kind, np.arange(lowest, highest + 1)), shape), dtype.unpacked
     )
+
+
+def _over_all_exponents(real: Values, dtype: dnn.DType, rng: np.random.Generator) -> Values:
+    """Unit-normal values in FP8. Most fill its range, and the rest go down to the subnormals."""
+    shifts = rng.integers(0, 2 * dtype.highest.bit_length(), real.shape)
+    scaled = np.ldexp(real * dtype.highest / 3, np.where(rng.random(real.shape) < 0.2, -shifts, 0))
+    return np.asarray(np.clip(scaled, dtype.lowest, dtype.highest)).astype(dtype.unpacked)

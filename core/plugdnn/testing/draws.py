@@ -13,6 +13,7 @@ from plugdnn.testing import auxiliary_draws
 from plugdnn.testing.cases import Array, Case
 
 FLOATS = ("float32", "float16", "bfloat16")
+FLOAT8S = ("qfloat8_e4m3", "qfloat8_e5m2")
 _BYTES = ("qint8", "quint8")
 _NIBBLES = ("qint4", "quint4")
 _FACTORS = (
@@ -20,6 +21,7 @@ _FACTORS = (
     *("float16", "bfloat16") * 2,
     *("quint8", "qint8/quint8", "int8", "uint8/int8", "uint8"),
     *("qint4", "quint4", "quint4/qint4", "qint8/qint4", "float32/float16", "float32/bfloat16"),
+    *(*FLOAT8S, "qfloat8_e4m3", "qfloat8_e5m2/qfloat8_e4m3"),
 )
 _GROUPED_FACTORS = tuple(f"{x}/{w}" for x in ("float32", *FLOATS) for w in _BYTES + _NIBBLES)
 EXACT = (
@@ -36,7 +38,7 @@ _REPEATABLE = tuple(activation for activation in EXACT if activation != "square"
 
 def _is_float(dtype: str) -> bool:
     found = get_dtype(dtype)
-    return isinstance(found, dnn.DType) and found.is_float
+    return found.is_float if isinstance(found, dnn.DType) else dtype in FLOAT8S
 
 
 class Draw:
@@ -51,7 +53,7 @@ class Draw:
         elif operator == "inner_product" and self.group_size:
             usual = _GROUPED_FACTORS
         elif operator == "relayout":
-            usual = (*FLOATS, *_BYTES, *_NIBBLES, "float32", "int8", "int32")
+            usual = (*FLOATS, *_BYTES, *_NIBBLES, *FLOAT8S, "float32", "int8", "int32")
         elif operator == "epilogue":
             usual = ("float32", "int32", "qint32", "qint32")
         elif operator in auxiliary_draws.OPERATORS:
@@ -94,7 +96,7 @@ class Draw:
         chance = 0.25 if role == "w" else 0.6
         shifted = role in self.domain.zero_points and self.rng.random() < chance
         axis = axis if self.pick(self.domain.per_channel) else None
-        return Array(tuple(shape), dtype, None, shifted and dtype != "qint32", axis)
+        return Array(tuple(shape), dtype, None, shifted and dtype not in ("qint32", *FLOAT8S), axis)
 
     def in_groups(self, role: str, matrix: Array, size: int | None) -> Array:
         if size is None or matrix.dtype not in _BYTES + _NIBBLES:
@@ -199,7 +201,7 @@ class Draw:
         named = "".join(layout for choices in self.domain.layouts.values() for layout in choices)
         shape = (groups * shape[0], *shape[1:])
         x = self.array("x", shape, self.x_type, axis)
-        others = (*FLOATS, *_BYTES, *_NIBBLES, *(self.x_type,) * 4)
+        others = (*FLOATS, *_BYTES, *_NIBBLES, *FLOAT8S, *(self.x_type,) * 4)
         out = self.array("out", shape, self.pick(self.domain.out_dtypes or others), axis)
         if self.group_size:
             sizes = [self.group_size, self.pick((None, self.group_size, *self.domain.group_sizes))]
@@ -220,12 +222,13 @@ class Draw:
         domain, pick, x_type = self.domain, self.pick, self.x_type
         shape = Case(self.operator, **arguments).completed().arrays["out"].shape
         channel_axis %= len(shape)
-        floats = ("float32", x_type) if self.is_float else ("float32",)
+        floats = ("float32", x_type) if self.is_float and x_type not in FLOAT8S else ("float32",)
         if self.is_float:
-            usual: Sequence[str] = (*(x_type,) * 8, *FLOATS, "qint8")
+            usual: Sequence[str] = (*(x_type,) * 8, *FLOATS, "qint8", "qfloat8_e4m3")
         else:
             own = x_type if x_type in _BYTES + _NIBBLES else "int8"
             usual = (*(own,) * 4, *_BYTES * 2, *FLOATS, "float32", "int32", "qint32", "quint4")
+            usual = (*usual, "qfloat8_e4m3")
         out = self.array("out", shape, pick(domain.out_dtypes or usual))
         is_raw = out.dtype in ("int32", "qint32")
         w = arguments.get("w", arguments.get("b"))
@@ -256,7 +259,7 @@ class Draw:
         if binary and not (self.is_float and binary in JUMPING):
             for _ in range(min(repeats, 2)):
                 size = self.broadcasting(shape, channel_axis)
-                dtype = pick((*floats, "float32", "qint8"))
+                dtype = pick((*floats, "float32", "qint8", *[x_type] * (x_type in FLOAT8S)))
                 post_ops.append(dnn.Binary(binary, self.array("z", size, dtype)))
             # The activation goes last, so that nothing magnifies a transcendental one's error.
             post_ops += filter(None, [activation])

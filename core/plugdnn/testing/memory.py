@@ -66,8 +66,9 @@ class Placed:
             self._origin = -low + low % _ALIGNMENT + skew + (0 if guard else _MARGIN)
         host[...] = POISON
         if values is not None:
-            stored = self._stored(host)
-            stored[...] = _bits(pack(values, operand)) | ~self._value_bits()
+            # In a broadcast view a padding lane may lie on a value, and must not poison it.
+            used = self._value_bits()
+            np.copyto(self._stored(host), _bits(pack(values, operand)) | ~used, where=used != 0)
         self._before = host.copy()
         self._raw = host if guard else device.upload(host)
         array = device.library.view(

@@ -121,19 +121,19 @@ class Harness:
     def _mismatch(self, name: str, actual: Values) -> str | None:
         problem, subject = self._problem, self._subject
         expected, dtype = np.asarray(self._expected[name]), problem.operands[name].dtype
-        levels = max(
-            get_operator(problem.operator).allowed_levels(problem), not subject.algorithm.exact
-        )
+        operator = get_operator(problem.operator)
+        levels = max(operator.allowed_levels(problem), not subject.algorithm.exact)
         got, wanted = actual.astype(np.float64), expected.astype(np.float64)
         if subject.may_spread and any(
             np.isnan(v.astype(np.float32)).any() for v in self._values.values()
         ):
-            spread = np.isnan(got) if dtype.is_float else got == dtype.lowest
+            spread = got == dtype.lowest if dtype.holds_integers else np.isnan(got)
             got = np.where(spread, wanted, got)
         if name == "out" and self._unjudged.any():
             got, wanted = np.where(self._unjudged, 0, got), np.where(self._unjudged, 0, wanted)
         tf32 = subject.options.get("allow_tf32", False)
-        wrong = mismatch(got, wanted, dtype, levels, magnitude=_LEAST_MAGNITUDE, allow_tf32=tf32)
+        error = operator.allowed_error(problem)
+        wrong = mismatch(got, wanted, dtype, levels, error, _LEAST_MAGNITUDE, tf32)
         same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
         gaps = np.abs(np.subtract(got, wanted, out=np.zeros_like(got), where=~same))
         if not wrong and not levels and _is_defined_to_the_bit(problem) and gaps.any():

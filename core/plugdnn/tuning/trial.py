@@ -44,6 +44,8 @@ def _random_values(dtype: DType, count: int, size: float, rng: np.random.Generat
     pool: Values
     if dtype.is_float:
         pool = rng.standard_normal(drawn, np.float32) * size
+    elif dtype.is_float8:  # About the size of random int8 values, which the sample scales suit.
+        pool = np.clip(rng.standard_normal(drawn, np.float32) * 64, dtype.lowest, dtype.highest)
     elif dtype.name == "bool":
         pool = rng.random(drawn) < 0.8
     else:
@@ -119,7 +121,7 @@ class Trial:
         levels = max(
             self.operator.allowed_levels(self.problem), not choice.innermost.algorithm.exact
         )
-        tf32 = self.context.options.allow_tf32
+        tf32, error = self.context.options.allow_tf32, self.operator.allowed_error(self.problem)
         for part, offsets, expected in self._expected:
             for name, operand in part.outputs:
                 start = _origin(self.problem.operands[name]) + offsets[name] + operand.span[0]
@@ -130,7 +132,7 @@ class Trial:
                 if _magnifies_errors(part):
                     actual = _without_outliers(actual, expected[name])
                 if wrong := mismatch(
-                    actual, expected[name], operand.dtype, levels, allow_tf32=tf32
+                    actual, expected[name], operand.dtype, levels, error, allow_tf32=tf32
                 ):
                     raise ArithmeticError(f"{name} is wrong: {wrong}")
 

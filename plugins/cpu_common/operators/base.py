@@ -24,6 +24,7 @@ TASK_VALUES = 1 << 13
 _ELEMENTS = {
     "float32": "F32", "float16": "F16", "bfloat16": "BF16", "qint8": "I8", "quint8": "U8",
     "int8": "I8", "uint8": "U8", "bool": "U8", "int32": "I32", "int64": "I64",
+    "qfloat8_e4m3": "E4M3", "qfloat8_e5m2": "E5M2",
 }  # fmt: skip
 
 

@@ -170,7 +170,7 @@ def _compiled(module: KernelModule, problem: ElementwiseProblem) -> _Program:
     targets = _registers(code)
     rows = [
         (
-            opcode(module, op, out.is_float),
+            opcode(module, op, not out.holds_integers),
             target,
             [targets[arg] for arg in args],
             *parameters,

@@ -52,7 +52,7 @@ class Pool(TiledOperator):
         fields = _image_fields(job, problem, _POOL_TILE // channels, channels) | {
             "threads": threads_of(out.size * taps // 4, context),
             "kind": lib.FOLD_MAX if is_max else lib.FOLD_SUM,
-            "keeps_levels": is_max and x.dtype.is_quantised and x.dtype == out.dtype,
+            "keeps_levels": is_max and x.dtype.holds_integers and x.dtype == out.dtype,
             "most_taps": taps,
             "axes": [
                 (*(job.pointer("int64_t", each) for each in span[:3]), span[3]) for span in spans

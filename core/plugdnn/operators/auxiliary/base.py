@@ -50,6 +50,13 @@ def real_dtype(dtype: DType) -> DType:
     return dtype if dtype.is_float else dtypes.float32
 
 
+def summands(values: Values, dtype: DType) -> Values:
+    """In float64: integers less their zero point, so that sums are exact, or else real values."""
+    if dtype.holds_integers:
+        return arithmetic.centred(values, dtype)
+    return arithmetic.dequantise(values, dtype, np.float64)
+
+
 def stored(real: Values, dtype: DType) -> Values:
     """Real values in a float or quantised dtype."""
     real = np.asarray(real)

@@ -65,7 +65,7 @@ def elementwise_dtype(expression: Expression, inputs: list[DType]) -> DType:
 
 def _has_defined_activations(problem: ElementwiseProblem) -> bool:
     has_doubles = any(operand.dtype.name == "float64" for _, operand in problem.inputs)
-    return not (problem.out.dtype.is_float or has_doubles)
+    return problem.out.dtype.holds_integers and not has_doubles
 
 
 class Elementwise(AuxiliaryOperator):

@@ -106,7 +106,7 @@ class Gather(AuxiliaryOperator):
             scale, zero_point = (
                 each.take(indices, axis) for each in dtype.broadcast(problem.table.rank)
             )
-            real = (taken.astype(np.int64) - zero_point).astype(np.float32) * scale
+            real = (taken.astype(np.float64) - zero_point).astype(np.float32) * scale
         else:
             real = arithmetic.dequantise(taken, dtype, real_type(problem))
         return {"out": stored(real, problem.out.dtype)}

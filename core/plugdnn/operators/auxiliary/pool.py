@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plugdnn.errors import ArgumentError, ShapeError
-from plugdnn.operators import arithmetic
 from plugdnn.operators.auxiliary.base import (
     AuxiliaryOperator,
     one_of,
     real_type,
     spatial_rank,
     stored,
+    summands,
 )
 from plugdnn.operators.base import Problem, batched, by, flag, named
 from plugdnn.operators.window import Sizes, Window, parse_padding, per_axis
@@ -122,12 +122,12 @@ class Pool(AuxiliaryOperator):
 
     def reference(self, problem: PoolProblem, values: Mapping[str, Values]) -> Mapping[str, Values]:
         dtype, is_max = problem.x.dtype, problem.kind == "max"
-        result, count = arithmetic.centred(values["x"], dtype), np.ones((), np.int64)
+        result, count = summands(values["x"], dtype), np.ones((), np.int64)
         for axis in range(problem.x.rank - 2):
             spans = problem.spans(axis)
             result = _pooled_along(result, 2 + axis, spans, np.maximum if is_max else np.add)
             count = np.multiply.outer(count, spans.counted)
-        if dtype.is_quantised:
+        if dtype.holds_integers:
             factor = dtype.scale if is_max else dtype.scale / count.astype(np.float32)
             result = result.astype(np.float32) * factor
         elif not is_max:
@@ -135,7 +135,7 @@ class Pool(AuxiliaryOperator):
         return {"out": stored(result.astype(real_type(problem)), problem.out.dtype)}
 
     def allowed_levels(self, problem: PoolProblem) -> int:
-        return int(problem.kind == "average" and problem.x.dtype.is_float)
+        return int(problem.kind == "average" and not problem.x.dtype.holds_integers)
 
 
 def _window(sizes: Sizes, size: Any, stride: Any, padding: Any, dilation: Any) -> Window:

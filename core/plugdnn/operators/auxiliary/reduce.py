@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from plugdnn.errors import DTypeError, ShapeError
-from plugdnn.operators import arithmetic
 from plugdnn.operators.auxiliary.base import (
     AuxiliaryOperator,
     axis_of,
@@ -18,6 +17,7 @@ from plugdnn.operators.auxiliary.base import (
     one_of,
     real_type,
     stored,
+    summands,
 )
 from plugdnn.operators.base import Problem, flag, named
 from plugdnn.tensors import dtypes
@@ -110,7 +110,7 @@ class Reduce(AuxiliaryOperator):
         x = (
             values["x"].astype(np.int64)
             if dtype.kind == "integer"
-            else arithmetic.centred(values["x"], dtype)
+            else summands(values["x"], dtype)
         )
         function = {"sum": np.add, "mean": np.add, "min": np.minimum}.get(kind, np.maximum)
         result = np.reshape(
@@ -119,11 +119,11 @@ class Reduce(AuxiliaryOperator):
         if out.dtype.kind == "integer":
             return {"out": result.astype(out.dtype.unpacked)}
         count = problem.count if kind == "mean" else 1
-        if dtype.is_float:
+        if not dtype.holds_integers:
             result = result / count
         else:
             result = result.astype(np.float32) * (dtype.scale / np.float32(count))
         return {"out": stored(np.asarray(result, real_type(problem)), out.dtype)}
 
     def allowed_levels(self, problem: ReduceProblem) -> int:
-        return int(problem.kind in ("sum", "mean") and problem.x.dtype.is_float)
+        return int(problem.kind in ("sum", "mean") and not problem.x.dtype.holds_integers)

@@ -86,7 +86,7 @@ class PyTorch(ArrayLibrary):
         self, shape: Shape, axes: Shape, dtype: np.dtype[Any], device: str
     ) -> Callable[[], Any]:
         strides = dense_strides([max(size, 1) for size in shape], 1)
-        like = self.torch.empty(0, dtype=getattr(self.torch, as_dtype(dtype).name), device=device)
+        like = self.torch.empty(0, dtype=getattr(self.torch, dtype.type.__name__), device=device)
         return partial(
             like.new_empty_strided,
             tuple([shape[axis] for axis in axes]),

@@ -95,7 +95,7 @@ def paired(problem: Problem, data_name: str, weights_name: str) -> Pairing:
     if _is_row_major(data) and _is_row_major(weights):
         return Pairing(data, weights, agree)
     # Padding lanes may hold anything. Only the integer zeros of a plan's own weights cancel that.
-    cancels = not data.dtype.is_float and weights.constant and not weights.dtype.has_zero_point
+    cancels = data.dtype.holds_integers and weights.constant and not weights.dtype.has_zero_point
     dense = wide_copy(data, rows_first(data.layout))
     remarks = []
     if matrix_of(dense).size != data.size and not cancels:

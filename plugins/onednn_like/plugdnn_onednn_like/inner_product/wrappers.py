@@ -29,6 +29,7 @@ from .matrices import as_data, matrix_of, paired, rows_first, transposed, wide_c
 
 class _AsMatmul(Wrapper[P]):
     priority = 50
+    takes_float8 = True
     paired_names: tuple[str, str]  # the operands that have features: the data, and the weights
 
     def native(self, problem: Problem, context: Context) -> None:

@@ -213,6 +213,8 @@ class Rebinder(JobRebinder):
 class FusedAlgorithm(X86Algorithm[F]):
     """One that multiplies by weights, and applies an epilogue."""
 
+    takes_float8 = True  # It is widened as it is staged, like any narrow float.
+
     def build(self, setup: Setup[F]) -> Kernel[F]:
         return _FusedKernel(self, setup)
 
