@@ -26,6 +26,7 @@ OPERATORS = sorted({name for domain, name in IMPORTERS if not domain} | {"If", *
 FALLING_BACK = (
     "batchnorm_.*_training_mode",
     "training_dropout(_default)?(_mask)?",
+    "cast(like)?_no_saturate_.*",
     "maxpool_with_argmax_.*",
     "mod_.*float.*",
     "pow_types_int(32|64)_.*",

@@ -108,7 +108,7 @@ class _Encoder:
         label = node.name or str(places[node])
         entry["dtype"] = self._dtype(node.dtype, label)
         if node.is_constant:
-            entry["tensor"] = self._store(label, node.array)
+            entry["tensor"] = self._store(label, node.array.view(_in_a_file(node.dtype)))
         elif node.op == "foreign":
             entry |= {"kind": node["kind"], "call": len(self.calls)}
             self.calls.append(node["call"])
@@ -167,11 +167,11 @@ def _node(entry: Mapping[str, Any], earlier: list[Node], document: Document) -> 
         values = document.tensors[entry["tensor"]]
         if dtype.bits == 4:
             return ops.held_constant(values, dtype, _from_json(entry["shape"]), name)
-        if values.dtype != dtype.unpacked:
+        if values.dtype != _in_a_file(dtype):
             raise ArgumentError(
                 f"the tensor {entry['tensor']} is {values.dtype}, not {dtype.name}."
             )
-        return ops.constant(values, dtype, name)
+        return ops.constant(values.view(dtype.unpacked), dtype, name)
     if op == "input":
         return ops.graph_input(name, _from_json(entry["shape"]), dtype)
     if op == "foreign":
@@ -188,6 +188,11 @@ def _node(entry: Mapping[str, Any], earlier: list[Node], document: Document) -> 
             dtype=dtype,
         )
     return ops.make(op, dtype, name, **inputs, **attributes)
+
+
+def _in_a_file(dtype: DType) -> np.dtype[Any]:
+    """safetensors cannot read its own FP8 types into NumPy, so those are stored as their bytes."""
+    return np.dtype(np.uint8) if dtype.is_float8 else dtype.storage
 
 
 def _dtype(given: Any, tensors: Tensors) -> DType:

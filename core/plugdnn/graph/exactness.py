@@ -10,9 +10,10 @@ from plugdnn.graph.ir import PRODUCTS, Node
 def is_exact(node: Node) -> bool:
     """Sums of floats are not, since their order is the kernel's own."""
     if node.op in PRODUCTS:
-        return not node.x.dtype.is_float and has_defined_functions(node)
+        has_float8 = any(each.dtype.is_float8 for each in (node, *node.inputs.values()))
+        return node.x.dtype.holds_integers and not has_float8 and has_defined_functions(node)
     if node.op in ("pool", "reduce"):
-        return node["kind"] in ("max", "min", "max_abs") or not node.x.dtype.is_float
+        return node["kind"] in ("max", "min", "max_abs") or node.x.dtype.holds_integers
     is_inexact = node.op in ("normalize", "softmax", "attention", "foreign")
     return not is_inexact and has_defined_functions(node)
 
@@ -30,5 +31,6 @@ def has_defined_functions(node: Node) -> bool:
 
 
 def _has_defined_bits(functions: list[str], node: Node) -> bool:
-    undefined = {*APPROXIMATE} if node.dtype.is_quantised else {*APPROXIMATE, *TRANSCENDENTAL}
+    has_levels = node.dtype.is_quantised and node.dtype.holds_integers
+    undefined = {*APPROXIMATE} if has_levels else {*APPROXIMATE, *TRANSCENDENTAL}
     return undefined.isdisjoint(functions)

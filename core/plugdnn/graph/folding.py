@@ -25,7 +25,7 @@ def real_values(constant: Node) -> NDArray[Any]:
     dtype = constant.dtype
     if not dtype.is_quantised:
         return constant.data
-    data, wide = constant.data, np.int16 if dtype.per_group else np.int64
+    data, wide = constant.data, np.int16 if dtype.per_group else np.float64
     scale, zero_point = dtype.parameters(data.shape)
     return np.asarray((data.astype(wide) - zero_point).astype(np.float32) * scale)
 

@@ -12,7 +12,7 @@ from plugdnn.backend import printable
 from plugdnn.graph import weighted
 from plugdnn.graph.ir import Graph, Node
 from plugdnn.graph.sizes import evaluate, name_of
-from plugdnn.graph.weighted import FLOAT, INT8, PER_ROW, WEIGHTS
+from plugdnn.graph.weighted import FLOAT, FLOAT8, FLOAT8_WEIGHTS, INT8, PER_ROW, WEIGHTS
 
 _TYPICAL_SIZE = 128  # of an open size other than the batch, if no data has been seen
 
@@ -20,9 +20,9 @@ _TYPICAL_SIZE = 128  # of an open size other than the batch, if no data has been
 @dataclass(frozen=True)
 class LayerReport:
     name: str
-    precision: str  # "int8", "int8 per row", "int8 weights" or "float"
+    precision: str  # "int8", "int8 per row", "int8 weights", "float8", "float8 weights" or "float"
     multiply_adds: int
-    reason: str  # why it is not plain int8
+    reason: str  # why it is not plain int8 or float8
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +55,7 @@ class Report:
                 others += count
                 continue
             precision = weighted.precision_of(node)
-            as_given = precision, "" if precision == INT8 else "as in the given model"
+            as_given = precision, "" if precision in (INT8, FLOAT8) else "as in the given model"
             precision, reason = (choices or {}).get(node, as_given)
             outputs = evaluate(weighted.weights_of(node).shape[0], {})
             for name, _, part in weighted.merged_parts(graph, node) or [(node.name, 0, outputs)]:
@@ -64,13 +64,22 @@ class Report:
         int8 = sum(each.multiply_adds for each in layers if each.precision in (INT8, PER_ROW))
         return cls(None, int8 / max(total, 1), tuple(layers), others)
 
+    @property
+    def float8_share(self) -> float:
+        """Of the layers' multiply-adds."""
+        float8 = sum(layer.multiply_adds for layer in self.layers if layer.precision == FLOAT8)
+        return float8 / max(sum(layer.multiply_adds for layer in self.layers), 1)
+
     def __str__(self) -> str:
         counts = Counter(layer.precision for layer in self.layers)
-        kinds = [f"{counts[p]} {p}" for p in (INT8, PER_ROW, WEIGHTS, FLOAT) if counts[p]]
+        order = INT8, PER_ROW, FLOAT8, WEIGHTS, FLOAT8_WEIGHTS, FLOAT
+        kinds = [f"{counts[p]} {p}" for p in order if counts[p]]
+        is_float8 = counts[FLOAT8] or (counts[FLOAT8_WEIGHTS] and not self.int8_share)
+        share, kind = (self.float8_share, FLOAT8) if is_float8 else (self.int8_share, INT8)
         total = max(sum(layer.multiply_adds for layer in self.layers), 1)
         lines = [
             f"Layers: {', '.join(kinds) or 'none'}. "
-            f"{self.int8_share:.1%} of their multiply-adds are int8."
+            f"{share:.1%} of their multiply-adds are {kind}."
         ]
         if self.other_multiply_adds:
             lines.append(

@@ -7,6 +7,7 @@ from plugdnn.graph.passes.merging import SEPARATOR
 from plugdnn.graph.sizes import Size, product
 
 INT8, PER_ROW, WEIGHTS, FLOAT = "int8", "int8 per row", "int8 weights", "float"
+FLOAT8, FLOAT8_WEIGHTS = "float8", "float8 weights"
 _NARROWEST_TABLE = 16
 
 
@@ -31,7 +32,12 @@ def is_layer(node: Node) -> bool:
 def precision_of(layer: Node) -> str:
     if weights_of(layer).dtype.is_float:
         return FLOAT
-    return WEIGHTS if layer.op == "gather" or layer.x.dtype.is_float else INT8
+    precision = WEIGHTS if layer.op == "gather" or layer.x.dtype.is_float else INT8
+    return in_float8(precision) if weights_of(layer).dtype.is_float8 else precision
+
+
+def in_float8(precision: str) -> str:
+    return {INT8: FLOAT8, WEIGHTS: FLOAT8_WEIGHTS}.get(precision, precision)
 
 
 def multiply_adds(node: Node) -> Size:

@@ -58,6 +58,10 @@ class Call:
             raise Unsupported(f"plugdnn has no {type_name(code)}")
         return DTYPES[code]
 
+    def require_saturation(self, dtype: DType) -> None:
+        if dtype.is_float8 and not self.get("saturate", 1):
+            raise Unsupported("plugdnn always saturates FP8")
+
     def axis(self, rank: int, default: int = 0) -> int:
         return axis_of(self.get("axis", default), rank)
 

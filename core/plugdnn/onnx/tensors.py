@@ -31,8 +31,11 @@ DTYPES: dict[int, DType] = {
     TensorProto.INT32: dnn.int32,
     TensorProto.INT64: dnn.int64,
     TensorProto.BOOL: BOOL,
+    TensorProto.FLOAT8E4M3FN: dnn.qfloat8_e4m3(1),
+    TensorProto.FLOAT8E5M2: dnn.qfloat8_e5m2(1),
 }
-CODES = {dtype.name: code for code, dtype in DTYPES.items()}
+# By our name and by NumPy's, which differ for FP8.
+CODES = {name: code for code, d in DTYPES.items() for name in (d.name, d.storage.name)}
 
 
 class MissingDataError(ArgumentError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from plugdnn import DTypeError, LayoutError, ShapeError
-from plugdnn.backend import Operand, printable
+from plugdnn.backend import Operand, as_dtype, printable
 from plugdnn.graph.execution.regions import Order
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import OpenSize, Shape, evaluate, symbols
@@ -18,7 +18,7 @@ def check_dtypes(inputs: Sequence[Node], operands: Sequence[Operand]) -> None:
             raise LayoutError(
                 f"the input {name} is blocked or 4-bit. Convert it with dnn.relayout."
             )
-        is_stored_levels = node.dtype.is_quantised and operand.dtype == node.dtype.storage
+        is_stored_levels = node.dtype.is_quantised and operand.dtype == as_dtype(node.dtype.storage)
         if operand.dtype != node.dtype and not is_stored_levels:
             raise DTypeError(
                 f"the input {name} is {operand.dtype}, but the model takes {node.dtype}. "

@@ -1,4 +1,4 @@
-"""A product of two dequantised operands is an integer product. That is how QDQ models ask for one.
+"""A product of two dequantised operands is an integer or FP8 product, as QDQ models mean it.
 
 Quantised weights and tables stay quantised even beside float data, so the model stays small.
 """
@@ -31,7 +31,8 @@ def take_quantised_operands(node: Node, _: IsOnlyUse) -> Node | None:
         or levels.dtype.axis not in (None, channel_axis)
     ):
         return None
-    if not is_dequantise(x) or x.x.dtype.bits != 8 or x.x.dtype.per_channel:
+    is_alike = is_dequantise(x) and x.x.dtype.is_float8 == levels.dtype.is_float8
+    if not is_alike or x.x.dtype.bits != 8 or x.x.dtype.per_channel:
         return (
             node.with_inputs(**{w_role: levels}) if levels.is_constant and levels is not w else None
         )
@@ -48,7 +49,7 @@ def take_quantised_operands(node: Node, _: IsOnlyUse) -> Node | None:
 
 
 def _is_in_units_of_the_sum(bias: Node, x: Node, w: Node) -> bool:
-    if bias.dtype.bits != 32 or bias.dtype.has_zero_point or bias.rank != 1:
+    if x.dtype.is_float8 or bias.dtype.bits != 32 or bias.dtype.has_zero_point or bias.rank != 1:
         return False
     wanted = np.resize(x.dtype.scale * w.dtype.scale, bias.data.size)
     return bool(np.allclose(bias.dtype.scale, wanted, rtol=5e-7, atol=0))

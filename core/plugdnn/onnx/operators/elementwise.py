@@ -179,6 +179,7 @@ def _pow(call: Call) -> Node:
 @imports("Cast", "CastLike")
 def _cast(call: Call) -> Node:
     dtype = call.dtype("to") if call.op_type == "Cast" else call.input(1).dtype
+    call.require_saturation(dtype)
     return cast(call, call.float_forms.get(call.x, call.x) if dtype == "float32" else call.x, dtype)
 
 

@@ -32,6 +32,8 @@ _FAMILIES: dict[str, QuantisedFamily] = {
     "int4": dnn.qint4,
     "uint4": dnn.quint4,
     "int32": dnn.qint32,
+    "qfloat8_e4m3": dnn.qfloat8_e4m3,
+    "qfloat8_e5m2": dnn.qfloat8_e5m2,
 }
 _NARROW = ("int2", "uint2", "int4", "uint4", "int16", "uint16")
 
@@ -51,6 +53,15 @@ def _parameters(call: Call, first: int) -> tuple[NDArray[Any], NDArray[Any]] | N
     if scale is None or zero_point is None or max(scale.ndim, zero_point.ndim) > 1:
         return None
     return scale.astype(np.float32).reshape(-1), zero_point.astype(np.int32).reshape(-1)
+
+
+def _zero_point(call: Call, index: int) -> Node | None:
+    zero_point = _integers(call, index) if call.has(index) else None
+    if zero_point is None or not zero_point.dtype.is_float8:
+        return zero_point
+    if call.array(index).astype(np.float32).any():  # Runtimes disagree on what it would mean.
+        raise Unsupported("its FP8 zero point is not 0")
+    return None
 
 
 def _spread(call: Call, parameter: Node, x: Node, axis: int) -> Node:
@@ -78,7 +89,7 @@ def _spread(call: Call, parameter: Node, x: Node, axis: int) -> Node:
 def dequantised(call: Call, index: int, axis: int = 1, dtype: DType = dnn.float32) -> Node:
     """The input at `index`, by the scale and the zero point that follow it."""
     x, scale = _integers(call, index), call.input(index + 1)
-    zero_point = _integers(call, index + 2) if call.has(index + 2) else None
+    zero_point = _zero_point(call, index + 2)
     name = call.values[index].dtype.name  # type: ignore[union-attr]
     if call.get("block_size") and (matrix := _blocked_matrix(call, x, name, axis, dtype)):
         return matrix
@@ -126,8 +137,10 @@ def quantised(call: Call, x: Node, index: int, default: DType, axis: int = 1) ->
     """x by the scale at `index`, and the zero point that follows it."""
     scale, zero_point = call.input(index), call.optional(index + 1)
     dtype = zero_point.dtype if zero_point else default
-    if dtype.name not in ("int8", "uint8"):
+    if dtype.name not in ("int8", "uint8") and not dtype.is_float8:
         raise Unsupported(f"plugdnn does not quantise to {dtype}")
+    call.require_saturation(dtype)
+    zero_point = _zero_point(call, index + 1)
     found = _parameters(call, index)
     is_plain = found and found[0].size == found[1].size == 1 and 0 < found[0][0] < math.inf
     if found and is_plain and x.dtype.is_float:
@@ -135,6 +148,7 @@ def quantised(call: Call, x: Node, index: int, default: DType, axis: int = 1) ->
         return ops.reinterpret(levels, dtype)
     shift = _spread(call, zero_point, x, axis) if zero_point else 0
     text = f"clip(round(x0 / x1) + x2, {dtype.lowest}, {dtype.highest})"
+    text = "x0 / x1" if dtype.is_float8 else text
     return call.compute(text, x, _spread(call, scale, x, axis), shift, dtype=dtype)
 
 
