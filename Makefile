@@ -6,6 +6,7 @@ WORKERS ?= 2
 PYTEST_ARGS ?=
 
 BIN := $(VENV)/bin
+STAGED := build/wheels
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 IS_ARM := $(filter aarch64 arm64,$(shell uname -m))
 PLUGINS := $(notdir $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml)))
@@ -67,11 +68,19 @@ emulators:
 
 # `build` makes each wheel from its sdist, which proves that the sdist is whole.
 # Outside CI, a machine that cannot get the cross compiler (status 69) goes without the aarch64 wheel.
-wheels: $(VENV)/.build
+# auditwheel tags a wheel with the oldest glibc that has all its symbols. The other CPU's plugin is
+# built without kernels, so it gets this CPU's tag: as `any`, pip would take it where it needs them.
+wheels: $(VENV)/.packaging
+	rm -rf $(STAGED)
 	set -e; for source in . $(PLUGINS:%=plugins/%) plugins/cuda/cu12; do \
-		$(BIN)/python -m build --outdir $(DIST) $$source; done
-	$(if $(IS_ARM),,PYTHON=$(abspath $(BIN)/python) plugins/arm/cross/build-wheel $(DIST) || \
+		$(BIN)/python -m build --outdir $(STAGED) $$source; done
+	$(BIN)/wheel tags --remove --platform-tag manylinux_2_17_$(shell uname -m) \
+		$(STAGED)/plugdnn_$(if $(IS_ARM),onednn_like,arm)-*-any.whl
+	$(if $(IS_ARM),,PYTHON=$(abspath $(BIN)/python) plugins/arm/cross/build-wheel $(STAGED) || \
 		test $$?$$CI = 69)
+	set -e; for wheel in $(STAGED)/*-linux_*.whl; do \
+		PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir $(DIST) $$wheel; rm $$wheel; done
+	mv $(STAGED)/* $(DIST)
 
 clean:
 	rm -rf build dist plugins/*/build .mypy_cache .ruff_cache .pytest_cache .hypothesis
@@ -87,8 +96,8 @@ $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
 	$(PIP) --editable ".[example,onnx,plot]" --requirement requirements-dev.txt
 	touch $@
 
-$(VENV)/.build: | $(BIN)/python
-	$(PIP) build
+$(VENV)/.packaging: | $(BIN)/python
+	$(PIP) build "wheel>=0.40" "auditwheel>=6.4" patchelf
 	touch $@
 
 # A plugin is built again when its C or its build files change.

@@ -32,6 +32,12 @@ class BuildEachInstructionSet(build_ext):
 
 
 if sysconfig.get_platform().endswith("x86_64"):
-    setup(cffi_modules=["build_kernels.py:ffi"], cmdclass={"build_ext": BuildEachInstructionSet})
+    # Free-threaded Python has no stable ABI, so its wheel serves one version.
+    wheel = {} if sysconfig.get_config_var("Py_GIL_DISABLED") else {"py_limited_api": "cp311"}
+    setup(
+        cffi_modules=["build_kernels.py:ffi"],
+        cmdclass={"build_ext": BuildEachInstructionSet},
+        options={"bdist_wheel": wheel},
+    )
 else:
     setup()
