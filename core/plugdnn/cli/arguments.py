@@ -19,7 +19,7 @@ _WORKLOAD = (
     "mb1ic64oc64ih56kh3ph1, a shape file, or an .onnx or .safetensors model."
 )
 _DTYPE = (
-    "float32, float16, bfloat16, int8, uint8, int4 or uint4, or x:w:out as in "
+    "float32, float16, bfloat16, float8, int8, uint8, int4 or uint4, or x:w:out as in "
     "uint8:int8:float32. Repeat it for several."
 )
 _ALGO = "A name or glob, with an optional :variant. Repeat it for several."

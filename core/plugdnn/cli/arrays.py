@@ -88,8 +88,8 @@ def _converted(array: NDArray[Any], dtype: dnn.DType, name: str) -> NDArray[Any]
 
 
 def write_results(results: Mapping[str, NDArray[Any]], path: Path) -> None:
-    """One array to an .npy file, or all by name to any other. These formats lack bfloat16."""
-    arrays = {n: a.astype(np.float32) if a.dtype.kind == "V" else a for n, a in results.items()}
+    """One array to an .npy file, or all by name to any other. They lack bfloat16 and FP8."""
+    arrays = {n: a if a.dtype.isbuiltin != 2 else a.astype("f4") for n, a in results.items()}
     with replacing(path) as file:
         if path.suffix.lower() == ".npy":
             (array,) = arrays.values()

@@ -21,9 +21,13 @@ _DIRECTION_NAMES = {
 _DTYPE_NAMES = {
     "f32": "float32", "f16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp16": "float16",
     "s8": "int8", "u8": "uint8", "s4": "int4", "u4": "uint4", "s32": "int32",
+    "float8": "float8_e4m3", "fp8": "float8_e4m3", "float8_e4m3fn": "float8_e4m3",
 }  # fmt: skip
 _FLOATS = {dtype.name: dtype for dtype in (dnn.float32, dnn.float16, dnn.bfloat16, dnn.float64)}
-_FAMILIES = {"int8": dnn.qint8, "uint8": dnn.quint8, "int4": dnn.qint4, "uint4": dnn.quint4}
+_FAMILIES = {
+    family.name.removeprefix("q"): family
+    for family in (dnn.qint8, dnn.quint8, dnn.qint4, dnn.quint4, dnn.qfloat8_e4m3, dnn.qfloat8_e5m2)
+}
 _POOL = 1_000_003  # Large tensors repeat their random values with this period, a prime.
 _LARGEST = 1 << 32  # elements of one tensor
 
@@ -99,7 +103,7 @@ def _usual_form(name: str) -> dnn.DType:
 def _scaled(form: dnn.DType, size: Any, axis: int = 0) -> dnn.DType:
     if not form.is_quantised:
         return form
-    levels = 2**form.bits
+    levels = form.highest - form.lowest + 1
     zero_point = (form.lowest + levels * 7 // 16) * form.has_zero_point
     return _FAMILIES[form.name.removeprefix("q")](size * 4 / levels, zero_point, axis)
 
@@ -147,7 +151,7 @@ class LayerInstance:
     def output(self, plan: dnn.Plan) -> dnn.Tensor:
         """For out=. It holds one value throughout, which shows wherever nothing is written."""
         spec = plan.output
-        poison = np.full(spec.shape, np.nan if spec.dtype.is_float else 5, spec.dtype.unpacked)
+        poison = np.full(spec.shape, 5 if spec.dtype.holds_integers else np.nan, spec.dtype.unpacked)
         filled = _tensor(poison, spec.dtype).to(self.device)
         out: dnn.Tensor = dnn.relayout(filled, spec.layout, groups=self.layer.groups)
         return out
@@ -184,7 +188,8 @@ class LayerInstance:
         found = {"a": x, "b": w} if layer.operator == "matmul" else {"x": x, "w": w}
         if layer.bias:
             channels = layer.out_shape[-1 if layer.operator == "matmul" else 1]
-            found["bias"] = (channels,), x_dtype if x_dtype.is_float else dnn.int32
+            sums = dnn.int32 if x_dtype.holds_integers else dnn.float32
+            found["bias"] = (channels,), x_dtype if x_dtype.is_float else sums
         return found | ({"z": y} if layer.residual and out_dtype != dnn.int32 else {})
 
     def _parameters(self) -> dict[str, Any]:
@@ -214,7 +219,7 @@ class LayerInstance:
         return _tensor(self._values(name), self._operands[name][1]).to(self.device)
 
     def _values(self, name: str) -> Any:
-        """In logical order: normal floats, or integers over their whole range."""
+        """In logical order: normal floats, or quantised values over their whole range."""
         (shape, dtype), rng = self._operands[name], np.random.default_rng(list(name.encode()))
         count = min(math.prod(shape), _POOL)
         pool: Any
