@@ -55,12 +55,14 @@ from plugdnn.runtime.planner import refuse_during_capture
 from plugdnn.runtime.request import pose
 from plugdnn.selection.objections import objections
 from plugdnn.tensors.arrays import ArrayLibrary, Launch, library_of
+from plugdnn.tensors.arrays.jax import TracedError
 from plugdnn.tensors.dtypes import QuantisedFamily, as_dtype
 from plugdnn.tensors.layouts import Layout, as_layout
 from plugdnn.tensors.loops import Loop, merge_axes, merged_stride
 from plugdnn.tensors.operand import Operand
 from plugdnn.tensors.storage import array_at, pack, unpack, values_at
 from plugdnn.tensors.tensor import array_operand, guard, metadata_key
+from plugdnn.tensors.tracing import launch_traced, traced_input
 from plugdnn.text import printable
 from plugdnn.tuning.distributed import tuning_turn
 from plugdnn.tuning.store import (
@@ -127,6 +129,7 @@ __all__ = [
     "SoftmaxProblem",
     "Stage",
     "Tail",
+    "TracedError",
     "TuningResult",
     "WeightGradient",
     "Window",
@@ -153,6 +156,7 @@ __all__ = [
     "hookimpl",
     "in_sequence",
     "last_resort",
+    "launch_traced",
     "library_of",
     "median_seconds",
     "merge_axes",
@@ -171,6 +175,7 @@ __all__ = [
     "replacing",
     "spatial_axes",
     "store_tuning_results",
+    "traced_input",
     "tuning_file",
     "tuning_results",
     "tuning_turn",

@@ -199,15 +199,13 @@ def test_a_pytorch_tensor_under_vmap_is_refused(x, w):
         torch.vmap(lambda each: dnn.conv(each, w))(torch.from_numpy(x)[None])
 
 
-def test_jax_works_only_eagerly_and_without_out(x, w):
+def test_a_jax_array_is_never_written_and_must_be_alive(x, w):
     x = jax.device_put(x, CPU)
     y = dnn.conv(x, w)
     before = values(y).copy()
     with pytest.raises(dnn.ArgumentError, match="immutable"):
         dnn.conv(x, 2 * w, out=y)
     assert_same(y, before)
-    with pytest.raises(dnn.DeviceError, match="outside jit"):
-        jax.jit(lambda x: dnn.conv(x, w))(x)
     x.delete()
     with pytest.raises(dnn.DeviceError, match="deleted"):
         dnn.conv(x, w)

@@ -78,8 +78,7 @@ class Report:
         share, kind = (self.float8_share, FLOAT8) if is_float8 else (self.int8_share, INT8)
         total = max(sum(layer.multiply_adds for layer in self.layers), 1)
         lines = [
-            f"Layers: {', '.join(kinds) or 'none'}. "
-            f"{share:.1%} of their multiply-adds are {kind}."
+            f"Layers: {', '.join(kinds) or 'none'}. {share:.1%} of their multiply-adds are {kind}."
         ]
         if self.other_multiply_adds:
             lines.append(

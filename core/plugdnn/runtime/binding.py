@@ -39,7 +39,7 @@ class Binding:
     ) -> None:
         self._first = problem.inputs[0][0]
         first = tensors[self._first]
-        library = library_of(_array(first))
+        library = library_of(_array(first)).for_results(problem.device)
         self._operands = dict(problem.operands)
         room = step.context.options.workspace_limit
         if "workspace" in tensors:
@@ -80,7 +80,7 @@ class Binding:
     def _bind(self, step: Step, problem: Problem) -> None:
         self.problem = problem
         # The step owns memory that the launch reads.
-        self.step, bound = _bind_within(step, problem, self._room)
+        self.step, bound = bind_within(step, problem, self._room)
         self._take(bound)
 
     def _take(self, bound: Bound) -> None:
@@ -231,7 +231,7 @@ def _array(value: Any) -> Any:
     return value.array if isinstance(value, Tensor) else value
 
 
-def _bind_within(step: Step, problem: Problem, room: int | None) -> tuple[Step, Bound]:
+def bind_within(step: Step, problem: Problem, room: int | None) -> tuple[Step, Bound]:
     """Bind, taking the batch a planned batch at a time if the whole is too much at once."""
     planned = step.choice.problem.x
     can_cut = planned.batched and problem.x.shape[0] > planned.shape[0]

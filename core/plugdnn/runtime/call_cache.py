@@ -59,7 +59,7 @@ def call_key(values: Iterable[Any], arrays: list[Any]) -> tuple[Any, ...]:
         if kind is int or kind is str or value is None:
             key.append(value)
         elif kind in KEY_FUNCTIONS:
-            key.append((value._key,) if kind is Tensor else value.shape)
+            key.append((value._key,) if kind is Tensor else getattr(value, "shape", None))
             arrays.append(value)
         elif kind in _PLAIN:
             key.append((kind, value))  # The type too, since 1 == 1.0 == True.
@@ -109,7 +109,7 @@ def prepare(
     problem = request.problem(request.operands(tensors))
     if kwargs.get("workspace") is not None:
         tensors["workspace"] = kwargs["workspace"]
-    binding = Binding(_step_for(request, problem), problem, tensors, request.out_layout is not None)
+    binding = Binding(step_for(request, problem), problem, tensors, request.out_layout is not None)
 
     guards: list[tuple[int, str, Callable[[Any], int]]] = []
     is_repeatable = True
@@ -126,7 +126,7 @@ def prepare(
     return CachedCall(guards, binding), is_repeatable
 
 
-def _step_for(request: Request, problem: Problem) -> Step:
+def step_for(request: Request, problem: Problem) -> Step:
     # A kernel may have the weights' scales built in, and any table of scales.
     rescalable = {
         name: operand.form()

@@ -13,12 +13,14 @@ from plugdnn.extension.lookup import get_operator
 from plugdnn.extension.options import get_options
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Operator
+from plugdnn.runtime import traced
 from plugdnn.runtime.call_cache import by_call_key, call_key, handle_miss, prepare, request_to_plan
 from plugdnn.runtime.open_layouts import plan_operands
 from plugdnn.runtime.plan import Plan
 from plugdnn.runtime.request import parse_call, pose, signature_of
 from plugdnn.selection import explanation
 from plugdnn.selection.selector import nonempty
+from plugdnn.tensors.arrays.jax import TracedError
 from plugdnn.tuning.stored_choices import TunedSelector
 
 _COMMON_HELP = (
@@ -71,7 +73,10 @@ class Function:
                     pointers[name] = address
             else:
                 return call.binding.run(pointers, out, workspace)
-        call, pointers = handle_miss(self._operator, key, arrays, args, kwargs)
+        try:
+            call, pointers = handle_miss(self._operator, key, arrays, args, kwargs)
+        except TracedError:
+            return traced.plain_call(self._operator, args, kwargs)
         return call.binding.run(pointers, out, workspace)
 
     @delaying_fork()

@@ -9,14 +9,17 @@ from typing import Any, NoReturn
 
 from plugdnn.caching import LruCache
 from plugdnn.errors import ArgumentError, DTypeError, ShapeError
+from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
-from plugdnn.runtime import planner
+from plugdnn.runtime import planner, traced
 from plugdnn.runtime.binding import Binding, Shortcut, no_shortcut
 from plugdnn.runtime.open_layouts import plan_operands
 from plugdnn.runtime.rebinding import Rebinder
 from plugdnn.runtime.request import Request
 from plugdnn.selection.selector import nonempty
-from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, metadata_key
+from plugdnn.tensors.arrays.jax import TracedError
+from plugdnn.tensors.operand import Operand
+from plugdnn.tensors.tensor import KEY_FUNCTIONS, Spec, Tensor, metadata_key
 
 MOST_BINDINGS = 256
 
@@ -83,10 +86,13 @@ class Plan:
             tensors["out"] = out
         pointers = self._constants.copy()
         key: Hashable = None
-        for name, value in tensors.items():
-            look = KEY_FUNCTIONS.get(type(value))
-            seen, pointers[name] = look(value) if look else self._metadata_key(value, name)
-            key = key, name, seen, value is out
+        try:
+            for name, value in tensors.items():
+                look = KEY_FUNCTIONS.get(type(value))
+                seen, pointers[name] = look(value) if look else self._metadata_key(value, name)
+                key = key, name, seen, value is out
+        except TracedError:
+            return self._call_traced(tensors)
         known = self._bindings.get(key)
         if known is None:
             binding = self._rebinder.binding(tensors, self._bind)
@@ -107,15 +113,27 @@ class Plan:
             )
         return metadata_key(value, name)
 
+    @delaying_fork()
+    def _call_traced(self, tensors: Mapping[str, Any]) -> Any:
+        inputs = traced.traced_inputs(tensors)
+        problem = self._problem_of(tensors, {name: each.operand for name, each in inputs.items()})
+        as_tensors = self._layout_given or isinstance(tensors[self._first], Tensor)
+        return traced.launched(self._step, problem, inputs, self._buffers, as_tensors)
+
     def _bind(self, tensors: Mapping[str, Any]) -> Binding:
         passed = {name: value for name, value in tensors.items() if name != "workspace"}
+        return Binding(self._step, self._problem_of(passed), tensors, self._layout_given)
+
+    def _problem_of(
+        self, passed: Mapping[str, Any], operands: dict[str, Operand] | None = None
+    ) -> Problem:
         if (names := set(passed) - {"out"}) != set(self.inputs):
             raise ArgumentError(
                 f"this plan takes {', '.join(self.inputs)}; got {', '.join(sorted(names))}. "
                 "To pass an operand at run time, plan with a dnn.Spec for it (for z, an array too)."
             )
         request = self._request
-        operands = request.operands(passed)
+        operands = operands or request.operands(passed)
         for name, spec in self.inputs.items():
             given = operands[name]
             if given.dtype.name != spec.dtype.name:
@@ -144,7 +162,7 @@ class Plan:
             )
         problem = request.problem(operands | self._fixed)
         self._check_like_planned(problem)
-        return Binding(self._step, problem, tensors, self._layout_given)
+        return problem
 
     def _check_like_planned(self, problem: Problem) -> None:
         for name, given in problem.operands.items():

@@ -269,7 +269,8 @@ def parse_call(operator: Operator, args: tuple[Any, ...], keywords: Mapping[str,
     device = get_device((first if isinstance(first, Spec) else as_tensor(first, first_name)).device)
     for name in operator.templates:
         value = parameters[name]
-        if isinstance(value, Tensor | Spec) or (find_library(value) and value.ndim > 1):
+        library = find_library(value)
+        if isinstance(value, Tensor | Spec) or (library and len(library.facts(value).shape) > 1):
             value = value.detach() if hasattr(value, "detach") else value
             parameters[name] = checked_operand(value, name, device, first_name)
 

@@ -151,7 +151,9 @@ class LayerInstance:
     def output(self, plan: dnn.Plan) -> dnn.Tensor:
         """For out=. It holds one value throughout, which shows wherever nothing is written."""
         spec = plan.output
-        poison = np.full(spec.shape, 5 if spec.dtype.holds_integers else np.nan, spec.dtype.unpacked)
+        poison = np.full(
+            spec.shape, 5 if spec.dtype.holds_integers else np.nan, spec.dtype.unpacked
+        )
         filled = _tensor(poison, spec.dtype).to(self.device)
         out: dnn.Tensor = dnn.relayout(filled, spec.layout, groups=self.layer.groups)
         return out

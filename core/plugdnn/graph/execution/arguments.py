@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from plugdnn import DTypeError, LayoutError, ShapeError
-from plugdnn.backend import Operand, as_dtype, printable
+from plugdnn import DTypeError, LayoutError, ShapeError, Tensor, relayout
+from plugdnn.backend import Operand, as_dtype, library_of, printable
 from plugdnn.graph.execution.regions import Order
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import OpenSize, Shape, evaluate, symbols
@@ -70,3 +71,12 @@ def _fits(wanted: Shape, shape: Sequence[int], values: Mapping[str, int]) -> boo
 
 def dense_order(operand: Operand) -> Order | None:
     return operand.layout.order if operand.strides is None else None
+
+
+def in_logical_order(array: Any) -> Any:
+    """A plain array: of the same library, unless that offers only DLPack."""
+    tensor = Tensor(array)
+    library = library_of(tensor.array)
+    if isinstance(array, Tensor) or library.for_results("cpu") is not library:
+        return relayout(tensor, "ABCDEFGH"[: len(tensor.shape)]).array
+    return array

@@ -16,19 +16,22 @@ from plugdnn.backend import (
     LruCache,
     Operand,
     Options,
+    TracedError,
     array_operand,
     cached_property,
     delaying_fork,
+    launch_traced,
     library_of,
     metadata_key,
     printable,
     refuse_during_capture,
+    traced_input,
 )
 from plugdnn.graph.execution import arguments
 from plugdnn.graph.execution.binding import Binder, Weights
-from plugdnn.graph.execution.launching import Arenas, NativeCall
+from plugdnn.graph.execution.launching import Arenas, NativeCall, Result
 from plugdnn.graph.execution.posing import Sizes
-from plugdnn.graph.execution.regions import Order, Region, inverse
+from plugdnn.graph.execution.regions import Order, inverse
 from plugdnn.graph.execution.schedule import schedule, stride_name
 from plugdnn.graph.execution.segments import Segment, segments
 from plugdnn.graph.ir import LEAVES, VIEWS, Graph, Node
@@ -56,10 +59,13 @@ class Executor:
         """The outputs, in order. Quantised ones come as their stored levels."""
         keys: list[Hashable] = [options.key]
         addresses = []
-        for array, node in zip(arrays, self.graph.inputs):  # noqa: B905 (it is quicker)
-            seen, address = metadata_key(array, node.name)
-            keys.append(seen)
-            addresses.append(address)
+        try:
+            for array, node in zip(arrays, self.graph.inputs):  # noqa: B905 (it is quicker)
+                seen, address = metadata_key(array, node.name)
+                keys.append(seen)
+                addresses.append(address)
+        except TracedError:
+            return self._call_traced(arrays, options)
         call = self._calls.get(key := tuple(keys))
         if call is None:
             call = self._calls.put(key, self._prepare(arrays, options))
@@ -85,16 +91,36 @@ class Executor:
             return partial(self._run_segments, sizes, options)
         return self._native_call(operands, sizes, self._library(arrays), options)
 
+    @delaying_fork()
+    def _call_traced(self, arrays: Sequence[Any], options: Options) -> list[Any]:
+        """Under jax.jit, the whole model is one launch, and its arena is XLA's memory."""
+        if self._has_foreign_nodes:
+            raise dnn.DeviceError(
+                "a model with `fallbacks` cannot run under jit. Call it outside, or through "
+                "jax.pure_callback."
+            )
+        inputs = list(map(traced_input, arrays, self._input_names))
+        operands = [each.operand for each in inputs]
+        call = self._native_call(operands, self._solved(operands), self.device.library, options)
+        stored = [(result.stored_shape, result.dtype) for result in call.results]
+        outputs = launch_traced(call.run, inputs, stored, call.bound.arena_bytes, self.device.name)
+        return [y.transpose(result.axes) for y, result in zip(outputs, call.results, strict=True)]
+
+    @cached_property
+    def _input_names(self) -> list[str]:
+        return [printable(node.name) for node in self.graph.inputs]
+
     def _sizes(self, arrays: Sequence[Any]) -> tuple[dict[str, int], list[Operand]]:
-        inputs = self.graph.inputs
-        operands = [
-            array_operand(array, printable(n.name)) for array, n in zip(arrays, inputs, strict=True)
-        ]
-        arguments.check_dtypes(inputs, operands)
-        return arguments.solve_sizes(inputs, [operand.shape for operand in operands], {}), operands
+        operands = list(map(array_operand, arrays, self._input_names))
+        return self._solved(operands), operands
+
+    def _solved(self, operands: Sequence[Operand]) -> dict[str, int]:
+        arguments.check_dtypes(self.graph.inputs, operands)
+        return arguments.solve_sizes(self.graph.inputs, [each.shape for each in operands], {})
 
     def _library(self, arrays: Sequence[Any]) -> ArrayLibrary:
-        return library_of(_bare(arrays[0])) if arrays else self.device.library
+        library = library_of(_bare(arrays[0])) if arrays else self.device.library
+        return library.for_results(self.device.name)
 
     def _native_call(
         self,
@@ -116,18 +142,16 @@ class Executor:
         bound = binder.bind(
             sizes, {i: operand.alignment for i, operand in enumerate(operands)}, context
         )
-        allocators = [self._allocator(region, sizes, library) for region in binder.schedule.outputs]
-        return NativeCall(bound, allocators, library, self.device, self._arenas)
+        results = [
+            Result(
+                sizes.of(each.permuted(each.order).shape), inverse(each.order), each.dtype.storage
+            )
+            for each in binder.schedule.outputs
+        ]
+        return NativeCall(bound, results, library, self.device, self._arenas)
 
     def _binder(self, orders: Sequence[Order | None]) -> Binder:
         return Binder(schedule(self.graph, orders, self.device.replays), self._weights)
-
-    def _allocator(self, region: Region, sizes: Sizes, library: ArrayLibrary) -> Callable[[], Any]:
-        order = region.order
-        stored_shape = sizes.of(region.permuted(order).shape)
-        return library.allocator(
-            stored_shape, inverse(order), region.dtype.storage, self.device.name
-        )
 
     def _needs_upload(self, array: Any, node: Node) -> bool:
         where = library_of(_bare(array)).facts(_bare(array)).device
@@ -220,7 +244,7 @@ class Executor:
     ) -> Mapping[str, int]:
         """Adds its results to `values`, and gives the sizes with those that they define."""
         given = [
-            each.data if each.is_constant else _logical(values[each])
+            each.data if each.is_constant else arguments.in_logical_order(values[each])
             for each in node.inputs.values()
         ]
         arrays = node["call"](given, sizes)
@@ -235,10 +259,3 @@ class Executor:
 
 def _bare(array: Any) -> Any:
     return array.array if isinstance(array, dnn.Tensor) else array
-
-
-def _logical(array: Any) -> Any:
-    """A framework knows nothing of a Tensor's layout."""
-    if isinstance(array, dnn.Tensor):
-        return dnn.relayout(array, "ABCDEFGH"[: len(array.shape)]).array
-    return array

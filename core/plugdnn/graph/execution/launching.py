@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -24,6 +24,14 @@ class Arena(NamedTuple):
     array: Any
     address: int
     nbytes: int
+
+
+class Result(NamedTuple):
+    """An output, which is dense in `stored_shape` and then transposed by `axes`."""
+
+    stored_shape: tuple[int, ...]
+    axes: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 def new_arena(library: ArrayLibrary, nbytes: int, device: Device) -> Arena:
@@ -117,12 +125,13 @@ class NativeCall:
     def __init__(
         self,
         bound: BoundSchedule,
-        allocators: Sequence[Callable[[], Any]],
+        results: Sequence[Result],
         library: ArrayLibrary,
         device: Device,
         arenas: Arenas,
     ) -> None:
-        self.bound, self._allocators = bound, allocators
+        self.bound, self.results = bound, results
+        self._allocators = [library.allocator(*result, device.name) for result in results]
         self._library, self._device, self._arenas = library, device, arenas
         self._stream = library.stream(device.name)
         self._launch_lists: LruCache[int, LaunchList] = LruCache(2 * _MOST_STREAMS)
@@ -135,19 +144,23 @@ class NativeCall:
         else:
             arena = self._take(idle := self._arenas.idle(stream))
             try:
-                launch_list = self._launch_lists.get(arena.address) or self._new_launch_list(arena)
-                if device.replays and launch_list.runs < 2:
-                    launch_list.record_if_repeated(device)
-                launch_list.run(addresses, stream)
+                self.run(addresses, arena.address, stream)
             finally:
                 idle.append(arena)
         return results if library.hand_over is None else list(map(library.hand_over, results))
 
-    def _new_launch_list(self, arena: Arena) -> LaunchList:
-        launch_list = LaunchList(self.bound, arena.address)
+    def run(self, addresses: Sequence[int], arena: int, stream: int) -> None:
+        """For a caller who has allocated the results, and holds an arena."""
+        launch_list = self._launch_lists.get(arena) or self._new_launch_list(arena)
+        if self._device.replays and launch_list.runs < 2:
+            launch_list.record_if_repeated(self._device)
+        launch_list.run(addresses, stream)
+
+    def _new_launch_list(self, arena: int) -> LaunchList:
+        launch_list = LaunchList(self.bound, arena)
         if not self._device.replays:
             launch_list.join()
-        return self._launch_lists.put(arena.address, launch_list)
+        return self._launch_lists.put(arena, launch_list)
 
     def allocate_results(self, addresses: list[int]) -> list[Any]:
         """Their addresses join those of the inputs."""

@@ -11,7 +11,7 @@ import numpy as np
 
 import plugdnn as dnn
 from plugdnn.backend import array_operand, printable
-from plugdnn.graph.execution.arguments import check_dtypes, solve_sizes
+from plugdnn.graph.execution.arguments import check_dtypes, in_logical_order, solve_sizes
 from plugdnn.graph.ir import PRODUCTS, Graph
 from plugdnn.graph.quantization.interpreter import Batch
 from plugdnn.graph.sizes import evaluate, name_of, symbols
@@ -79,12 +79,7 @@ def _checked(graph: Graph, given: list[Any], device: str) -> Batch:
     sizes = solve_sizes(graph.inputs, [operand.shape for operand in operands], {})
     if reason := _refusal(graph, sizes):
         raise dnn.ShapeError(f"the model cannot run with the sizes {sizes}: {reason}.")
-    tensors = (
-        dnn.relayout(array, "ABCDEFGH"[: len(array.shape)])
-        if isinstance(array, dnn.Tensor)
-        else dnn.Tensor(array)
-        for array in given
-    )
+    tensors = (dnn.Tensor(in_logical_order(array)) for array in given)
     samples = operands[0].shape[0] if operands[0].rank > 1 else 1
     return Batch([tensor.to(device).array for tensor in tensors], sizes, samples)
 

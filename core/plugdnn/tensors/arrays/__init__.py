@@ -12,6 +12,7 @@ from plugdnn.errors import DTypeError
 from plugdnn.forking import delaying_fork
 from plugdnn.tensors.arrays.base import ArrayLibrary, Launch
 from plugdnn.tensors.arrays.cupy import CuPy
+from plugdnn.tensors.arrays.dlpack import DLPack
 from plugdnn.tensors.arrays.jax import Jax
 from plugdnn.tensors.arrays.numpy import NUMPY
 from plugdnn.tensors.arrays.torch import PyTorch
@@ -37,6 +38,9 @@ def library_named(module: str) -> ArrayLibrary:
     return NUMPY if module == "numpy" else _BY_MODULE[module]()
 
 
+_DLPACK = DLPack(lambda device: library_named("numpy" if device == "cpu" else "cupy"))
+
+
 def active_libraries(device: str) -> list[ArrayLibrary]:
     """Those that the program has imported, and that may have work under way on a device."""
     imported = (library_named(module) for module in _ARRAY_TYPES if sys.modules.get(module))
@@ -52,6 +56,8 @@ def find_library(value: object) -> ArrayLibrary | None:
     for module, array_type in _ARRAY_TYPES.items():
         if isinstance(value, getattr(sys.modules.get(module), array_type, ())):
             return _BY_TYPE.setdefault(type(value), library_named(module))
+    if hasattr(type(value), "__dlpack__") and hasattr(type(value), "__dlpack_device__"):
+        return _BY_TYPE.setdefault(type(value), _DLPACK)
     return None
 
 
@@ -59,6 +65,7 @@ def library_of(array: object, name: str = "the array") -> ArrayLibrary:
     if library := find_library(array):
         return library
     raise DTypeError(
-        f"{name} must be a NumPy, CuPy, PyTorch or JAX array, or a dnn.Tensor; got "
-        f"{type(array).__name__}. Convert it first, as with numpy.asarray(value, numpy.float32)."
+        f"{name} must be a NumPy, CuPy, PyTorch or JAX array, another that offers DLPack, or a "
+        f"dnn.Tensor; got {type(array).__name__}. Convert it first, as with "
+        "numpy.asarray(value, numpy.float32)."
     )

@@ -49,6 +49,10 @@ class ArrayLibrary(ABC):
     @abstractmethod
     def address(self, array: Any) -> int: ...
 
+    def for_results(self, device: str) -> ArrayLibrary:
+        """The library that makes the results, and names the stream, of a call on its arrays."""
+        return self
+
     def own_check(self, array: Any) -> Callable[[Any], bool] | None:
         """The library's own quick test that another array has this one's facts, if it has one."""
         return None

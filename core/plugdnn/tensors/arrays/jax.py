@@ -22,6 +22,23 @@ from plugdnn.tensors.dtypes import Values
 from plugdnn.tensors.operand import dense_strides
 
 
+class TracedError(DeviceError):
+    """A tracer has no address. A call catches this, and puts its launch into the trace."""
+
+
+def traced_device() -> str:
+    """A tracer names no device, so this is JAX's default one. Each launch checks it."""
+    jax = import_module("jax")
+    chosen = jax.config.jax_default_device
+    return _name_of(
+        chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    )
+
+
+def _name_of(device: Any) -> str:
+    return f"cuda:{device.local_hardware_id}" if device.platform == "gpu" else str(device.platform)
+
+
 class Jax(ArrayLibrary):
     """JAX arrays are immutable, so results are written in NumPy or CuPy memory and handed over."""
 
@@ -34,22 +51,25 @@ class Jax(ArrayLibrary):
         return CuPy()
 
     def facts(self, array: Any) -> ArrayFacts:
-        is_traced = isinstance(array, self.jax.core.Tracer)
-        if not is_traced and array.is_deleted():
+        if isinstance(array, self.jax.core.Tracer):
+            strides = dense_strides(array.shape, array.dtype.itemsize)
+            return ArrayFacts(array.shape, strides, array.dtype, traced_device())
+        if array.is_deleted():
             raise DeviceError("the JAX array was deleted or donated. Pass one that is alive.")
-        if is_traced or len(array.devices()) != 1:
-            raise DeviceError(
-                "the JAX array is traced or sharded. Call plugdnn outside jit, grad and vmap, "
-                "on an array that lies on one device."
-            )
+        if len(array.devices()) != 1:
+            raise DeviceError("the JAX array is sharded. Pass one that lies on one device.")
         (device,) = array.devices()
-        name = f"cuda:{device.local_hardware_id}" if device.platform == "gpu" else device.platform
         order = array.format.layout.major_to_minor  # row-major, unless the user chose otherwise
         dense = dense_strides([array.shape[axis] for axis in order], array.dtype.itemsize)
         strides = tuple(dense[order.index(axis)] for axis in range(array.ndim))
-        return ArrayFacts(array.shape, strides, array.dtype, name)
+        return ArrayFacts(array.shape, strides, array.dtype, _name_of(device))
 
     def metadata_key(self, array: Any) -> tuple[Hashable, int]:
+        if isinstance(array, self.jax.core.Tracer):
+            raise TracedError(
+                "the JAX array is traced, so it has no values yet. Only operators, plans and "
+                "models can be called on it: make plans, explain and quantise outside jit."
+            )
         facts = self.facts(array)
         address = array.block_until_ready().unsafe_buffer_pointer()
         return (*facts, self, address & LOW_BITS), address
