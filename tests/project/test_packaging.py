@@ -15,6 +15,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PLUGINS = ["onednn_like", "arm", "cuda"]
 SOURCES = {".c", ".h", ".cu", ".cuh", ".py", ".typed", ".txt", ".json"}
+RELEASED = ROOT / "tests/released"
+MODEL = RELEASED / "0.2/resnet.safetensors"
 LAYER = "mb2ic16oc16ih9kh3ph1"
 
 
@@ -95,7 +97,10 @@ def test_the_core_works_alone_and_each_plugin_adds_its_algorithms(tree, tmp_path
     if origin == "wheels":
         run("make", "wheels", f"PYTHON={sys.executable}", cwd=tree)
         assert len(list(tree.glob("dist/*.tar.gz"))) == 5
-        # The ARM plugin has a wheel for aarch64, and one that installs anywhere.
+        tags = {wheel.stem.split("-", 2)[2] for wheel in tree.glob("dist/*.whl")}
+        assert not any("-linux_" in tag for tag in tags)
+        assert any(tag.startswith("cp311-abi3-manylinux") for tag in tags)
+        # Each CPU plugin has a wheel for this machine, with or without kernels.
         offers = {n: sorted(tree.glob(f"dist/plugdnn_{n}-*.whl")) for n in PLUGINS}
         requirements = [*tree.glob("dist/plugdnn-*.whl")] + [
             ([w for w in wheels if os.uname().machine in w.name] or wheels[-1:])[0]
@@ -122,4 +127,7 @@ def test_the_core_works_alone_and_each_plugin_adds_its_algorithms(tree, tmp_path
         assert ("onednn_like" in advised) == (name == "reference")
         (result,) = plugdnn("bench", LAYER, "--dtype", "uint8")["results"]
         assert result["status"] == "ok"
+        if name == "onednn_like":
+            digest = run(home / "bin/python", RELEASED / "same_bits.py", "cpu", MODEL, cwd=home)
+            assert digest.stdout.split() == ["cdc46ab67bb24cc4"]
     assert not result["algo"].startswith("reference.")
