@@ -95,8 +95,8 @@ def images(photos: Sequence[tuple[Path, int]], statistics: Any) -> Iterator[Any]
         yield np.ascontiguousarray(normal.transpose(2, 0, 1)[None])
 
 
-def by_plugdnn(file: Path, calibration: list[Any], to: Path) -> None:
-    dnn.quantize(dnn.load(file), [np.concatenate(calibration)]).save(to)
+def by_plugdnn(file: Path, calibration: list[Any], to: Path, dtype: str = "int8") -> None:
+    dnn.quantize(dnn.load(file), [np.concatenate(calibration)], dtype=dtype).save(to)
 
 
 def by_onnxruntime(file: Path, calibration: list[Any], to: Path) -> None:
@@ -160,6 +160,7 @@ class Quantiser(NamedTuple):
 
 QUANTISERS = {
     "plugdnn": Quantiser(by_plugdnn, dnn.load, "safetensors"),
+    "float8": Quantiser(partial(by_plugdnn, dtype="float8"), dnn.load, "safetensors"),
     "nncf": Quantiser(by_nncf, on_openvino, "xml"),
     "onnxruntime": Quantiser(by_onnxruntime, on_onnxruntime, "onnx"),
 }
@@ -208,7 +209,7 @@ def print_rows(model: str, rows: dict[str, Row], labels: Any, x: Any) -> None:
         if name == "float":
             print(f"| {model} | float | {top1} | | | | {ms} | |")
             continue
-        share = f"{report.int8_share:.0%}" if report else ""
+        share = f"{report.int8_share + report.float8_share:.0%}" if report else ""
         print(
             f"| | {name} | {top1} | {np.mean(classes == expected.argmax(1)):.1%} | "
             f"{distance(row.scores, expected):.3f} | {share} | {ms} | {row.seconds:.0f} |",

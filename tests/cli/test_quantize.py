@@ -63,3 +63,14 @@ def test_bad_arguments_write_nothing(plugdnn, folder, arguments, message):
     done = plugdnn("quantize", "float.safetensors", *arguments)
     assert done.status == 2 and message in done.err
     assert before == {file: file.read_bytes() for file in folder.iterdir() if file.is_file()}
+
+
+def test_an_fp8_model_is_made_and_its_layers_are_checked(plugdnn):
+    model, x = saved(batched(16))
+    done = plugdnn(
+        "quantize", "float.safetensors", "x.npy", "-o", "a.safetensors", "--dtype=float8"
+    )
+    assert done.status == 0 and "are float8" in done.out
+    assert relative_error(dnn.load("a.safetensors")(x), model(x)) < 0.08
+    assert plugdnn("check", "a.safetensors").status == 0
+    assert plugdnn("check", "ic16oc16ih9kh3", "--dtype", "float8").status == 0

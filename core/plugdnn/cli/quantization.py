@@ -1,4 +1,4 @@
-"""`plugdnn quantize`: from a float model and arrays of typical inputs to an int8 model's file."""
+"""`plugdnn quantize`: from a float model and typical inputs to a quantised model's file."""
 
 import sys
 import time
@@ -22,13 +22,14 @@ _DATA = (
     "an .npz file of inputs by name. Or a folder of such files, one for each batch."
 )
 _KEEP = "A layer or module to leave in float, with globs. Give it again for more."
-_TOLERANCE = "The error allowed in each output, or none to leave every layer int8. [default: 0.05]"
+_TOLERANCE = "The error allowed in each output, or none to quantise every layer. [default: 0.05]"
 
 
 def quantize(
     model: Annotated[Path, Argument(help="An ONNX file, or one that Model.save wrote.")],
     data: Annotated[list[str], Argument(help=_DATA, show_default=False)],
     output: Annotated[Path, Option("--output", "-o", dir_okay=False, help="A .safetensors file.")],
+    dtype: Annotated[str, Option(help="int8 or float8.")] = "int8",
     keep_float: Annotated[list[str] | None, Option(help=_KEEP, show_default=False)] = None,
     tolerance: Annotated[str | None, Option(help=_TOLERANCE, show_default=False)] = None,
     exact: Annotated[bool, Option("--exact", help="Give the same bits on every device.")] = False,
@@ -36,7 +37,7 @@ def quantize(
     threads: Annotated[int | None, Option(help="On a CPU. By default, all.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Quantise a model to int8, check it against the float one, and save it."""
+    """Quantise a model, check it against the float one, and save it."""
     sources = _sources(data)
     files = [split_argument(each)[1] for source in sources for each in source]
     target = output_file(output, [model.expanduser(), *files])
@@ -47,19 +48,20 @@ def quantize(
         loaded = load_model(model, device, None)
         loaded.refuse_fallbacks("be saved", dnn.ArgumentError)
         with _progress() as progress:
-            int8 = dnn.quantize(
+            result = dnn.quantize(
                 loaded,
                 (batch for source in sources for batch in _batches(loaded, source)),
+                dtype=dtype,
                 keep_float=keep_float or (),
                 exact=exact,
                 progress=progress,
                 **limit,
             )
-    int8.save(target)
+    result.save(target)
     if as_json:
-        print_json({"file": str(target), "exact": int8.exact, **int8.report.to_json()})
+        print_json({"file": str(target), "exact": result.exact, **result.report.to_json()})
     else:
-        print(int8.report)
+        print(result.report)
         print(printable(f"\nWrote {target} ({target.stat().st_size / 1e6:.1f} MB)"))
 
 

@@ -126,7 +126,7 @@ def _rounding_error(rows: Values, dtype: DType) -> Values:
     if not dtype.is_quantised or len(rows) < 2:
         return np.zeros(rows.shape[1])
     levels = rows / np.float32(dtype.scale)
-    errors = np.rint(levels) - levels
+    errors = weights.nearest(levels, dtype) - levels
     mean, uncertainty = errors.mean(0, dtype=np.float64), errors.var(0, ddof=1) / len(rows)
     kept = np.maximum(1 - uncertainty / np.maximum(mean**2, 1e-300), 0)
     return np.asarray(mean * kept * dtype.scale)

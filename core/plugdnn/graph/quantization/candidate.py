@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plugdnn import DType
+from plugdnn import DType, qfloat8_e4m3, qint8
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, Graph, Node, transform
 from plugdnn.graph.quantization import lowering, rescaling, rounding, storage, weights
 from plugdnn.graph.quantization.biases import Biases
 from plugdnn.graph.quantization.calibration import Ranges
-from plugdnn.graph.quantization.clipping import Tails, dtype_for
+from plugdnn.graph.quantization.clipping import Tails, dtype_for, float8_for
 from plugdnn.graph.quantization.interpreter import SAMPLED_VALUES, Batch, Interpreter, Run, Values
 from plugdnn.graph.quantization.measure import Measure
 from plugdnn.graph.weighted import FLOAT, INT8, WEIGHTS
@@ -46,7 +46,10 @@ class Candidate(NamedTuple):
 
 
 class Builder:
-    """Runs the float graph once on the pieces, and keeps what every candidate is compared with."""
+    """Runs the float graph once on the pieces, and keeps what every candidate is compared with.
+
+    With `is_float8`, the precisions INT8 and WEIGHTS stand for their FP8 counterparts.
+    """
 
     def __init__(
         self,
@@ -55,10 +58,12 @@ class Builder:
         layers: Collection[Node],
         pieces: Sequence[Batch],
         interpreter: Interpreter,
+        is_float8: bool = False,
     ) -> None:
+        self.is_float8 = is_float8
         self.graph, self.pieces, self.interpreter = graph, pieces, interpreter
         self._weights: dict[Node, weights.Quantised] = {}
-        tails = {node: Tails(each) for node, each in ranges.items()}
+        tails = {node: Tails(each, may_clip=not is_float8) for node, each in ranges.items()}
         self.biases = Biases(layers, ranges, len(pieces))
         self._covariances = rounding.covariances(layers, ranges, len(pieces))
         self.expected: list[list[Values]] = []
@@ -90,6 +95,8 @@ class Builder:
 
     def dtype_of(self, group: Sequence[Node]) -> DType:
         writers = list(map(storage.same_values, group))
+        if self.is_float8:
+            return float8_for([self._intervals[node] for node in writers])
         # Clipping must not undo what the gains were chosen for.
         equalised = (node for node in writers if "attenuate" in node.attributes.get("post_ops", ()))
         finest = max(map(rescaling.finest_coarse_scale, equalised), default=0)
@@ -102,7 +109,7 @@ class Builder:
         if precision == FLOAT:
             return node
         if old not in self._weights:
-            self._weights[old] = weights.quantised(old)
+            self._weights[old] = weights.quantised(old, qfloat8_e4m3 if self.is_float8 else qint8)
             if covariance := self._covariances.pop(old, None):
                 self._weights[old] = covariance.rounded(self._weights[old])
         if precision == INT8:

@@ -15,6 +15,7 @@ _LEAST_KEPT = 0.25  # of the range
 _CLIPPING_WEIGHT = 4
 _FEWEST_ROWS = 1024  # With fewer, the true range is more likely to be wider than narrower.
 _MOST_LOST_TO_SYMMETRY = 1.3
+_FLOAT8_HEADROOM = 2  # for new data. It costs only the smallest of 18 octaves.
 
 Interval = tuple[float, float]
 
@@ -22,11 +23,11 @@ Interval = tuple[float, float]
 class Tails:
     """A histogram of the magnitudes that clipping might cut."""
 
-    def __init__(self, ranges: Ranges) -> None:
+    def __init__(self, ranges: Ranges, may_clip: bool = True) -> None:
         self._low, self._high = float(ranges.low.min()), float(ranges.high.max())
         self._peak = max(-self._low, self._high)
         self._counts, self._total = np.zeros(_BINS + 1), 0
-        self._may_clip = ranges.rows >= _FEWEST_ROWS
+        self._may_clip = may_clip and ranges.rows >= _FEWEST_ROWS
 
     def add(self, values: Values) -> None:
         flat = values.ravel("K")
@@ -59,3 +60,9 @@ def dtype_for(intervals: list[Interval], finest: float = 0) -> dnn.DType:
     if symmetric <= _MOST_LOST_TO_SYMMETRY * scale:
         return dnn.qint8(symmetric)
     return dnn.quint8(scale, round(-low / scale))
+
+
+def float8_for(intervals: list[Interval]) -> dnn.DType:
+    peak = max(max(-low, high) for low, high in intervals)
+    scale = _FLOAT8_HEADROOM * peak / dnn.qfloat8_e4m3(1).highest
+    return dnn.qfloat8_e4m3(max(scale, SMALLEST_SCALE))

@@ -60,7 +60,7 @@ def quantised_layer(layer: Node, precision: str, weights: Quantised) -> Node:
 def _with_integer_bias(layer: Node) -> Node:
     """Kernels start their sums from it, while a float bias costs an addition for each output."""
     bias, w = layer.inputs.get("bias"), weights_of(layer)
-    if bias is None or not has_plain_bias(layer) or layer.dtype.bits > 8:
+    if bias is None or not has_plain_bias(layer) or layer.dtype.bits > 8 or w.dtype.is_float8:
         return layer
     units = np.rint(bias.data.astype(np.float64) / (layer.x.dtype.scale * w.dtype.scale))
     largest_sum = w.data.size // bias.data.size * 255 * 128

@@ -24,28 +24,32 @@ from plugdnn.graph.quantization.interpreter import Batch, Interpreter
 from plugdnn.graph.quantization.ranking import Progress
 from plugdnn.graph.quantization.refinement import refine
 from plugdnn.graph.report import Report
-from plugdnn.graph.weighted import FLOAT, INT8, WEIGHTS
+from plugdnn.graph.weighted import FLOAT, FLOAT8, INT8, WEIGHTS, in_float8
 
 DEFAULT_TOLERANCE = 0.05
+DTYPES = (INT8, FLOAT8)
 
 
 def quantize(
     model: Model,
     calibration_batches: Iterable[Any],
     *,
+    dtype: str = "int8",
     keep_float: Iterable[str] | str = (),
     tolerance: float | None = DEFAULT_TOLERANCE,
     exact: bool = False,
     progress: Progress | None = None,
 ) -> Model:
-    """An int8 model with the same inputs and outputs, on the same device. See its `report`.
+    """A quantised model with the same inputs and outputs, on the same device. See its `report`.
 
-    Each batch is an array, or a tuple or dict of the inputs. `keep_float` names layers, or modules
-    that hold them, with globs. While an output's error is above `tolerance`, the most harmful
+    Each batch is an array, or a tuple or dict of the inputs. `dtype` is "int8" or "float8".
+    `keep_float` names layers, or modules that hold them, with globs.
+    While an output's error is above `tolerance`, the most harmful
     layers get more precision; None skips that. With `exact`, it gives the same bits on every
     device. `progress` is called with a line of text as the work goes on.
     """
-    _check_arguments(model, tolerance)
+    _check_arguments(model, dtype, tolerance, exact)
+    is_float8 = dtype == FLOAT8
     progress = progress or (lambda _: None)
     patterns = selection.checked_patterns(model.graph, keep_float)
     graph = selection.prepare(model.graph, patterns)
@@ -67,16 +71,19 @@ def quantize(
         ranges = calibrate(graph, read(), axes, interpreter)
         interpreter.forget()
 
-        progress("equalising channels")
         _keep_unseen_in_float(choices, ranges)
-        graph, nodes, ranges, late = equalise(graph, ranges, *_int8_parts(graph, choices))
-        choices = _renamed(choices, nodes)
-        if not exact:
-            choices.float_tensors |= _with_outliers(graph, ranges, choices)
-            choices.float_tensors |= dict.fromkeys(map(storage.behind_views, late), "")
+        if not is_float8:  # FP8's relative error is the same for large and small channels.
+            progress("equalising channels")
+            graph, nodes, ranges, late = equalise(graph, ranges, *_int8_parts(graph, choices))
+            choices = _renamed(choices, nodes)
+            if not exact:
+                choices.float_tensors |= _with_outliers(graph, ranges, choices)
+                choices.float_tensors |= dict.fromkeys(map(storage.behind_views, late), "")
 
         progress("correcting biases")
-        builder = Builder(graph, ranges, choices.precisions, reservoir.pieces, interpreter)
+        builder = Builder(
+            graph, ranges, choices.precisions, reservoir.pieces, interpreter, is_float8
+        )
         candidate = builder.build(choices)
         progress(f"error {candidate.error:.4f}")
         if tolerance is not None:
@@ -86,11 +93,11 @@ def quantize(
     result = Model.from_graph(candidate.graph, model.device, report=report)
     if exact:
         _refuse_inexact(node for node in result.graph.nodes if not exactness.is_exact(node))
-    _warn(report)
+    _warn(report, dtype)
     return result
 
 
-def _check_arguments(model: object, tolerance: object) -> None:
+def _check_arguments(model: object, dtype: object, tolerance: object, exact: bool) -> None:
     if not isinstance(model, Model):
         raise ArgumentError(
             f"quantize takes a Model; got {type(model).__name__}. Use dnn.load for a file, and "
@@ -98,6 +105,10 @@ def _check_arguments(model: object, tolerance: object) -> None:
         )
     if not model.inputs:
         raise ArgumentError("the model has no input, so there is nothing to calibrate.")
+    if not isinstance(dtype, str) or dtype not in DTYPES:
+        raise ArgumentError(f"dtype must be one of {', '.join(map(repr, DTYPES))}; got {dtype!r}.")
+    if exact and dtype != INT8:
+        raise ArgumentError(f"exact=True needs integer sums, which {dtype} has not. Leave one out.")
     is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
     if tolerance is not None and not (is_number and 0 <= float(tolerance) < math.inf):  # type: ignore[arg-type]
         raise ArgumentError(
@@ -188,7 +199,10 @@ def _refuse_inexact(nodes: Iterable[Node]) -> None:
 def _report(builder: Builder, candidate: Candidate, tolerance: float | None) -> Report:
     choices, sizes = candidate.choices, builder.pieces[0].sizes
     sizes = {**sizes, **dict.fromkeys(batches.batch_symbols(builder.graph, sizes), 1)}
-    layers = {n: (each, choices.reasons.get(n, "")) for n, each in choices.precisions.items()}
+    layers = {
+        node: (in_float8(each) if builder.is_float8 else each, choices.reasons.get(node, ""))
+        for node, each in choices.precisions.items()
+    }
     tensors = ((node, choices.float_tensors.get(node)) for node in builder.graph.nodes)
     return replace(
         Report.of(builder.graph, sizes, layers),
@@ -200,21 +214,21 @@ def _report(builder: Builder, candidate: Candidate, tolerance: float | None) -> 
     )
 
 
-def _warn(report: Report) -> None:
+def _warn(report: Report, dtype: str) -> None:
     if report.tolerance is not None and report.error and report.error > report.tolerance:
         name = max(report.output_errors, key=report.output_errors.__getitem__)
         message = (
             f"the tolerance of {report.tolerance:g} cannot be met: the output {name!r} has the "
-            f"error {report.error:.4f}. Check the int8 model on your own task before you use it."
+            f"error {report.error:.4f}. Check the {dtype} model on your own task before you use it."
         )
-    elif not report.int8_share:
+    elif not report.int8_share and not report.float8_share:
         reasons = {layer.reason for layer in report.layers if layer.reason}
         cause = "the model has no layer with constant weights"
         if any(reason.startswith("caused") for reason in reasons):
             cause = f"none could within the tolerance of {report.tolerance:g}"
         elif report.layers:
             cause = "; ".join(sorted(reasons)) or "the model has only embeddings"
-        message = f"no layer runs in int8 ({cause}). The report lists the layers."
+        message = f"no layer runs in {dtype} ({cause}). The report lists the layers."
     else:
         return
     warnings.warn(printable(message), QuantizationWarning, stacklevel=3)

@@ -48,7 +48,7 @@ class _Probe:
     """Holds all float tensors of a few pieces, so that a trial runs only what follows a change."""
 
     def __init__(self, builder: Builder, pieces: Sequence[int]) -> None:
-        self._builder, self._graph = builder, builder.graph
+        self._builder, self._graph, self.is_float8 = builder, builder.graph, builder.is_float8
         self._nodes = [node for node in self._graph.nodes if node.op not in LEAVES]
         self._known = set(self._nodes)
         self._runs = {i: Run(builder.interpreter, self._graph, builder.pieces[i]) for i in pieces}
@@ -125,7 +125,9 @@ def _raise_precision(
         choices.float_tensors |= dict.fromkeys(part.group, reason)
         part.harm = np.zeros_like(part.harm)
         return False
-    steps = [INT8, *[PER_ROW] * lowering.has_rows(layer), *[WEIGHTS, FLOAT] * (not exact)]
+    # FP8 has an exponent for each value already, so a scale for each row would add little.
+    has_rows = lowering.has_rows(layer) and not probe.is_float8
+    steps = [INT8, *[PER_ROW] * has_rows, *[WEIGHTS, FLOAT] * (not exact)]
     before = part.harm @ urgency
     for precision in steps[steps.index(choices.precisions[layer]) + 1 :]:
         choices.precisions[layer], part.harm = precision, probe.of_layer(layer, precision)

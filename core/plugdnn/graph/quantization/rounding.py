@@ -93,12 +93,12 @@ class Covariance:
         w, dtype, shares = weights.grouped(self._layer), nearest.levels.dtype, self._shares()
         filters = w.reshape(*w.shape[:2], -1) / np.reshape(dtype.scale, (len(w), -1, 1))
         exact = np.ascontiguousarray(self._in_blocks(filters).swapaxes(2, 3), np.float32)
-        errors = np.empty_like(exact)
+        errors, most = np.empty_like(exact), dtype.highest
         for i in reversed(range(exact.shape[2])):
             owed = shares[:, :, i, None, i + 1 :] @ errors[:, :, i + 1 :]
-            level = np.rint(exact[:, :, i] + owed[:, :, 0]).clip(-127, 127)
+            level = weights.nearest(exact[:, :, i] + owed[:, :, 0], dtype).clip(-most, most)
             errors[:, :, i] = exact[:, :, i] - level
-        levels = np.rint(exact - errors).astype(np.int8).transpose(0, 3, 1, 2)
+        levels = weights.nearest(exact - errors, dtype).astype(dtype.unpacked).transpose(0, 3, 1, 2)
         levels = levels.reshape(*w.shape[:2], -1)[..., : filters.shape[2]]
         data = np.ascontiguousarray(weights.ungrouped(self._layer, levels))
         return weights.Quantised(ops.constant(data, dtype, nearest.levels.name))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 import plugdnn as dnn
+from plugdnn.backend import QuantisedFamily
 from plugdnn.graph import folding, ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.quantization.interpreter import Values
@@ -41,36 +42,43 @@ def ungrouped(layer: Node, w: Values) -> Values:
     return w.reshape(weights_of(layer).data.shape)
 
 
+def nearest(levels: Values, dtype: dnn.DType) -> Values:
+    """The nearest integers or FP8 values, as floats. Integers are not clipped."""
+    if not dtype.is_float8:
+        return np.asarray(np.rint(levels))
+    return levels.clip(dtype.lowest, dtype.highest).astype(dtype.unpacked).astype(np.float32)
+
+
 class Quantised(NamedTuple):
     levels: Node
     factors: Values | None = None  # one for each output channel, by which to multiply the sums
 
 
-def quantised(layer: Node) -> Quantised:
-    """Symmetric int8, with a scale for each output channel, or for each row of a table."""
+def quantised(layer: Node, family: QuantisedFamily = dnn.qint8) -> Quantised:
+    """Symmetric, with a scale for each output channel, or for each row of a table."""
     given = weights_of(layer)
     if given.dtype.is_quantised:
         return Quantised(given)
-    w, factors = real_weights(layer), None
+    w, factors, unit = real_weights(layer), None, family(1)
     if layer.op == "matmul":
         axis = w.ndim - 1
-        scales = _scales(np.abs(w).max(tuple(range(axis))), layer)
+        scales = _scales(np.abs(w).max(tuple(range(axis))), layer, unit)
         levels = w / scales
     else:
         axis, w = int(layer.op == "conv_transpose"), grouped(layer, w)
-        scales = _scales(np.abs(w).max((2, 3), keepdims=True), layer)
+        scales = _scales(np.abs(w).max((2, 3), keepdims=True), layer, unit)
         levels = ungrouped(layer, w / scales)
     scales = scales.reshape(-1)
     if layer.op == "conv_transpose" and layer["groups"] > 1:
         # The operator's scales run along an axis that all groups share.
         scales, factors = scales.max(), scales / scales.max()
-    dtype = dnn.qint8(scales, axis=axis)
-    return Quantised(ops.constant(np.rint(levels).astype(np.int8), dtype, given.name), factors)
+    levels = nearest(levels, unit).astype(unit.unpacked)
+    return Quantised(ops.constant(levels, family(scales, axis=axis), given.name), factors)
 
 
-def _scales(peaks: Values, layer: Node) -> Values:
+def _scales(peaks: Values, layer: Node, unit: dnn.DType) -> Values:
     if not np.isfinite(peaks).all():
         raise dnn.ArgumentError(
             f"the weights of {layer.name!r} hold NaN or infinity. Name the layer in keep_float."
         )
-    return np.maximum(peaks / np.float32(127), np.float32(SMALLEST_SCALE))
+    return np.maximum(peaks / np.float32(unit.highest), np.float32(SMALLEST_SCALE))

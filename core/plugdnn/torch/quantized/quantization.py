@@ -33,17 +33,18 @@ def quantize(
     model: nn.Module,
     calibration_batches: Iterable[Any],
     *,
+    dtype: str = "int8",
     keep_float: str | Iterable[str] = (),
     any_size: bool = False,
     tolerance: float | None = DEFAULT_TOLERANCE,
     exact: bool = False,
 ) -> QuantizedModule:
-    """An int8 copy of the model, for inference. The model itself is left as it is.
+    """A quantised copy of the model, for inference. The model itself is left as it is.
 
     A batch is a tensor, a tuple or dict of the model's arguments, or a data loader's [inputs,
     labels]. `keep_float` names modules to leave in float, with globs. The copy takes any batch
     size and, with `any_size` or batches of several sizes, any size on the other axes too.
-    `tolerance` and `exact` are those of `dnn.quantize`.
+    `dtype`, `tolerance` and `exact` are those of `dnn.quantize`.
     """
     model = float_model(model)
     kept, forward = _modules_named(model, keep_float), Forward(model)
@@ -54,20 +55,20 @@ def quantize(
         imported, device = import_graph(captured), device_of(model, first)
         whole = Model.from_graph(imported.graph, str(device))
         try:
-            int8 = dnn.quantize(
+            result = dnn.quantize(
                 whole, _feeds(whole, imported, batches),
                 keep_float=_node_names(captured.module.graph, whole, kept),
-                tolerance=tolerance, exact=exact,
+                dtype=dtype, tolerance=tolerance, exact=exact,
             )  # fmt: skip
         except dnn.ShapeError as error:
             raise dnn.ShapeError(
                 f"{error} The first batch decides which branches are captured."
             ) from None
-    int8.warn_of_fallbacks("PyTorch")
-    assert int8.report is not None
+    result.warn_of_fallbacks("PyTorch")
+    assert result.report is not None
     like = torch.empty(0, dtype=float_dtype_of(model, first), device=device)
-    imported = imported._replace(graph=int8.graph)
-    return QuantizedModule(imported, int8.report, describe(model), like, outline_of(captured))
+    imported = imported._replace(graph=result.graph)
+    return QuantizedModule(imported, result.report, describe(model), like, outline_of(captured))
 
 
 def report(module: nn.Module) -> Report:
