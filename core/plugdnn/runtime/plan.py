@@ -85,17 +85,17 @@ class Plan:
         if out is not None:
             tensors["out"] = out
         pointers = self._constants.copy()
-        key: Hashable = None
+        keys: list[Any] = []
         try:
             for name, value in tensors.items():
                 look = KEY_FUNCTIONS.get(type(value))
                 seen, pointers[name] = look(value) if look else self._metadata_key(value, name)
-                key = key, name, seen, value is out
+                keys.append((name, seen, value is out))
         except TracedError:
             return self._call_traced(tensors)
-        known = self._bindings.get(key)
+        known = self._bindings.get(key := tuple(keys))
         if known is None:
-            binding = self._rebinder.binding(tensors, self._bind)
+            binding = self._rebinder.binding(tensors, keys, self._bind)
             self._bindings.put(key, (binding, None))
         else:
             binding, shortcut = known

@@ -6,7 +6,7 @@ kernel that has a `rebinder` rewrites only what they change. Any other kernel is
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from plugdnn.caching import LruCache, cached_property
@@ -16,12 +16,12 @@ from plugdnn.operators.base import Operator, Problem
 from plugdnn.operators.fused import FusedOperator
 from plugdnn.runtime.binding import Binding
 from plugdnn.runtime.steps import Step
-from plugdnn.tensors.arrays import library_of
 from plugdnn.tensors.dtypes import DType
 from plugdnn.tensors.tensor import MAX_ELEMENTS, Tensor
 
 _MOST_PATTERNS = 16
 Tensors = Mapping[str, Any]
+Keys = Sequence[tuple[str, Any, bool]]  # each tensor's name and metadata key, and whether it is out
 
 
 class Rebinder:
@@ -41,8 +41,10 @@ class Rebinder:
         # Only a qint32 operand's scale must agree with those.
         self._ties_scales = any(o.dtype.name == "qint32" for o in problem.operands.values())
 
-    def binding(self, tensors: Tensors, bind_in_full: Callable[[Tensors], Binding]) -> Binding:
-        pattern, batch, batched, dtypes = self._pattern(tensors)
+    def binding(
+        self, tensors: Tensors, keys: Keys, bind_in_full: Callable[[Tensors], Binding]
+    ) -> Binding:
+        pattern, batch, batched, dtypes = self._pattern(tensors, keys)
         template = self._templates.get(pattern)
         if template is not None:
             if self._ties_scales:
@@ -65,33 +67,32 @@ class Rebinder:
         self._operator.validate(problem := problem.rescaled(dtypes))
         return problem
 
-    def _pattern(self, tensors: Tensors) -> tuple[Hashable, int, list[str], dict[str, DType]]:
+    def _pattern(
+        self, tensors: Tensors, keys: Keys
+    ) -> tuple[Hashable, int, list[str], dict[str, DType]]:
         """With what it leaves out: the batch size of some tensors, and the dtypes of some.
 
         A batch below 2 counts as 0, and stays in the pattern, since it has no stride.
         """
         pattern: list[Hashable] = []
-        batch, batched, dtypes, out = None, [], {}, tensors.get("out")
-        for name, value in tensors.items():
-            is_tensor = isinstance(value, Tensor)
-            array, library = (value._array, value._library) if is_tensor else (value, None)
-            key = (library or library_of(array)).metadata_key(array)[0]
-            if key is None:
+        batch, batched, dtypes = None, [], {}
+        for name, seen, is_out in keys:
+            described = value._described if isinstance(value := tensors[name], Tensor) else None
+            if (key := seen if described is None else seen[0]) is None:  # the array's own
                 return None, 0, [], {}
-            shape, rest = key[0], key[1:]
-            logical = value._described.shape if is_tensor else shape
+            shape = key[0]
+            logical = shape if described is None else described.shape
             if batch is None:
                 batch = shape[0] if shape and shape[0] > 1 else 0
             if batch and shape and shape[0] == batch == logical[0]:
                 shape, logical = (None, *shape[1:]), logical[1:]
                 batched.append(name)
-            pattern += name, shape, rest, value is out
-            if is_tensor:
-                described = value._described
+            pattern += name, shape, key[1:], is_out
+            if described is not None:
                 dtype = described.dtype
                 if name in self._rescalable:
                     dtypes[name], dtype = dtype, dtype.form()
-                pattern += logical, described.layout, described.groups, dtype
+                pattern += logical, described.layout, described.groups, dtype._key
         return tuple(pattern), batch or 0, batched, dtypes
 
 

@@ -126,6 +126,16 @@ class DType:
             _forms.setdefault(key, replace(self, scale=_ONE, zero_point=int(self.has_zero_point)))
         return _forms[key]
 
+    def _rescaled(self, scale: np.float32, zero_point: int) -> DType:
+        """Quick, since a program may find a new scale for each call. It keeps what is cached."""
+        other = object.__new__(DType)
+        state = other.__dict__
+        state.update(self.__dict__, scale=scale, zero_point=zero_point, storage=self.storage)
+        state["has_zero_point"] = bool(zero_point)
+        state.pop("_form", None)
+        other.__post_init__()
+        return other
+
     @property
     def unscaled(self) -> DType:
         """The same element type with scale 1 and zero point 0, for values that only move."""
@@ -215,9 +225,7 @@ class QuantisedFamily:
         group_size: int | None = None,
     ) -> DType:
         if group_size is None and self._are_usual(scale, zero_point):
-            # A program may find a new scale for each call.
-            own, single = self.unscaled, np.float32(cast(float, scale))
-            return DType(own.name, own.kind, own.scalar, own.bits, single, zero_point)
+            return self.unscaled._rescaled(np.float32(cast(float, scale)), cast(int, zero_point))
         read = self._vector if group_size is None else self._matrix
         scales, zero_points = read("scale", scale), read("zero point", zero_point)
         with np.errstate(over="ignore"):
@@ -335,7 +343,9 @@ _numpy_name = lru_cache(maxsize=64)(str)  # NumPy takes microseconds to spell a 
 
 def _name_of(dtype: Any) -> str:
     """The name that a NumPy, JAX or PyTorch dtype, or a string, stands for."""
-    if isinstance(dtype, type | np.dtype):
+    if isinstance(dtype, np.dtype):
+        return _numpy_name(dtype)
+    if isinstance(dtype, type):
         with suppress(TypeError):  # an abstract one, such as numpy.floating
             return _numpy_name(np.dtype(dtype))
     name = str(dtype).strip().lower().removeprefix("torch.")

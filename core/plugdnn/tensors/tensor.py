@@ -101,7 +101,7 @@ class Tensor:
                 f"{element.name} is stored in a {element.storage} array, but this one holds "
                 f"{stored}. A Tensor changes no byte: to convert, use relayout(x, dtype=...)."
             )
-        if not isinstance(layout, str | None):
+        if layout is not None and not isinstance(layout, str):
             as_layout(layout)
         logical = None if shape is None else as_shape(shape)
         self._array, self._library = array, library
