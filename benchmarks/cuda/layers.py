@@ -37,6 +37,7 @@ SUITES = (
     *("resnet50:tf32:64", "resnet50:float32:64"),
     *("resnet50:float16:64:backward_data", "resnet50:float16:64:backward_weights"),
     *("resnet50:uint8:64:alone", "resnet50:int4:64:alone", "resnet50:int8:64:residual:alone"),
+    *("resnet50:float8:64", "vae:float8:0", "vae:int8:0"),
     *("others:int8:0:variants", "others:float16:0:variants"),
 )
 # Shapes of other networks, with batches and channels that the offline autotuner does not sample.
@@ -48,15 +49,21 @@ OTHERS = (
     "mb20ic384oc1536ih18kh1", "mb7ic1280oc640ih12kh1", "mb1ic224oc224ih60kh3ph1",
     "mb10ic256oc256ih33kh3dh1ph2",
 )  # fmt: skip
+# The 3x3 layers of Stable Diffusion's VAE decoder, to 512x512.
+VAE = (
+    "mb4ic512oc512ih64kh3ph1", "mb4ic512oc512ih128kh3ph1", "mb4ic512oc256ih256kh3ph1",
+    "mb4ic256oc256ih256kh3ph1", "mb4ic256oc128ih512kh3ph1", "mb4ic128oc128ih512kh3ph1",
+)  # fmt: skip
 _TYPES = {"tf32": torch.float32, "float32": torch.float32, "float16": torch.float16}
 _TYPES |= {"bfloat16": torch.bfloat16, "int8": torch.int8, "uint8": torch.uint8, "int4": torch.int8}
-_ERRORS = {"float32": 2e-5, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 8e-3}
+_TYPES["float8"] = torch.float8_e4m3fn
+_ERRORS = {"float32": 2e-5, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 8e-3, "float8": 4e-2}
 _ROTATED_BYTES, _ZERO_POINT = 150e6, 114
 
 
 def layers_of(name: str, batch: int) -> list[Layer]:
-    if name == "others":
-        return workloads.load(OTHERS)
+    if name in ("others", "vae"):
+        return workloads.load(OTHERS if name == "others" else VAE)
     stem, *layers, _ = workloads.load("resnet50", batch=batch)
     if name == "resnext":  # 32x4d: ResNet-50's 3x3 layers, twice as wide and in 32 groups
         return [_grouped(layer) for layer in layers if layer.w_shape[2] == 3]
@@ -99,7 +106,9 @@ class Bench:
         terms, levels = math.prod(w[1:]), 8 if dtype == "int4" else 128
         self.scale = (torch.rand(w[0], device="cuda") + 0.5) / (levels * terms**0.5)
         self.bias = self._random((w[0], 1, 1, 1), signed=True).flatten()
-        if self.kind.is_floating_point:
+        if dtype == "float8":
+            self.scale, self.bias = self.scale * levels, self.bias.float()
+        elif self.kind.is_floating_point:
             self.w /= terms**0.5
         else:
             self.bias = self.bias.int() * levels
@@ -107,7 +116,7 @@ class Bench:
     def _random(self, shape: tuple[int, ...], signed: bool = False) -> Tensor:
         stored = (shape[0], *shape[2:], shape[1])
         if self.kind.is_floating_point:
-            return torch.randn(stored, dtype=self.kind, device="cuda").movedim(-1, 1)
+            return torch.randn(stored, device="cuda").to(self.kind).movedim(-1, 1)
         low, high = (-8, 8) if self.dtype == "int4" else (-128, 128)
         values = torch.randint(low, high, stored, dtype=torch.int8, device="cuda")
         return values.view(torch.int8 if signed else self.kind).movedim(-1, 1)
@@ -128,6 +137,8 @@ class Bench:
             first, second = first[-1:].double() - zero, second.double()
             if self.direction == "backward_data":
                 return grad.conv2d_input(out[-1:].shape, second, first, *window)
+            if self.dtype == "float8":
+                second = second * self.scale[:, None, None, None]
             sums = torch.conv2d(first, second, self.bias.double(), *window)
         z = self.others[0][-1:].float() - zero if self.has_z else 0
         if self.kind.is_floating_point:
@@ -138,6 +149,8 @@ class Bench:
         )
 
     def _tensor(self, values: Tensor, scale: Any = 1.0) -> Any:
+        if self.dtype == "float8":
+            return dnn.Tensor(values, dtype=dnn.qfloat8_e4m3(scale))
         if self.kind.is_floating_point:
             return values
         if values.dtype == torch.uint8:
@@ -187,7 +200,7 @@ class Bench:
             self.layer, self.direction, *self.arguments(0), self.scale, bias, self.dtype == "tf32"
         )
         others = rivals.direct_int8(job) if is_int8 else rivals.pytorch(job)
-        for name, run in chain(rivals.graph_plans(job), others):
+        for name, run in chain(rivals.graph_plans(job), () if self.dtype == "float8" else others):
             yield f"cudnn {name}", lambda i, run=run: run(*self.arguments(i))  # type: ignore[misc]
 
     def is_right(self, name: str, run: Callable[[int], Any], expected: Tensor) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 # Peak rates, as multiples of the measured float16 one.
-RATES = {"int8": 2, "uint8": 2, "int4": 2, "tf32": 0.5, "float32": 1 / 12}
+RATES = {"int8": 2, "uint8": 2, "int4": 2, "float8": 2, "tf32": 0.5, "float32": 1 / 12}
 BY_LAYER = ("resnet50:int8:64", "resnet50:float16:64", "resnet50:int8:1", "resnet50:float16:1")
 
 

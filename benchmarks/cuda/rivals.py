@@ -26,7 +26,7 @@ class Job(NamedTuple):
     first: Tensor
     second: Tensor
     out: Tensor
-    scale: Tensor  # float32, by channel: for int8
+    scale: Tensor  # float32, by channel: for int8 and FP8
     bias: Tensor
     allow_tf32: bool
 
@@ -60,8 +60,8 @@ def graph_plans(job: Job) -> Iterator[tuple[str, Run]]:
     else:
         sums = kinds.INT32 if is_int8 else kinds.FLOAT
         out = graph.conv_fprop(image=first, weight=second, **window, compute_data_type=sums)
-        if is_int8:
-            out = graph.mul(out.set_data_type(kinds.INT32), by_channel(job.scale))
+        if job.first.itemsize == 1:
+            out = graph.mul(out.set_data_type(sums), by_channel(job.scale))
         out = graph.relu(graph.bias(out, by_channel(job.bias)))
     out.set_output(True).set_data_type(job.out.dtype)
     out.set_dim(list(job.out.shape)).set_stride(list(job.out.stride()))

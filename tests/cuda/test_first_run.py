@@ -88,7 +88,9 @@ def test_a_driver_that_does_not_start_is_a_device_error(monkeypatch):
             opening()
 
 
-@pytest.mark.parametrize(("capability", "hw"), [((10, 1), "sm_100"), ((19, 0), "sm_121")])
+@pytest.mark.parametrize(
+    ("capability", "hw"), [((9, 2), "sm_90"), ((10, 1), "sm_100"), ((19, 0), "sm_121")]
+)
 def test_an_unknown_gpu_gets_the_newest_mma_kernels(capability, hw):
     x, w = dnn.Spec((8, 64, 14, 14), "float16", "NHWC"), dnn.Spec((64, 64, 1, 1), "float16")
     hardware = Hardware(capability, 100, 100 << 10)

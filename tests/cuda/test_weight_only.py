@@ -99,9 +99,10 @@ def test_the_default_for_a_model_s_weights(rows, technique, narrow):
     stored = dnn.quint4(scales, rng.integers(6, 10, scales.shape), group_size=128)
     w = dnn.relayout(rng.standard_normal((96, 512), np.float32) / 20, dtype=stored)
     x = dnn.Tensor(rng.standard_normal((rows, 512)).astype("f2"))
-    plan = dnn.inner_product.plan(x.to("cuda"), w.to("cuda"))
+    plan = dnn.inner_product.plan(x.to("cuda"), w.to("cuda"), out_dtype="float32")
     assert plan.algo.startswith(f"cuda.inner_product.{technique}")
     # The plan keeps no float copy of the weights, so it must make one on each run.
     assert (plan.workspace_bytes >= 2 * 96 * 512) == (technique == "dequantise")
     wanted = x.numpy().astype("f8") @ dnn.relayout(w, dtype="float32").numpy().T
-    assert np.linalg.norm(plan(x.to("cuda")).numpy() - wanted) < 1e-3 * np.linalg.norm(wanted)
+    error = np.linalg.norm(plan(x.to("cuda")).numpy() - wanted) / np.linalg.norm(wanted)
+    assert error < (2e-5 if technique == "streaming" else 1e-3)  # Streaming rounds no factor.

@@ -4,6 +4,7 @@ ANY_OUT = "ext=out_b1,out_b2,out_b4"
 KINDS = {
     "s8": ["qint8", "quint8/qint8", "quint8", "qint8/quint8", "int8", "qint8/qint4"],
     "u4": ["qint4", "quint4", "quint4/qint8"],
+    "e4m3": ["qfloat8_e4m3", "qfloat8_e5m2", "qfloat8_e5m2/qfloat8_e4m3"],
     "f16": ["float16", "bfloat16"],
     "tf32": ["float32"],
     "f32": ["float32"],
@@ -123,6 +124,15 @@ PIXELS_ON_N = [
     ("tf32", "fma=wgmma iter=ic16oc64ow80 tg=oc3 2d=tma", GROUPED | {"values": ["nan"]}),
     ("tf32", "fma=wgmma iter=ic32oc64ow96 tg=oc2 2d=tma", IMAGES | {"out_dtypes": ["float32"]}),
 ]
+FLOAT8 = [
+    ("e4m3", "fma=wgmma iter=ic128oc128ow64 tg=ow2 2d=tma", DENSE),
+    ("e4m3", "fma=wgmma iter=ic64oc64ow128 teams=2 2d=halo unroll=kh3kw3 resident=1", THREE),
+    ("e4m3", "fma=wgmma iter=ic128oc64ow96 tg=oc2 2d=tma stream_k=1", DENSE),
+    ("e4m3", "fma=wgmma iter=ic32oc32ow64 blocks=2 2d=tma", GROUPED | {"values": ["nan"]}),
+    ("e4m3", "fma=wgmma iter=ic64oc64ow64 teams=2 2d=tma spec=g1", IN_PLACE),
+    ("e4m3", "fma=mma iter=ic64oc64ow32 tg=ow2", DENSE),
+    ("e4m3", "fma=mma iter=ic32oc32ow16 tg=ow4 2d=patch", FEW),
+]
 ALIGNED = {"groups": [1], "in_channels": [8, 24, 64, 136], "out_channels": [8, 40, 64, 136]}
 VECTOR_GRADIENT = {"dims": [2], "views": ["dense"], "layouts": {"out": ["OHWI"]}}
 GRADIENTS = [
@@ -144,6 +154,8 @@ FEATURES = [
     *(("conv_transpose", "bwd_d", *each) for each in FORWARD[::4] if each[0] != "u4"),
     *(("conv_transpose", "bwd_d", *each) for each in PIXELS_ON_N if "spec" not in each[1]),
     *(("conv_backward_weights", "bwd_w", *each) for each in GRADIENTS),
+    *(("conv", "fwd", *each) for each in FLOAT8),
+    *(("conv_transpose", "bwd_d", *each) for each in FLOAT8[::5]),
 ]
 
 

@@ -33,6 +33,7 @@ def _generated(hardware):
     for shape in (
         Shape("fwd", "u8", 8, 28, 128, 128, 3, 1),
         Shape("fwd", "f16", 1, 14, 24, 24, 3, 1, groups=2),
+        Shape("fwd", "e4m3", 8, 14, 256, 64, 1, 1),
         Shape("fwd", "f16", 8, 64, 3, 32, 3, 2),
         Shape("bwd_w", "f16", 8, 28, 64, 64, 3, 1),
     ):

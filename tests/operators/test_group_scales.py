@@ -111,3 +111,9 @@ def test_misuse_is_refused(call, message):
 )
 def test_conformance(algo):
     testing.check(algo, cases=25, group_sizes=[1, 5, 8, 32], guard_pages=True)
+
+
+def test_weights_may_be_rounded_to_the_data_s_type_under_a_wider_output():
+    x, w = testing.Array((4, 64), "float16"), testing.Array((8, 64), "quint4", group_size=32)
+    case = testing.Case("inner_product", x=x, w=w, out=testing.Array((), "float32"))
+    testing.check_case("generic.inner_product.dequantise", case, device="cpu")

@@ -12,7 +12,7 @@ import numpy as np
 
 from plugdnn.errors import ArgumentError, DTypeError, LayoutError, ShapeError
 from plugdnn.operators import arithmetic
-from plugdnn.operators.accuracy import FLOAT8_TOLERANCE
+from plugdnn.operators.accuracy import FLOAT8_TOLERANCE, TOLERANCES
 from plugdnn.operators.base import Operator, Problem, batched, named, sample_scales
 from plugdnn.operators.post_ops import Binary, Eltwise, PostOp, defined_steps
 from plugdnn.tensors import dtypes
@@ -299,6 +299,8 @@ class FusedOperator(Operator):
         return int(not (problem.is_integer and problem.has_defined_epilogue))
 
     def allowed_error(self, problem: Fused) -> float:
+        if problem.has_group_scales:  # The weights may be rounded to the data's type.
+            return TOLERANCES[problem.x.dtype.name]
         return FLOAT8_TOLERANCE * problem.x.dtype.is_float8
 
 

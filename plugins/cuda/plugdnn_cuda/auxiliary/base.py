@@ -33,7 +33,7 @@ from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 
 P = TypeVar("P", bound=Problem)
 THREADS = 256
-_TYPES = ("f32", "f16", "bf16", "s64", "s32", "s8", "u8")
+_TYPES = ("f32", "f16", "bf16", "s64", "s32", "s8", "u8", "e4m3", "e5m2")
 _NO_SCALING = bytes(32)
 
 
@@ -44,7 +44,7 @@ def only_moves(x: Operand, out: Operand) -> bool:
 
 def _has_fast_division(dtype: DType) -> bool:
     """A reciprocal and two FMAs round correctly only where no step overflows or underflows."""
-    return dtype.bits == 8 and 2.0**-60 < float(dtype.scale) < 2.0**60
+    return dtype.holds_integers and dtype.bits == 8 and 2.0**-60 < float(dtype.scale) < 2.0**60
 
 
 @lru_cache(maxsize=4096)
@@ -144,6 +144,8 @@ def grid_of(threads: int) -> Grid:
 
 class AuxiliaryAlgorithm(CudaAlgorithm[P]):
     """Works out its launches from each problem that it is bound to, and keeps nothing else."""
+
+    takes_float8 = True
 
     def objections(self, problem: P, context: Context) -> Iterator[str]:
         for name, operand in problem.operands.items():

@@ -13,10 +13,11 @@ struct Arguments {
 };
 
 // What an index outside the table gives.
-constexpr u64 MISSING = DST == f32      ? 0x7FC00000
-                        : is_float(DST) ? 0x7FFF
-                        : DST == s64    ? 1ull << 63
-                                        : lowest(DST);
+constexpr u64 MISSING = DST == f32       ? 0x7FC00000
+                        : is_float(DST)  ? 0x7FFF
+                        : is_float8(DST) ? 0x7F
+                        : DST == s64     ? 1ull << 63
+                                         : lowest(DST);
 
 extern "C" __global__ __launch_bounds__(256) void gather(const __grid_constant__ Arguments a) {
   constexpr Access TO = Access(ACCESSES::at(2));

@@ -116,8 +116,8 @@ extern "C" __global__ __launch_bounds__(256) void pool(const __grid_constant__ A
   let_next_kernel_start();
   if (global_thread() >= Index(a.images.threads)) return;
 
-  if constexpr (HOW == by_max && FROM == adjacent && size_of(SRC) < 4 && PackedMaximum::WORDS &&
-                __CUDA_ARCH__ >= 800) {
+  if constexpr (HOW == by_max && FROM == adjacent && size_of(SRC) < 4 && !is_float8(SRC) &&
+                PackedMaximum::WORDS && __CUDA_ARCH__ >= 800) {
     PackedMaximum maximum;
     visit<0>(x, from, spans, true, maximum);
     store_converted<MOVES, TO>(out, out.at(at), maximum.result(), x.scaling);
@@ -130,7 +130,7 @@ extern "C" __global__ __launch_bounds__(256) void pool(const __grid_constant__ A
       R::take(values, HOW == by_max || counts ? pixel : Pixel{}, x.scaling);
     };
     visit<0>(x, from, spans, true, take);
-    const float scale = is_float(SRC) ? 1 : x.scaling.scale;
+    const float scale = holds_integers(SRC) ? x.scaling.scale : 1;
     const float factor = HOW == by_max ? scale : __fdiv_rn(scale, counted);
     float reals[VECTOR];
 #pragma unroll

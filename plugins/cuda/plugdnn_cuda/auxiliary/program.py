@@ -73,7 +73,7 @@ def program_text(program: tuple[Primitive, ...]) -> tuple[str, tuple[str, ...]]:
         else:
             # Later steps may magnify an error, so only the last may be as coarse as the output.
             is_last = len(lines) == len(program) - 1
-            precision = "DST" if is_last else "is_float(DST) ? f32 : DST"
+            precision = "DST" if is_last else "holds_integers(DST) ? DST : f32"
             step = PostOp(op, parameters[0], parameters[1])
             value = _activation(step, args[0], precision)
             if is_last and step.is_relu:

@@ -26,7 +26,7 @@ inline void write(const Arguments& a, char* to, Value value) {
   value = R::centred(value, a.count, a.x.scaling);
   if constexpr (PLAIN) store_bits<DST>(to, BOOLEAN ? value != 0 : i64(value));
   else {
-    const float real = is_float(SRC) ? value * Value(a.factor) : __fmul_rn(value, a.factor);
+    const float real = holds_integers(SRC) ? __fmul_rn(value, a.factor) : value * Value(a.factor);
     store_reals<1, repeated>(a.out, to, &real);
   }
 }

@@ -32,7 +32,7 @@ _LEAST_SPLIT_TERMS = 32  # of a thread: with fewer, a second launch costs more t
 
 def needs_long_sums(x: Operand, count: int, in_one_thread: int) -> bool:
     """Whether a sum would overflow int32, or drift in float32."""
-    return in_one_thread > 2048 if x.dtype.is_float else x.itemsize > 1 or count >= 1 << 23
+    return x.itemsize > 1 or count >= 1 << 23 if x.dtype.holds_integers else in_one_thread > 2048
 
 
 class Reduction:
@@ -81,7 +81,8 @@ class Reduction:
         problem, kept, reduced, splits = self._problem, self._kept, self._reduced, self._splits
         x, out, count = problem.x, problem.out, problem.count
         is_sum = problem.kind in ("sum", "mean")
-        factor = x.dtype.scale / np.float32(count if problem.kind == "mean" else 1)
+        scale = x.dtype.scale if x.dtype.holds_integers else 1
+        factor = scale / np.float32(count if problem.kind == "mean" else 1)
         bits = (THREADS // self._sharing, THREADS) if self._across else (1, self._sharing)
 
         arguments = Arguments()
@@ -90,7 +91,7 @@ class Reduction:
         arguments.divisors([*(loop.size for loop in kept + reduced), self._tiles])
         arguments.integers(*walk.strides_of(reduced, 0), self._outputs, self._terms)
         arguments.integers(count, splits, ceil_div(self._terms, splits), *bits)
-        arguments.floats(factor).pointer("workspace")
+        arguments.floats(float(factor)).pointer("workspace")
         summed = count if is_sum else 0
         source = source_for(
             "auxiliary/reduce.cu",

@@ -2,20 +2,21 @@
 #pragma once
 #include "auxiliary/values.cuh"
 
-// The reduction of elements of type T. With LONG, sums have 64 bits.
+// The reduction of elements of type T. With LONG, sums have 64 bits. FP8 counts as its reals.
 // A sum of quantised values still holds their zero points, and an extreme does not.
 template <Reduction HOW, Type T, bool LONG> struct Reducer {
-  using Value = either<is_float(T), either<LONG, double, float>, either<LONG, i64, int>>;
+  using Value = either<holds_integers(T), either<LONG, i64, int>, either<LONG, double, float>>;
 
   static Value identity() {
     if constexpr (HOW == by_sum) return 0;
-    else if constexpr (is_float(T)) return __uint_as_float(HOW == by_min ? 0x7F800000 : 0xFF800000);
+    else if constexpr (!holds_integers(T))
+      return __uint_as_float(HOW == by_min ? 0x7F800000 : 0xFF800000);
     else return Value((1ull << (8 * sizeof(Value) - 1)) - (HOW == by_min));
   }
   static Value combine(Value a, Value b) {
-    if constexpr (HOW == by_sum && !is_float(T)) return u64(a) + u64(b);
+    if constexpr (HOW == by_sum && holds_integers(T)) return u64(a) + u64(b);
     else if constexpr (HOW == by_sum) return a + b;
-    else if constexpr (is_float(T)) return HOW == by_min ? smaller(a, b) : larger(a, b);
+    else if constexpr (!holds_integers(T)) return HOW == by_min ? smaller(a, b) : larger(a, b);
     else return HOW == by_min ? min(a, b) : max(a, b);
   }
   // Element i goes to values[i] or, if there is only one of those, to that.
@@ -24,12 +25,13 @@ template <Reduction HOW, Type T, bool LONG> struct Reducer {
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       Value& value = values[i % M];
-      if constexpr (HOW == by_sum && size_of(T) == 1 && !LONG && ACCESS == adjacent && N >= 4) {
+      if constexpr (HOW == by_sum && (T == s8 || T == u8) && !LONG && ACCESS == adjacent &&
+                    N >= 4) {
         using Four = either<T == s8, int, u32>;
         if (M > 1 || i % 4 == 0)
           value = __dp4a(Four(x.packed.word[i / 4]), Four(M > 1 ? 1 << i % 4 * 8 : 0x01010101),
                          Four(value));
-      } else if constexpr (is_float(T)) {
+      } else if constexpr (!holds_integers(T)) {
         value = combine(value, HOW == by_max_abs ? fabsf(x.real(i, scaling)) : x.real(i, scaling));
       } else {
         const Value term = Value(x.integer(i)) - (HOW == by_sum ? 0 : scaling.zero);
@@ -38,7 +40,7 @@ template <Reduction HOW, Type T, bool LONG> struct Reducer {
     }
   }
   static Value centred(Value value, i64 count, const Scaling& scaling) {
-    if constexpr (HOW == by_sum && !is_float(T)) return value - count * scaling.zero;
+    if constexpr (HOW == by_sum && holds_integers(T)) return value - count * scaling.zero;
     else return value;
   }
 };

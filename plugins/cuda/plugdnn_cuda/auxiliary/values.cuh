@@ -1,6 +1,6 @@
 // Reading and writing vectors of float, quantised or integer elements, in any strides.
 //
-// Settings  DST: the output's type. FAST_DIVISION: it has 8 bits, and a scale of ordinary size.
+// Settings  DST: the output's type. FAST_DIVISION: 8-bit integers with a scale of ordinary size.
 //           CENTRED: it also has no zero point. WIDE: indices need 64 bits. Offsets always have
 //           them.
 #pragma once
@@ -85,7 +85,7 @@ template <Type T, int N, Access ACCESS> struct Vector {
   }
   float real(int i, const Scaling& scaling) const {
     if constexpr (is_float(T)) return as_float<T>(bits(i));
-    else if constexpr (size_of(T) > 1)
+    else if constexpr (size_of(T) > 1 || is_float8(T))
       return __fmul_rn(centred<T>(bits(i), scaling.zero), scaling.scale);
     else {  // A byte in the mantissa of 2^23 is that much more, which spares a slow conversion.
       const u32 word = (PACKED ? packed.word[i / 4] : bits(i)) ^ (T == s8 ? 0x80808080 : 0);

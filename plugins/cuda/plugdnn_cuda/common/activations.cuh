@@ -23,7 +23,7 @@ inline float fast_falling_sigmoid(float x) { return fast_reciprocal(1 + fast_exp
 // |x| = 5.5, the result's relative error is under 5e-4 for 16 bits, and under 1e-5 for 32.
 template <Type OUT> inline float fast_gelu(float x) {
   const float beyond = fast_exp2(
-      size_of(OUT) == 2
+      size_of(OUT) <= 2
           ? polynomial(fabsf(x), -0.000267167389f, 0.00533683764f, -0.046832927f, -0.465411335f,
                        -1.14893729f, -1.00011108f)
           : polynomial(fabsf(x), -1.7932656e-06f, 6.09000254e-05f, -0.000925993175f, 0.00849360126f,
@@ -41,7 +41,7 @@ inline float affine(float x, float a, float b) { return __fadd_rn(__fmul_rn(a, x
 // OUT is the type of the kernel's output: with an integer type, every result has defined bits.
 // For a binary step, `a` is the other operand.
 template <int OP, Type OUT> inline float evaluate(float x, float a, float b) {
-  if constexpr (is_float(OUT)) switch (OP) {
+  if constexpr (!holds_integers(OUT)) switch (OP) {
     case op_sigmoid: return fast_falling_sigmoid(-LOG2_E * x);
     case op_silu: return x * fast_falling_sigmoid(-LOG2_E * a * x);
     case op_gelu: return fast_gelu<OUT>(x);

@@ -2,18 +2,22 @@
 //
 // Offsets are in bytes, but in nibbles for the 4-bit types.
 #pragma once
+#include "common/float8.cuh"
 
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-enum Type { none, s4, u4, s8, u8, s32, s64, f16, bf16, tf32, f32, f64 };
+enum Type { none, s4, u4, s8, u8, e4m3, e5m2, s32, s64, f16, bf16, tf32, f32, f64 };
 
+// FP8 has a scale, as quantised integers do, so it is not among the floats.
 constexpr bool is_float(Type t) { return t >= f16; }
+constexpr bool is_float8(Type t) { return t == e4m3 || t == e5m2; }
+constexpr bool holds_integers(Type t) { return !is_float(t) && !is_float8(t); }
 constexpr bool is_nibble(Type t) { return t == s4 || t == u4; }
 constexpr int size_of(Type t) {
-  return t <= u8 ? 1 : t == f16 || t == bf16 ? 2 : t == f64 || t == s64 ? 8 : 4;
+  return t <= e5m2 ? 1 : t == f16 || t == bf16 ? 2 : t == f64 || t == s64 ? 8 : 4;
 }
 constexpr int bytes_of(Type t, int count) { return is_nibble(t) ? count / 2 : count * size_of(t); }
 constexpr int per_chunk(Type t) { return is_nibble(t) ? 32 : 16 / size_of(t); }  // of 16 bytes
@@ -92,14 +96,15 @@ template <Type T> inline float as_float(Bits<T> bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(bits)));
     return value;
-  } else if constexpr (T == bf16) return __uint_as_float(bits << 16);
+  } else if constexpr (is_float8(T)) return as_float<f16>(widen_float8s<T == e4m3>(bits));
+  else if constexpr (T == bf16) return __uint_as_float(bits << 16);
   else if constexpr (T == f64) return __longlong_as_double(bits);
   else return __uint_as_float(bits);
 }
 
 // An element less its zero point, as a float: exact, or rounded once.
 template <Type T> inline float centred(Bits<T> bits, int zero_point) {
-  if constexpr (is_float(T)) return as_float<T>(bits);
+  if constexpr (!holds_integers(T)) return as_float<T>(bits);
   else if constexpr (T == s32) return i64(int(bits)) - zero_point;
   else return as_integer<T>(bits) - zero_point;
 }
@@ -133,11 +138,12 @@ template <Type T, class Whole> inline u32 saturate(Whole value) {
   return T == s32 ? bits : bits & (is_nibble(T) ? 15 : 255);
 }
 
-// saturate(round_half_even(value) + zero_point). NaN gives the lowest value.
+// saturate(round_half_even(value) + zero_point). NaN gives the lowest value, but stays in FP8.
 template <Type T> inline u32 round_to(float value, int zero_point) {
   constexpr float FAR = T == s32 ? 0x1p33f : 512.0f;
   const float bounded = fminf(fmaxf(value, -FAR), FAR);
-  if constexpr (T == s32) return saturate<T>(__float2ll_rn(bounded) + zero_point);
+  if constexpr (is_float8(T)) return to_float8s<T == e4m3>(value, 0);
+  else if constexpr (T == s32) return saturate<T>(__float2ll_rn(bounded) + zero_point);
   else return saturate<T>(__float2int_rn(bounded) + zero_point);
 }
 

@@ -20,9 +20,9 @@ struct EpilogueArguments {
 
 #include "settings.cuh"
 
-constexpr bool INTEGER_SUMS = !is_float(SRC);
+constexpr bool INTEGER_SUMS = holds_integers(SRC);
 constexpr bool INTEGER_BIAS = BIAS != none && !is_float(BIAS), FLOAT_BIAS = is_float(BIAS);
-constexpr bool SCALED = INTEGER_SUMS || !is_float(DST);
+constexpr bool SCALED = !is_float(SRC) || !is_float(DST);
 using Sum = either<INTEGER_SUMS, int, float>;
 
 inline float weight_scale(const EpilogueArguments& epilogue, i64 channel) {

@@ -11,12 +11,13 @@ constexpr bool is_clamp(int op) { return op == op_relu || op == op_clip; }
 constexpr bool only_clamps(int i = 0) {
   return i == POST_OPS::size || (is_clamp(POST_OPS::at(i)) && only_clamps(i + 1));
 }
-constexpr bool MAY_BE_NAN = !INTEGER_SUMS || FLOAT_BIAS || is_float(RESIDUAL) || !only_clamps();
+constexpr bool MAY_BE_NAN =
+    !INTEGER_SUMS || FLOAT_BIAS || !holds_integers(RESIDUAL) || !only_clamps();
 constexpr bool UNSIGNED_DST = DST == u8 || DST == u4;
 // A last ReLU costs little or nothing when it is left to the conversion.
 constexpr bool CONVERSION_RELU =
-    ENDS_IN_RELU &&
-    (size_of(DST) == 2 || (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
+    ENDS_IN_RELU && (size_of(DST) == 2 || is_float8(DST) ||
+                     (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
 
 // Two 16-bit floats in a word.
 inline u32 pack_halves(float low, float high) {
@@ -33,6 +34,12 @@ inline u32 pack_halves(float low, float high) {
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 #endif
+}
+
+// Four FP8 values in a word.
+inline u32 pack_float8s(const float* t) {
+  return to_float8s<DST == e4m3, CONVERSION_RELU>(t[0], t[1]) |
+         to_float8s<DST == e4m3, CONVERSION_RELU>(t[2], t[3]) << 16;
 }
 
 // Four values, rounded and saturated to bytes. With 4 bits, only each byte's low half counts.
@@ -77,6 +84,8 @@ template <Type T, int N> using Run = Bytes<bytes_of(T, N)>;
 
 template <Type T, int BYTES> inline float centred_at(const Bytes<BYTES>& z, int i, int zero_point) {
   if constexpr (T == none) return 0;
+  else if constexpr (is_float8(T))  // Neighbours share a conversion.
+    return as_float<f16>(widen_float8s<T == e4m3>(z.word[i / 4] >> i % 4 / 2 * 16) >> i % 2 * 16);
   else if constexpr (size_of(T) > 1) return centred<T>(z.template get<T>(i), zero_point);
   else {  // A byte in the mantissa of 2^23 is that much more, which spares a slow conversion.
     constexpr int OFFSET = -lowest(T);
@@ -123,6 +132,7 @@ inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multipl
 #pragma unroll
     for (int i = 0; i < bytes_of(DST, N) / 4; ++i) {
       if constexpr (is_nibble(DST)) outputs.word[i] = pack_nibbles(t + 8 * i, epilogue);
+      else if constexpr (is_float8(DST)) outputs.word[i] = pack_float8s(t + 4 * i);
       else if constexpr (size_of(DST) == 1) outputs.word[i] = pack_bytes(t + 4 * i, epilogue);
       else outputs.word[i] = pack_halves(t[2 * i], t[2 * i + 1]);
     }

@@ -51,14 +51,14 @@ class ThreadTile(NamedTuple):
 
 
 def _row_words(layer: DepthwiseLayer) -> int:
-    return layer.across.taps if layer.w.dtype.is_float else ceil_div(layer.across.taps, 4)
+    return ceil_div(layer.across.taps, 4) if layer.w.dtype.holds_integers else layer.across.taps
 
 
 def _registers(tile: ThreadTile, layer: DepthwiseLayer) -> int:
     """For the sums, the filter rows in use, and two rows of input."""
     weights = min(layer.down.taps, tile.rows + 1) * _row_words(layer)
     pixels = min(layer.across.extent(tile.columns), tile.columns * layer.across.taps)
-    inputs = 2 * pixels if layer.w.dtype.is_float else pixels // 2
+    inputs = pixels // 2 if layer.w.dtype.holds_integers else 2 * pixels
     return 24 + tile.channels * (tile.rows * tile.columns + weights + inputs)
 
 
@@ -104,7 +104,7 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
     )
     priority = 80
     technique = "chanwise"
-    takes_volumes = True
+    takes_volumes = takes_float8 = True
 
     def type_limits(self, problem: Convolution) -> Iterator[str]:
         if problem.is_integer:

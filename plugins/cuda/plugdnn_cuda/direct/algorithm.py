@@ -41,7 +41,7 @@ _ENOUGH_THREADS = 1 << 17  # With fewer outputs than this, a warp shares each lo
 class Direct(CudaAlgorithm[Problem]):
     summary = "A thread or warp for each output: any strides, types and epilogue, with no workspace"
     priority = 20
-    last_resort = True
+    last_resort = takes_float8 = True
 
     def __init__(self, operator: str) -> None:
         self.name = f"cuda.{operator}.direct"

@@ -48,7 +48,7 @@ inline i64 offset_in(const Strided& tensor, const Coordinates& at) {
 
 template <Type T> inline Sum factor(const char* base, i64 offset, int zero_point) {
   if constexpr (T == none) return 1;
-  else if constexpr (is_float(T)) return as_float<T>(load_bits<T>(base, offset));
+  else if constexpr (!holds_integers(T)) return as_float<T>(load_bits<T>(base, offset));
   else return as_integer<T>(load_bits<T>(base, offset)) - zero_point;
 }
 

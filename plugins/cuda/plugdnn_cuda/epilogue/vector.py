@@ -83,6 +83,7 @@ def program_for(problem: Tail) -> Program:
 class VectorEpilogue(CudaAlgorithm[Tail]):
     name = "cuda.epilogue.vector"
     summary = "A thread for each vector of the output, with any epilogue and any strides"
+    takes_float8 = True
 
     def objections(self, problem: Tail, context: Context) -> Iterator[str]:
         yield from type_objections(problem)

@@ -58,6 +58,7 @@ class Jit(CudaAlgorithm[AnyConvolution]):
 
     def __init__(self, operator: str) -> None:
         self.name = f"cuda.{operator}.jit"
+        self.takes_float8 = operator != "conv_backward_weights"
 
     def native(self, problem: AnyConvolution, context: Context) -> Native:
         task = _task(problem, context)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plugdnn.backend import PostOp
-from plugdnn_cuda.igemm.descriptors.config import FLOATS
+from plugdnn_cuda.igemm.descriptors.config import FLOAT8S, FLOATS
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Pass
 from plugdnn_cuda.igemm.schedule import resident_blocks
@@ -33,6 +33,7 @@ _LAUNCH_CYCLES = 2500
 _PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
 _L2_BYTES_ALONE, _LEAST_L2_BYTES = 55, 16  # of one multiprocessor in one cycle
 _OUTPUT_INSTRUCTIONS = 100
+_PROMOTED_TERMS, _DRAIN_CYCLES = 128, 80  # The latter, for wgmma to finish and start, is a guess.
 _INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 9}
 _INSTRUCTIONS |= {"medium_gelu": 9, "medium_gelu_tanh": 9}
 
@@ -121,8 +122,9 @@ def estimate(
         max(1, 0.5 + 56 / desc.wgmma_width) if desc.family == "hopper" else 0.5 if desc.dw else 1
     )
     products = tiles * steps * volume / rates.products[desc.fma] * narrowness
+    in_bytes = desc.element_bytes == 1  # FP8 counts as int8, with which the networks were fitted.
     sums = desc.outputs * (desc.inputs if gradient else desc.pixels)
-    epilogue = sums / (8 if gradient else 25 if desc.is_integer else 40)
+    epilogue = sums / (8 if gradient else 25 if in_bytes else 40)
     w_bytes = (
         steps * desc.outputs * (desc.pixels if gradient else desc.iter.ic) * desc.element_bytes
     )
@@ -156,7 +158,7 @@ def estimate(
     )
     flags = (
         desc.has_halo, desc.resident, desc.stream_k, desc.dw,
-        desc.is_integer * (1 + ("dst_zp" in desc.scales)),  # Each makes the epilogue longer.
+        in_bytes * (1 + ("dst_zp" in desc.scales)),  # Each makes the epilogue longer.
         residuals > 0, desc.dims == 0, desc.fma in ("dp4a", "ffma"), desc.fma == "wgmma",
         desc.src.type in ("s4", "u4"), gemm.window.groups > 1,
         desc.access == "tma", gemm.inputs * gemm.x.dtype.bits % 1024 == 0,
@@ -193,7 +195,7 @@ def _extra_instructions(desc: KernelDesc) -> int:
         if name in _INSTRUCTIONS:
             count += _INSTRUCTIONS[name]
         elif PostOp(name).is_transcendental:
-            count += 30 if is_quantised else 9
+            count += 30 if is_quantised and desc.dst.type not in FLOAT8S else 9
         else:
             count += (1 if operand else 4) + 2 * is_quantised
     return count
@@ -204,6 +206,21 @@ def _instruction_microseconds(desc: KernelDesc, task: Task) -> float:
     schedules = (task.schedule(desc, which) for which in task.gemm.passes)
     tiles = sum(s.rounds * ceil_div(s.blocks, task.hardware.multiprocessors) for s in schedules)
     cycles = tiles * desc.pixels * desc.outputs / _OUTPUT_INSTRUCTIONS
+    return cycles / _cycles_per_microsecond(task.hardware)
+
+
+def _promotion_microseconds(desc: KernelDesc, task: Task) -> float:
+    """While a warpgroup promotes FP8 sums, the tensor cores wait unless another has products."""
+    terms = desc.iter.ic * desc.step_taps
+    turns = ceil_div(terms, _PROMOTED_TERMS) * desc.accumulators // desc.partial_sums
+    products = terms * 128 * desc.accumulators / _HOPPER.products["wgmma"]
+    promotion = turns * (desc.partial_sums + _DRAIN_CYCLES)
+    cycles = 0.0
+    for s in (task.schedule(desc, which) for which in task.gemm.passes):
+        per_sm = ceil_div(s.blocks, task.hardware.multiprocessors)
+        at_once = min(per_sm, desc.blocks)
+        others = desc.tg.ow * desc.tg.oc * at_once - 1
+        cycles += s.rounds * per_sm / at_once * s.steps * max(promotion - others * products, 0)
     return cycles / _cycles_per_microsecond(task.hardware)
 
 
@@ -232,6 +249,7 @@ def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
             times[chosen] += repeats * _pass_microseconds([descs[i] for i in chosen], task, which)
     if extra := _extra_instructions(descs[0]) if descs else 0:
         times += [extra * _instruction_microseconds(desc, task) for desc in descs]
+    times += [_promotion_microseconds(desc, task) if desc.partial_sums else 0 for desc in descs]
     if (weights := task.problem.operands.get("w")) and not weights.constant:
         packing = _PACKING_MICROSECONDS * len(gemm.passes) + weights.nbytes / _PACKED_BYTES
         times += [packing * (not desc.reads_weights_in_place) for desc in descs]

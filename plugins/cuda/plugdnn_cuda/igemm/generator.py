@@ -57,6 +57,7 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
     apart = ungrouped or (whole_columns and spec.divides(reads, desc.iter.ic))
     early_residual, held_tables = _waiting_in_registers(desc)
     return {
+        "WEI": desc.factor_types[1],
         "DST": desc.dst.type,
         "BIAS": desc.bias,
         "RESIDUAL": desc.z,
@@ -88,7 +89,7 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
 
 def _waiting_in_registers(desc: KernelDesc) -> tuple[bool, int]:
     """Whether z and its like do during the main loop, and how many per-channel tables do."""
-    free = desc.registers[0] - desc.accumulators - _SPARE_REGISTERS
+    free = desc.registers[0] - desc.accumulators - desc.partial_sums - _SPARE_REGISTERS
     if desc.family != "hopper":
         free -= 32
     if desc.src.type in NIBBLES:
@@ -99,7 +100,7 @@ def _waiting_in_registers(desc: KernelDesc) -> tuple[bool, int]:
     early = 0 < residual <= free
     if desc.family != "hopper" or desc.cluster.ic > 1:  # These have one tile, or no room.
         return early, 0
-    tables = (desc.is_integer or desc.dst.type not in FLOATS) + desc.is_integer
+    tables = (desc.src.type not in FLOATS or desc.dst.type not in FLOATS) + desc.is_integer
     tables += (desc.bias in FLOATS) + ("wei_zp" in desc.scales) + desc.channel_operands
     return early, max(min((free - early * residual) // (desc.warp_outputs // 4), tables), 0)
 

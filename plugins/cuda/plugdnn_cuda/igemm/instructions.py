@@ -40,7 +40,7 @@ def _wgmma(name: str, desc: KernelDesc, columns: int, kind: str, b_kind: str) ->
     count = columns // 2
     sums, constraint = _sums(kind)
     transposed = ", 1, 1" if desc.prop == "bwd_w" else ", 0, 0"
-    scaling = "" if desc.is_integer else ", 1, 1" + transposed * (kind != "tf32")
+    scaling = "" if desc.is_integer else ", 1, 1" + transposed * (desc.element_bytes == 2)
     shape = f"m64n{columns}k{32 // desc.element_bytes}.{sums}.{kind}.{b_kind}"
     parameter, rows, operand = "u64 a", f"%{count + 2}", '"l"(a)'
     if desc.src.type in NIBBLES:

@@ -34,6 +34,7 @@ class Matmul(Wrapper[Fused]):
     summary = "The generator's GEMM with the epilogue fused, at any size; a batch is one launch"
     device = "cuda"
     priority = 69
+    takes_float8 = True
 
     def unavailable(self) -> str | None:
         return driver.missing_gpu()

@@ -111,9 +111,9 @@ def _form_of_nibbles(gemm: Gemm, hardware: Hardware) -> tuple[dict[str, Layout],
 
 
 def _takes_nibbles(name: str, operand: Operand, gemm: Gemm, hardware: Hardware) -> bool:
-    if gemm.prop != "fwd" or gemm.x.dtype.is_float or operand.rank < 3 or operand.shape[1] % 32:
+    if gemm.prop != "fwd" or not gemm.x.dtype.holds_integers:
         return False
-    if name.startswith("binary"):
+    if operand.rank < 3 or operand.shape[1] % 32 or name.startswith("binary"):
         return False
     if name != "x":
         return gemm.y.itemsize <= 2 and not wants_patch(gemm, hardware)

@@ -52,6 +52,7 @@ class Patches(Wrapper[Convolution]):
     summary = "Patches whose stride is their size, with each of their rows as one wide pixel"
     device = "cuda"
     priority = 69
+    takes_float8 = True
 
     def unavailable(self) -> str | None:
         return driver.missing_gpu()

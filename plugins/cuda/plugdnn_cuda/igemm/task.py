@@ -132,7 +132,7 @@ class Task:
     def _has_dense_changing_weights(self) -> bool:
         """Whether packing them would take a launch on every run, which TMA can spare."""
         w, gemm = self.problem.operands.get("w"), self.gemm
-        if not w or w.constant or not w.dtype.is_float or gemm.window.flip or gemm.prop != "fwd":
+        if not w or w.constant or w.dtype.holds_integers or gemm.window.flip or gemm.prop != "fwd":
             return False
         return w.is_dense_in(Layout.channels_last(w.rank)) and w.alignment % CHUNK_BYTES == 0
 
@@ -217,7 +217,8 @@ def _nearest_architecture(hardware: Hardware) -> str:
     if hardware.is_hopper:
         return "sm_90a"
     major, minor = hardware.capability
-    return [hw for hw in ARCHITECTURES if int(hw[3:].rstrip("a")) <= 10 * major + minor][-1]
+    portable = (hw for hw in reversed(ARCHITECTURES) if not hw.endswith("a"))
+    return next(hw for hw in portable if int(hw[3:]) <= 10 * major + minor)
 
 
 def _tma_objections(desc: KernelDesc, gemm: Gemm, which: Pass) -> Iterator[str]:
@@ -281,7 +282,7 @@ def family_objections(gemm: Gemm) -> Iterator[str]:
     if max(*spans, gemm.inputs * taps, gemm.outputs) >= NARROW_LIMIT // 8:
         yield "needs every padded axis, and the length of a sum, below 2^28"
     border_bytes = 4 * gemm.outputs * sum(each.classes for each in gemm.passes)
-    if not gemm.x.dtype.is_float and border_bytes > _MOST_BORDER_BYTES:
+    if gemm.x.dtype.holds_integers and border_bytes > _MOST_BORDER_BYTES:
         yield f"would need {border_bytes} bytes to correct its borders for a zero point"
     if (rows := gemm.rows(gemm.passes[0])) > _MOST_ROWS:
         yield f"takes fewer than 2^31 output pixels; got {rows}"

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plugdnn.backend import Axis, Operand
-from plugdnn_cuda.igemm.descriptors.config import SIZES
+from plugdnn_cuda.igemm.descriptors.config import FLOAT8S, SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import in_bytes, padded_size, pixel_pitch
 from plugdnn_cuda.runtime import driver
 from plugdnn_cuda.runtime.device import Cuda
 
-_TYPES = {"s8": "UINT8", "u8": "UINT8", "f16": "FLOAT16", "bf16": "BFLOAT16", "tf32": "TFLOAT32"}
+_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "tf32": "TFLOAT32"}
+_TYPES |= dict.fromkeys(("s8", "u8", *FLOAT8S), "UINT8")
 _STAND_IN_ADDRESS = 1 << 20
 _MAP_BYTES = 128
 _SMALL_TENSOR_BYTES = 128 << 10

@@ -14,6 +14,7 @@ class Copy(CudaAlgorithm[Conversion]):
     name = "cuda.relayout.copy"
     summary = "The driver's copy, where both layouts collapse to the same run of bytes"
     priority = 62
+    takes_float8 = True
 
     def native(self, problem: Conversion, context: Context) -> None:
         return None

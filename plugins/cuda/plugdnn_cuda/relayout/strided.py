@@ -32,6 +32,7 @@ _SECTOR_BYTES = 32
 class Strided(CudaAlgorithm[Conversion]):
     name = "cuda.relayout.strided"
     summary = "Any layout, strides and conversion, in one pass with vector stores"
+    takes_float8 = True
 
     def native(self, problem: Conversion, context: Context) -> None:
         return None

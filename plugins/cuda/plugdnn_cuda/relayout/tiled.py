@@ -21,6 +21,7 @@ class Tiled(CudaAlgorithm[Conversion]):
     name = "cuda.relayout.tiled"
     summary = "Transposes tiles in shared memory, converting on the way: long runs on both sides"
     priority = 60
+    takes_float8 = True
 
     def native(self, problem: Conversion, context: Context) -> None:
         return None

@@ -22,7 +22,7 @@ _SCALARS = {
 }
 _TYPES = {"float64": "f64", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _TYPES |= {"int32": "s32", "int8": "s8", "uint8": "u8", "int4": "s4", "uint4": "u4"}
-_TYPES |= {"int64": "s64", "bool": "u8"}
+_TYPES |= {"int64": "s64", "bool": "u8", "float8_e4m3": "e4m3", "float8_e5m2": "e5m2"}
 
 
 def type_of(operand: Operand | None) -> str:

@@ -14,7 +14,7 @@ from plugdnn_cuda.runtime.device import H100, Hardware
 
 _DTYPES = {
     "s8": dnn.qint8(0.01), "u8": dnn.quint8(0.01, 114), "u4": dnn.quint4(0.1), "f16": dnn.float16,
-    "tf32": dnn.float32, "f32": dnn.float32,
+    "tf32": dnn.float32, "f32": dnn.float32, "e4m3": dnn.qfloat8_e4m3(0.01),
 }  # fmt: skip
 INTEGER_KINDS = {"s8": 0.6, "u8": 0.25, "u4": 0.15}  # They share descriptors, in these shares.
 _BATCHES = (1, 1, 1, 1, 2, 4, 8, 16, 32, 32, 64, 64, 64, 128, 256)
@@ -44,7 +44,7 @@ class Shape(NamedTuple):
         window = {"stride": self.stride, "padding": (self.taps - 1) // 2, "groups": self.groups}
         side = (size + 2 * window["padding"] - self.taps) // self.stride + 1
         y = dnn.Spec((self.batch, self.outputs, side, side), dtype, "NHWC")
-        w = dnn.Spec(w_shape, dtype if dtype.is_float else _DTYPES["s8"], "OHWI")
+        w = dnn.Spec(w_shape, _DTYPES["s8"] if dtype.holds_integers else dtype, "OHWI")
         if self.prop == "bwd_w":
             problem, _ = pose("conv_backward_weights", x, y, w_shape, out=w, **window)
         elif self.prop == "bwd_d":
@@ -52,7 +52,10 @@ class Shape(NamedTuple):
             problem, _ = pose("conv_transpose", y, w, out=x, output_padding=rest, **window)
             problem = problem.with_operands(w=replace(problem.operands["w"], constant=True))
         else:
-            bias = dnn.Spec((self.outputs,), dtype if dtype.is_float else dnn.int32)
+            bias = dnn.Spec(
+                (self.outputs,),
+                dtype if dtype.is_float else dnn.int32 if dtype.holds_integers else dnn.float32,
+            )
             z = y if self.residual else None
             problem, _ = pose("conv", x, w, bias, z=z, out=y, activation="relu", **window)
             fixed = {n: replace(problem.operands[n], constant=True) for n in ("w", "bias")}

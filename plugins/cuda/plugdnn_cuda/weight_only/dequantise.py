@@ -16,7 +16,7 @@ class Dequantise(Wrapper[Fused]):
     summary = "Converts weights with scales for groups into the workspace, then multiplies floats"
     device = "cuda"
     priority = 60
-    takes_group_scales = True
+    takes_group_scales = takes_float8 = True
 
     def unavailable(self) -> str | None:
         return driver.missing_gpu()

@@ -167,7 +167,7 @@ class Streaming(CudaAlgorithm[Fused]):
     name = "cuda.inner_product.streaming"
     summary = "Weights with scales for groups, widened in registers on their way to tensor cores"
     priority = 75
-    takes_group_scales = True
+    takes_group_scales = takes_float8 = True
 
     def native(self, problem: Fused, context: Context) -> Native | None:
         if not problem.has_group_scales:

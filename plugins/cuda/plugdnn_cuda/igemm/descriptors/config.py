@@ -24,12 +24,14 @@ from plugdnn_cuda.igemm.descriptors.notation import (
 from plugdnn_cuda.runtime.compiler import ACTIVATIONS
 
 FLOATS = ("f16", "bf16", "tf32", "f32", "f64")
+FLOAT8S = ("e4m3", "e5m2")
 NIBBLES = ("s4", "u4")
 ARCHITECTURES = tuple(
     f"sm_{number}" for number in (75, 80, 86, 87, 88, 89, 90, "90a", 100, 103, 110, 120, 121)
 )
 # Bytes as they are multiplied, so 4 bits count as 1.
 SIZES = {"s4": 1, "u4": 1, "s8": 1, "u8": 1, "f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "s32": 4}
+SIZES |= dict.fromkeys(FLOAT8S, 1)
 INPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "axb2": 2, "axb1": 1}
 OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "axb1": 0, "any": 0}
 OPERAND_FORMS = ("per_oc", "per_pixel", "axb", "any")
@@ -38,8 +40,8 @@ TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
 SWIZZLE_BYTES = 1024  # Stages start on the swizzle's period.
 MOST_RESIDENT_STEPS = 96
 BOX_WIDTH, PATCH_WIDTH = 8, 16  # pixels
-_FACTORS = (*NIBBLES, "s8", "u8", "f16", "bf16", "tf32", "f32")
-_STORED = (*NIBBLES, "s8", "u8", "s32", "f16", "bf16", "f32")
+_FACTORS = (*NIBBLES, "s8", "u8", *FLOAT8S, "f16", "bf16", "tf32", "f32")
+_STORED = (*NIBBLES, "s8", "u8", *FLOAT8S, "s32", "f16", "bf16", "f32")
 
 
 def _post_ops(text: str) -> tuple[str, ...]:
@@ -89,7 +91,9 @@ class KernelConfig:
         "aligned to 8 and 4 bytes. axb1 has adjacent channels, which pass through shared memory.",
     )
     bias: str = _field(
-        one_of("none", "f64", *_STORED[2:]), "The type of the bias, or of its gradient.", "none"
+        one_of("none", "f64", "s8", "u8", "s32", "f16", "bf16", "f32"),
+        "The type of the bias, or of its gradient.",
+        "none",
     )
     z: str = _field(one_of("none", *_STORED), "The residual's type.", "none")
     fma: str = _field(
@@ -210,7 +214,7 @@ class KernelConfig:
 
     @cached_property
     def is_integer(self) -> bool:
-        return self.src.type not in FLOATS
+        return self.src.type not in FLOATS + FLOAT8S
 
     @cached_property
     def element_bytes(self) -> int:
@@ -296,6 +300,11 @@ class KernelConfig:
     def accumulators(self) -> int:
         across = self.iter.ic if self.prop == "bwd_w" else self.iter.ow
         return across * self.iter.oc // self.unit_threads
+
+    @cached_property
+    def partial_sums(self) -> int:
+        """A thread's registers for FP8's wgmma, whose sums it then adds to its accumulators."""
+        return self.wgmma_width // 2 * (self.fma == "wgmma" and self.src.type in FLOAT8S)
 
     @cached_property
     def registers(self) -> tuple[int, int]:

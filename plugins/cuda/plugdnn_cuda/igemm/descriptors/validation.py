@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from plugdnn_cuda.common.epilogue import MOST_OPERANDS
 from plugdnn_cuda.igemm.descriptors.config import (
     ARCHITECTURES,
+    FLOAT8S,
     FLOATS,
     NIBBLES,
     OUTPUT_ALIGNMENTS,
@@ -17,8 +18,8 @@ from plugdnn_cuda.igemm.descriptors.notation import Taps, Tile
 
 _MOST_SHARED_BYTES = 227 << 10
 _TYPES = {
-    "wgmma": (*NIBBLES, "s8", "u8", "f16", "bf16", "tf32"),
-    "mma": ("s8", "u8", "f16", "bf16", "tf32"),
+    "wgmma": (*NIBBLES, "s8", "u8", *FLOAT8S, "f16", "bf16", "tf32"),
+    "mma": ("s8", "u8", *FLOAT8S, "f16", "bf16", "tf32"),
     "wmma": ("s8", "u8", "f16", "bf16", "tf32"),
     "dp4a": ("s8", "u8"),
     "ffma": ("f32", "bf16"),
@@ -46,8 +47,8 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield "teams are 1 to 4, blocks 1 to 8, prefetch x2 to x32, and regs below 256"
     elif d.threads > 1024 or d.threads * d.blocks > (2048 if d.fma == "wgmma" else 1536):
         yield f"{d.blocks} blocks of {d.threads} threads do not fit a multiprocessor"
-    elif d.accumulators + 28 > d.registers[0]:
-        yield f"{d.accumulators} accumulators do not fit {d.registers[0]} registers"
+    elif (sums := d.accumulators + d.partial_sums) + 28 > d.registers[0]:
+        yield f"{sums} accumulators do not fit {d.registers[0]} registers"
     if d.family == "hopper":
         yield from _hopper(d)
     elif d.teams > 1 or d.unroll != Taps() or d.resident or d.stream_k:
@@ -61,6 +62,8 @@ def _convolution(d: KernelConfig) -> Iterator[str]:
     src, wei = d.src.type, d.wei.type
     if (src in FLOATS or wei in FLOATS) and src != wei:
         yield f"src and wei must be one float type, or both integers; got {src} and {wei}"
+    elif (src in FLOAT8S) != (wei in FLOAT8S):
+        yield f"FP8 multiplies only FP8; got {src} and {wei}"
     float_epilogue = d.z != "none" or d.bias in FLOATS or set(d.post_ops) - {"relu"}
     if d.dst.type == "s32" and (float_epilogue or not d.is_integer):
         yield "an s32 dst takes only integer inputs, an integer bias and relu"
@@ -130,7 +133,7 @@ def _hopper(d: KernelConfig) -> Iterator[str]:
 
 def _gradient(d: KernelConfig) -> Iterator[str]:
     stored = d.src.type.replace("tf32", "f32")
-    if d.is_integer or d.dst != ("axb", stored) or d.wei.type not in ("f16", "bf16", "f32"):
+    if d.element_bytes == 1 or d.dst != ("axb", stored) or d.wei.type not in ("f16", "bf16", "f32"):
         yield "bwd_w needs src and dst in axb and one float type, and wei in f16, bf16 or f32"
     if d.bias not in ("none", d.wei.type) or d.z != "none" or d.scales or d.post_ops:
         yield "bwd_w takes a bias of wei's type, and no z, scales or post_ops"

@@ -15,6 +15,8 @@
 //         Nibbles stay packed in the stage, and are widened in registers on their way to wgmma.
 // w       A ring like x's or, if RESIDENT, loaded once. Constant weights load before the kernel
 //         ahead has ended. They are packed or, if IN_PLACE, TMA permutes their rows as it loads.
+// FP8     wgmma keeps only about 14 bits of its sums. So it starts again every 128 terms, and the
+//         threads add each partial sum to a float32. Meanwhile another warpgroup can multiply.
 // Cluster MULTICAST blocks with adjacent pixel tiles each load a share of the weights for all.
 //         Or SPLIT blocks share one tile's loads, and the first adds their sums in a fixed order.
 // Stream  With STREAM_K, the blocks of a column share all its loads evenly: see stream_k.cuh.

@@ -34,6 +34,10 @@ inline void swap_axes(WarpTile& tile) {
   }
 }
 
+// The sums of one wgmma, if they are promoted to float32.
+constexpr int WGMMA_BLOCKS = PIXELS_ON_N ? 1 : ROW_BLOCKS;
+using PartialSums = Sum[is_float8(SRC) ? ROW_BLOCKS * WARP_SUMS / WGMMA_BLOCKS : 1];
+
 // One step's products. In units of 16 bytes: where the warpgroup's first row and the weights start,
 // and how far it is from one tap's rows to the next's, and from 8 rows to the next 8.
 struct Step {
@@ -51,6 +55,10 @@ struct Step {
   u64 weights_of(int i) const {
     return matrix<K_TILE>(weights + i / SLICES * (TAP_BYTES / 16) + i % SLICES * 2);
   }
+  u64 rows_of(int i, int block) const {
+    return matrix<K_TILE>(pixels + tap_offset(i) + i % SLICES * 2 + block * 8 * group_step,
+                          group_step);
+  }
   void hand_over(int i) const {
     if (CONSUMERS > 1 && i == HANDOVER) barrier_arrive_if(next_turn, hands_over);
   }
@@ -61,9 +69,8 @@ struct Step {
     for (int i = 0; i < PRODUCTS; ++i) {
       hand_over(i);
 #pragma unroll
-      for (int block = 0; block < (PIXELS_ON_N ? 1 : ROW_BLOCKS); ++block) {
-        const u64 rows = matrix<K_TILE>(
-            pixels + tap_offset(i) + i % SLICES * 2 + block * 8 * group_step, group_step);
+      for (int block = 0; block < WGMMA_BLOCKS; ++block) {
+        const u64 rows = rows_of(i, block);
         if constexpr (PIXELS_ON_N)
           wgmma(reinterpret_cast<Sum(&)[sizeof(tile.sums) / 4]>(tile.sums), weights_of(i), rows,
                 accumulate || i);
@@ -73,6 +80,29 @@ struct Step {
       }
     }
     wgmma_commit();
+  }
+
+  // Blocks of rows take turns, so that they need only one set of partial sums between them.
+  template <int N> void with_promotion(WarpTile& tile, Sum (&partial)[N]) const {
+    constexpr int PERIOD = 4;  // products, of 32 terms each
+#pragma unroll
+    for (int first = 0; first < PRODUCTS; first += PERIOD)
+#pragma unroll
+      for (int block = 0; block < WGMMA_BLOCKS; ++block) {
+        wgmma_begin();
+#pragma unroll
+        for (int i = first; i < first + PERIOD && i < PRODUCTS; ++i) {
+          if (block == 0) hand_over(i);
+          if constexpr (PIXELS_ON_N) wgmma(partial, weights_of(i), rows_of(i, block), i > first);
+          else wgmma(partial, rows_of(i, block), weights_of(i), i > first);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin(partial);
+#pragma unroll
+        for (int i = 0; i < N; ++i) tile.sums[block + i / WARP_SUMS][i % WARP_SUMS] += partial[i];
+        pin(tile);
+      }
   }
 
   // 32 bytes of a row make two slices, each with its even channels first, as the weights have them.
@@ -129,6 +159,7 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
   Held held;
   Tap tap;
   bool x_arrived = false;
+  PartialSums partial = {};
   pin(tile);
 #pragma unroll 1
   do {
@@ -147,6 +178,7 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
       barrier_wait(b.barrier(b.control.w_full, w.stage), RESIDENT ? 0 : w.parity);
     if (!x_arrived) barrier_wait(x_ready + 8 * x.stage, x.parity);
     if constexpr (is_nibble(SRC)) step.from_nibbles(tile);
+    else if constexpr (is_float8(SRC)) step.with_promotion(tile, partial);
     else step.from_shared_memory(tile);
     accumulate = true;
     if (held.x | held.w) {
@@ -156,6 +188,7 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
     x_arrived = HALO && !tap.advance<(STEP_WIDTH > 1) + (STEP_HEIGHT > 1)>(a);
     held.x = x_arrived ? 0 : b.barrier(b.control.x_empty, x.stage);
     held.w = RESIDENT ? 0 : b.barrier(b.control.w_empty, w.stage);
+    if constexpr (is_float8(SRC)) held.release(lane), held = {};  // No product is in flight.
     if (!x_arrived) x.advance(a.x_stages);
     w.advance(a.w_stages);
   } while (--steps);
@@ -195,8 +228,9 @@ inline bool gather_partials(const Block& b, WarpTile& tile) {
   return true;
 }
 
-// CUDA 12's ptxas runs the wgmmas one at a time if their sums may be undefined.
-constexpr bool CLEARS_ALWAYS = __CUDACC_VER_MAJOR__ < 13;
+// Promotion only ever adds. And CUDA 12's ptxas runs the wgmmas one at a time if their sums may be
+// undefined.
+constexpr bool CLEARS_ALWAYS = is_float8(SRC) || __CUDACC_VER_MAJOR__ < 13;
 
 inline void compute(const Block& b, int warp, int lane) {
   const ConvArguments& a = b.a;

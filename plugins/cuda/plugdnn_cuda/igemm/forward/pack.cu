@@ -56,10 +56,10 @@ inline void write_sums(const PackArguments& a, const int* tap_sums) {
 }
 
 extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ PackArguments a) {
-  __shared__ int tap_sums[is_float(WEI) ? 1 : MOST_TAPS];
+  __shared__ int tap_sums[holds_integers(WEI) ? MOST_TAPS : 1];
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  if (!is_float(WEI)) {
+  if (holds_integers(WEI)) {
     for (int tap = threadIdx.x; tap < a.taps; tap += blockDim.x) tap_sums[tap] = 0;
     __syncthreads();
   }
@@ -89,7 +89,7 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
       if (real && u32(input) < a.group_inputs && tap < a.taps) {
         bits = load_bits<WEI>(a.w, offset + input * a.in_stride);
         if constexpr (PACKED == tf32) bits = from_float<tf32>(as_float<WEI>(bits));
-        if constexpr (!is_float(WEI)) sum += as_integer<WEI>(bits) - zero;
+        if constexpr (holds_integers(WEI)) sum += as_integer<WEI>(bits) - zero;
         // A 4-bit weight less its zero point fits a byte, so the kernel need not correct for it.
         if constexpr (is_nibble(WEI)) bits = as_integer<WEI>(bits) - zero & 255;
       }
@@ -97,10 +97,10 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
     }
     const i64 tile = (i64(column) * steps + step) * a.columns * a.k_tile_bytes;
     values.store(a.packed + tile + swizzled(row * a.k_tile_bytes + chunk * 16, a.k_tile_bytes));
-    if (!is_float(WEI))
+    if (holds_integers(WEI))
       atomicAdd(tap_sums + (ORDER == no_gaps ? 0 : tap), sum);  // A patch has no borders.
   }
-  if (!is_float(WEI)) {
+  if (holds_integers(WEI)) {
     __syncthreads();
     write_sums(a, tap_sums);
   }

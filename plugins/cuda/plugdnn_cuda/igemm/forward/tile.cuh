@@ -32,7 +32,7 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
           step * COLUMNS * K_TILE +
           swizzled(packed_row_of(channel % COLUMNS, RUN) * K_TILE + byte % K_TILE, K_TILE);
       sum += as_float<SRC>(load_bits<SRC>(a.x.base, pixel + c * SIZE)) *
-             as_float<SRC>(load_bits<SRC>(a.packed, weight));
+             as_float<WEI>(load_bits<WEI>(a.packed, weight));
     }
   }
   float bias = 0, z = 0;
