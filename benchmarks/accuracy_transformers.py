@@ -1,12 +1,11 @@
 """What dnn.quantize's defaults cost trained transformers, each on its own task, and their speed.
 
-    accuracy_transformers.py [TASK ...] [--photos FOLDER] [--cache FOLDER]
+    accuracy_transformers.py [TASK ...] [--dtype int4] [--photos FOLDER] [--cache FOLDER]
 
 Needs transformers. The text is Python's own documentation, and espeak-ng speaks it for the speech
-models. The samples are small: they compare int8 with float, and say little about the models.
+models. The samples are small: they compare with float, and say little about the models.
 """
 
-import argparse
 import io
 import re
 import subprocess
@@ -14,6 +13,7 @@ import tempfile
 import time
 import timeit
 import wave
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -38,22 +38,28 @@ class Called(torch.nn.Module):
         return self.call(self.model, x)
 
 
-def float_and_int8(
-    file: Path, module: Callable[[], Called], batches: Sequence[Any], open_axes: int
+def float_and_quantised(
+    given: Namespace,
+    name: str,
+    module: Callable[[], Called],
+    batches: Sequence[Any],
+    open_axes: int,
 ) -> Pair:
     """Prints what is common to all tasks."""
-    if not file.exists():
+    if not (file := given.cache / f"{name}.onnx").exists():
         axes = {"x": dict(enumerate(["batch", "length"][:open_axes]))}
         example = (torch.from_numpy(batches[0]),)
         torch.onnx.export(
             module().eval(), example, file, dynamo=False, input_names=["x"], dynamic_axes=axes
         )
     model, start = dnn.load(file), time.process_time()
-    int8 = dnn.quantize(model, batches)
-    print(f"{file.stem}: quantised in {time.process_time() - start:.0f} s\n{int8.report}")
-    before, after = (cpu_milliseconds(each, batches[0][:1]) for each in (model, int8))
-    print(f"One input: {before:.1f} ms in float, {after:.1f} ms in int8")
-    return model, int8
+    quantised = dnn.quantize(model, batches, dtype=given.dtype)
+    print(f"{name}: quantised in {time.process_time() - start:.0f} s\n{quantised.report}")
+    quantised.save(saved := given.cache / f"{name}.safetensors")
+    print(f"The file is {saved.stat().st_size / file.stat().st_size:.1%} of the float one")
+    before, after = (cpu_milliseconds(each, batches[0][:1]) for each in (model, quantised))
+    print(f"One input: {before:.1f} ms in float, {after:.1f} ms in {given.dtype}")
+    return model, quantised
 
 
 def cpu_milliseconds(model: dnn.Model, x: Any) -> float:
@@ -69,7 +75,7 @@ def sentences(count: int) -> tuple[list[str], list[str]]:
     return chosen[::2], chosen[1::2]
 
 
-def minilm(cache: Path, _: Path) -> None:
+def minilm(given: Namespace) -> None:
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     seen, unseen = ([np.array([tokenizer.encode(s)]) for s in part] for part in sentences(64))
@@ -77,26 +83,30 @@ def minilm(cache: Path, _: Path) -> None:
     def module() -> Called:
         return Called(transformers.AutoModel.from_pretrained(name), lambda m, x: m(x)[0])
 
-    models = float_and_int8(cache / "minilm.onnx", module, seen, 2)
+    models = float_and_quantised(given, "minilm", module, seen, 2)
     a, b = (np.concatenate([model(x).mean(1) for x in unseen]) for model in models)
     cosines = (a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
-    with tempfile.TemporaryDirectory() as folder:
-        models[1].save(saved := Path(folder, "int8.safetensors"))
-        size = saved.stat().st_size / (cache / "minilm.onnx").stat().st_size
-    print(f"Mean cosine {cosines.mean():.4f}; the file is {size:.1%} of the float one")
+    print(f"Mean cosine {cosines.mean():.4f}")
 
 
-def distilgpt2(cache: Path, _: Path) -> None:
-    name = "distilbert/distilgpt2"
+def distilgpt2(given: Namespace) -> None:
+    language_model(given, "distilbert/distilgpt2")
+
+
+def smollm2(given: Namespace) -> None:
+    language_model(given, "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def language_model(given: Namespace, name: str) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = (np.array(tokenizer.encode(" ".join(part))[:1024]) for part in sentences(96))
     seen, unseen = (np.split(each.reshape(-1, 64), 8) for each in tokens)
 
     def module() -> Called:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         return Called(model, lambda m, x: m(x, attention_mask=x >= 0, use_cache=False).logits)
 
-    for model in float_and_int8(cache / "distilgpt2.onnx", module, seen, 1):
+    for model in float_and_quantised(given, name.partition("/")[2], module, seen, 1):
         losses = [
             torch.nn.functional.cross_entropy(
                 torch.from_numpy(model(x))[:, :-1].flatten(0, 1), torch.from_numpy(x[:, 1:]).ravel()
@@ -129,7 +139,7 @@ def word_errors(heard: Sequence[str], spoken: Sequence[str]) -> str:
     return f"Word errors {errors / total:.1%} of {total}"
 
 
-def whisper(cache: Path, _: Path) -> None:
+def whisper(given: Namespace) -> None:
     name = "openai/whisper-tiny"
     processor = transformers.AutoProcessor.from_pretrained(name)
     whole = transformers.WhisperForConditionalGeneration.from_pretrained(name)
@@ -141,14 +151,14 @@ def whisper(cache: Path, _: Path) -> None:
     def module() -> Called:
         return Called(whole.model.encoder, lambda m, x: m(x)[0])
 
-    for model in float_and_int8(cache / "whisper.onnx", module, [*map(features, seen)], 1):
+    for model in float_and_quantised(given, "whisper", module, [*map(features, seen)], 1):
         states = torch.from_numpy(np.concatenate([model(features(text)) for text in unseen]))
         encoded = transformers.modeling_outputs.BaseModelOutput(states)
         tokens = whole.generate(encoder_outputs=encoded, language="en", max_new_tokens=70)
         print(word_errors(processor.batch_decode(tokens, skip_special_tokens=True), unseen))
 
 
-def wav2vec2(cache: Path, _: Path) -> None:
+def wav2vec2(given: Namespace) -> None:
     name = "facebook/wav2vec2-base-960h"
     processor = transformers.AutoProcessor.from_pretrained(name)
     seen, unseen = sentences(12)
@@ -160,14 +170,14 @@ def wav2vec2(cache: Path, _: Path) -> None:
         return Called(transformers.AutoModelForCTC.from_pretrained(name), lambda m, x: m(x).logits)
 
     batches = [features(text)[:, :32000] for text in seen[:8]]
-    for model in float_and_int8(cache / "wav2vec2.onnx", module, batches, 2):
+    for model in float_and_quantised(given, "wav2vec2", module, batches, 2):
         heard = [processor.decode(model(features(text))[0].argmax(1)) for text in unseen]
         print(word_errors(heard, unseen))
 
 
-def detr(cache: Path, photos: Path) -> None:
+def detr(given: Namespace) -> None:
     name = "facebook/detr-resnet-50"
-    files = sorted(photos.rglob("*.jpg"))
+    files = sorted(given.photos.rglob("*.jpg"))
     files = files[:: max(len(files) // 48, 1)][:48]
     pixels = np.array([Image.open(file).convert("RGB").resize((320, 320)) for file in files])
     normal = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
@@ -177,12 +187,12 @@ def detr(cache: Path, photos: Path) -> None:
         model = transformers.AutoModelForObjectDetection.from_pretrained(name)
         return Called(model, lambda m, x: m(x, return_dict=False)[:2])
 
-    model, int8 = float_and_int8(cache / "detr.onnx", module, images[::3], 0)
+    model, quantised = float_and_quantised(given, "detr", module, images[::3], 0)
     counts = np.zeros((2, 2), int)
     for image in (each for place, each in enumerate(images) if place % 3):
-        a, b = model(image), int8(image)
+        a, b = model(image), quantised(image)
         counts += [found_again(a, b), found_again(b, a)]
-    print("int8 finds {} of float's {} detections, and float {} of int8's {}".format(*counts.flat))
+    print("It finds {} of float's {} detections, and float {} of its {}".format(*counts.flat))
 
 
 def found_again(first: Any, second: Any) -> tuple[int, int]:
@@ -202,9 +212,10 @@ def found_again(first: Any, second: Any) -> tuple[int, int]:
 
 
 def main() -> None:
-    tasks = {task.__name__: task for task in (minilm, distilgpt2, whisper, wav2vec2, detr)}
-    parser = argparse.ArgumentParser(description=__doc__)
+    tasks = {task.__name__: task for task in (minilm, distilgpt2, smollm2, whisper, wav2vec2, detr)}
+    parser = ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks)}")
+    parser.add_argument("--dtype", default="int8", help="as for dnn.quantize")
     parser.add_argument("--photos", type=Path, help="a folder of JPEG files, for detr")
     parser.add_argument("--cache", type=Path, help="where to keep the exported models")
     arguments = parser.parse_args()
@@ -213,9 +224,10 @@ def main() -> None:
         parser.error(f"the tasks are {', '.join(tasks)}, and detr needs --photos")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad(), dnn.options(threads=1):
-        (cache := arguments.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        arguments.cache = arguments.cache or Path(scratch)
+        arguments.cache.mkdir(parents=True, exist_ok=True)
         for name in chosen:
-            tasks[name](cache, arguments.photos)
+            tasks[name](arguments)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,14 @@ def test_a_folder_of_single_samples_and_the_options(plugdnn, folder):
     assert (report["samples"], report["tolerance"]) == (5, None)
 
 
+def test_weights_of_four_bits(plugdnn):
+    model, x = saved(batched(16))
+    options = "--dtype", "int4", "--tolerance", "0.1"
+    done = plugdnn("quantize", "float.safetensors", "x.npy", "-o", "out", *options)
+    assert done.status == 0 and "2 int4 weights" in done.out
+    assert relative_error(dnn.load("out")(x), model(x)) < 0.15
+
+
 def test_data_is_cut_to_a_fixed_batch(plugdnn):
     saved(ops.graph_input("x", (4, 16), "float32"))
     done = plugdnn("quantize", "float.safetensors", "x.npy", "-o", "out")

@@ -29,7 +29,7 @@ def quantize(
     model: Annotated[Path, Argument(help="An ONNX file, or one that Model.save wrote.")],
     data: Annotated[list[str], Argument(help=_DATA, show_default=False)],
     output: Annotated[Path, Option("--output", "-o", dir_okay=False, help="A .safetensors file.")],
-    dtype: Annotated[str, Option(help="int8 or float8.")] = "int8",
+    dtype: Annotated[str, Option(help="int8, float8, or int4 for the weights alone.")] = "int8",
     keep_float: Annotated[list[str] | None, Option(help=_KEEP, show_default=False)] = None,
     tolerance: Annotated[str | None, Option(help=_TOLERANCE, show_default=False)] = None,
     exact: Annotated[bool, Option("--exact", help="Give the same bits on every device.")] = False,

@@ -12,7 +12,7 @@ from plugdnn.backend import printable
 from plugdnn.graph import weighted
 from plugdnn.graph.ir import Graph, Node
 from plugdnn.graph.sizes import evaluate, name_of
-from plugdnn.graph.weighted import FLOAT, FLOAT8, FLOAT8_WEIGHTS, INT8, PER_ROW, WEIGHTS
+from plugdnn.graph.weighted import FLOAT, FLOAT8, FLOAT8_WEIGHTS, INT4, INT8, PER_ROW, WEIGHTS
 
 _TYPICAL_SIZE = 128  # of an open size other than the batch, if no data has been seen
 
@@ -20,9 +20,9 @@ _TYPICAL_SIZE = 128  # of an open size other than the batch, if no data has been
 @dataclass(frozen=True)
 class LayerReport:
     name: str
-    precision: str  # "int8", "int8 per row", "int8 weights", "float8", "float8 weights" or "float"
+    precision: str  # such as "int8", "int8 per row", "float8", "int4 weights" or "float"
     multiply_adds: int
-    reason: str  # why it is not plain int8 or float8
+    reason: str  # why it has more precision than was asked for
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +55,10 @@ class Report:
                 others += count
                 continue
             precision = weighted.precision_of(node)
-            as_given = precision, "" if precision in (INT8, FLOAT8) else "as in the given model"
+            as_given = (
+                precision,
+                "" if precision in (INT8, FLOAT8, INT4) else "as in the given model",
+            )
             precision, reason = (choices or {}).get(node, as_given)
             outputs = evaluate(weighted.weights_of(node).shape[0], {})
             for name, _, part in weighted.merged_parts(graph, node) or [(node.name, 0, outputs)]:
@@ -67,19 +70,28 @@ class Report:
     @property
     def float8_share(self) -> float:
         """Of the layers' multiply-adds."""
-        float8 = sum(layer.multiply_adds for layer in self.layers if layer.precision == FLOAT8)
-        return float8 / max(sum(layer.multiply_adds for layer in self.layers), 1)
+        return self._share(FLOAT8)
+
+    @property
+    def int4_share(self) -> float:
+        """Of the layers' multiply-adds, those whose weights have 4 bits."""
+        return self._share(INT4)
+
+    def _share(self, precision: str) -> float:
+        part = sum(layer.multiply_adds for layer in self.layers if layer.precision == precision)
+        return part / max(sum(layer.multiply_adds for layer in self.layers), 1)
 
     def __str__(self) -> str:
         counts = Counter(layer.precision for layer in self.layers)
-        order = INT8, PER_ROW, FLOAT8, WEIGHTS, FLOAT8_WEIGHTS, FLOAT
+        order = INT8, PER_ROW, FLOAT8, INT4, WEIGHTS, FLOAT8_WEIGHTS, FLOAT
         kinds = [f"{counts[p]} {p}" for p in order if counts[p]]
         is_float8 = counts[FLOAT8] or (counts[FLOAT8_WEIGHTS] and not self.int8_share)
         share, kind = (self.float8_share, FLOAT8) if is_float8 else (self.int8_share, INT8)
         total = max(sum(layer.multiply_adds for layer in self.layers), 1)
-        lines = [
-            f"Layers: {', '.join(kinds) or 'none'}. {share:.1%} of their multiply-adds are {kind}."
-        ]
+        summary = f"{share:.1%} of their multiply-adds are {kind}"
+        if self.int4_share > share:
+            summary = f"{self.int4_share:.1%} of their multiply-adds have {INT4}"
+        lines = [f"Layers: {', '.join(kinds) or 'none'}. {summary}."]
         if self.other_multiply_adds:
             lines.append(
                 f"Attention and other products without weights add "

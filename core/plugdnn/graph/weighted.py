@@ -8,6 +8,7 @@ from plugdnn.graph.sizes import Size, product
 
 INT8, PER_ROW, WEIGHTS, FLOAT = "int8", "int8 per row", "int8 weights", "float"
 FLOAT8, FLOAT8_WEIGHTS = "float8", "float8 weights"
+INT4 = "int4 weights"
 _NARROWEST_TABLE = 16
 
 
@@ -32,6 +33,8 @@ def is_layer(node: Node) -> bool:
 def precision_of(layer: Node) -> str:
     if weights_of(layer).dtype.is_float:
         return FLOAT
+    if weights_of(layer).dtype.bits == 4 and layer.x.dtype.is_float:
+        return INT4
     precision = WEIGHTS if layer.op == "gather" or layer.x.dtype.is_float else INT8
     return in_float8(precision) if weights_of(layer).dtype.is_float8 else precision
 

@@ -121,11 +121,14 @@ class Reservoir:
     def pieces(self) -> list[Batch]:
         return [piece for _, _, piece in self._kept]
 
-    def add(self, batch: Batch) -> None:
-        known = (shape for shape in self._shapes if symbols(shape) <= batch.sizes.keys())
-        largest = max(math.prod(evaluate(size, batch.sizes) for size in shape) for shape in known)
-        per_sample = max(largest / batch.samples, 1)
+    def cut(self, batch: Batch) -> Iterator[Batch]:
+        """All its pieces, of which none is kept."""
         names = batch_symbols(self._graph, batch.sizes)
+        for start, stop in self._spans(batch, names, self._per_sample(batch)):
+            yield self._piece(batch, names, start, stop)
+
+    def add(self, batch: Batch) -> None:
+        names, per_sample = batch_symbols(self._graph, batch.sizes), self._per_sample(batch)
         for start, stop in self._spans(batch, names, per_sample):
             if (key := self._random.random()) < self._highest_key:
                 share = (stop - start) * max(1 / _MOST_SAMPLES, per_sample / _MOST_ELEMENTS)
@@ -133,6 +136,12 @@ class Reservoir:
                 self._kept.sort(key=lambda entry: entry[0])
                 while len(self._kept) > 1 and sum(entry[1] for entry in self._kept) > 1:
                     self._highest_key = self._kept.pop()[0]
+
+    def _per_sample(self, batch: Batch) -> float:
+        """The elements of the largest tensor."""
+        known = (shape for shape in self._shapes if symbols(shape) <= batch.sizes.keys())
+        largest = max(math.prod(evaluate(size, batch.sizes) for size in shape) for shape in known)
+        return max(largest / batch.samples, 1)
 
     def _spans(self, batch: Batch, names: Set[str], per_sample: float) -> list[tuple[int, int]]:
         # Never a piece of one sample, for which a model may have another path.

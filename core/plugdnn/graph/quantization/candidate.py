@@ -18,7 +18,7 @@ from plugdnn.graph.quantization.calibration import Ranges
 from plugdnn.graph.quantization.clipping import Tails, dtype_for, float8_for
 from plugdnn.graph.quantization.interpreter import SAMPLED_VALUES, Batch, Interpreter, Run, Values
 from plugdnn.graph.quantization.measure import Measure
-from plugdnn.graph.weighted import FLOAT, INT8, WEIGHTS
+from plugdnn.graph.weighted import FLOAT, INT8, PER_ROW, WEIGHTS
 
 
 @dataclass
@@ -101,6 +101,12 @@ class Builder:
         equalised = (node for node in writers if "attenuate" in node.attributes.get("post_ops", ()))
         finest = max(map(rescaling.finest_coarse_scale, equalised), default=0)
         return dtype_for([self._intervals[node] for node in writers], finest)
+
+    def precisions(self, layer: Node, exact: bool) -> list[str]:
+        """Those that a layer may have, from the lowest."""
+        # FP8 has an exponent for each value already, so a scale for each row would add little.
+        has_rows = lowering.has_rows(layer) and not self.is_float8
+        return [INT8, *[PER_ROW] * has_rows, *[WEIGHTS, FLOAT] * (not exact)]
 
     def layer(
         self, old: Node, node: Node, precision: str, x: Node, stored: Mapping[Node, DType]

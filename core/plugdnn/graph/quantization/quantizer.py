@@ -16,7 +16,7 @@ from plugdnn.backend import get_device, printable
 from plugdnn.graph import exactness
 from plugdnn.graph.ir import Graph, Node
 from plugdnn.graph.model import Model
-from plugdnn.graph.quantization import batches, selection, storage
+from plugdnn.graph.quantization import batches, selection, storage, weight_only
 from plugdnn.graph.quantization.calibration import Ranges, calibrate
 from plugdnn.graph.quantization.candidate import Builder, Candidate, Choices
 from plugdnn.graph.quantization.equalisation import equalise
@@ -27,7 +27,7 @@ from plugdnn.graph.report import Report
 from plugdnn.graph.weighted import FLOAT, FLOAT8, INT8, WEIGHTS, in_float8
 
 DEFAULT_TOLERANCE = 0.05
-DTYPES = (INT8, FLOAT8)
+DTYPES = (INT8, FLOAT8, "int4")
 
 
 def quantize(
@@ -42,49 +42,34 @@ def quantize(
 ) -> Model:
     """A quantised model with the same inputs and outputs, on the same device. See its `report`.
 
-    Each batch is an array, or a tuple or dict of the inputs. `dtype` is "int8" or "float8".
-    `keep_float` names layers, or modules that hold them, with globs.
-    While an output's error is above `tolerance`, the most harmful
-    layers get more precision; None skips that. With `exact`, it gives the same bits on every
-    device. `progress` is called with a line of text as the work goes on.
+    Each batch is an array, or a tuple or dict of the inputs. `dtype` is "int8" or "float8", or
+    "int4" for 4-bit weights with float data. `keep_float` names layers, or modules that hold them,
+    with globs. While an output's error is above `tolerance`, the most harmful layers get more
+    precision; None skips that. With `exact`, it gives the same bits on every device.
+    `progress` is called with a line of text as the work goes on.
     """
     _check_arguments(model, dtype, tolerance, exact)
-    is_float8 = dtype == FLOAT8
     progress = progress or (lambda _: None)
     patterns = selection.checked_patterns(model.graph, keep_float)
     graph = selection.prepare(model.graph, patterns)
     if exact:
         _refuse_inexact(n for n in graph.nodes if _stays_inexact(n, patterns))
     interpreter = Interpreter(get_device(model.device), model.current_options())
-    reservoir = batches.Reservoir(graph)
 
     def read() -> Iterator[Batch]:
         for number, batch in enumerate(batches.read(graph, calibration_batches, model.device), 1):
             progress(f"calibrating on batch {number}")
-            reservoir.add(batch)
             yield batch
 
     choices = _first_choices(graph, patterns, exact)
     with warnings.catch_warnings(action="ignore", category=PerformanceWarning):
-        layers, stored = _int8_parts(graph, choices)
-        axes = storage.observed_axes(graph, layers, stored)
-        ranges = calibrate(graph, read(), axes, interpreter)
-        interpreter.forget()
-
-        _keep_unseen_in_float(choices, ranges)
-        if not is_float8:  # FP8's relative error is the same for large and small channels.
-            progress("equalising channels")
-            graph, nodes, ranges, late = equalise(graph, ranges, *_int8_parts(graph, choices))
-            choices = _renamed(choices, nodes)
-            if not exact:
-                choices.float_tensors |= _with_outliers(graph, ranges, choices)
-                choices.float_tensors |= dict.fromkeys(map(storage.behind_views, late), "")
-
-        progress("correcting biases")
-        builder = Builder(
-            graph, ranges, choices.precisions, reservoir.pieces, interpreter, is_float8
-        )
-        candidate = builder.build(choices)
+        if dtype == "int4":
+            builder = weight_only.fitted(graph, choices, read(), interpreter, progress)
+        else:
+            builder, choices = _calibrated(
+                graph, choices, read(), interpreter, progress, dtype == FLOAT8, exact
+            )
+        candidate = first = builder.build(choices)
         progress(f"error {candidate.error:.4f}")
         if tolerance is not None:
             candidate = refine(builder, candidate, tolerance, exact, progress)
@@ -93,8 +78,44 @@ def quantize(
     result = Model.from_graph(candidate.graph, model.device, report=report)
     if exact:
         _refuse_inexact(node for node in result.graph.nodes if not exactness.is_exact(node))
-    _warn(report, dtype)
+    _warn(report, dtype, first.error)
     return result
+
+
+def _calibrated(
+    graph: Graph,
+    choices: Choices,
+    given: Iterable[Batch],
+    interpreter: Interpreter,
+    progress: Progress,
+    is_float8: bool,
+    exact: bool,
+) -> tuple[Builder, Choices]:
+    """The steps for quantised data. The choices that it gives are for the equalised graph."""
+    reservoir = batches.Reservoir(graph)
+
+    def kept() -> Iterator[Batch]:
+        for batch in given:
+            reservoir.add(batch)
+            yield batch
+
+    layers, stored = _int8_parts(graph, choices)
+    axes = storage.observed_axes(graph, layers, stored)
+    ranges = calibrate(graph, kept(), axes, interpreter)
+    interpreter.forget()
+
+    _keep_unseen_in_float(choices, ranges)
+    if not is_float8:  # FP8's relative error is the same for large and small channels.
+        progress("equalising channels")
+        graph, nodes, ranges, late = equalise(graph, ranges, *_int8_parts(graph, choices))
+        choices = _renamed(choices, nodes)
+        if not exact:
+            choices.float_tensors |= _with_outliers(graph, ranges, choices)
+            choices.float_tensors |= dict.fromkeys(map(storage.behind_views, late), "")
+
+    progress("correcting biases")
+    builder = Builder(graph, ranges, choices.precisions, reservoir.pieces, interpreter, is_float8)
+    return builder, choices
 
 
 def _check_arguments(model: object, dtype: object, tolerance: object, exact: bool) -> None:
@@ -214,14 +235,21 @@ def _report(builder: Builder, candidate: Candidate, tolerance: float | None) -> 
     )
 
 
-def _warn(report: Report, dtype: str) -> None:
+def _warn(report: Report, dtype: str, plain_error: float) -> None:
+    """`plain_error` is that before any layer got more precision."""
     if report.tolerance is not None and report.error and report.error > report.tolerance:
         name = max(report.output_errors, key=report.output_errors.__getitem__)
         message = (
             f"the tolerance of {report.tolerance:g} cannot be met: the output {name!r} has the "
             f"error {report.error:.4f}. Check the {dtype} model on your own task before you use it."
         )
-    elif not report.int8_share and not report.float8_share:
+    elif dtype == "int4" and report.int4_share < 0.5 and plain_error > (report.error or 0):
+        message = (
+            f"only {report.int4_share:.0%} of the multiply-adds can have 4-bit weights within the "
+            f"tolerance of {report.tolerance:g}. With every linear layer in 4 bits, the error is "
+            f"{plain_error:.3f}. For a smaller model, raise the tolerance towards that."
+        )
+    elif not (report.int8_share or report.float8_share or report.int4_share):
         reasons = {layer.reason for layer in report.layers if layer.reason}
         cause = "the model has no layer with constant weights"
         if any(reason.startswith("caused") for reason in reasons):

@@ -18,7 +18,7 @@ from plugdnn.graph.quantization import lowering, storage
 from plugdnn.graph.quantization.candidate import Builder, Candidate, Choices
 from plugdnn.graph.quantization.interpreter import Run, Values, last_uses
 from plugdnn.graph.sizes import Size, evaluate, symbols
-from plugdnn.graph.weighted import FLOAT, INT8, PER_ROW, WEIGHTS
+from plugdnn.graph.weighted import FLOAT, INT8
 
 _MOST_PROBED_SAMPLES = 16
 _PROBING_MULTIPLY_ADDS = 4e11
@@ -48,7 +48,7 @@ class _Probe:
     """Holds all float tensors of a few pieces, so that a trial runs only what follows a change."""
 
     def __init__(self, builder: Builder, pieces: Sequence[int]) -> None:
-        self._builder, self._graph, self.is_float8 = builder, builder.graph, builder.is_float8
+        self._builder, self._graph = builder, builder.graph
         self._nodes = [node for node in self._graph.nodes if node.op not in LEAVES]
         self._known = set(self._nodes)
         self._runs = {i: Run(builder.interpreter, self._graph, builder.pieces[i]) for i in pieces}
@@ -109,7 +109,8 @@ def improvements(
         urgency = rates * is_urgent
         part = max(parts, key=lambda each: float(each.harm @ urgency) / each.cost)
         share = float(part.harm @ urgency) / float(squares @ is_urgent + 1e-30)
-        if not _raise_precision(part, choices, probe, urgency, share, exact):
+        steps = builder.precisions(part.layer, exact) if part.layer else []
+        if not _raise_precision(part, choices, probe, urgency, share, steps):
             parts.remove(part)
         total = sum((part.harm for part in parts), np.full(len(squares), 1e-30))
         largest = max(((rates * part.harm).max() for part in parts), default=0)
@@ -117,7 +118,7 @@ def improvements(
 
 
 def _raise_precision(
-    part: _Part, choices: Choices, probe: _Probe, urgency: Values, share: float, exact: bool
+    part: _Part, choices: Choices, probe: _Probe, urgency: Values, share: float, steps: list[str]
 ) -> bool:
     """Go up to the first precision that halves the harm. Whether there is a higher one yet."""
     reason = f"caused {min(share, 1):.1%} of the error"
@@ -125,9 +126,6 @@ def _raise_precision(
         choices.float_tensors |= dict.fromkeys(part.group, reason)
         part.harm = np.zeros_like(part.harm)
         return False
-    # FP8 has an exponent for each value already, so a scale for each row would add little.
-    has_rows = lowering.has_rows(layer) and not probe.is_float8
-    steps = [INT8, *[PER_ROW] * has_rows, *[WEIGHTS, FLOAT] * (not exact)]
     before = part.harm @ urgency
     for precision in steps[steps.index(choices.precisions[layer]) + 1 :]:
         choices.precisions[layer], part.harm = precision, probe.of_layer(layer, precision)

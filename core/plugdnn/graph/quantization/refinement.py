@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from plugdnn.graph.quantization.candidate import Builder, Candidate
 from plugdnn.graph.quantization.ranking import Progress, Step, improvements
-from plugdnn.graph.weighted import INT8, PER_ROW
+from plugdnn.graph.weighted import INT4, INT8, PER_ROW
 
 _MOST_ROUNDS = 7
 _MOST_STEPS_BACK = 2
@@ -98,7 +98,7 @@ def _without_a_dominant_part(search: _Search, point: _Point, tolerance: float) -
     if search.steps[point.changes].largest <= limit:
         return point.candidate
     place = search.first(lambda step: step.largest <= limit, point.changes)
-    while place > point.changes and {INT8, PER_ROW}.isdisjoint(
+    while place > point.changes and {INT4, INT8, PER_ROW}.isdisjoint(
         search.steps[place].choices.precisions.values()
     ):
         place -= 1  # The tolerance is met, so this is no reason to give up int8 altogether.

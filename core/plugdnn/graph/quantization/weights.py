@@ -29,6 +29,14 @@ def real_weights(layer: Node) -> Values:
     return folding.real_values(weights_of(layer)).astype(np.float32, copy=False)
 
 
+def finite_weights(layer: Node) -> Values:
+    if not np.isfinite(w := real_weights(layer)).all():
+        raise dnn.ArgumentError(
+            f"the weights of {layer.name!r} hold NaN or infinity. Name the layer in keep_float."
+        )
+    return w
+
+
 def grouped(layer: Node, w: Values | None = None) -> Values:
     """The weights as (groups, outputs of a group, inputs of a group, taps)."""
     w = real_weights(layer) if w is None else w
@@ -59,14 +67,14 @@ def quantised(layer: Node, family: QuantisedFamily = dnn.qint8) -> Quantised:
     given = weights_of(layer)
     if given.dtype.is_quantised:
         return Quantised(given)
-    w, factors, unit = real_weights(layer), None, family(1)
+    w, factors, unit = finite_weights(layer), None, family(1)
     if layer.op == "matmul":
         axis = w.ndim - 1
-        scales = _scales(np.abs(w).max(tuple(range(axis))), layer, unit)
+        scales = _scales(np.abs(w).max(tuple(range(axis))), unit)
         levels = w / scales
     else:
         axis, w = int(layer.op == "conv_transpose"), grouped(layer, w)
-        scales = _scales(np.abs(w).max((2, 3), keepdims=True), layer, unit)
+        scales = _scales(np.abs(w).max((2, 3), keepdims=True), unit)
         levels = ungrouped(layer, w / scales)
     scales = scales.reshape(-1)
     if layer.op == "conv_transpose" and layer["groups"] > 1:
@@ -76,9 +84,5 @@ def quantised(layer: Node, family: QuantisedFamily = dnn.qint8) -> Quantised:
     return Quantised(ops.constant(levels, family(scales, axis=axis), given.name), factors)
 
 
-def _scales(peaks: Values, layer: Node, unit: dnn.DType) -> Values:
-    if not np.isfinite(peaks).all():
-        raise dnn.ArgumentError(
-            f"the weights of {layer.name!r} hold NaN or infinity. Name the layer in keep_float."
-        )
+def _scales(peaks: Values, unit: dnn.DType) -> Values:
     return np.maximum(peaks / np.float32(unit.highest), np.float32(SMALLEST_SCALE))
