@@ -75,7 +75,22 @@ INLINE ptrdiff_t interleave_planes(char *to, const char *from, ptrdiff_t stride,
     typedef float four __attribute__((vector_size(16)));
     const ptrdiff_t read[] = {0, stride, MIN(2, planes - 1) * stride, (planes - 1) * stride};
     ptrdiff_t done = 0;
-#define EACH(i, count) _Pragma("GCC unroll 4") for (int i = 0; i < count; i++)
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
+    // AVX-512 picks from two vectors at once.
+    for (; LANES == 16 && planes == 3 && done + LANES <= pixels;
+         done += LANES, from += sizeof(vint)) {
+        const vint v[] = {load_int(from), load_int(from + stride), load_int(from + 2 * stride)};
+        EACH(j, 3) {
+            vint first_two, third;
+            EACH(i, LANES) {
+                const int pixel = (j * LANES + i) / 3, plane = (j * LANES + i) % 3;
+                first_two[i] = pixel + plane % 2 * LANES;
+                third[i] = plane == 2 ? LANES + pixel : i;
+            }
+            store_int(to, SHUFFLE(SHUFFLE(v[0], v[1], first_two), v[2], third));
+            to += sizeof(vint);
+        }
+    }
     for (; done + 4 < pixels; done += 4, from += sizeof(four)) {
         four v[3][4];
         EACH(i, 4) memcpy(v[0] + i, from + read[i], sizeof(four));

@@ -5,7 +5,7 @@
 // Each element of z is read just before that element of out is written, so they may be one array.
 #pragma once
 
-#include "epilogue_dense.h"
+#include "epilogue_usual.h"
 
 enum { EPILOGUE_TILE = 1024, EPILOGUE_WIDTH = 64 };
 
@@ -220,6 +220,7 @@ INLINE void simple_epilogue_rows(const struct epilogue *epilogue, const uintptr_
 OUTLINE void apply_epilogue(const struct epilogue *epilogue, const uintptr_t *pointers,
                             const void *patch_sums, ptrdiff_t pitch, struct patch p) {
     const int32_t *sums = patch_sums;
+    // This has the least to set up, which matters for Winograd's short rows.
     for (; epilogue->simple && p.channels >= 2 * LANES; sums += 2 * LANES) {
         if (!epilogue->integer)
             simple_epilogue_rows(epilogue, pointers, sums, pitch, p, 0, present(&epilogue->z));
@@ -229,10 +230,13 @@ OUTLINE void apply_epilogue(const struct epilogue *epilogue, const uintptr_t *po
         p.channel += 2 * LANES;
         p.channels -= 2 * LANES;
     }
-    while (epilogue->dense && p.channels >= LANES) {
+    if (!p.channels) return;
+    const usual_function usual = usual_function_for(epilogue);
+    while (epilogue->dense && p.channels >= (usual && HAS_MASKS ? 1 : LANES)) {
         struct patch part = p;
         part.channels = MIN(p.channels, 2 * LANES);
-        dense_epilogue(epilogue, pointers, sums, pitch, part);
+        if (usual) usual(epilogue, pointers, sums, pitch, &part);
+        else dense_epilogue(epilogue, pointers, sums, pitch, part);
         sums += part.channels, p.channel += part.channels, p.channels -= part.channels;
     }
     if (p.channels) general_epilogue(epilogue, pointers, NULL, sums, pitch, p);

@@ -63,6 +63,19 @@ INLINE vfloat load_float(const void *from) { return (vfloat)load_int(from); }
 INLINE void store_int(void *to, vint v) { memcpy(to, &v, sizeof v); }
 INLINE void store_float(void *to, vfloat v) { memcpy(to, &v, sizeof v); }
 
+// The first bytes of a vector. Only with HAS_MASKS are they as quick as a whole one.
+#ifndef HAS_MASKS
+#define HAS_MASKS 0
+#endif
+#ifndef load_first
+INLINE vint load_first(const void *from, ptrdiff_t bytes) {
+    vint v = {0};
+    memcpy(&v, from, bytes);
+    return v;
+}
+INLINE void store_first(void *to, vint v, ptrdiff_t bytes) { memcpy(to, &v, bytes); }
+#endif
+
 // NaN in `v` survives.
 #ifndef clamp
 INLINE vfloat clamp(vfloat v, vfloat lowest, vfloat highest) {

@@ -24,6 +24,10 @@ _INT8 = _USUAL | {
     "biases": [None, "int32", "int32", "float"],
 }
 _WHOLE = {"in_channels": [16, 32, 48, 96], "out_channels": [32, 48, 64, 80, 96], "groups": [1]}
+_RAGGED = {
+    "in_channels": [8, 16, 24, 40, 600], "out_channels": [7, 16, 24, 40, 72, 81], "groups": [1],
+    "kernels": [1, 1, 3], "activations": [None, "relu6", "hardswish", "silu", "gelu"],
+}  # fmt: skip
 _DEEP = {"in_channels": [300, 530, 1100], "groups": [1], "sizes": [3, 5, 9], "batches": [1, 2]}
 _POINTWISE = {"kernels": [1], "paddings": [0], "strides": [1], "sizes": [7, 14, 29]}
 _ONE_PIXEL = {"kernels": [1], "paddings": [0], "sizes": [1], "groups": [1]}
@@ -44,6 +48,12 @@ _SLIDING = _DEPTHWISE | {
 }  # fmt: skip
 _ONLY_SLIDING = {
     "in_channels": [32, 33, 40, 49, 64, 144], "residuals": [None], "sizes": [1, 2, 3, 5, 6, 7, 14],
+}  # fmt: skip
+_RING = _SLIDING | {
+    "kernels": [1, 2, 3, 3, 5, 5, 7, 9, 15], "paddings": [0, 1, 2, 8, -1, "same", "same"],
+    "activations": [None, "relu", "hardswish", "silu", "gelu"], "dims": [1, 2, 2, 2, 2],
+    "in_channels": [16, 17, 24, 32, 40, 48, 49, 72], "sizes": [1, 3, 4, 7, 10, 16, 33, 71],
+    "batches": [1, 1, 2], "residuals": [None, None, "z", "out"],
 }  # fmt: skip
 # Bytes are transposed 16 by 16, so these have planes and channels on both sides of that.
 _CHANNELS_FIRST = {"layouts": {name: ["NCHW"] for name in _NHWC}, "sizes": [1, 3, 7, 16, 19, 35]}
@@ -73,6 +83,8 @@ DOMAINS = {
     "conv.igemm int8": (10, _INT8 | _WHOLE),
     "conv.igemm pointwise float": (6, _FLOAT | _WHOLE | {"kernels": [1], "paddings": [0]}),
     "conv.igemm pointwise int8": (6, _INT8 | _WHOLE | {"kernels": [1], "paddings": [0]}),
+    "conv.igemm ragged float": (6, _FLOAT | _RAGGED),
+    "conv.igemm ragged int8": (8, _INT8 | _RAGGED),
     "conv.igemm channels first": (6, _INT8 | _WHOLE | _CHANNELS_FIRST | {"kernels": [1, 1, 3]}),
     "conv.igemm deep": (4, _DEEP | {"dims": [1, 2], "kernels": [1, 3]}),
     "conv.igemm deep float": (3, _FLOAT | _WHOLE | _DEEP | {"kernels": [1, 3]}),
@@ -98,6 +110,8 @@ DOMAINS = {
     "conv.depthwise int8": (20, _INT8 | _SLIDING),
     "conv.depthwise sliding float": (16, _FLOAT | _SLIDING | _ONLY_SLIDING),
     "conv.depthwise sliding int8": (16, _INT8 | _SLIDING | _ONLY_SLIDING | {"biases": ["int32"]}),
+    "conv.depthwise ring float": (12, _FLOAT | _RING),
+    "conv.depthwise ring int8": (20, _INT8 | _RING),
     "conv.depthwise channels first": (16, _INT8 | _SLIDING | _ONLY_SLIDING | _CHANNELS_FIRST),
     "conv.depthwise large filter": (4, _DEPTHWISE | _LARGE_FILTER),
     "conv.depthwise groups of 4": (6, _GROUPED),

@@ -12,6 +12,7 @@ from plugdnn.runtime.planner import selector_for
 from plugdnn.runtime.steps import Step
 from plugdnn.tuning.trial import Trial
 from plugdnn_onednn_like.common.operators import base
+from plugdnn_onednn_like.x86 import machine
 
 NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 RELAYOUT = "onednn_like.relayout.tiles"
@@ -164,3 +165,29 @@ def test_clipped_reals_are_truncated_to_bytes(expression):
     x = np.float32([*np.linspace(-3, 300, 1001), np.nan, np.inf, -np.inf, 254.9999])
     arguments = {"expression": expression, "out_dtype": "uint8"}
     assert_same(ours("elementwise", x, **arguments), defined("elementwise", x, **arguments))
+
+
+@pytest.mark.parametrize("channels", [32, 40, 97])
+@pytest.mark.parametrize("expression", ["x0 * x1", "x1 * x0", "relu(x0 * x1 + x2)"])
+@pytest.mark.parametrize("given", [dnn.float32, dnn.qint8(0.03, -5), dnn.quint8(0.02, 99)], ids=str)
+def test_gates_and_batch_norms_have_their_defined_bits(isa, given, expression, channels, rng):
+    # Sizes differ, so that no call finds another instruction set's kernel already bound.
+    shape = 2, channels, 9 + machine.INSTRUCTION_SETS.index(isa), 5
+    x = dnn.relayout(rng.standard_normal(shape, np.float32), "NHWC", dtype=given)
+    gates, terms = rng.standard_normal((2, 2, channels, 1, 1), np.float32)
+    gates[0, :4, 0, 0] = np.nan, np.inf, -3e38, 0
+    inputs = [x, gates, terms][: 2 + ("x2" in expression)]
+    for dtype in dnn.qint8(0.011, 7), dnn.quint8(0.004):
+        arguments = {"expression": expression, "out_dtype": dtype, "out_layout": "NHWC"}
+        expected = defined("elementwise", *inputs, **arguments).numpy()
+        assert_same(ours("elementwise", *inputs, **arguments).numpy(), expected)
+
+
+@pytest.mark.parametrize("queries", [1, 16, 17, 48, 49, 64, 65, 197])
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_with_a_partial_panel_of_queries(isa, queries, causal, rng):
+    size = 24 + machine.INSTRUCTION_SETS.index(isa)
+    q, k, v = rng.standard_normal((3, 1, 2, queries, size), np.float32)
+    mask = rng.standard_normal((queries, queries), np.float32)
+    call = ("attention", q, k, v, mask)
+    assert_close(ours(*call, causal=causal), defined(*call, causal=causal))

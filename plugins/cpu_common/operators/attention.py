@@ -17,8 +17,8 @@ from .base import (
 )
 
 _LONGEST_ROW, _SOFTMAX_TILE, _MOST_ROWS = 8192, 2048, 64
-_PANEL = 32  # queries, of which every instruction set's panel is a divisor
-_BLOCK_QUERIES, _TILE_KEYS = 256, 96
+_PANEL = 64  # queries, of which every instruction set's panel is a divisor
+_BLOCK_QUERIES, _TILE_KEYS = 256, 72
 _OPERATIONS_PER_VALUE = 32  # that take as long as moving one
 
 

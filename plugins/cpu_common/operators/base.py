@@ -19,7 +19,7 @@ from plugdnn.backend import (
 
 from ..job import BoundAtAnyBatch, Job, SharedAlgorithm, threads_for, whole_bytes
 
-_GRAIN = 1 << 15  # values that are worth a thread
+_GRAIN = 1 << 13  # values that are worth a thread
 TASK_VALUES = 1 << 13
 _ELEMENTS = {
     "float32": "F32", "float16": "F16", "bfloat16": "BF16", "qint8": "I8", "quint8": "U8",

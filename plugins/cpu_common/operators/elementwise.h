@@ -4,6 +4,8 @@
 // writes straight to out. Other tiles are dense, so that rows of three channels fill vectors too.
 // A broadcast input is loaded again only when its address moves.
 // A function of one 8-bit input is first evaluated for all 256 values, and then looked up.
+// A quantised result of a factor and a term for each column (a gate, or a batch norm that
+// stands by itself) takes one pass, with each operation rounded as the interpreter would.
 #pragma once
 
 #include "tiles.h"
@@ -218,6 +220,68 @@ static void table_task(const void *context, ptrdiff_t task, int thread) {
     }
 }
 
+struct affine {
+    const char *factors, *terms;  // float32; there may be no terms
+    float lowest, highest;
+};
+
+// Quantises clamp(x * factor + term), in rows of at least 2 * LANES values. out may be x itself.
+// Dividing and clamping both keep order, so one clamp after the division does for two.
+INLINE void affine_rows(struct block out, const struct operand *to, struct block x,
+                        const struct operand *from, int element, struct affine a) {
+    const float scale = to->scale, x_scale = from->scale;
+    const int zero_point = to->zero_point, x_zero_point = from->zero_point;
+    const vfloat least = splat(lowest_of(out.element) - zero_point), most = least + 255;
+    const vfloat lowest = clamp(splat(a.lowest) / scale, least, most);
+    const vfloat highest = clamp(splat(a.highest) / scale, least, most);
+    const ptrdiff_t last = out.columns - 2 * LANES;
+#define QUANTISE(levels, c)                                                                     \
+    do {                                                                                        \
+        vfloat t[2];                                                                            \
+        EACH_OF(i, 2) {                                                                         \
+            const ptrdiff_t at = c + i * LANES;                                                 \
+            const vint stored = load_wide(x.data + at * size_of(element), element);             \
+            t[i] = element == F32 ? (vfloat)stored : to_float(stored - x_zero_point) * x_scale; \
+            t[i] *= load_float(a.factors + 4 * at);                                             \
+            if (a.terms) t[i] += load_float(a.terms + 4 * at);                                  \
+            t[i] = clamp(t[i] / scale, lowest, highest);                                        \
+        }                                                                                       \
+        store_quantised(levels, t[0], t[1], zero_point, out.element == I8);                     \
+    } while (0)
+    for (; out.rows; out.rows--, out.data += out.row_stride, x.data += x.row_stride) {
+        char ending[2 * LANES];  // It may overlap the levels before it, and so is read first.
+        QUANTISE(ending, last);
+        for (ptrdiff_t c = 0; c < last; c += 2 * LANES) QUANTISE(out.data + c, c);
+        memcpy(out.data + last, ending, sizeof ending);
+    }
+#undef QUANTISE
+}
+
+OUTLINE void quantise_affine(struct block out, const struct operand *to, struct block x,
+                             const struct operand *from, struct affine a) {
+    if (x.element == F32) affine_rows(out, to, x, from, F32, a);
+    else if (x.element == I8) affine_rows(out, to, x, from, I8, a);
+    else affine_rows(out, to, x, from, U8, a);
+}
+
+static void affine_task(const void *context, ptrdiff_t task, int thread) {
+    const struct elementwise_launch *launch = context;
+    const struct elementwise_job *job = launch->job;
+    const struct instruction *step = job->program->instructions + job->program->count - 1;
+    const struct operand *x = job->inputs + job->affine_inputs[0];
+    struct corner corner;
+    for (ptrdiff_t i = task * TASK_TILES; i < MIN(launch->tiles, (task + 1) * TASK_TILES); i++) {
+        find_tile(&corner, &job->walk, 0, i);
+#define BLOCK_OF(operand) block_at(operand, launch->pointers, &corner)
+#define ROW_OF(n) BLOCK_OF(job->inputs + job->affine_inputs[n]).data
+        const struct affine affine = {ROW_OF(1), step->op == MUL_ADD ? ROW_OF(2) : NULL,
+                                      step->alpha, step->beta};
+        quantise_affine(BLOCK_OF(&job->out), &job->out, BLOCK_OF(x), x, affine);
+#undef ROW_OF
+#undef BLOCK_OF
+    }
+}
+
 OUTLINE void fill_table(struct elementwise_launch *launch) {
     const struct elementwise_job *job = launch->job;
     struct frame frame;
@@ -239,6 +303,8 @@ static void run_elementwise(const void *elementwise, const uintptr_t *pointers, 
     const struct elementwise_job *job = elementwise;
     struct elementwise_launch launch = {job, pointers, tiles_in(&job->walk, 0)};
     if (job->table_input >= 0) fill_table(&launch);
-    parallel_for(job->threads, ceil_div(launch.tiles, TASK_TILES),
-                 job->table_input >= 0 ? table_task : elementwise_task, &launch);
+    const task_function task = job->table_input >= 0        ? table_task
+                               : job->affine_inputs[0] >= 0 ? affine_task
+                                                            : elementwise_task;
+    parallel_for(job->threads, ceil_div(launch.tiles, TASK_TILES), task, &launch);
 }

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from plugdnn.backend import Context, ElementwiseProblem, Kernel, Launch, Loop, Primitive, Setup
 
 from ..epilogue import opcode
-from ..job import BoundAtAnyBatch, Job, KernelModule
+from ..job import BoundAtAnyBatch, Job, KernelModule, stored_as
 from .base import TiledOperator, described, loops_over, strides_of, threads_of, walk_of
 
 _REGISTER_FILE_BYTES = 64 << 10
@@ -18,6 +18,7 @@ _MOST_OPERATIONS = 160  # Each takes at most three of the 512 registers.
 _TILE = 1024  # values, so that a few registers stay in the L1 cache
 _TRANSPOSED_SIDE = 32
 _DEEPEST = 32  # steps that are compiled in one recursion
+_LEAST_AFFINE_ROW = 32  # two of the widest vectors
 _TABLE_FROM = 2048  # values
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _ON_FLAGS = {"bit_and": "OP_MIN", "bit_or": "OP_MAX", "bit_xor": "OP_NE"}
@@ -143,6 +144,7 @@ class _Program(NamedTuple):
     struct: Any
     instructions: Any  # which the struct points to
     tile: int  # values
+    affine: tuple[int, ...]  # the inputs, if it only multiplies two and perhaps adds a third
 
 
 def _is_clipped_to_bytes(steps: Sequence[Primitive], out: str) -> bool:
@@ -182,7 +184,10 @@ def _compiled(module: KernelModule, problem: ElementwiseProblem) -> _Program:
     tile = min(_TILE, _REGISTER_FILE_BYTES // (count * width) // 16 * 16)
     instructions = module.ffi.new("struct instruction[]", rows)
     fields = (len(code), count, bool(compiler.integers), gives_integers, tile * width, instructions)
-    return _Program(module.ffi.new("struct program *", fields), instructions, tile)
+    loads = all(each.op == "LOAD_REAL" for each in code[:-1])
+    is_affine = loads and code[-1].op in ("OP_MUL", "MUL_ADD")
+    affine = tuple(code[arg].value for arg in code[-1].args) if is_affine else ()
+    return _Program(module.ffi.new("struct program *", fields), instructions, tile, affine)
 
 
 class Elementwise(TiledOperator):
@@ -213,7 +218,8 @@ def _launch(job: Job, program: _Program, problem: Any, context: Context) -> Laun
     table_input = (
         _table_input(problem, strides) if size >= _TABLE_FROM and program.tile >= 256 else -1
     )
-    tile = 4 * _TILE if table_input >= 0 else program.tile
+    affine = _affine_inputs(problem, program.affine, strides, loops[-1].size)
+    tile = 4 * _TILE if table_input >= 0 or affine else program.tile
     widest = tile if across is None else max(_TRANSPOSED_SIDE, tile // loops[-2].size // 16 * 16)
     columns = min(loops[-1].size, widest, tile)
     structs = [described(job, n, o, each) for (n, o), each in zip(operands, strides, strict=True)]
@@ -222,6 +228,7 @@ def _launch(job: Job, program: _Program, problem: Any, context: Context) -> Laun
         "threads": threads_of(size, context),
         "input_count": len(problem.inputs),
         "table_input": table_input,
+        "affine_inputs": affine or [-1],
         "program": program.struct,
         "walk": walk_of(loops, min(loops[-2].size, tile // columns), columns),
         "out": structs[0],
@@ -238,6 +245,20 @@ def _transposed_loop(loops: Sequence[Loop]) -> int | None:
             if min(steps) < abs(along_rows):
                 return steps.index(min(steps))
     return None
+
+
+def _affine_inputs(
+    problem: ElementwiseProblem, inputs: Sequence[int], strides: Sequence[Sequence[int]], width: int
+) -> list[int]:
+    """Those inputs in the order that `affine_rows` takes them, or none if it cannot."""
+    is_one_tile_wide = _LEAST_AFFINE_ROW <= width <= 4 * _TILE
+    if not inputs or not is_one_tile_wide or stored_as(problem.out) not in ("int8", "uint8"):
+        return []
+    ordered = [*sorted(inputs[:2], key=lambda index: not strides[1 + index][-2]), *inputs[2:]]
+    x, *rows = ((problem.inputs[index][1], strides[1 + index]) for index in ordered)
+    x_suits = stored_as(x[0]) in ("float32", "int8", "uint8") and x[1][-1] == x[0].itemsize
+    rows_suit = all(o.dtype == "float32" and tuple(along[-2:]) == (0, 4) for o, along in rows)
+    return ordered if x_suits and rows_suit and strides[0][-1] == 1 else []
 
 
 def _table_input(problem: ElementwiseProblem, strides: Sequence[Sequence[int]]) -> int:

@@ -76,7 +76,8 @@ struct program {
 
 struct elementwise_job {
     int threads, input_count;
-    int table_input;  // the only input that varies, if it and out are rows of bytes; or -1
+    int table_input;       // the only input that varies, if it and out are rows of bytes; or -1
+    int affine_inputs[3];  // x, its factors and any terms, if affine_rows can run it; or -1
     const struct program *program;
     struct walk walk;
     struct operand out;

@@ -95,6 +95,15 @@ INLINE void transpose_square(char *to, ptrdiff_t to_stride, const char *from, pt
 
 #if LANES == 16
 #define load_lane_bytes(from) _mm_loadu_si128((const __m128i *)(from))
+
+#define HAS_MASKS 1
+#ifndef EMULATED
+#define first_bytes(count) ((count) < 64 ? (1ull << (count)) - 1 : ~0ull)
+#define load_first(from, count) ((vint)_mm512_maskz_loadu_epi8(first_bytes(count), from))
+#define store_first(to, v, count) _mm512_mask_storeu_epi8(to, first_bytes(count), (vbits)(v))
+#define store_first_levels(to, levels, count) \
+    _mm_mask_storeu_epi8(to, first_bytes(count), load_lane_bytes(levels))
+#endif
 #elif LANES == 8
 #define load_lane_bytes(from) _mm_loadl_epi64((const __m128i *)(from))
 
@@ -157,6 +166,16 @@ INLINE vwords load_words(const char *from, int element) {
     vbits bytes = _mm_loadl_epi64((const vbits *)from), twice = _mm_unpacklo_epi8(bytes, bytes);
     return (vwords)(element == I8 ? _mm_srai_epi16(twice, 8) : _mm_srli_epi16(twice, 8));
 #endif
+}
+
+// The first `count` of those, unsigned, in the order that an interleaving's two halves undo. The
+// count is PANEL unless HAS_MASKS.
+INLINE vwords load_dealt_bytes(const char *from, ptrdiff_t count) {
+    const vint bytes = HAS_MASKS ? load_first(from, count) : (vint){0};
+    const vint words = (vint)load_words(HAS_MASKS ? (const char *)&bytes : from, U8);
+    vint order;
+    UNROLLED_FOR (int i = 0; i < LANES; i++) order[i] = i / 4 * 2 + i % 2 + i / 2 % 2 * (LANES / 2);
+    return (vwords)SHUFFLE(words, words, order);
 }
 
 INLINE void store_word_bytes(char *to, vwords v) {
@@ -324,6 +343,16 @@ INLINE vint broadcast_k_lane(const char *from) {
     float bits;
     memcpy(&bits, from, sizeof bits);
     return (vint)SIMD(set1_ps)(bits);
+}
+
+// Adds `w` times the float at `from`. With AVX-512 that is one instruction.
+INLINE vint accumulate_broadcast(vint sum, const char *from, vint w) {
+#if LANES == 16 && !defined(EMULATED)
+    __asm__ volatile("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*(float *)from), "v"(w));
+    return sum;
+#else
+    return accumulate(FLOATS, sum, broadcast_k_lane(from), w);
+#endif
 }
 
 INLINE void prefetch(const void *address) { __builtin_prefetch(address, 0, 3); }

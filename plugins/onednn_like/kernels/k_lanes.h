@@ -72,6 +72,28 @@ INLINE void stage_word_rows(char *to, ptrdiff_t stride, struct block b, int elem
     }
 }
 
+// The only shift of bytes is the one that makes them unsigned.
+INLINE void stage_byte_rows(char *to, ptrdiff_t stride, struct block b, const int32_t *shifts,
+                            int shift_step) {
+    typedef int32_t quad __attribute__((vector_size(16)));
+    for (; b.rows; b.rows--, to += stride, b.data += b.row_stride, shifts += shift_step) {
+        const int32_t flip = *shifts ? 0x80808080 : 0;
+        if (b.columns >= 4 * LANES) {
+            for (ptrdiff_t next = 0; next < b.columns; next += 4 * LANES) {
+                const ptrdiff_t c = MIN(next, b.columns - 4 * LANES);
+                store_int(to + c, load_int(b.data + c) ^ flip);
+            }
+        } else if (HAS_MASKS) {
+            if (b.columns) store_first(to, load_first(b.data, b.columns) ^ flip, b.columns);
+        } else {
+            quad ends[2];
+            memcpy(ends, b.data, 16), memcpy(ends + 1, b.data + b.columns - 16, 16);
+            ends[0] ^= flip, ends[1] ^= flip;
+            memcpy(to, ends, 16), memcpy(to + b.columns - 16, ends + 1, 16);
+        }
+    }
+}
+
 // Stages a block as rows `stride` bytes apart. Integers lose shifts[row * shift_step].
 OUTLINE void stage(int lane_type, char *to, ptrdiff_t stride, const struct block *b,
                    const int32_t *shifts, int shift_step) {
@@ -81,16 +103,8 @@ OUTLINE void stage(int lane_type, char *to, ptrdiff_t stride, const struct block
         else stage_word_rows(to, stride, *b, U8, shifts, shift_step);
         return;
     }
-    if (b->column_stride == 1 && lane_type == BYTES && b->columns >= 4 * LANES) {
-        for (ptrdiff_t r = 0; r < b->rows; r++) {
-            const int32_t flip = shifts[r * shift_step] ? 0x80808080 : 0;
-            for (ptrdiff_t next = 0; next < b->columns; next += 4 * LANES) {
-                const ptrdiff_t c = MIN(next, b->columns - 4 * LANES);
-                store_int(to + r * stride + c, load_int(b->data + r * b->row_stride + c) ^ flip);
-            }
-        }
-        return;
-    }
+    if (b->column_stride == 1 && lane_type == BYTES && (HAS_MASKS || b->columns >= 16))
+        return stage_byte_rows(to, stride, *b, shifts, shift_step);
     if (lane_type == BYTES && b->row_stride == 1 && suits_transpose_8bits(b) && !shift_step &&
         !*shifts)
         return transpose_8bits(to, stride, b->data, b->column_stride, b->columns, b->rows);

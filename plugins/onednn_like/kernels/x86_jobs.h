@@ -103,6 +103,11 @@ struct winograd_job {
     ptrdiff_t row_bytes, plane_bytes;  // of transformed inputs
 };
 
+// A task of depthwise/ring.h, and how many lines of sums wait for the epilogue.
+struct ring_blocks {
+    ptrdiff_t rows, columns, channels, waiting_rows;
+};
+
 // Groups have as many input as output channels: 1, 2, 4 or 8. There are `channels` in all.
 struct depthwise_job {
     struct scratch scratch;
@@ -112,7 +117,9 @@ struct depthwise_job {
     const struct convolution *phases;
     ptrdiff_t channels, w_channel_stride;
     ptrdiff_t block_rows, block_columns, block_channels, line_bytes;
-    ptrdiff_t sliding_rows;  // in a task of the sliding kernels, or 0 if the filter does not suit
+    ptrdiff_t sliding_rows;   // in a task of the sliding kernels, or 0 if the filter does not suit
+    int packs_ring;           // The filter suits depthwise/ring.h, whose integer weights differ.
+    struct ring_blocks ring;  // empty unless x suits it too
     // As if out were channels last. It is empty unless nchw_transpose.h may run.
     struct epilogue nhwc_epilogue;
 };

@@ -6,10 +6,11 @@
 //         the ring, where its value fills all the group's lanes, and taps of its own.
 // Needs   A block of channels is at least a panel, unless it is the only one.
 // Packed  [phase][panel][line of taps][member][tap][PANEL], as float32.
-//         Any weights for depthwise/sliding.h follow.
+//         Any integer weights for depthwise/ring.h follow, and then those for depthwise/sliding.h.
 #pragma once
 
 #include "depthwise/line.h"
+#include "depthwise/ring.h"
 #include "gemm/packing.h"
 #include "depthwise/sliding_floats.h"
 #include "depthwise/nchw_transpose.h"
@@ -51,6 +52,11 @@ static void pack_depthwise(const void *depthwise, const uintptr_t *pointers, cha
             }
             packed += taps * PANEL_BYTES;
         }
+    for (ptrdiff_t panel = 0; job->packs_ring && panel * PANEL < job->channels; panel++) {
+        pack_ring(f->lane_type, job->phases, (vint(*)[2])packed,
+                  floats + panel * tap_count(job->phases) * PANEL);
+        packed += ring_panel_bytes(f->lane_type, job->phases);
+    }
     if (!job->sliding_rows || !job->epilogue.integer) return;
     for (ptrdiff_t panel = 0; panel * PANEL < job->channels; panel++)
         pack_sliding(f->lane_type, (vint(*)[2])packed + panel * SLIDING_K_LANES,
@@ -177,6 +183,9 @@ INLINE void slide_all(struct run run, task_function task) {
     const struct depthwise_job *job = run.job;
     const struct convolution *conv = job->phases;
     if (job->epilogue.integer) run.packed += phase_bytes(job, conv);
+    if (job->packs_ring)
+        run.packed +=
+            ceil_div(job->channels, PANEL) * ring_panel_bytes(job->factors.lane_type, conv);
     parallel_for(job->scratch.threads,
                  conv->batch * ceil_div(conv->axes[1].outputs, job->sliding_rows), task, &run);
 }
@@ -192,6 +201,10 @@ static void run_depthwise(const void *depthwise, const uintptr_t *pointers, char
     const struct run run = {job, pointers, workspace, packed, conv};
     if (can_slide_levels(job, conv)) return slide_all(run, sliding_levels_task);
     if (can_slide_floats(job, conv)) return slide_all(run, sliding_floats_task);
+    if (job->ring.rows) {
+        packed += job->packs_ring * phase_bytes(job, conv);
+        return run_ring(&(struct run){job, pointers, workspace, packed});
+    }
     if (job->nhwc_epilogue.simple) {
         const struct convolution nhwc_conv = nhwc_convolution(job);
         struct depthwise_job transposed = *job;

@@ -52,9 +52,11 @@ INLINE void dot_tile(const struct dots_job *job, int element, int rows, int stre
         UNROLLED_FOR (int u = 0; u < per_line; u++) MULTIPLY(w[j] + k + u * step);
     }
     if (k < bytes) {
-        char rest[MOST_DOT_COLUMNS][64] = {0};
-        EACH_COLUMN
-            memcpy(rest[j], w[j] + k, bytes - k);
+        char rest[MOST_DOT_COLUMNS][64];
+        EACH_COLUMN {
+            if (HAS_MASKS) store_int(rest[j], load_first(w[j] + k, bytes - k));
+            else memset(rest[j], 0, 64), memcpy(rest[j], w[j] + k, bytes - k);
+        }
         for (ptrdiff_t u = 0; k + u < bytes; u += step) MULTIPLY(rest[j] + u);
     }
     EACH_ROW

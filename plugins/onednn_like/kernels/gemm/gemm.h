@@ -13,11 +13,11 @@
 // Applies the epilogue to a block of rows, in runs of evenly spaced positions.
 INLINE void epilogue_rows(const struct epilogue *epilogue, const uintptr_t *pointers,
                           const int32_t *sums, ptrdiff_t pitch, const ptrdiff_t *positions,
-                          struct patch all) {
+                          int is_one_run, struct patch all) {
     struct patch p = all;
     for (ptrdiff_t row = 0; row < all.rows; row += p.rows) {
         p.position = positions[row];
-        for (p.rows = 1; row + p.rows < all.rows; p.rows++)
+        for (p.rows = is_one_run ? all.rows : 1; row + p.rows < all.rows; p.rows++)
             if (positions[row + p.rows] != p.position + p.rows * p.step) break;
         apply_epilogue(epilogue, pointers, sums + row * pitch, pitch, p);
     }
@@ -47,10 +47,12 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
     int32_t *const sums = (int32_t *)(scratch + job->scratch.sums);
     char *const fresh = scratch + job->scratch.panel;
     const ptrdiff_t out_stride = epilogue->out.strides[0];
+    int is_one_run = 1;
     EACH_STRETCH (s, conv, pixel, rows) {
         const ptrdiff_t position = turn.position + position_of(conv, &s);
         count_up(positions + s.row, position, step, s.count);
         count_up(offsets + s.row, position * out_stride, step * out_stride, s.count);
+        is_one_run &= position == positions[0] + s.row * step;
     }
 
     const int destination = destination_of(epilogue);
@@ -99,7 +101,10 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
             // Whole panels go through the output op, and share no tile with one that does not.
             m.output_op = panel < whole ? &output_op : NULL;
             m.panels = MIN(TILE_PANELS, (m.output_op ? MIN(whole, end) : end) - panel);
-            const ptrdiff_t after = panel + m.panels, channel = panel * PANEL;
+            const ptrdiff_t channel = panel * PANEL, left = conv->out_channels - channel;
+            m.is_half = left <= LANES;
+            if (run->packed && !p->narrow && left <= PANEL + LANES) m.panels = 1;
+            const ptrdiff_t after = panel + m.panels;
             if (run->packed) {
                 const ptrdiff_t next = after < end ? after : !last * panels + first;
                 m.panel = run->packed + ((start + panel * bytes) >> job->halves);
@@ -134,6 +139,7 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
             if (!last || m.output_op) continue;
             for (ptrdiff_t n = 0, own = channel; n < m.panels; n++, own += PANEL)
                 epilogue_rows(epilogue, run->pointers, m.sums + n * m.sums_gap, PANEL, positions,
+                              is_one_run,
                               (struct patch){0, step, rows, turn.channel + own,
                                              MIN(PANEL, conv->out_channels - own)});
         }

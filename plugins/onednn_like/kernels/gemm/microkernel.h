@@ -35,6 +35,7 @@ struct panel_product {
     ptrdiff_t offset;   // bytes to a row's first K lane
     const char *panel;  // For BYTES, a first row holds each channel's sum of weights.
     int panels, x_zero;
+    int is_half;                    // Only the first half of its one panel has channels.
     ptrdiff_t panel_gap, sums_gap;  // to the second panel and its sums, in their own units
     const char *upcoming;           // to fetch meanwhile:
     ptrdiff_t upcoming_share;       // so many bytes for each panel and each K lane of the sum
@@ -218,8 +219,10 @@ INLINE void multiply_tile(int lane_type, int panels, int rows, int destination, 
         EACH_SUM
             sums[n][i][j] = add_sums(lane_type, sums[n][i][j], load_int(KEPT));
     if (destination == TO_SUMS)
-        EACH_SUM
-            store_int(KEPT, sums[n][i][j]);
+        EACH_ROW
+            EACH_PANEL
+                EACH_USED_HALF
+    store_int(KEPT, sums[n][i][j]);
     else if (destination == TO_PLAIN)
         epilogue_plain(o->out, o->offsets + first, panels, rows, sums);
     else epilogue_in_registers(destination, o, o->offsets + first, panels, rows, sums);
@@ -227,8 +230,8 @@ INLINE void multiply_tile(int lane_type, int panels, int rows, int destination, 
 }
 
 // Rows are shared evenly among the tiles, since one with few rows waits on its own sums.
-INLINE void sweep_tiles(int lane_type, int panels, int streams, int destination, int step,
-                        const struct panel_product *p) {
+INLINE void sweep_tiles(int lane_type, int panels, int halves, int streams, int destination,
+                        int step, const struct panel_product *p) {
     const int most = panels == TILE_PANELS ? WIDEST_TILE_ROWS : TILE_ROWS;
     const int count = p->rows, tiles = (count + most - 1) / most;
     const int whole = MAX(0, count - tiles * (most - 1));
@@ -244,7 +247,8 @@ INLINE void sweep_tiles(int lane_type, int panels, int streams, int destination,
                       .upcoming = p->upcoming,
                       .upcoming_step = (2 * share + tiles - 1) / tiles,
                       .stream_gap = p->segments * k_lanes * share,
-                      .streams = streams};
+                      .streams = streams,
+                      .halves = halves};
     EACH_PANEL
         EACH_HALF {
             if (destination > TO_PLAIN) s.start[n][j] = p->output_op->bias[n][j];
@@ -273,14 +277,17 @@ INLINE void sweep_tiles(int lane_type, int panels, int streams, int destination,
 #undef EACH_PANEL
 #undef EACH_ROW
 #undef EACH_HALF
+#undef EACH_USED_HALF
 #undef EACH_SUM
 #undef COLUMN
 
 // A stream fetches at most a line a step, so with fewer than four tiles, two panels need two.
 INLINE void multiply_tiles(int lane_type, int destination, int step,
                            const struct panel_product *p) {
-#define SWEEP(panels, streams) sweep_tiles(lane_type, panels, streams, destination, step, p)
-    if (TILE_PANELS == 1 || p->panels == 1) SWEEP(1, step == 4);
+#define SWEEP(panels, streams) sweep_tiles(lane_type, panels, 2, streams, destination, step, p)
+    if (LANES == 16 && destination == TO_SUMS && step == 4 && p->is_half)
+        sweep_tiles(lane_type, 1, 1, 1, destination, step, p);
+    else if (TILE_PANELS == 1 || p->panels == 1) SWEEP(1, step == 4);
     else if (step != 4 && !p->upcoming) SWEEP(TILE_PANELS, 0);
     else if (step == 4 && p->rows <= 3 * WIDEST_TILE_ROWS) SWEEP(TILE_PANELS, 2);
     else SWEEP(TILE_PANELS, 1);

@@ -19,7 +19,7 @@ struct sweep {
     // The next panels are fetched a little at a time, to arrive just in time.
     const char *upcoming;
     ptrdiff_t upcoming_step, stream_gap;  // The first is for two steps of the sum.
-    int streams;                          // a constant
+    int streams, halves;                  // constants; a last panel may need only one half
 };
 
 // A row's K lanes are `step` apart. If they are not adjacent, the panel's rows are as far apart.
@@ -28,6 +28,7 @@ struct sweep {
 #define EACH_PANEL UNROLLED_FOR (int n = 0; n < panels; n++)
 #define EACH_ROW UNROLLED_FOR (int i = 0; i < rows; i++)
 #define EACH_HALF UNROLLED_FOR (int j = 0; j < 2; j++)
+#define EACH_USED_HALF UNROLLED_FOR (int j = 0; j < s->halves; j++)
 
 INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_sums sums,
                           const char *const *table, struct sweep *s) {
@@ -44,17 +45,20 @@ INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_su
         for (ptrdiff_t k = s->first; k != s->end; k += step, w += PANEL_STEP(step)) {
             vint weights[TILE_PANELS][2];
             EACH_PANEL
-                EACH_HALF
-                    weights[n][j] = load_int(w + n * s->w_gap + j * sizeof(vint));
+                EACH_USED_HALF
+            weights[n][j] = load_int(w + n * s->w_gap + j * sizeof(vint));
             UNROLLED_FOR (int i = 0; i < s->streams; i++)
                 prefetch_far(s->upcoming + i * s->stream_gap);
             s->upcoming += s->upcoming_step / 2;
             EACH_ROW {
+                if (lane_type == FLOATS && s->halves == 1) {
+                    sums[0][i][0] = accumulate_broadcast(sums[0][i][0], x[i] + k, weights[0][0]);
+                    continue;
+                }
                 const vint k_lanes = broadcast_k_lane(x[i] + k);
                 EACH_PANEL
-                    EACH_HALF
-                        sums[n][i][j] =
-                            accumulate(lane_type, sums[n][i][j], k_lanes, weights[n][j]);
+                    EACH_USED_HALF
+                sums[n][i][j] = accumulate(lane_type, sums[n][i][j], k_lanes, weights[n][j]);
             }
             __asm__("" : "+r"(k), "+r"(w));  // One index for all rows, not a pointer for each.
         }

@@ -21,6 +21,9 @@ _SUMS_BYTES, _LEAN_SUMS_BYTES = 192 << 10, 8 << 10
 _FRESH_BYTES = 136 << 10  # of panels that a task packs for itself
 _RESIDENT_BYTES = 128 << 10  # of weights that stay in cache while x streams past
 _XEON_RESIDENT_BYTES = 256 << 10  # Its L2 has at least 1 MiB.
+# A thread with so many rows hides the reading of all the weights, and then finds its x in its own
+# cache, where the layer before left it.
+_OWN_ROWS = 48
 _MOST_SEGMENTS = 64
 _SHALLOW = 48  # terms of a sum, so few that a task needs more rows to pay for its start
 _GROUP = 16  # values that gemm/screening.h checks together
@@ -131,6 +134,8 @@ def share_out(
 def _is_narrow(conv: Geometry, feed: Feed, is_integer: bool) -> bool:
     """Whether narrow.h can take it, and would be faster."""
     lanes = machine.current().lanes
+    if is_integer and lanes == 16 and machine.current().vnni:  # Half a panel of bytes is faster.
+        return False
     whole_vectors = conv.in_channels % (lanes << is_integer) == 0 and feed is not Feed.LINES
     return whole_vectors and conv.out_channels <= min(lanes, 6)
 
@@ -176,7 +181,8 @@ def _output_cutter(p: Product, problem: Fused, blocks: Blocks, widens: bool, scr
 
     def cut(pixels: int, turns: int, team: int) -> tuple[dict[str, Any], dict[str, int]]:
         most_panels = max(1, room // min(blocks.rows, pixels)) if waits else panels
-        rows, across = share_out(pixels, blocks.rows, panels, most_panels, turns, team, cpu.panel)
+        bias = 0 if pixels >= _OWN_ROWS * team else cpu.panel
+        rows, across = share_out(pixels, blocks.rows, panels, most_panels, turns, team, bias)
         # Whole tiles would leave the last of a few tasks short, and its thread idle.
         is_few = team > 1 and pixels < 8 * team * rows
         rows = min(blocks.rows, round_up(rows, 2 if is_few else cpu.tile_rows), pixels)

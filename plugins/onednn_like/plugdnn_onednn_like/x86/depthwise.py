@@ -10,6 +10,7 @@ from plugdnn.backend import Context, Convolution, Layout
 
 from . import geometry, machine
 from .algorithm import FusedAlgorithm, KernelConfig, Tasks, lane_type_for, threads
+from .depthwise_ring import ring_for, suits_ring
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
 _RING_BYTES = 24 << 10  # most of L1
@@ -98,6 +99,10 @@ class Depthwise(FusedAlgorithm[Convolution]):
             "staged": lines * line_bytes,
             "sums": 4 * width * _WAITING,
         }
+        lane_type, has_ring_filter = lane_type_for(problem), suits_ring(problem, phases)
+        packs_ring = has_ring_filter and problem.is_integer
+        if ring := ring_for(problem, phases[0]) if has_ring_filter else None:
+            scratch = ring.scratch
 
         @cache
         def sliding(team: int) -> tuple[int, dict[str, int]]:
@@ -126,7 +131,9 @@ class Depthwise(FusedAlgorithm[Convolution]):
                 return None
             bands = 1 if count % team == 0 or count >= 8 * team else team
             rows = even_share(down.outputs, min(ceil_div(down.outputs, bands), tallest))
-            fields = {"sliding_rows": sliding_rows, "block_rows": rows}
+            fields: dict[str, object] = {"sliding_rows": sliding_rows, "block_rows": rows}
+            if ring:
+                fields["ring"] = ring.blocks(batch, team)
             return Tasks(team, fields, scratch | transposing, [{"batch": batch}] * len(phases))
 
         fields = {
@@ -137,11 +144,13 @@ class Depthwise(FusedAlgorithm[Convolution]):
             "block_columns": columns,
             "block_channels": width,
             "line_bytes": line_bytes,
+            "packs_ring": packs_ring,
         }
         taps = members * sum(conv.taps for conv in phases)
         taps += _SLIDING_K_LANES if most_sliding and problem.is_integer else 0
+        taps += down.taps * lane_type.needed(across.taps) + 1 if packs_ring else 0
         return KernelConfig(
-            "depthwise", "depthwise_job", fields, tasks, lane_type_for(problem),
+            "depthwise", "depthwise_job", fields, tasks, lane_type,
             array=("phases", "convolution", phases),
             packed_bytes=4 * round_up(channels, cpu.panel) * max(taps, 1),
             packs_each_run=not problem.w.constant,
