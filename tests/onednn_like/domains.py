@@ -23,6 +23,7 @@ _INT8 = _USUAL | {
     "out_dtypes": ["quint8", "qint8"],
     "biases": [None, "int32", "int32", "float"],
 }
+_FP8 = _USUAL | {"dtypes": ["qfloat8_e4m3", "qfloat8_e5m2"]}
 _WHOLE = {"in_channels": [16, 32, 48, 96], "out_channels": [32, 48, 64, 80, 96], "groups": [1]}
 _RAGGED = {
     "in_channels": [8, 16, 24, 40, 600], "out_channels": [7, 16, 24, 40, 72, 81], "groups": [1],
@@ -153,6 +154,10 @@ DOMAINS = {
     "matmul.dots": (12, {"dims": [0, 0, 0, 1]}),
     "matmul.dots by rows": (8, {"dims": [0], "layouts": {"b": ["NC"]}}),
     "matmul.dots large": (6, _MATRICES | {"dims": [0], "rows": [1, 1, 2, 5, 16]}),
+    "conv.igemm fp8": (3, _FP8 | _WHOLE),
+    "conv.winograd fp8": (2, _FP8 | _WHOLE | _WINOGRAD),
+    "conv.depthwise fp8": (3, _FP8 | _SLIDING),
+    "matmul.dots fp8": (4, {"dtypes": _FP8["dtypes"], "dims": [0], "in_channels": [70, 300]}),
     "relayout.tiles": (60, {}),
     "relayout.tiles bytes": (16, _BYTE_PLANES),
     "epilogue.tiles": (40, {}),

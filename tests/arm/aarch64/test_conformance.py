@@ -167,6 +167,11 @@ def test_other_layouts_and_nibbles_reach_the_kernels(conforms, algo):
     conforms(algo, 2)
 
 
+@pytest.mark.parametrize("algo", ["arm.relayout.tiles", "generic.conv.float8"])
+def test_fp8_is_widened_for_the_float_kernels(conforms, algo):
+    conforms(algo, 3, dtypes=["qfloat8_e4m3", "qfloat8_e5m2"], dims=[2], sizes=[3, 6])
+
+
 def test_no_algorithm_is_left_out():
     strided = ["direct_s{}", "dot_direct_s{}", "chanwise_s{}_nchw44"]
     techniques = [
