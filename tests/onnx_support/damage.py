@@ -10,11 +10,12 @@ from onnx import helper, numpy_helper
 INTEGERS = -(2**63), -(2**31), -5, -2, -1, 0, 0, 1, 2, 3, 7, 2**31, 2**40, 2**63 - 1
 REALS = -1.0, 0.0, 1e-45, 0.5, 3e38, math.inf, -math.inf, math.nan
 DTYPES = "float16", "float32", "float64", "int8", "uint8", "int32", "int64", "bool"
+QUANTISED = "qint8", "quint8", "qint4", "quint4", "qint32", "qfloat8_e4m3", "qfloat8_e5m2"
 JUNK = (
-    *INTEGERS, 1 << 70, 0.5, None, True, "", "\x1b[2J", "d0", "conv", "bfloat16", "qint8",
+    *INTEGERS, 1 << 70, 0.5, None, True, "", "\x1b[2J", "d0", "conv", "bfloat16",
     *DTYPES, [], [0], [[1, 1]], {}, {"float": "nan"},
     {"sum": [[1, "d0"]]}, {"sum": [[1, ["floor_div", 1, 0]]]},
-    {"name": "qint8", "scale": 1, "zero_point": 0}, {"name": "quint4", "scale": 1, "zero_point": 0},
+    *({"name": name, "scale": 1, "zero_point": 0} for name in QUANTISED), *QUANTISED,
 )  # fmt: skip
 
 

@@ -102,18 +102,29 @@ class RandomModel(random.Random):
 
     def node(self, operator, *inputs, outputs=1, **attributes):
         """Gives one of its outputs."""
+        made = self.unseen(operator, *inputs, outputs=outputs, **attributes)
+        # A node whose result Python cannot hold runs along with its reader.
+        nodes = [each.source for each in inputs if each and each.array is None] + self.nodes[-1:]
+        read = {name for node in nodes for name in node.input}
+        constants = [each for each in self.constants if each.name in read]
+        read -= {each.name for each in constants}
+        given = {each: each.array for each in self.values if each in read and each.array is not None}
+        fed = [_info(each, each.shape) for each in given]
+        results = session_of(self._model(nodes, fed, made, constants)).run(None, given)
+        for value, result in zip(made, results, strict=True):
+            value.array = result
+        return self.choice(made)
+
+    def unseen(self, operator, *inputs, outputs=1, **attributes):
+        """Its outputs, without their values."""
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         made = [self._value(None) for _ in range(outputs)]
         domain, _, name = operator.rpartition(".")
         node = helper.make_node(name, [i or "" for i in inputs], made, domain=domain, **attributes)
-        given = {each: each.array for each in inputs if each}
-        fed = [_info(each, each.shape) for each in given]
-        results = session_of(self._model([node], fed, made, [])).run(None, given)
-        for value, result in zip(made, results, strict=True):
-            value.array = result
         self.nodes.append(node)
-        return self.choice(made)
+        made[0].source = node
+        return made
 
     def _model(self, nodes, inputs, outputs, constants):
         outputs = map(helper.make_empty_tensor_value_info, outputs)

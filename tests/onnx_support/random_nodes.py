@@ -3,6 +3,7 @@
 A draw need not fit x or the opset: if it raises, or ONNX Runtime refuses it, another is drawn.
 """
 
+import ml_dtypes
 import numpy as np
 
 from plugdnn.operators.auxiliary.resize import COORDINATES
@@ -18,6 +19,7 @@ PARAMETERS = {
     "Celu": ["alpha"], "Elu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "LeakyRelu": ["alpha"],
     "Selu": ["alpha", "gamma"], "Shrink": ["bias", "lambd"], "ThresholdedRelu": ["alpha"],
 }  # fmt: skip
+NARROW = ml_dtypes.int4, ml_dtypes.uint4, np.int8, np.uint8
 ENDS = 2**63 - 1, 2**31 - 1, -(2**63), -(2**31), 99, -99
 
 
@@ -372,3 +374,34 @@ def integer_layer(m, x):
     if is_plain:
         return m.node(names[0], x, w, x_levels[1], m.maybe(w_levels[1]), **given)
     return m.node(names[1], x, *x_levels, w, *w_levels, *levels(m, (), x.dtype), **given)
+
+
+@draw
+def blocked_weights(m, x):
+    x = m.node("Tile", x, m.ints([1] * (x.rank - 1) + [m.choice([1, 8, 11])]))
+    size, axis, dtype = m.choice([3, 16, 32]), m.randrange(2), m.choice(NARROW)
+    shape = (x.shape[-1], 5)[:: 1 - 2 * axis]
+    blocks = [-(-n // size) if each == axis else n for each, n in enumerate(shape)]
+    w, zero_point = (m.constant(m.numbers.integers(0, 16, n).astype(dtype)) for n in (shape, blocks))
+    operands = w, m.constant(m.array(blocks, x.dtype) / 8), m.maybe(zero_point)
+    w = m.node("DequantizeLinear", *operands, axis=axis, block_size=size)
+    return m.node("MatMul", x, m.node("Transpose", w) if axis else w)
+
+
+@draw
+def float8(m, x):
+    def zeros(shape):
+        return m.constant(np.zeros(shape, dtype))
+
+    dtype = m.choice([ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+    axis = m.choice([None, None, m.axis(x.rank)])
+    shape = () if axis is None else (x.shape[axis],)
+    scale = m.constant(2.0 ** m.numbers.integers(-9, 9, shape), x.dtype)
+    (levels,) = m.unseen("QuantizeLinear", x, scale, zeros(shape), axis=axis, saturate=m.maybe(1))
+    x = m.node("DequantizeLinear", levels, scale, axis=axis)
+    given = m.maybe(window(m, x)) if x.rank > 2 else None
+    shape = (3, x.shape[1], *given["kernel_shape"]) if given else (x.shape[-1], 3)
+    scales = m.constant(abs(m.array(m.choice([(), (3,)]), x.dtype)) + 1)
+    w = m.constant(m.array(shape, "f4").astype(dtype))
+    w = m.node("DequantizeLinear", w, scales, m.maybe(zeros(scales.shape)), axis=int(not given))
+    return m.choice([x, m.node("Conv", x, w, **given) if given else m.node("MatMul", x, w)])
