@@ -7,13 +7,12 @@ import pytest
 
 import plugdnn as dnn
 from graph_support.building import assert_close, interpret, random_inputs
+from graph_support.guard_pages import guard_pages
 from graph_support.mixed_graphs import mixed_graph
 from graph_support.random_graphs import random_graph
-from plugdnn.backend import Layout, Operand, get_device
-from plugdnn.graph.execution import executor, launching
+from plugdnn.backend import get_device
 from plugdnn.graph.ir import rewrite
 from plugdnn.graph.passes import padding
-from plugdnn.testing.memory import Placed
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -48,29 +47,12 @@ def test_with_integers_masks_and_sizes_of_0_and_1(seed, rng, monkeypatch):
 @pytest.mark.parametrize("guard", ["before", "after"])
 @pytest.mark.parametrize("make", [random_graph, mixed_graph])
 @pytest.mark.parametrize("seed", range(200, 204))
-def test_inputs_outputs_and_the_arena_beside_guard_pages(seed, make, guard, rng, monkeypatch):
-    def guarded(shape, dtype, values=None, alignment=4):
-        operand = Operand(shape, dtype, Layout.logical(len(shape)), alignment=alignment)
-        placed.append(Placed(operand, values, get_device("cpu"), guard))
-        return placed[-1].tensor.array
-
-    def allocator(_, region, sizes, library):
-        shape = sizes.of(region.shape)
-        return lambda: guarded(shape, region.dtype, alignment=16)
-
-    def new_arena(library, nbytes, device):
-        array = guarded((nbytes + -nbytes % 64 or 64,), dnn.uint8, alignment=16)
-        return launching.Arena(array, array.ctypes.data, nbytes)
-
-    monkeypatch.setattr(executor.Executor, "_allocator", allocator)
-    monkeypatch.setattr(launching, "new_arena", new_arena)
-    graph, placed = make(seed, 6), []
-    arrays = random_inputs(graph, rng, n=2, w=3)
-    inputs = [guarded(array.shape, dnn.float32, array) for array in arrays]
-    assert_close(dnn.Model.from_graph(graph)(*inputs), interpret(graph, arrays))
-    assert len(placed) == len(inputs) + len(graph.outputs) + 1
-    for index, each in enumerate(placed):
-        assert each.damage(written=index >= len(inputs)) is None
+def test_inputs_outputs_and_the_arena_beside_guard_pages(seed, make, guard, rng):
+    graph = make(seed, 6)
+    arrays, model = random_inputs(graph, rng, n=2, w=3), dnn.Model.from_graph(graph)
+    expected = interpret(graph, arrays)
+    with guard_pages(guard) as place:
+        assert_close(model(*map(place, arrays)), expected)
 
 
 @pytest.mark.gpu

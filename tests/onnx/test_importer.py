@@ -1,5 +1,6 @@
 """dnn.load on ONNX files, beside ONNX Runtime."""
 
+import cProfile
 import pickle
 import shutil
 from itertools import pairwise
@@ -152,6 +153,22 @@ def test_fallbacks_warn_once_and_survive_a_pickle(saved, name):
     assert_matches(path, *feeds, model=pickle.loads(pickle.dumps(model)))
 
 
+@pytest.mark.parametrize("operator", ["Sigmoid", "Atan"])
+def test_loading_grows_in_proportion_to_the_depth(saved, operator):
+    """Function calls are counted, since they do not vary from run to run."""
+
+    def calls(depth):
+        block = "a{0} = Conv(t{0}, w) b{0} = {2}(a{0}) t{1} = Add(b{0}, t{0})"
+        body = " ".join(block.format(i, i + 1, operator) for i in range(depth))
+        path = saved(f"(float[n, 2, h, w] t0) => (t{depth}) {{ {body} }}", w=floats(2, 2, 1, 1))
+        with cProfile.Profile() as profile:
+            dnn.load(path)(floats(1, 2, 3, 4))
+        return sum(each.callcount for each in profile.getstats())
+
+    calls(1)  # for the imports
+    assert calls(40) < 10.5 * calls(4)
+
+
 def test_a_chain_of_a_type_that_we_lack_is_named_and_gathered_once(saved, monkeypatch):
     built, build = [], fallback._model_of
     monkeypatch.setattr(fallback, "_model_of", lambda step: built.append(step) or build(step))
@@ -221,6 +238,14 @@ def test_functions_initialisers_as_inputs_and_unsorted_nodes(saved):
     model, t = dnn.load(path), floats(2, 3) * floats(3)
     assert model.inputs == {"x": (dnn.float32, ("n", 3))}
     np.testing.assert_allclose(model(floats(2, 3)), 2 * np.where(t > 0, t, 0.3 * t), 1e-6)
+
+
+def test_a_later_version_of_the_format_is_named(saved):
+    model = onnx.load(path := saved(f"{IMAGE} {{ y = Relu(x) }}"))
+    model.ir_version = 99
+    onnx.save(model, path)
+    with pytest.raises(dnn.ArgumentError, match=r"model\.onnx.*IR version 99.*Upgrade onnx"):
+        dnn.load(path)
 
 
 def test_a_cast_to_float16_rounds(saved):

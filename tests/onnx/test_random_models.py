@@ -1,13 +1,15 @@
 """Random models give ONNX Runtime's results, and damaged ones raise only our own errors."""
 
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from itertools import islice
 
 import numpy as np
 import onnx
 import pytest
 
 import plugdnn as dnn
+from graph_support.guard_pages import guard_pages
 from onnx_support.damage import damage_onnx, damaged_document
 from onnx_support.random_models import RandomModel, session_of
 from onnx_support.random_nodes import DRAWS
@@ -23,7 +25,7 @@ def load(tmp_path):
     return load
 
 
-def assert_matches(grown, model, place=lambda x: x):
+def assert_matches(grown, model, place):
     is_half = any(value.dtype == np.float16 for value in grown.results)
     tolerance = 2e-2 if is_half else 2e-4
     wanted = session_of(grown.proto()).run(None, {"x": grown.x.array})
@@ -40,10 +42,13 @@ def grown_from(seeds, length, draws=DRAWS):
 
 
 @pytest.mark.parametrize("draw", dict.fromkeys(DRAWS), ids=lambda draw: draw.__name__)
-def test_each_family_of_nodes(draw, load):
+def test_each_family_of_nodes_beside_guard_pages(draw, load):
     seeds = (DRAWS.index(draw) * 1000 + each for each in range(1000))
-    for _, grown in zip(range(4), grown_from(seeds, 1, [draw]), strict=False):
-        assert_matches(grown, load(grown.proto()))
+    models = islice(grown_from(seeds, 1, [draw]), 4)
+    for side, grown in zip(["before", "after"] * 2, models, strict=True):
+        model = load(grown.proto())
+        with nullcontext(np.asarray) if model.fallbacks else guard_pages(side) as place:
+            assert_matches(grown, model, place)
 
 
 def use(load, x):

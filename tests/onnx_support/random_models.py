@@ -108,7 +108,9 @@ class RandomModel(random.Random):
         read = {name for node in nodes for name in node.input}
         constants = [each for each in self.constants if each.name in read]
         read -= {each.name for each in constants}
-        given = {each: each.array for each in self.values if each in read and each.array is not None}
+        given = {
+            each: each.array for each in self.values if each in read and each.array is not None
+        }
         fed = [_info(each, each.shape) for each in given]
         results = session_of(self._model(nodes, fed, made, constants)).run(None, given)
         for value, result in zip(made, results, strict=True):

@@ -382,7 +382,9 @@ def blocked_weights(m, x):
     size, axis, dtype = m.choice([3, 16, 32]), m.randrange(2), m.choice(NARROW)
     shape = (x.shape[-1], 5)[:: 1 - 2 * axis]
     blocks = [-(-n // size) if each == axis else n for each, n in enumerate(shape)]
-    w, zero_point = (m.constant(m.numbers.integers(0, 16, n).astype(dtype)) for n in (shape, blocks))
+    w, zero_point = (
+        m.constant(m.numbers.integers(0, 16, n).astype(dtype)) for n in (shape, blocks)
+    )
     operands = w, m.constant(m.array(blocks, x.dtype) / 8), m.maybe(zero_point)
     w = m.node("DequantizeLinear", *operands, axis=axis, block_size=size)
     return m.node("MatMul", x, m.node("Transpose", w) if axis else w)

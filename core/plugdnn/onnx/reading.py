@@ -36,6 +36,11 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
             raise ValueError(
                 "it has no graph or names no opset, so it is truncated or is no model."
             )
+        if model.ir_version > onnx.IR_VERSION:
+            raise ValueError(
+                f"it has IR version {model.ir_version}, but the installed onnx knows those up to "
+                f"{onnx.IR_VERSION}. Upgrade onnx."
+            )
         _Expansion(model).count(model.graph.node, {}, depth=0, is_copy=False)
         # The inliner copies all the weights. It leaves a function of another opset unless asked.
         for convert_version in False, True:
