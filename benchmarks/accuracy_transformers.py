@@ -53,7 +53,7 @@ def float_and_quantised(
             module().eval(), example, file, dynamo=False, input_names=["x"], dynamic_axes=axes
         )
     model, start = dnn.load(file), time.process_time()
-    quantised = dnn.quantize(model, batches, dtype=given.dtype)
+    quantised = dnn.quantize(model, batches, dtype=given.dtype, tolerance=given.tolerance)
     print(f"{name}: quantised in {time.process_time() - start:.0f} s\n{quantised.report}")
     quantised.save(saved := given.cache / f"{name}.safetensors")
     print(f"The file is {saved.stat().st_size / file.stat().st_size:.1%} of the float one")
@@ -216,6 +216,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks)}")
     parser.add_argument("--dtype", default="int8", help="as for dnn.quantize")
+    parser.add_argument("--tolerance", type=float, default=0.05, help="1 changes no layer")
     parser.add_argument("--photos", type=Path, help="a folder of JPEG files, for detr")
     parser.add_argument("--cache", type=Path, help="where to keep the exported models")
     arguments = parser.parse_args()

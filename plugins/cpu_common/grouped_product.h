@@ -37,10 +37,11 @@ enum { FEW_ROWS_DEPTH = 512, TILE_DEPTH = LANES == 16 ? 128 : 256, X_PADDING = 1
 // One panel, over `depth` inputs that start in its group number `group`.
 struct grouped_panel {
     const struct grouped_job *job;
-    const uint32_t *words, *upcoming;  // The second are fetched meanwhile.
+    const uint32_t *words;
     const float *scales;
     const uint8_t *zero_points;
-    ptrdiff_t depth, first_run;  // The first group ends after `first_run` of the inputs.
+    ptrdiff_t words_ahead, groups_ahead;  // to the task's next tile, which is fetched meanwhile
+    ptrdiff_t depth, first_run;           // The first group ends after `first_run` of the inputs.
     const float *x;
     float *sums;
     int resume;  // Add what `sums` holds.
@@ -75,8 +76,15 @@ INLINE void load_masks(int bits, vuint masks[4]) {
     }
 }
 
-INLINE void fetch_words(const uint32_t *words, int vectors) {
-    EACH_OF(line, (vectors * LANES + 15) / 16) __builtin_prefetch(words + 16 * line, 0, 2);
+INLINE void fetch_vectors(const void *from, int vectors) {
+    EACH_OF(line, (vectors * LANES + 15) / 16) __builtin_prefetch((char *)from + 64 * line, 0, 2);
+}
+
+INLINE void fetch_tables(const struct grouped_panel *p, const float *scales,
+                         const uint8_t *zero_points, int vectors) {
+    const ptrdiff_t ahead = p->groups_ahead * GROUPED_PANEL;
+    fetch_vectors(scales + ahead, vectors);
+    __builtin_prefetch(zero_points + ahead * p->job->zero_points_vary, 0, 2);
 }
 
 // Walks a panel's groups. Within one, `k` counts inputs up to `end`.
@@ -92,7 +100,7 @@ INLINE void multiply_levels(int bits, int rows, int vectors, const struct groupe
                             ptrdiff_t row, ptrdiff_t channel) {
     // With few sums, each multiply-add would wait for the last, so they take turns.
     const int per_half = 16 / bits, chains = rows == 1 ? 2 : 1;
-    const ptrdiff_t x_pitch = FEW_ROWS_DEPTH + X_PADDING, ahead = p->upcoming - p->words;
+    const ptrdiff_t x_pitch = FEW_ROWS_DEPTH + X_PADDING, ahead = p->words_ahead;
     const uint32_t *words = p->words + channel;
     const float *x = p->x + row * x_pitch;
     float *totals = p->sums + row * GROUPED_PANEL + channel;
@@ -101,10 +109,11 @@ INLINE void multiply_levels(int bits, int rows, int vectors, const struct groupe
     EACH_GROUP(p) {
         group_offsets offsets;
         load_offsets(bits, vectors, offsets, zero_points + channel);
+        fetch_tables(p, scales + channel, zero_points, vectors);
         vfloat sums[DECODING_ROWS][GROUPED_VECTORS];
         EACH_OF(r, rows * chains) EACH_OF(v, vectors) sums[r][v] = splat(0);
         do {
-            fetch_words(words + ahead, vectors);
+            fetch_vectors(words + ahead, vectors);
             EACH_OF(half, 2) {
                 vuint halves[GROUPED_VECTORS];
                 EACH_OF(v, vectors) halves[v] = half_words(words + v * LANES, half);
@@ -151,17 +160,18 @@ OUTLINE void multiply_few_rows(const struct grouped_panel *p, ptrdiff_t rows) {
 // `tile` gets a row of GROUPED_PANEL weights for each input.
 INLINE void dequantise_levels(int bits, const struct grouped_panel *p, float *tile) {
     const int per_half = 16 / bits;
-    const ptrdiff_t ahead = p->upcoming - p->words;
+    const ptrdiff_t ahead = p->words_ahead;
     const uint32_t *words = p->words;
     vuint masks[4];
     load_masks(bits, masks);
     EACH_GROUP(p) {
         group_offsets offsets;
         load_offsets(bits, GROUPED_VECTORS, offsets, zero_points);
+        fetch_tables(p, scales, zero_points, GROUPED_VECTORS);
         vfloat scale[GROUPED_VECTORS];
         EACH_VECTOR scale[v] = load_float(scales + v * LANES);
         for (; k < end; k += 2 * per_half, words += GROUPED_PANEL) {
-            fetch_words(words + ahead, GROUPED_VECTORS);
+            fetch_vectors(words + ahead, GROUPED_VECTORS);
             EACH_OF(half, 2) EACH_VECTOR {
                 const vuint halves = half_words(words + v * LANES, half);
                 EACH_OF(i, per_half) {
@@ -210,6 +220,11 @@ INLINE ptrdiff_t words_in(const struct grouped_job *job, ptrdiff_t inputs) {
     return ceil_div(inputs * job->bits, 32);
 }
 
+// In the packed weights, before a panel's input `k`.
+INLINE ptrdiff_t words_before(const struct grouped_job *job, ptrdiff_t panel, ptrdiff_t k) {
+    return (panel * words_in(job, job->inputs) + words_in(job, k)) * GROUPED_PANEL;
+}
+
 // Packs `depth` of a panel's inputs, from input `k` on.
 OUTLINE void pack_words(const struct grouped_job *job, const char *w, ptrdiff_t panel, ptrdiff_t k,
                         ptrdiff_t depth, uint32_t *to) {
@@ -243,7 +258,6 @@ static void grouped_task(const void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t first = task % across * job->block_panels,
                     count = MIN(job->block_panels, panels - first);
     const ptrdiff_t groups = ceil_div(job->inputs, job->group_size);
-    const ptrdiff_t panel_words = words_in(job, job->inputs) * GROUPED_PANEL;
 
     char stack[GROUPED_STACK_BYTES] ALIGNED;
     char *scratch =
@@ -266,25 +280,24 @@ static void grouped_task(const void *context, ptrdiff_t task, int thread) {
         for (ptrdiff_t r = 0; depth % 8 && r < rows; r++)  // the rest of the last word
             memset(x + r * x_pitch + depth, 0, 8 * sizeof *x);
         for (ptrdiff_t i = 0; i < count; i++) {
+            const ptrdiff_t next_panel = first + (i + 1) % count,
+                            next_k = i + 1 < count ? k : k + depth;
             const ptrdiff_t table = ((first + i) * groups + group) * GROUPED_PANEL;
             struct grouped_panel p = {
                 .job = job,
                 .words = words,
-                .upcoming = words,
                 .scales = job->scales + table,
                 .zero_points = job->zero_points + table * job->zero_points_vary,
+                .groups_ahead =
+                    (next_panel - first - i) * groups + next_k / job->group_size - group,
                 .depth = depth,
                 .first_run = (group + 1) * job->group_size - k,
                 .x = x,
                 .sums = sums + i * job->block_rows * GROUPED_PANEL,
                 .resume = k > 0};
             if (job->packed) {
-                p.words =
-                    job->packed + (first + i) * panel_words + words_in(job, k) * GROUPED_PANEL;
-                const ptrdiff_t next = i + 1 < count
-                                           ? panel_words
-                                           : words_in(job, depth) * GROUPED_PANEL - i * panel_words;
-                p.upcoming = p.words + next;
+                p.words = job->packed + words_before(job, first + i, k);
+                p.words_ahead = job->packed + words_before(job, next_panel, next_k) - p.words;
             } else {
                 pack_words(job, (char *)launch->pointers[job->w_slot], first + i, k, depth, words);
             }
@@ -309,12 +322,11 @@ static void run_grouped(const void *grouped, const uintptr_t *pointers, char *wo
 // Packs all the weights into the workspace.
 static void pack_grouped(const void *grouped, const uintptr_t *pointers, char *workspace) {
     const struct grouped_job *job = grouped;
-    uint32_t *to = (uint32_t *)workspace;
     for (ptrdiff_t panel = 0; panel * GROUPED_PANEL < job->epilogue.channels; panel++)
         for (ptrdiff_t k = 0; k < job->inputs; k += FEW_ROWS_DEPTH) {
             const ptrdiff_t depth = MIN(FEW_ROWS_DEPTH, job->inputs - k);
+            uint32_t *to = (uint32_t *)workspace + words_before(job, panel, k);
             pack_words(job, (char *)pointers[job->w_slot], panel, k, depth, to);
-            to += words_in(job, depth) * GROUPED_PANEL;
         }
 }
 
