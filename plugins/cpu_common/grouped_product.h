@@ -32,7 +32,11 @@ enum { FEW_ROWS_DEPTH = 512, TILE_DEPTH = LANES == 16 ? 128 : 256, X_PADDING = 1
 #define ADD_PRODUCT(sum, factor, v) sum = multiply_add(splat(factor), v, sum)
 #endif
 
-#define EACH_VECTOR EACH_OF(v, GROUPED_VECTORS)
+// Clang unrolls a loop in full only if its bound is a constant before inlining.
+#define UP_TO(i, count, most) EACH_OF(i, most) if (i < (count))
+#define EACH_ROW UP_TO(r, rows, 8)
+#define EACH_VECTOR UP_TO(v, vectors, GROUPED_VECTORS)
+#define EACH_LEVEL UP_TO(i, 16 / bits, 4)  // of a half word
 
 // One panel, over `depth` inputs that start in its group number `group`.
 struct grouped_panel {
@@ -54,9 +58,9 @@ INLINE uint32_t exponent_for(int at) { return (127u + 23 - at) << 23; }
 typedef vfloat group_offsets[GROUPED_VECTORS][4];
 
 INLINE void load_offsets(int bits, int vectors, group_offsets offsets, const uint8_t *zero_points) {
-    EACH_OF(v, vectors) {
+    EACH_VECTOR {
         const vfloat zero = to_float(load_u8(zero_points + v * LANES));
-        EACH_OF(i, 16 / bits) offsets[v][i] = zero + (float)(1 << (23 - i * bits));
+        EACH_LEVEL offsets[v][i] = zero + (float)(1 << (23 - i * bits));
     }
 }
 
@@ -69,7 +73,7 @@ INLINE vuint half_words(const uint32_t *words, int half) {
 
 // Those ANDs' masks, for each level of a half word. Hiding them keeps them out of the loops.
 INLINE void load_masks(int bits, vuint masks[4]) {
-    EACH_OF(i, 16 / bits) {
+    EACH_LEVEL {
         vuint mask = (vuint)splat_int(((1 << bits) - 1) << i * bits | exponent_for(i * bits));
         PIN_VECTOR(mask);
         masks[i] = mask;
@@ -77,7 +81,7 @@ INLINE void load_masks(int bits, vuint masks[4]) {
 }
 
 INLINE void fetch_vectors(const void *from, int vectors) {
-    EACH_OF(line, (vectors * LANES + 15) / 16) __builtin_prefetch((char *)from + 64 * line, 0, 2);
+    UP_TO(line, (vectors * LANES + 15) / 16, 4) __builtin_prefetch((char *)from + 64 * line, 0, 2);
 }
 
 INLINE void fetch_tables(const struct grouped_panel *p, const float *scales,
@@ -110,28 +114,27 @@ INLINE void multiply_levels(int bits, int rows, int vectors, const struct groupe
         group_offsets offsets;
         load_offsets(bits, vectors, offsets, zero_points + channel);
         fetch_tables(p, scales + channel, zero_points, vectors);
-        vfloat sums[DECODING_ROWS][GROUPED_VECTORS];
-        EACH_OF(r, rows * chains) EACH_OF(v, vectors) sums[r][v] = splat(0);
+        vfloat sums[8][GROUPED_VECTORS];
+        UP_TO(r, rows * chains, 8) EACH_VECTOR sums[r][v] = splat(0);
         do {
             fetch_vectors(words + ahead, vectors);
             EACH_OF(half, 2) {
                 vuint halves[GROUPED_VECTORS];
-                EACH_OF(v, vectors) halves[v] = half_words(words + v * LANES, half);
-                EACH_OF(i, per_half) {
+                EACH_VECTOR halves[v] = half_words(words + v * LANES, half);
+                EACH_LEVEL {
                     vfloat w[GROUPED_VECTORS];
-                    EACH_OF(v, vectors) w[v] = (vfloat)(halves[v] & masks[i]) - offsets[v][i];
-                    EACH_OF(r, rows) {
+                    EACH_VECTOR w[v] = (vfloat)(halves[v] & masks[i]) - offsets[v][i];
+                    EACH_ROW {
                         const float factor = x[r * x_pitch + half * per_half + i];
-                        EACH_OF(v, vectors)
-                        ADD_PRODUCT(sums[r + i % chains * rows][v], factor, w[v]);
+                        EACH_VECTOR ADD_PRODUCT(sums[r + i % chains * rows][v], factor, w[v]);
                     }
                 }
             }
             words += GROUPED_PANEL, x += 2 * per_half;
         } while ((k += 2 * per_half) < end);
-        EACH_OF(v, vectors) {
+        EACH_VECTOR {
             const vfloat scale = load_float(scales + channel + v * LANES);
-            EACH_OF(r, rows) {
+            EACH_ROW {
                 if (chains == 2) sums[r][v] += sums[r + rows][v];
                 float *total = totals + r * GROUPED_PANEL + v * LANES;
                 store_float(total, multiply_add(sums[r][v], scale, load_float(total)));
@@ -152,29 +155,39 @@ OUTLINE void multiply_few_rows(const struct grouped_panel *p, ptrdiff_t rows) {
     if (!p->resume) memset(p->sums, 0, rows * GROUPED_PANEL * sizeof(float));
     for (ptrdiff_t first = 0, left = ceil_div(rows, DECODING_ROWS); left; left--) {
         const int count = ceil_div(rows - first, left);
-        EACH_OF(n, DECODING_ROWS) if (count == n + 1) decode_for_rows(n + 1, p, first);
+#define CASE(n) \
+    if (n <= DECODING_ROWS && count == n) decode_for_rows(n, p, first)
+        CASE(1);
+        CASE(2);
+        CASE(3);
+        CASE(4);
+        CASE(5);
+        CASE(6);
+        CASE(7);
+        CASE(8);
+#undef CASE
         first += count;
     }
 }
 
 // `tile` gets a row of GROUPED_PANEL weights for each input.
 INLINE void dequantise_levels(int bits, const struct grouped_panel *p, float *tile) {
-    const int per_half = 16 / bits;
+    const int per_half = 16 / bits, vectors = GROUPED_VECTORS;
     const ptrdiff_t ahead = p->words_ahead;
     const uint32_t *words = p->words;
     vuint masks[4];
     load_masks(bits, masks);
     EACH_GROUP(p) {
         group_offsets offsets;
-        load_offsets(bits, GROUPED_VECTORS, offsets, zero_points);
-        fetch_tables(p, scales, zero_points, GROUPED_VECTORS);
+        load_offsets(bits, vectors, offsets, zero_points);
+        fetch_tables(p, scales, zero_points, vectors);
         vfloat scale[GROUPED_VECTORS];
         EACH_VECTOR scale[v] = load_float(scales + v * LANES);
         for (; k < end; k += 2 * per_half, words += GROUPED_PANEL) {
-            fetch_vectors(words + ahead, GROUPED_VECTORS);
+            fetch_vectors(words + ahead, vectors);
             EACH_OF(half, 2) EACH_VECTOR {
                 const vuint halves = half_words(words + v * LANES, half);
-                EACH_OF(i, per_half) {
+                EACH_LEVEL {
                     float *to = tile + (k + half * per_half + i) * GROUPED_PANEL + v * LANES;
                     store_float(to, ((vfloat)(halves & masks[i]) - offsets[v][i]) * scale[v]);
                 }
@@ -185,24 +198,24 @@ INLINE void dequantise_levels(int bits, const struct grouped_panel *p, float *ti
 
 INLINE void multiply_tile_rows(int rows, const struct grouped_panel *p, const float *tile,
                                ptrdiff_t first) {
-    const ptrdiff_t x_pitch = TILE_DEPTH + X_PADDING;
+    const int vectors = GROUPED_VECTORS, x_pitch = TILE_DEPTH + X_PADDING;
     const float *x = p->x + first * x_pitch, *end = x + p->depth;
     float *to = p->sums + first * GROUPED_PANEL;
-    vfloat sums[GROUPED_TILE_ROWS][GROUPED_VECTORS];
-    EACH_OF(r, rows) EACH_VECTOR sums[r][v] = splat(0);
+    vfloat sums[8][GROUPED_VECTORS];
+    EACH_ROW EACH_VECTOR sums[r][v] = splat(0);
     _Pragma("GCC unroll 2") do {
         vfloat w[GROUPED_VECTORS];
         EACH_VECTOR w[v] = load_float(tile + v * LANES);
-        EACH_OF(r, rows) {
+        EACH_ROW {
             const vfloat factor = splat(x[r * x_pitch]);
             EACH_VECTOR sums[r][v] = multiply_add(factor, w[v], sums[r][v]);
         }
         tile += GROUPED_PANEL;
     }
     while (++x != end);
-    if (p->resume)
-        EACH_OF(r, rows) EACH_VECTOR sums[r][v] += load_float(to + r * GROUPED_PANEL + v * LANES);
-    EACH_OF(r, rows) EACH_VECTOR store_float(to + r * GROUPED_PANEL + v * LANES, sums[r][v]);
+    if (p->resume) EACH_ROW
+    EACH_VECTOR sums[r][v] += load_float(to + r * GROUPED_PANEL + v * LANES);
+    EACH_ROW EACH_VECTOR store_float(to + r * GROUPED_PANEL + v * LANES, sums[r][v]);
 }
 
 // Rows are shared evenly among the tiles, since one with few rows waits on its own sums.
@@ -334,4 +347,7 @@ static void pack_grouped(const void *grouped, const uintptr_t *pointers, char *w
     {run_grouped, pack_grouped, GROUPED_PANEL, FEW_ROWS, FEW_ROWS_DEPTH, TILE_DEPTH, X_PADDING}
 
 #undef EACH_GROUP
+#undef EACH_LEVEL
 #undef EACH_VECTOR
+#undef EACH_ROW
+#undef UP_TO

@@ -94,6 +94,7 @@ W = dnn.Tensor(np.ones((4, 64), np.int8), dtype=GROUPS)
         (lambda: dnn.Spec((4, 64, 1), GROUPS), "for matrices"),
         (lambda: dnn.inner_product(W.array, W), "float data"),
         (lambda: dnn.inner_product(W, W), "float data"),
+        (lambda: dnn.inner_product(ONES, dnn.Tensor(W, dtype=dnn.qint8(1))), "a group_size take"),
         (lambda: dnn.matmul(ONES.T, W), "need inner_product"),
         (lambda: dnn.inner_product_backward_data(ONES[:, :4], W), "one float type"),
         (lambda: dnn.operator("gather")(np.zeros(1, np.int32), W), "scales for groups"),

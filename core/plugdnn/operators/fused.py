@@ -259,9 +259,12 @@ class FusedOperator(Operator):
         elif x.is_float or w.is_float:
             halves = self.takes_half_weights and x.name == "float32" and w.is_float and w.bits == 16
             if x != w and not halves:
+                may_group = self.takes_group_scales and w.is_quantised and not w.is_float8
+                cure = " Integer weights with a group_size take float data." * may_group
                 raise DTypeError(
                     f"{x_name} is {x.name} but {w_name} is {w.name}. Both must be one float type, "
                     "both FP8 or both integers: convert one with dnn.relayout(..., dtype=...)."
+                    + cure
                 )
         elif x.is_float8 != w.is_float8:
             raise DTypeError(
