@@ -61,6 +61,7 @@ class Job:
     layer: tuple[int, ...]
     layout: str = "any"
     out_layout: str | None = None
+    has_group_scales: bool = False
 
     def shapes(self, batch):
         ins, outs, size, taps, stride, groups = self.layer
@@ -78,6 +79,11 @@ class Job:
         others["attention"] = dict.fromkeys("qkv", (batch, 4, size, ins))
         others["gather"] = {"indices": (batch, size), "table": (5, 8 * ins)}
         return others.get(self.operator, {"x": x, "w": w})
+
+    def dtype_of(self, name, shape):
+        if name == "w" and self.has_group_scales:
+            return dnn.quint4(np.ones((shape[0], shape[1] // 128)), 8, group_size=128)
+        return self.dtype
 
     def parameters(self, batch):
         ins, outs, size, taps, stride, groups = self.layer
@@ -98,7 +104,7 @@ class Job:
         for name, shape in self.shapes(batch).items():
             rng = np.random.default_rng([seed * (name not in WEIGHTS), *name.encode()])
             real = (self.dtype.scale * rng.integers(-2, 3, shape)).astype(np.float32)
-            tensors[name] = dnn.relayout(dnn.Tensor(real), dtype=self.dtype)
+            tensors[name] = dnn.relayout(dnn.Tensor(real), dtype=self.dtype_of(name, shape))
             if name == "indices":
                 tensors[name] = dnn.Tensor(rng.integers(-2, 3, shape, np.int32))
         return tensors
@@ -108,7 +114,7 @@ class Job:
         arguments = self.parameters(batch) | {"algo": self.algo, "reproducible": False}
         for name, shape in self.shapes(batch).items():
             layout = self.layout if len(shape) == 4 and name != "w" else "any"
-            dtype = dnn.int32 if name == "indices" else self.dtype
+            dtype = dnn.int32 if name == "indices" else self.dtype_of(name, shape)
             arguments[name] = dnn.Spec(shape, dtype, layout, self.device)
         problem, context = pose(self.operator, **arguments)
         for name in WEIGHTS & arguments.keys():
@@ -150,8 +156,11 @@ def job_for(algo, device, batch=3):
         pytest.skip(f"{algo} {reason}")
     operator = algo.split(".")[1]
     out_layouts = [None, "NHWC"] if operator == "relayout" else [None]
-    for dtype, layer, *layouts in product(DTYPES, LAYERS, ["any", "NHWC", "NCHW"], out_layouts):
-        job = Job(algo, operator, device, dtype, layer, *layouts)
+    group_scales = [False, True] if operator == "inner_product" else [False]
+    for grouped, *usual in product(
+        group_scales, DTYPES, LAYERS, ["any", "NHWC", "NCHW"], out_layouts
+    ):
+        job = Job(algo, operator, device, *usual, has_group_scales=grouped)
         try:
             if job.ranking(batch):
                 return job
