@@ -63,6 +63,12 @@ def test_settings_can_be_read_but_parts_cannot_be_run(encoder):
         pt.report(model)
 
 
+@pytest.mark.parametrize(("name", "cure"), [("save", "export"), ("report", "report")])
+def test_asking_for_a_models_member_names_the_function(encoder, name, cure):
+    with pytest.raises(AttributeError, match=f"Use plugdnn.torch.{cure}"):
+        getattr(encoder[1], name)
+
+
 def test_a_pickle_opens_without_the_float_class_and_keeps_its_state(encoder, monkeypatch):
     model, int8, x = copy.deepcopy(encoder)
     int8(x), model(x)

@@ -19,6 +19,11 @@ import plugdnn as dnn
 
 # The class's name, the class, the values, and the descriptions of the submodules
 Description = tuple[str, bytes | None, dict[str, bytes], dict[str, Any]]
+# What the result of `dnn.quantize` has, and so what people look for here.
+_OF_MODELS = {
+    "save": "Use plugdnn.torch.export(module).save(file).",
+    "report": "Use plugdnn.torch.report(module).",
+}
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module)}
 _LARGEST_VALUE = 1 << 22  # bytes
 
@@ -74,9 +79,9 @@ def read(owner: Any, description: Description, name: str) -> Any:
         else:
             is_bound = isinstance(found, FunctionType | property)
             return found.__get__(owner) if is_bound else getattr(opened, name)
+    advice = "It keeps the float model's settings, but not its weights."
     raise AttributeError(
-        f"this quantised {kind_name} has no attribute {name!r}. It keeps the float model's "
-        "settings, but not its weights."
+        f"this quantised {kind_name} has no attribute {name!r}. {_OF_MODELS.get(name, advice)}"
     )
 
 
