@@ -27,6 +27,7 @@ def test_it_writes_the_model_and_prints_the_report(plugdnn):
     done = plugdnn("quantize", "float.safetensors", "x.npy", "-o", "int8.safetensors")
     assert done.status == 0 and "2 int8" in done.out and "on 42 calibration samples" in done.out
     assert relative_error(dnn.load("int8.safetensors")(x), model(x)) < 0.03
+    assert done.out.splitlines()[-1].startswith("Wrote int8.safetensors")
 
 
 def test_a_folder_of_single_samples_and_the_options(plugdnn, folder):

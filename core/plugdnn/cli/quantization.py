@@ -61,8 +61,8 @@ def quantize(
     if as_json:
         print_json({"file": str(target), "exact": result.exact, **result.report.to_json()})
     else:
-        print(result.report)
-        print(printable(f"\nWrote {target} ({target.stat().st_size / 1e6:.1f} MB)"))
+        print(result.report, end="\n\n")
+        print(printable(f"Wrote {target} ({target.stat().st_size / 1e6:.1f} MB)"))
 
 
 def _as_tolerance(text: str) -> float | None:
