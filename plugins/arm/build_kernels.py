@@ -19,12 +19,12 @@ FLAGS = [
 ]
 
 ffi = FFI()
-_SHARED = ("jobs.h", "queue.h", "operators/operator_jobs.h")
+_SHARED = ("jobs.h", "operators/operator_jobs.h")
 for header in (*(COMMON / name for name in _SHARED), KERNELS / "api.h"):
     ffi.cdef(header.read_text())
 ffi.set_source(
     "_plugdnn_arm",
-    '#include "neon.h"\n#include "queue.h"',
+    '#include "neon.h"',
     sources=sorted(map(str, [*KERNELS.rglob("*.c"), *COMMON.rglob("*.c")])),
     depends=sorted(map(str, [*KERNELS.rglob("*.h"), *COMMON.rglob("*.h")])),
     include_dirs=[str(KERNELS), str(COMMON)],

@@ -11,6 +11,17 @@ typedef void (*job_runner)(const void *job, const uintptr_t *pointers, char *wor
 // Runs a job in the default floating-point mode, and restores the caller's.
 void run_job(job_runner runner, const void *job, const uintptr_t *pointers, uintptr_t workspace);
 
+// A job with its workspace. Its slots start at `first_slot` of the queue's pointers.
+struct queued_job {
+    job_runner runner;
+    const void *job;
+    ptrdiff_t first_slot;
+    uintptr_t workspace;
+};
+
+// Runs the jobs in turn, as `run_job` does.
+void run_jobs(const struct queued_job *jobs, int count, const uintptr_t *pointers);
+
 // Where worker threads may run, if the thread that starts them has fewer CPUs than it has threads.
 void set_usable_cpus(const int *cpus, int count);
 

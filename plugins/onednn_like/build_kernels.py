@@ -27,12 +27,12 @@ def template_flags(isa: str) -> list[str]:
 
 
 ffi = FFI()
-_SHARED = ("jobs.h", "queue.h", "operators/operator_jobs.h")
+_SHARED = ("jobs.h", "operators/operator_jobs.h")
 for header in (*(f"{COMMON}/{name}" for name in _SHARED), f"{KERNELS}/x86_jobs.h"):
     ffi.cdef(Path(__file__).parent.joinpath(header).read_text())
 ffi.set_source(
     "plugdnn_onednn_like.x86._kernels",
-    '#include "runtime.h"\n#include "queue.h"\n#include "x86_jobs.h"',
+    '#include "runtime.h"\n#include "x86_jobs.h"',
     sources=[f"{KERNELS}/dispatch.c", *sorted(map(str, Path(COMMON).rglob("*.c")))],
     include_dirs=[KERNELS, COMMON],
     depends=[str(path) for folder in (KERNELS, COMMON) for path in Path(folder).rglob("*.[ch]")],

@@ -1,6 +1,7 @@
 """What the engine depends on, and what importing it costs. `make lint` checks the layers."""
 
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -27,6 +28,13 @@ def test_no_file_is_in_an_import_circle(imports):
     """The linter compares siblings, and so misses a circle through a package's __init__.py."""
     needs = {name: imports.find_modules_directly_imported_by(name) for name in imports.modules}
     assert "plugdnn" in TopologicalSorter(needs).static_order()
+
+
+def test_no_source_folder_holds_more_than_20_files():
+    suffixes = {".py", ".c", ".h", ".cu", ".cuh"}
+    files = (path for top in ("core", "plugins") for path in (ROOT / top).rglob("*"))
+    counts = Counter(f.parent for f in files if f.suffix in suffixes and "build" not in f.parts)
+    assert not [folder for folder, count in counts.items() if count > 20]
 
 
 def test_the_engine_is_thin_and_names_no_plugin(imports):

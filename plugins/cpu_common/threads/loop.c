@@ -5,7 +5,6 @@
 #include "threads.h"
 
 // It needs jobs.h first.
-#include "../queue.h"
 
 // Results are defined for round-to-nearest with subnormals, whatever the caller has switched on.
 #if defined(__x86_64__)
