@@ -74,7 +74,8 @@ def count_layer(layer: workloads.Layer, algo: str | None) -> tuple[int, int, str
     # LiteRT folds the scales in another order, so it may round a tie the other way.
     gap = np.abs(output_of(rival).astype(int) - (out := plan(x)).array).max()
     assert gap <= 1, f"the results for {layer} differ by {gap} levels"
-    plan(x, out=out)  # LiteRT too writes into memory that it already has.
+    for _ in range(3):  # A plan makes its quickest way for a call only once that repeats.
+        plan(x, out=out)  # LiteRT too writes into memory that it already has.
     return instructions(lambda: plan(x, out=out)), instructions(rival.invoke), plan.algo
 
 
