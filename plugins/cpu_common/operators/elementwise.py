@@ -218,7 +218,8 @@ def _launch(job: Job, program: _Program, problem: Any, context: Context) -> Laun
     table_input = (
         _table_input(problem, strides) if size >= _TABLE_FROM and program.tile >= 256 else -1
     )
-    affine = _affine_inputs(problem, program.affine, strides, loops[-1].size)
+    inputs = program.affine if across is None else ()  # Transposing tiles are parts of rows.
+    affine = _affine_inputs(problem, inputs, strides, loops[-1].size)
     tile = 4 * _TILE if table_input >= 0 or affine else program.tile
     widest = tile if across is None else max(_TRANSPOSED_SIDE, tile // loops[-2].size // 16 * 16)
     columns = min(loops[-1].size, widest, tile)
