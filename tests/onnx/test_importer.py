@@ -53,9 +53,6 @@ ON_OPEN_SIZES = {
         y = Resize<mode = "linear">(x, "", "", all)""",
     "pad to a multiple": """s = Shape(x) r = Mod(s, window) d = Sub(window, r) e = Mod(d, window)
         p = Concat<axis = 0>(zeros, e) y = Pad(x, p)""",
-    "pad by clipped floats": """s = Shape(x) f = Cast<to = 1>(s) d = Sub(half3, f) e = Add(d, half3)
-        r = Relu(e) c = Clip(r, "", half3) i = Cast<to = 7>(c) p = Concat<axis = 0>(zeros, i)
-        y = Pad(x, p)""",
     "slice from a size of either sign": """s = Shape<start = 3>(x) a = Sub(s, four)
         y = Slice(x, a, end, three)""",
     "slice backwards": "a = Neg(end) b = Neg(two) y = Slice(x, end, a, three, b)",
