@@ -111,7 +111,7 @@ DOMAINS = {
     "conv.depthwise int8": (20, _INT8 | _SLIDING),
     "conv.depthwise sliding float": (16, _FLOAT | _SLIDING | _ONLY_SLIDING),
     "conv.depthwise sliding int8": (16, _INT8 | _SLIDING | _ONLY_SLIDING | {"biases": ["int32"]}),
-    "conv.depthwise ring float": (12, _FLOAT | _RING),
+    "conv.depthwise ring float": (14, _FLOAT | _RING | {"strides": [1, 1, 1, 1, 2]}),
     "conv.depthwise ring int8": (20, _INT8 | _RING),
     "conv.depthwise channels first": (16, _INT8 | _SLIDING | _ONLY_SLIDING | _CHANNELS_FIRST),
     "conv.depthwise large filter": (4, _DEPTHWISE | _LARGE_FILTER),

@@ -143,7 +143,7 @@ FALLING_BACK = {
 @pytest.mark.parametrize("name", FALLING_BACK)
 def test_fallbacks_warn_once_and_survive_a_pickle(saved, name):
     path = saved(f"{IMAGE} {{ {FALLING_BACK[name]} }}", **CONSTANTS)
-    with pytest.warns(dnn.PerformanceWarning, match="1 nodes run in ONNX's evaluator") as warned:
+    with pytest.warns(dnn.PerformanceWarning, match="ONNX's evaluator runs .* 1 in all") as warned:
         model = dnn.load(path)
     assert len(warned) == 1
     feeds = [*images((2, 5, 7), (1, 3, 3)), {"x": np.zeros((1, 2, 1, 1), np.float32)}]

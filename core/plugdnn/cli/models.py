@@ -71,7 +71,7 @@ def load_model(path: Path, device: str, dtype: str | None) -> "dnn.Model":
         model = dnn.load(path, device, dtype)
     if fallbacks := model.fallbacks:
         some = ", ".join(fallbacks[:3]) + ", ..." * (len(fallbacks) > 3)
-        print_message("warning", f"{len(fallbacks)} nodes run in ONNX's evaluator: {some}")
+        print_message("warning", f"ONNX's evaluator runs {len(fallbacks)} of the nodes: {some}")
     return model
 
 

@@ -154,7 +154,7 @@ class Model:
     def warn_of_fallbacks(self, framework: str, stacklevel: int = 2) -> None:
         if fallbacks := self.fallbacks:
             warnings.warn(
-                f"{len(fallbacks)} nodes run in {framework}, since plugdnn lacks them: "
+                f"{framework} runs the nodes that plugdnn lacks, {len(fallbacks)} in all: "
                 f"{', '.join(fallbacks[:8])}{', ...' * (len(fallbacks) > 8)}. "
                 "`fallbacks` lists them all.",
                 PerformanceWarning,

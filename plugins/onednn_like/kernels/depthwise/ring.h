@@ -3,12 +3,12 @@
 // Task    A block of one image's outputs and channels. It goes down the block a panel at a time.
 // Ring    The panel's padded input lines that the next output lines read. A K lane holds one
 //         channel of adjacent pixels, the last in its lowest bits, so a line of five 8-bit taps
-//         takes two VNNI products. At stride 2 the even lanes come first, and only floats need the
-//         odd ones. So adjacent outputs always read adjacent lanes.
+//         takes two VNNI products. At stride 2 only the even lanes are kept, so adjacent outputs
+//         always read adjacent lanes.
 // Tile    5 to 8 outputs of RING_LINES lines, which share their loads, by a vector of channels.
 // Zero    Integers become unsigned and keep their zero point. The sums start by taking that off.
-// Needs   Contiguous channels, at least a panel, or LANES with HAS_MASKS, which floats need;
-//         strides of 1 or 2; no dilation.
+// Needs   Contiguous channels: at least a panel, or LANES with HAS_MASKS. Strides of 1 or 2, and no
+//         dilation. Floats need HAS_MASKS and stride 1.
 // Packed  Floats as depthwise/depthwise.h has them. Integers as [panel][line][K lane][PANEL], and
 //         then each panel's sum of weights.
 #pragma once
@@ -74,8 +74,8 @@ INLINE void stage_lanes(int lane_type, int stride, lane_row *to, ptrdiff_t count
     lane_row unwanted;
     UNROLLED_FOR (int i = stride; i < 1 << lane_type; i++) next_lanes(lane_type, &r, unwanted);
     for (const lane_row *end = to + count; to != end; to++) {
-        if (stride == 2) next_lanes(lane_type, &r, lane_type == FLOATS ? to[0] : unwanted);
-        next_lanes(lane_type, &r, to[stride == 2 && lane_type == FLOATS ? count : 0]);
+        if (stride == 2) next_lanes(lane_type, &r, unwanted);
+        next_lanes(lane_type, &r, *to);
     }
 }
 
@@ -159,7 +159,7 @@ INLINE void finish_lines(const struct run *run, struct stretch s, ptrdiff_t line
 struct ring {
     struct stretch corner;
     ptrdiff_t rows, columns, lanes, slots;
-    ptrdiff_t count;     // staged K lanes in a line, of either parity
+    ptrdiff_t count;     // staged K lanes in a line
     const char **table;  // as struct ring_product has it, twice round the ring
     char *sums;
 };
@@ -198,7 +198,8 @@ INLINE void ring_panel(int lane_type, const struct run *run, const struct ring r
                                                width,
                                                (int16_t)flip + (vwords){0}};
             lane_row *const line = (lane_row *)p.table[(staged - base) * r.lanes];
-            if (across.stride == 2) stage_lanes(lane_type, 2, line, r.count, reader);
+            if (lane_type != FLOATS && across.stride == 2)
+                stage_lanes(lane_type, 2, line, r.count, reader);
             else stage_lanes(lane_type, 1, line, r.count, reader);
         }
         p.sums = r.sums + held * r.columns * PANEL_BYTES;
@@ -254,9 +255,9 @@ static void ring_task(const void *context, ptrdiff_t task, int thread) {
         for (ptrdiff_t k = 0; k < r.lanes; k++) {
             const ptrdiff_t tap = k << lane_type, entry = slot * r.lanes + k;
             r.table[entry] = r.table[entry + r.slots * r.lanes] =
-                (const char *)(line + (tap >> strided) + (tap & strided) * r.count);
+                (const char *)(line + (tap >> strided));
         }
-        line += r.count << (strided && lane_type == FLOATS);
+        line += r.count;
     }
     for (ptrdiff_t c = first; c < MIN(first + blocks->channels, job->channels); c += PANEL) {
         if (HAS_MASKS && lane_type == FLOATS) ring_panel_FLOATS(run, &r, c);

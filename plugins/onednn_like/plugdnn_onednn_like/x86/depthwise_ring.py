@@ -21,14 +21,18 @@ _LEAST_CHANNELS = 16  # a panel, or with masks a vector
 
 
 def suits_ring(problem: Convolution, phases: Sequence[Geometry]) -> bool:
-    """Whether it can take this filter. With 16 registers, floats are left to line.h."""
+    """Whether it can take this filter, and would be faster than line.h."""
     conv = phases[0]
     if len(problem.window.kernel) > 2 or len(phases) > 1 or conv.in_channels > 1 or not conv.taps:
         return False
     if any(a.dilation > 1 or a.stride > 2 or a.taps > _MOST_TAPS for a in conv.axes[1:]):
         return False
-    has_registers = problem.is_integer or machine.current().lanes == 16
-    return has_registers and problem.x.shape[1] >= _LEAST_CHANNELS
+    cpu, channels = machine.current(), problem.x.shape[1]
+    if problem.is_integer or channels < _LEAST_CHANNELS:
+        return channels >= _LEAST_CHANNELS
+    # line.h reads floats in place, and is ahead wherever it also finishes them in registers.
+    in_registers = channels >= cpu.panel and all(step.name == "clip" for step in problem.post_ops)
+    return cpu.lanes == 16 and not in_registers and all(a.stride == 1 for a in conv.axes[1:])
 
 
 class Ring(NamedTuple):
@@ -60,7 +64,7 @@ def ring_for(problem: Convolution, conv: Geometry) -> Ring | None:
     if conv.x_channel_stride != x.itemsize or not (problem.is_integer or x.itemsize == 4):
         return None
     slots = down.taps + down.stride
-    column_bytes = slots * panel_bytes * (1 if problem.is_integer else across.stride)
+    column_bytes = slots * panel_bytes
     most_columns = max(_RING_BYTES // column_bytes - across.taps, _MOST_TILE)
     columns = even_share(across.outputs, most_columns)
     pitch = max(columns, _LEAST_TILE)
