@@ -90,3 +90,17 @@ def test_a_nan_bias_gives_the_lowest_level(isa, technique, groups):
     found = dnn.conv.plan(x, w, bias=bias, algo=f"onednn_like.conv.{technique}", **options)(x)
     expected = dnn.conv(x, w, bias=bias, algo="*reference*", **options)
     np.testing.assert_array_equal(found.numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize("out_dtype", [dnn.qint8(0.5), dnn.float32], ids=str)
+@pytest.mark.parametrize("x_dtype", [dnn.qint8(0.1), dnn.quint8(0.1, 7)], ids=str)
+@pytest.mark.parametrize(("taps", "dilation"), [(1, 1), (3, 2)])
+def test_outputs_that_no_tap_reaches_are_the_bias(isa, taps, dilation, x_dtype, out_dtype):
+    rng = np.random.default_rng(0)
+    x = dnn.Tensor(rng.integers(0, 30, (1, 4, 5, 32)).astype(x_dtype.storage), "NHWC", x_dtype)
+    w = dnn.Tensor(rng.integers(-40, 40, (32, 41, taps, taps), np.int8), dtype=dnn.qint8(0.1))
+    operands = x, w, rng.integers(-3000, 3000, 41, np.int32)
+    arguments = {"stride": 2, "dilation": dilation, "out_dtype": out_dtype}
+    plan = dnn.conv_transpose.plan(*operands, **arguments, algo="onednn_like.conv_transpose.igemm")
+    expected = dnn.conv_transpose(*operands, **arguments, algo="reference.*")
+    np.testing.assert_array_equal(plan(x).numpy(), expected.numpy())

@@ -87,8 +87,8 @@ def test_the_public_names_and_signatures():
         "linear": f"{first}, {tail}",
         "accelerate": "model",
         "decelerate": "model",
-        "quantize": "model, calibration_batches, *, keep_float=(), any_size=False, "
-        "tolerance=0.05, exact=False",
+        "quantize": "model, calibration_batches, *, dtype='int8', keep_float=(), "
+        "any_size=False, tolerance=0.05, exact=False",
         "export": "model, batch=None, *, any_size=False",
         "report": "module",
     }

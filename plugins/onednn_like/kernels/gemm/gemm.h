@@ -76,7 +76,8 @@ static void gemm_task(const void *context, ptrdiff_t task, int thread) {
         m.upcoming_share = ceil_div(rows * row_bytes, (end - first) * p->segments * p->k_lanes);
     }
     char *const staged = scratch + job->scratch.staged;
-    const int screens = SCREENS && f->lane_type == BYTES;
+    // A transposed convolution's phase may have no taps, and gemm/bytes.h needs at least one.
+    const int screens = SCREENS && f->lane_type == BYTES && p->segments;
     // The gaps that pad its segments would otherwise fail the screening.
     if (screens && p->feed == FEED_STAGED && 4 * p->k_lanes > conv->in_channels)
         memset(staged, x_zero(f), rows * staged_stride(depth_block(p, 0)));
