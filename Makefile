@@ -13,6 +13,7 @@ PLUGINS := $(notdir $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject
 FOR_THIS_MACHINE := $(filter $(PLUGINS),onednn_like \
 	$(if $(IS_ARM),arm) \
 	$(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),cuda))
+COMPILED := $(if $(IS_ARM),arm,onednn_like)
 TYPED := core $(wildcard plugins/*/plugdnn_* examples/*.py examples/*/plugdnn_* docs/*.py)
 TYPED := $(filter-out %.egg-info,$(TYPED)) $(wildcard benchmarks/*.py)
 # These folders of benchmarks have scripts of the same names, so mypy reads them apart.
@@ -25,6 +26,9 @@ C_FILES = $(shell find $(C_FOLDERS) -name build -prune -o \
 EMULATORS := $(if $(IS_ARM),,libsimde-dev clang qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross)
 APT := $(if $(filter 0,$(shell id -u)),,sudo -n) env DEBIAN_FRONTEND=noninteractive apt-get -qq
 
+# Runs a command under a heading that says what it is.
+shown = printf '\n$$ %s\n' "$(1)" && $(1)
+
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -32,9 +36,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .SECONDEXPANSION:
 
 run: $(VENV)/.example $(FOR_THIS_MACHINE:%=$(VENV)/.plugin-%)
-	$(BIN)/plugdnn plugins
-	$(BIN)/plugdnn bench resnet50 --dtype int8 --device $(DEVICE)
-	$(BIN)/python examples/resnet.py --device $(DEVICE)
+	@$(call shown,$(BIN)/plugdnn algos)
+	@$(call shown,$(BIN)/plugdnn plugins)
+	@$(call shown,$(BIN)/python examples/quickstart.py --device $(DEVICE))
 # `plugdnn plugins` has then said why a GPU cannot be used, if one cannot.
 run: DEVICE ?= $(shell $(BIN)/plugdnn explain ic1oc1 --device cuda >/dev/null 2>&1 \
 	&& echo cuda || echo cpu)
@@ -86,14 +90,16 @@ clean:
 	rm -rf build dist plugins/*/build .mypy_cache .ruff_cache .pytest_cache .hypothesis
 
 $(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+	@echo "Creating the virtual environment $(VENV)"
+	@$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.example: pyproject.toml | $(BIN)/python
-	$(PIP) --editable ".[example]"
-	touch $@
+	@echo "Installing the core, and what the examples need"
+	@$(PIP) --no-compile --editable ".[example]"
+	@touch $@
 
 $(VENV)/.dev: pyproject.toml requirements-dev.txt | $(BIN)/python
-	$(PIP) --editable ".[example,onnx,plot]" --requirement requirements-dev.txt
+	$(PIP) --editable ".[example,plot]" --requirement requirements-dev.txt
 	touch $@
 
 $(VENV)/.packaging: | $(BIN)/python
@@ -104,5 +110,6 @@ $(VENV)/.packaging: | $(BIN)/python
 native = $(shell find plugins/$(1) $(wildcard plugins/cpu_common) -name build -prune -o \
 	\( -name '*.[ch]' -o -name '*.in' -o -name '*build*.py' -o -name setup.py \) -print)
 $(VENV)/.plugin-%: plugins/%/pyproject.toml $$(call native,$$*) | $(VENV)/.example
-	$(PIP) --editable plugins/$*
-	touch $@
+	@echo "Installing plugins/$*$(if $(filter $*,$(COMPILED)),. Compiling its kernels takes a minute or two)"
+	@$(PIP) --editable plugins/$*
+	@touch $@

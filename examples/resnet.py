@@ -1,4 +1,4 @@
-"""Classify photos with a ResNet on plugdnn, in float32 and in int8.
+"""A ResNet built by hand from plans, in float32 and in int8. quickstart.py shows the easy way.
 
     python examples/resnet.py                                  # ResNet-18, three sample photos
     python examples/resnet.py --model resnet50 --save r50.npz my/*.jpg
@@ -97,7 +97,7 @@ class ResNet:
             self.plans["input"] = dnn.relayout.plan(images, dtype=self.dtype("input"))
         return self.plans["input"](images) if self.is_int8 else images
 
-    # Pooling is not plugdnn's job. NumPy's functions do it here, for CuPy arrays too.
+    # Your own code may run between plans. NumPy's functions pool here, for CuPy arrays too.
 
     def max_pool(self, x: dnn.Tensor) -> dnn.Tensor:
         """3x3 with stride 2, over rows and then over columns. Levels order as their values do."""

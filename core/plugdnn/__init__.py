@@ -1,4 +1,4 @@
-"""Fast, fused convolution and inner product, in float, FP8, int8 and 4 bits, on your own arrays."""
+"""Fast, fused convolutions, products and whole networks, in float and low precision."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
