@@ -1,6 +1,8 @@
 """A quantised model does what the float one does, or is refused with the cause."""
 
 import copy
+import pickle
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -224,3 +226,49 @@ def test_weights_that_a_cuda_graph_holds_cannot_be_replaced(x, replayed):
     assert torch.equal(result, expected) and torch.equal(first(x), expected)
     (again := copy.deepcopy(first)).load_state_dict(second.state_dict())
     assert torch.equal(again(x), second(x))
+
+
+class Keywords(Model):
+    def forward(self, **x):
+        return self.function(self, x)
+
+
+ORDER_MATTERS = {
+    "joined": lambda self, x: self.fc(torch.cat(list(x.values()))),
+    "middle": lambda self, x: self.fc(list(x.values())[1]),
+}
+
+
+@pytest.mark.parametrize("function", ORDER_MATTERS.values(), ids=ORDER_MATTERS)
+@pytest.mark.parametrize("form", ["dict", "nested", "keywords"])
+def test_dicts_that_are_read_by_position_must_keep_their_order(x, function, form):
+    model, arguments = {
+        "dict": (Model(function), lambda parts: {"x": parts}),
+        "nested": (Model(lambda self, x: function(self, x[0])), lambda parts: {"x": [parts]}),
+        "keywords": (Keywords(function), lambda parts: parts),
+    }[form]
+    parts = {"a": x, "b": -x, "c": x / 2}
+    int8 = pickle.loads(pickle.dumps(pt.quantize(model, [arguments(parts)])))
+    given = arguments(parts)
+    torch.testing.assert_close(int8(**given), model(**given), atol=0.1, rtol=0)
+    with pytest.raises(dnn.ArgumentError, match="quantised for a, b, c; got b, a, c"):
+        int8(**arguments({key: parts[key] for key in "bac"}))
+
+
+@pytest.mark.parametrize("kind", [Model, Keywords])
+def test_dicts_that_are_read_by_key_may_have_any_order(x, kind):
+    model = kind(lambda self, x: self.fc(x["a"] - x["b"]))
+    first, second = {"a": x, "b": x / 2}, {"b": x / 2, "a": x}
+    if kind is Model:
+        first, second = {"x": first}, {"x": second}
+    int8 = pt.quantize(model, [first])
+    torch.testing.assert_close(int8(**second), model(**second), atol=0.1, rtol=0)
+
+
+def test_changing_a_frozen_setting_warns(x):
+    int8 = pt.quantize(Model(lambda self, x: self.fc(x) + self.steps), [x])
+    with warnings.catch_warnings(action="error"):
+        int8.steps, int8.label = 0, "a new attribute"
+    for owner, name in (int8, "steps"), (int8.fc, "in_features"):
+        with pytest.warns(dnn.QuantizationWarning, match=f"setting {name} does not change"):
+            setattr(owner, name, 3)

@@ -13,8 +13,9 @@ import numpy as np
 
 from plugdnn import ArgumentError, DeviceError, DType, DTypeError, PerformanceWarning
 from plugdnn.backend import Options, as_dtype, get_device, get_options, printable
-from plugdnn.graph import document, exactness, explanation, file, validation
+from plugdnn.graph import document, exactness, explanation, validation
 from plugdnn.graph.execution.executor import Executor
+from plugdnn.graph.file import write
 from plugdnn.graph.ir import Graph, Node
 from plugdnn.graph.passes import optimize
 from plugdnn.graph.passes.channel_padding import pad_channels
@@ -137,10 +138,10 @@ class Model:
             self._executor, self._ordered(inputs, named), self.current_options(), True
         )
 
-    def save(self, file_name: str | os.PathLike[str]) -> None:
+    def save(self, file: str | os.PathLike[str]) -> None:
         """Write a safetensors file that `dnn.load` runs on any device."""
         self.refuse_fallbacks("be saved", ArgumentError)
-        file.write(self.encode(), Path(file_name).expanduser())
+        write(self.encode(), Path(file).expanduser())
 
     def encode(self) -> document.Document:
         """What its file or its pickle holds."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from plugdnn.torch.capture.signature import by_path
 from plugdnn.torch.internals import tree_leaves, tree_map_only
 
 _PLAIN_VALUES = int, float, complex, str, torch.dtype, torch.device, torch.memory_format
@@ -53,7 +54,7 @@ class Recorder(TorchFunctionMode):
 
     def run(self, arguments: dict[str, Any]) -> Run:
         arguments = tree_map_only(Tensor, torch.clone, arguments)
-        self._start([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
+        self._start({p: leaf for p, leaf in by_path(arguments).items() if isinstance(leaf, Tensor)})
         same_draws = torch.random.fork_rng(devices=[])
         with torch.no_grad(), same_draws, torch.compiler.set_stance("force_eager"), self:
             results = tree_leaves(self._model(arguments), is_leaf=is_cache)
@@ -61,7 +62,7 @@ class Recorder(TorchFunctionMode):
         expressions = [*map(self._described, results), *writes.values()]
         return Run(results, expressions, self._steps, {name for name in writes if writes[name]})
 
-    def _start(self, inputs: list[Tensor]) -> None:
+    def _start(self, inputs: dict[str, Tensor]) -> None:
         for known in self._values, self._writes:
             for key, expression in list(known.items()):
                 if expression.reads_input:  # It is left over from an earlier call's input.
@@ -72,9 +73,9 @@ class Recorder(TorchFunctionMode):
         for name, tensor in self._own.items():
             self._values[tensor], self._origins[tensor] = self._expression(name, False), name
             self._writes.pop(_memory(tensor), None)
-        for place, tensor in enumerate(inputs):
-            self._values[tensor] = self._expression(place, True)
-            self._origins[tensor] = f"input {place}"
+        for path, tensor in inputs.items():
+            origin = self._origins[tensor] = f"input {path}"
+            self._values[tensor] = self._expression(origin, True)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

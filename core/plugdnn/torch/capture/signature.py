@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,19 @@ def by_path(arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         for name, value in arguments.items()
         for path, leaf in tree_leaves_with_path(value)
     }
+
+
+def key_orders(arguments: Mapping[str, Any], named: Collection[str]) -> dict[str, list[str]]:
+    """The keys of each dict that has several, by its path. **kwargs is such a dict too."""
+    keys: dict[str, dict[str, None]] = {}
+    for name, value in arguments.items():
+        if name not in named:
+            keys.setdefault("the keyword arguments", {})[name] = None
+        for path, _ in tree_leaves_with_path(value):
+            for depth, step in enumerate(path):
+                if hasattr(step, "key"):
+                    keys.setdefault(name + keystr(path[:depth]), {})[str(step.key)] = None
+    return {path: list(own) for path, own in keys.items() if len(own) > 1}
 
 
 def without_defaults(
@@ -56,6 +69,7 @@ class Signature(NamedTuple):
     # For each leaf: "tensor", "contiguous" or "squeezed" (it loses a first axis of size 1) with its
     # dtype, "number", or "fixed" with its value
     results: list[tuple[str, Any]]
+    orders: dict[str, list[str]] | None = None  # the `key_orders` that the model depends on
 
     def arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.positional):
@@ -68,7 +82,7 @@ class Signature(NamedTuple):
     def leaves(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
         """By path, once they are seen to be the captured ones."""
         read = {name: value for name, value in arguments.items() if name not in self.ignored}
-        found = by_path(without_defaults(read, self.defaults))
+        found = by_path(given := without_defaults(read, self.defaults))
         if found.keys() != {*self.tensors, *self.fixed}:
             raise dnn.ArgumentError(
                 f"the model was quantised with the arguments "
@@ -86,6 +100,12 @@ class Signature(NamedTuple):
                 raise dnn.ShapeError(
                     f"the model was quantised for {path} = {value!r}; got {found[path]!r}. Only "
                     "tensors may change between batches. If the model ignores it, leave it out."
+                )
+        for path, wanted in (self.orders or {}).items():
+            if (keys := key_orders(given, self.defaults)[path]) != wanted:
+                raise dnn.ArgumentError(
+                    f"the model depends on the order of {path}, and was quantised for "
+                    f"{', '.join(wanted)}; got {', '.join(keys)}. Keep that order."
                 )
         return found
 

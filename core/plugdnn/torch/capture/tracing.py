@@ -14,6 +14,7 @@ import plugdnn as dnn
 from plugdnn.torch import internals
 from plugdnn.torch.capture.batches import Forward
 from plugdnn.torch.capture.carried_state import check_state, check_writes
+from plugdnn.torch.capture.key_order import required_orders
 from plugdnn.torch.capture.layouts import free_layouts
 from plugdnn.torch.capture.model_state import preserved
 from plugdnn.torch.capture.recurrent import WholeRecurrentLayers
@@ -32,6 +33,7 @@ class Captured(NamedTuple):
     ranges: Ranges
     returned: Any  # what the model returns, with each leaf's place instead of the leaf
     squeezed: Sequence[int] = ()  # the results that lose their first axis if its size is 1
+    orders: dict[str, list[str]] | None = None  # of the keys of the dicts that it reads by position
 
 
 class _Caller(nn.Module):
@@ -86,7 +88,8 @@ def _capture(
     check_writes(model, module.graph, changing)
     captured = _flattened(program, module, forward, example)
     squeezed = admit_one_sample(captured.module, captured.ranges, model, example)
-    return captured._replace(squeezed=squeezed)
+    orders = required_orders(model, batch, forward.defaults)
+    return captured._replace(squeezed=squeezed, orders=orders)
 
 
 def trace(

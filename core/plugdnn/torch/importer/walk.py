@@ -269,7 +269,7 @@ class _Walk:
             forward.positional, forward.defaults, forward.ignored,
             {path: tensor.dtype for path, tensor in self._tensors.items()},
             {path: leaf for path, leaf in captured.example.items() if not isinstance(leaf, Tensor)},
-            captured.returned, kinds,
+            captured.returned, kinds, captured.orders,
         )  # fmt: skip
         graph = Graph(inputs, outputs, self._sizes.requirements, sources)
         return Imported(graph, signature, self._state, [*map([*self._inputs].index, self._writes)])

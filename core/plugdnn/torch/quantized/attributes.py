@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import io
 import pickle
+import warnings
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
@@ -85,16 +86,32 @@ def read(owner: Any, description: Description, name: str) -> Any:
     )
 
 
+def warn_of_change(description: Description, name: str, value: Any) -> None:
+    """Assigning a threshold or a flag is how one steers a float model. A graph has frozen it."""
+    kind_name, _, values, _ = description
+    if isinstance(value, int | float | str) and name in values and _pickled(value) != values[name]:
+        warnings.warn(
+            f"setting {name} does not change what this quantised {kind_name} computes. If forward "
+            "reads it, set it on the float model, and quantise that again.",
+            dnn.QuantizationWarning,
+            stacklevel=3,
+        )
+
+
 class Settings:
     """What is left of a submodule."""
 
     def __init__(self, description: Description) -> None:
-        self._description = description
+        vars(self)["_description"] = description
 
     def __getattr__(self, name: str) -> Any:
         if name == "_description":
             raise AttributeError(name)
         return read(self, self._description, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        warn_of_change(self._description, name, value)
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise dnn.ArgumentError(

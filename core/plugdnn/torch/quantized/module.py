@@ -76,6 +76,11 @@ class QuantizedModule(nn.Module):
                 raise
         return attributes.read(self, self._description, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_description" in vars(self):
+            attributes.warn_of_change(self._description, name, value)
+        super().__setattr__(name, value)
+
     def __getitem__(self, key: int | slice | str) -> Any:
         return attributes.Settings(self._description)[key]
 
