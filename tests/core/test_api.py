@@ -12,7 +12,9 @@ from pathlib import Path
 import typer
 
 import plugdnn as dnn
-from plugdnn import backend, cli, testing
+from plugdnn import backend, cli, onnx, testing
+from plugdnn.graph import explanation as model_explanation
+from plugdnn.graph import ir, model, report
 from plugdnn.selection import explanation
 from plugdnn.workloads import tuning
 
@@ -130,11 +132,19 @@ def the_api():
             set(module.__all__) - SIGNATURES.keys() if module is dnn else module.__all__
         ):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (f"{onnx.__name__}.{name}" for name in sorted(onnx.__all__))
+    for name in sorted(ir.AUXILIARY):
+        yield f"plugdnn.operator({name!r})({parameters(dnn.operator(name))})"
     returned = (
         explanation.AlgorithmInfo,
         explanation.Explanation,
         explanation.Candidate,
         tuning.TunedLayer,
+        model.TensorInfo,
+        model_explanation.ModelExplanation,
+        model_explanation.StepInfo,
+        report.Report,
+        report.LayerReport,
     )
     for kind in (*returned, type(backend.get_options())):
         yield from described(f"returned: {kind.__name__}", kind)
