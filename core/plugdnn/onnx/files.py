@@ -15,7 +15,6 @@ from plugdnn.onnx.tensors import TensorReader
 
 
 def read_graph(path: Path) -> Graph:
-    """The parsed file, and with it the second copy of the weights, is gone when this returns."""
     model = read_inlined(path)
     with naming(path):
         return Importer(model, TensorReader(path)).graph()

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from plugdnn import ArgumentError
 from plugdnn.backend import printable
+from plugdnn.onnx import skimming
 
 MOST_NODES = 100_000
 DEEPEST = 32  # functions and subgraphs within each other
@@ -20,12 +21,11 @@ MOST_INLINED_BYTES = 1 << 30
 
 
 def read_inlined(path: Path) -> onnx.ModelProto:
-    """The model with each function call replaced by its body, and without its external data."""
+    """The model with each function call replaced by its body, and without its large weights."""
     try:
         if path.is_char_device() or path.stat().st_size > MOST_FILE_BYTES:
             raise ValueError(f"it is over {MOST_FILE_BYTES >> 30} GiB. Use external data.")
-        model = onnx.load(path, "protobuf", load_external_data=False)
-        return inlined(model)
+        return inlined(skimming.parse(path))
     except (OSError, DecodeError, ValueError) as error:
         raise ArgumentError(printable(f"{path} cannot be read as an ONNX model: {error}")) from None
 
@@ -42,7 +42,7 @@ def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
                 f"{onnx.IR_VERSION}. Upgrade onnx."
             )
         _Expansion(model).count(model.graph.node, {}, depth=0, is_copy=False)
-        # The inliner copies all the weights. It leaves a function of another opset unless asked.
+        # The inliner copies the whole model. It leaves a function of another opset unless asked.
         for convert_version in False, True:
             if model.functions:
                 model = onnx.inliner.inline_local_functions(model, convert_version)

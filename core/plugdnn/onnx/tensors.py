@@ -36,6 +36,8 @@ DTYPES: dict[int, DType] = {
 }
 # By our name and by NumPy's, which differ for FP8.
 CODES = {name: code for code, d in DTYPES.items() for name in (d.name, d.storage.name)}
+# In a tensor's external data, this key stands in place of a location.
+IN_MODEL_FILE = "plugdnn.in_model_file"
 
 
 class MissingDataError(ArgumentError):
@@ -128,7 +130,8 @@ class TensorReader:
 
     def external(self, tensor: TensorProto) -> NDArray[Any]:
         entries = {entry.key: entry.value for entry in tensor.external_data}
-        path = self._path(entries.get("location", ""), tensor.name)
+        own = self._model_file if IN_MODEL_FILE in entries else None
+        path = own or self._path(entries.get("location", ""), tensor.name)
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         offset, size = int(entries.get("offset", 0)), path.stat().st_size
         unpacked = math.prod(tensor.dims) * dtype.itemsize

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 
 from plugdnn import DType, DTypeError
+from plugdnn.backend import usable_cpus
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, PRODUCTS, VIEWS, Graph, Node, transform
 
@@ -21,6 +23,12 @@ def with_float_dtype(graph: Graph, dtype: DType) -> Graph:
     small, and masks, positions and scales need the range.
     """
     precise: set[Node] = set()
+    factors = (node.inputs[role] for node in graph.nodes for role in _factor_roles(node))
+    weights = list(dict.fromkeys(node for node in factors if node.is_constant))
+    with ThreadPoolExecutor(len(usable_cpus())) as pool:  # NumPy rounds to 16 bits slowly.
+        converted = dict(
+            zip(weights, pool.map(lambda w: _converted(w, dtype), weights), strict=True)
+        )
 
     def change(old: Node, node: Node) -> Node:
         sources = old.inputs.values()
@@ -39,8 +47,10 @@ def with_float_dtype(graph: Graph, dtype: DType) -> Graph:
         if old.op == "concat":
             common = dtype if old.dtype.is_float and old not in precise else old.dtype
             return ops.remake(node, **{r: ops.convert(n, common) for r, n in node.inputs.items()})
-        roles = _FACTORS.get(old.op, ("x", "w") if old.op in PRODUCTS else ())
-        node = node.with_inputs(**{role: _converted(node.inputs[role], dtype) for role in roles})
+        read = {role: node.inputs[role] for role in _factor_roles(old)}
+        node = node.with_inputs(
+            **{role: converted.get(x) or _converted(x, dtype) for role, x in read.items()}
+        )
         return node.with_dtype(dtype) if old.dtype.is_float and old not in precise else node
 
     changed = transform(graph, change)
@@ -48,6 +58,10 @@ def with_float_dtype(graph: Graph, dtype: DType) -> Graph:
         name: ops.convert(changed.outputs[name], old.dtype) for name, old in graph.outputs.items()
     }
     return replace(changed, outputs=outputs)
+
+
+def _factor_roles(node: Node) -> tuple[str, ...]:
+    return _FACTORS.get(node.op, ("x", "w") if node.op in PRODUCTS else ())
 
 
 def _converted(node: Node, dtype: DType) -> Node:
