@@ -219,11 +219,21 @@ def test_scores_are_compared_as_probabilities_and_features_by_distance(rng):
     output = dense(rng, batched(16), 8)
     scores = np.float32([[10, 9.9, *[-50] * 6]])
     swapped = scores + np.float32([-3, 3, *[0] * 6])
-    assert Measure(output, [scores, scores[:, ::-1]]).error(scores + 7, scores) < 1e-6
-    assert Measure(output, [scores]).error(swapped, scores) == pytest.approx(0.52, abs=0.01)
+    assert Measure(output, [scores, scores[:, ::-1]]).errors(scores + 7, scores) < 1e-6
+    assert Measure(output, [scores]).errors(swapped, scores) == pytest.approx(0.52, abs=0.01)
     features = Measure(apply("tanh(x0)", output), [scores])
-    assert features.error(swapped, scores) == pytest.approx(0.029, abs=0.001)
-    assert features.error(scores * np.nan, scores) == features.error(scores[:0], scores) == 1
+    assert features.errors(swapped, scores) == pytest.approx(0.029, abs=0.001)
+    assert features.errors(scores * np.nan, scores) == features.errors(scores[:0], scores) == 1
+
+
+def test_a_few_doubtful_samples_count_for_more_than_their_mean(rng):
+    """New data may have twice as many of them. Errors that all samples share need no margin."""
+    measure = Measure(dense(rng, batched(16), 8), [9 * np.eye(8, dtype=np.float32)])
+    rare = np.repeat([0.32, 0], [6, 58])
+    bound = measure.overall(np.split(rare, 8), [8] * 8)
+    assert bound == pytest.approx(0.06, abs=0.003) and rare.mean() == pytest.approx(0.03)
+    assert measure.overall([np.tile(rare, 100)], [6400]) == pytest.approx(0.0325, abs=0.001)
+    assert measure.overall([np.full(64, 0.03)], [64]) == pytest.approx(0.03)
 
 
 def test_large_values_are_not_taken_for_sure_classes(rng):
@@ -233,7 +243,7 @@ def test_large_values_are_not_taken_for_sure_classes(rng):
     features[:, 0] = 100
     for values in boxes, features:
         measure = Measure(dense(rng, batched(16), values.shape[1]), [values])
-        assert measure.error(values * 1.5, values) > 0.19  # 0.5 / (1.5 + 1)
+        assert measure.errors(values * 1.5, values).min() > 0.19  # 0.5 / (1.5 + 1)
 
 
 def test_gains_stop_at_a_tensor_that_is_integer_already(rng):

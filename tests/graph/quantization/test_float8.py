@@ -1,5 +1,7 @@
 """quantize(dtype="float8"), and FP8 in the graph layer and the model file."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -50,6 +52,27 @@ def test_a_tolerance_gives_layers_more_precision(rng):
     model = quantized(rng, y, dtype="float8", tolerance=0.02, error=0.05)
     assert model.report.error <= 0.02
     assert {*precisions(model).values()} & {"float8 weights", "float"}
+
+
+def test_the_tolerance_holds_on_new_data_with_more_doubtful_samples(rng):
+    w = np.linalg.qr(rng.standard_normal((16, 16)))[0].astype(np.float32)
+    model = model_of(ops.make("inner_product", x=batched(16), w=ops.constant(w)))
+
+    def samples(doubtful):
+        scores = 100 * np.eye(16, dtype=np.float32)[np.arange(64) % 16]
+        scores[:doubtful] += np.roll(scores[:doubtful], 1, 1)
+        return (scores + rng.standard_normal((64, 16), np.float32) / 4) @ w
+
+    def error(quantised, x):
+        p, q = (np.exp(y - np.logaddexp.reduce(y, 1)[:, None]) for y in (quantised(x), model(x)))
+        return np.abs(p - q).sum(1).mean() / 2
+
+    seen, new = samples(6), samples(12)
+    plain = dnn.quantize(model, [seen], dtype="float8", tolerance=None)
+    tolerance = 1.3 * error(plain, seen)
+    with warnings.catch_warnings(action="ignore", category=dnn.QuantizationWarning):
+        refined = dnn.quantize(model, [seen], dtype="float8", tolerance=tolerance)
+    assert error(refined, new) < tolerance < error(plain, new)
 
 
 def test_a_saved_model_gives_the_same_bits(rng, tmp_path):

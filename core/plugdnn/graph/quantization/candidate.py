@@ -145,17 +145,18 @@ class Builder:
             name: ops.convert(built.outputs[name], old.dtype) for name, old in graph.outputs.items()
         }
         built = replace(built, outputs=outputs)
-        errors = self._errors(built)
-        means = np.average(errors, 0, [piece.samples for piece in self.pieces]).tolist()
-        by_name = dict(zip(outputs, means, strict=True))
-        return Candidate(built, choices, by_name, errors)
+        errors, samples = self._errors(built), [piece.samples for piece in self.pieces]
+        each = zip(outputs, self.measures, zip(*errors, strict=True), strict=True)
+        overall = {name: measure.overall(found, samples) for name, measure, found in each}
+        by_piece = np.array([[rows.mean() for rows in piece] for piece in errors])
+        return Candidate(built, choices, overall, by_piece)
 
-    def _errors(self, graph: Graph) -> Values:
-        """(pieces, outputs)"""
+    def _errors(self, graph: Graph) -> list[list[Values]]:
+        """For each piece and output."""
         interpreter, errors = Interpreter(self.interpreter.device, self.interpreter.options), []
         for piece, expected in zip(self.pieces, self.expected, strict=True):
             run = Run(interpreter, graph, piece)
             deque(run.walk(graph), maxlen=0)
             each = zip(self.measures, graph.outputs.values(), expected, strict=True)
-            errors.append([measure.error(run.stored(n), wanted) for measure, n, wanted in each])
-        return np.array(errors)
+            errors.append([measure.errors(run.stored(n), wanted) for measure, n, wanted in each])
+        return errors

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from plugdnn.graph.quantization.storage import behind_views
 _SHORTEST_ROW = 8
 # Of the top class, on average, and above that of a blind guess. Language models are less sure.
 _LEAST_CONFIDENCE, _LEAST_AMONG_MANY, _MANY = 0.25, 0.1, 500
+_MOST_MARGIN = 2  # times the mean, for a handful of samples
 
 
 class Measure:
@@ -39,12 +41,32 @@ class Measure:
             # Boxes in pixels or features with an offset saturate a softmax, which hides all errors.
             self._may_be_values = is_linear and (classes < _SHORTEST_ROW or len(winners) == 1)
 
-    def error(self, actual: Values, expected: Values) -> float:
+    def errors(self, actual: Values, expected: Values) -> Values:
+        """One for each row of class scores, or else just one."""
         if not self.is_scores or actual.shape != expected.shape or not expected.size:
-            return self.distance(actual, expected)
+            return np.array([self.distance(actual, expected)])
         gaps = np.abs(self._probabilities(actual) - self._probabilities(expected))
-        variation = float(np.nan_to_num(gaps.sum(-1) / 2, nan=1).mean())
-        return max(variation, self.distance(actual, expected)) if self._may_be_values else variation
+        variations = np.nan_to_num(gaps.sum(-1) / 2, nan=1)
+        if (
+            self._may_be_values
+            and (distance := self.distance(actual, expected)) > variations.mean()
+        ):
+            return np.full(len(variations), distance)
+        return np.asarray(variations)
+
+    def overall(self, pieces: Sequence[Values], samples: Sequence[int]) -> float:
+        """From each piece's `errors`.
+
+        Most of the error of class scores comes from a few doubtful rows, and a small sample often
+        has fewer than its share. So this is the highest mean from which theirs would lie two
+        standard errors, if the variance grows with the mean, as that of rare events does.
+        """
+        mean = float(np.average([each.mean() for each in pieces], weights=samples))
+        rows = np.concatenate(pieces)
+        if not self.is_scores or len(rows) < 2 or not mean:
+            return mean
+        spread = float(rows.var(ddof=1)) / mean / len(rows)
+        return min((math.sqrt(spread) + math.sqrt(spread + mean)) ** 2, _MOST_MARGIN * mean, 1.0)
 
     def distance(self, actual: Values, expected: Values) -> float:
         """|a - b| / (|a| + |b|) of a row that is worse than most. For integers, the share off."""
