@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import numpy as np
@@ -17,10 +17,7 @@ _DEEPEST = 2
 
 
 def merge_products(graph: Graph) -> Graph:
-    siblings: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if (key := _key(node)) is not None:
-            siblings[key].append(node)
+    siblings = _grouped(graph, _key)
     merged: dict[Hashable, Node] = {}
 
     def change(old: Node, node: Node) -> Node:
@@ -40,10 +37,7 @@ def merge_factors(graph: Graph) -> Graph:
 
     A dynamically quantised layer multiplies its scale and its zero point by a vector each.
     """
-    siblings: dict[Hashable, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        if (key := _factor_key(node)) is not None:
-            siblings[key].append(node)
+    siblings = _grouped(graph, _factor_key)
     merged: dict[Hashable, Node] = {}
 
     def change(old: Node, node: Node) -> Node:
@@ -62,6 +56,15 @@ def merge_factors(graph: Graph) -> Graph:
         return ops.reshape(ops.sliced(row, 1, 0, old.size), old.shape)
 
     return transform(graph, change)
+
+
+def _grouped(graph: Graph, key_of: Callable[[Node], Hashable]) -> dict[Hashable, list[Node]]:
+    """The nodes that have a key, by it."""
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if (key := key_of(node)) is not None:
+            groups[key].append(node)
+    return groups
 
 
 def _factor_key(node: Node) -> Hashable:

@@ -8,6 +8,7 @@ bias makes up for the mean error, so only the inputs' variation counts here.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ import plugdnn as dnn
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.quantization.interpreter import Values
+from plugdnn.graph.quantization.rounding import round_in_turn
 from plugdnn.graph.quantization.weights import finite_weights
 
 GROUP_SIZE, GROUP_SIZE_OF_BYTES = 32, 128
@@ -24,7 +26,6 @@ _SHRINKINGS = (1.0, 0.95, 0.9, 0.85, 0.8)  # of a group's range
 _DAMPING, _MOST_TRUST = 0.01, 0.99
 _FEWEST_ROWS = 16
 _LARGEST_SQUARE = 1e25  # Rows beyond it, or with a NaN, would overflow the sums.
-_STEP = 64  # inputs whose errors are passed on in one product
 _CHUNK = 1 << 18  # weights that stay in the cache
 
 
@@ -74,11 +75,19 @@ def in_nibbles(layer: Node, moments: Moments, is_correlated: bool) -> Node:
     rows = max(_CHUNK // w.shape[1], 1)
     grids = [_best_grids(w[first : first + rows], importance) for first in range(0, len(w), rows)]
     scale, zero_point = (np.concatenate(tables) for tables in zip(*grids, strict=True))
-    levels = np.empty(w.shape[::-1], np.uint8)
+    levels, steps, zeros = np.empty(w.shape[::-1], np.uint8), scale.T.copy(), zero_point.T.copy()
+
+    def nearest(inputs: Values, place: int, targets: Values) -> Values:
+        step, zero = (table[inputs[place] // GROUP_SIZE] for table in (steps, zeros))
+        levels[inputs[place]] = level = np.clip(np.rint(targets / step) + zero, 0, _HIGHEST)
+        return np.asarray((level - zero) * step)
+
     for span, block in zip(moments.spans, blocks, strict=True):
-        inputs = np.arange(span.start, span.stop)
+        # The largest inputs are rounded first, while there are most others to make up for them.
+        order = np.argsort(np.diag(block), kind="stable")
+        inputs = span.start + order
         with np.errstate(over="ignore"):
-            _round_in_turn(w, inputs, block, scale.T.copy(), zero_point.T.copy(), levels)
+            round_in_turn(w.T[inputs], block[order][:, order], partial(nearest, inputs))
     dtype = dnn.quint4(scale, zero_point, group_size=GROUP_SIZE)
     return ops.constant(np.ascontiguousarray(levels.T), dtype, layer.inputs["w"].name)
 
@@ -121,28 +130,3 @@ def _best_grids(w: Values, importance: Values) -> tuple[Values, Values]:
     costs, scales, zero_points = (np.stack(each) for each in zip(*trials, strict=True))
     best = costs.argmin(0)[None]
     return np.take_along_axis(scales, best, 0)[0], np.take_along_axis(zero_points, best, 0)[0]
-
-
-def _round_in_turn(
-    w: Values, inputs: Values, moments: Values, scale: Values, zero_point: Values, levels: Values
-) -> None:
-    """Fills in these rows of `levels`, which like the tables has a column for each output.
-
-    With moments = U D U^T, where U is upper triangular with ones on its diagonal, the error in the
-    outputs is least if input i takes over U[j, i] of the error of each earlier input j.
-    """
-    order = np.argsort(np.diag(moments), kind="stable")
-    factor = np.linalg.cholesky(moments[order][:, order])
-    # Reversed, the largest inputs come first, while there are most others to make up for them.
-    shares = (factor / np.diag(factor))[::-1, ::-1].T.astype(np.float32, order="C")
-    inputs = inputs[order[::-1]]
-    errors = np.ascontiguousarray(w.T[inputs])  # Each row is its weights until it is rounded.
-    for start in range(0, len(inputs), _STEP):
-        targets = (
-            errors[start : start + _STEP] + shares[start : start + _STEP, :start] @ errors[:start]
-        )
-        for i, target in enumerate(targets, start):
-            target += shares[i, start:i] @ errors[start:i]
-            step, zero = (table[inputs[i] // GROUP_SIZE] for table in (scale, zero_point))
-            levels[inputs[i]] = level = np.clip(np.rint(target / step) + zero, 0, _HIGHEST)
-            errors[i] -= (level - zero) * step

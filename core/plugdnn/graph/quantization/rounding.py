@@ -1,4 +1,4 @@
-"""Rounding a convolution's weights so that their errors cancel on the calibration data.
+"""Rounding weights in turn, and a convolution's so that their errors cancel on calibration data.
 
 Neighbouring pixels are alike, so a filter's rounding errors add up, and pooling does not average
 them out. As in GPTQ (Frantar et al., 2022), the weights of a filter are rounded one after another,
@@ -9,7 +9,7 @@ the mean error, so only the inputs' variation counts here.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,6 +25,28 @@ _BLOCK = 192  # Only so many weights of a filter make up for each other, which k
 _MOST_PRODUCTS = 1 << 22
 _DAMPING = 0.02  # of the mean variance. It bounds how far the weights of a quiet channel can move.
 _SUMS_ERROR = 1e-3  # More than float32 sums can lose, so that a covariance stays positive definite.
+_STEP = 64  # inputs whose errors are passed on in one product
+
+
+def round_in_turn(
+    w: Values, covariance: Values, nearest: Callable[[int, Values], Values]
+) -> Values:
+    """The errors of weights (..., inputs, outputs), which are rounded from the last input back.
+
+    `nearest(i, targets)` gives the values that input i can have. With covariance = L D L^T, where L
+    has ones on its diagonal, the outputs' error is least if i takes over L[j, i] of j's error.
+    """
+    upper = np.linalg.cholesky(covariance).swapaxes(-1, -2)
+    shares = np.ascontiguousarray(upper / np.einsum("...ii->...i", upper)[..., None], np.float32)
+    errors = np.array(w, np.float32, order="C")  # Each row is its weights until it is rounded.
+    for stop in range(w.shape[-2], 0, -_STEP):
+        start = max(stop - _STEP, 0)
+        owed = shares[..., start:stop, stop:] @ errors[..., stop:, :]
+        for i in reversed(range(start, stop)):
+            recent = shares[..., i, None, i + 1 : stop] @ errors[..., i + 1 : stop, :]
+            row = errors[..., i, :]
+            row -= nearest(i, row + owed[..., i - start, :] + recent[..., 0, :])
+    return errors
 
 
 class Covariance:
@@ -75,8 +97,8 @@ class Covariance:
             rows = np.pad(rows, ((0, 0), (0, 0), (0, missing)))
         return rows.reshape(groups, -1, blocks, size).swapaxes(1, 2)
 
-    def _shares(self) -> Values:
-        """[group, block, i, j]: how much of weight j's error weight i takes over, for j > i."""
+    def _damped(self) -> Values:
+        """For each group and block."""
         count, size = max(self._patches, 1), self._sums.shape[2]
         means = self._sums.astype(np.float64) / count
         covariance = self._products / count - means[..., None] * means[..., None, :]
@@ -85,19 +107,16 @@ class Covariance:
         damping = _DAMPING * variances.mean((1, 2), keepdims=True) + 1e-20
         covariance *= count / (count + size / 2)  # Few patches make correlations unsure.
         diagonal[...] = variances + damping + _SUMS_ERROR * (variances + means**2)
-        upper = np.linalg.cholesky(covariance).swapaxes(2, 3)
-        return np.ascontiguousarray(upper / np.einsum("...ii->...i", upper)[..., None], np.float32)
+        return np.asarray(covariance)
 
     def rounded(self, nearest: weights.Quantised) -> weights.Quantised:
         """With the same scales as the weights that were rounded to the nearest level."""
-        w, dtype, shares = weights.grouped(self._layer), nearest.levels.dtype, self._shares()
+        w, dtype = weights.grouped(self._layer), nearest.levels.dtype
         filters = w.reshape(*w.shape[:2], -1) / np.reshape(dtype.scale, (len(w), -1, 1))
-        exact = np.ascontiguousarray(self._in_blocks(filters).swapaxes(2, 3), np.float32)
-        errors, most = np.empty_like(exact), dtype.highest
-        for i in reversed(range(exact.shape[2])):
-            owed = shares[:, :, i, None, i + 1 :] @ errors[:, :, i + 1 :]
-            level = weights.nearest(exact[:, :, i] + owed[:, :, 0], dtype).clip(-most, most)
-            errors[:, :, i] = exact[:, :, i] - level
+        exact, most = self._in_blocks(filters).swapaxes(2, 3).astype(np.float32), dtype.highest
+        errors = round_in_turn(
+            exact, self._damped(), lambda _, row: weights.nearest(row, dtype).clip(-most, most)
+        )
         levels = weights.nearest(exact - errors, dtype).astype(dtype.unpacked).transpose(0, 3, 1, 2)
         levels = levels.reshape(*w.shape[:2], -1)[..., : filters.shape[2]]
         data = np.ascontiguousarray(weights.ungrouped(self._layer, levels))
