@@ -187,3 +187,14 @@ def test_bad_models_name_their_cause(saved, model_of, tmp_path):
     ]:
         with pytest.raises(dnn.Error, match=cause):
             workloads.load(tmp_path / f"{name}.onnx")
+
+
+@pytest.mark.parametrize(("verb", "status"), [("explain", 0), ("bench", 0), ("check", 2)])
+def test_a_model_with_no_product_still_has_steps(model_of, tmp_path, capsys, verb, status):
+    relu = model_of([make_node("Relu", ["x"], ["y"])], {"x": np.zeros(2, np.float32)}, {})
+    onnx.save(relu, path := tmp_path / "relu.onnx")
+    with pytest.raises(SystemExit) as stop:
+        main([verb, str(path)])
+    out, err = capsys.readouterr()
+    assert (stop.value.code or 0) == status
+    assert "has no convolution" in err if status else "elementwise" in out

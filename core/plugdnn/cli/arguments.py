@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ import plugdnn as dnn
 from plugdnn import workloads
 from plugdnn.backend import Device, get_device
 from plugdnn.cli.output import AsJson
-from plugdnn.workloads.model_files import ModelFile
+from plugdnn.workloads.model_files import ModelFile, NoLayersError
 
 _WORKLOAD = (
     f"A network ({', '.join(workloads.NETWORKS)}), a problem string such as "
@@ -43,8 +44,12 @@ class SharedArguments:
     ] = False
     as_json: AsJson = False
 
-    def instances(self) -> list[workloads.LayerInstance]:
-        layers = workloads.load(self.workload, self.batch)
+    def instances(self, runs_models: bool = False) -> list[workloads.LayerInstance]:
+        """A verb that `runs_models` whole has a use for one with no layers, too."""
+        layers = []
+        for part in self.workload:
+            with suppress(*[NoLayersError] * runs_models):
+                layers += workloads.load(part, self.batch)
         if self.activation is not None:
             is_none = self.activation.strip().lower() == "none"
             activation = None if is_none else dnn.Eltwise(self.activation).name
@@ -52,7 +57,7 @@ class SharedArguments:
         qualifiers = self.layout, self.direction, self.processor.name
         dtypes: list[str | None] = [*self.dtype] if self.dtype else [None]
         by_dtype = [workloads.instances(layers, dtype, *qualifiers) for dtype in dtypes]
-        if not by_dtype[0]:
+        if layers and not by_dtype[0]:
             raise dnn.ArgumentError(
                 f"no layer of this workload has the direction {self.direction}."
             )

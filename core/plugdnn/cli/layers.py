@@ -32,8 +32,8 @@ def explain(given: SharedArguments) -> None:
                 instance.plan(algo=pattern)  # It raises the error that lists the names there are.
             yield {"ranking": ranking, "objections": text.objections, "text": str(text)}
 
-    records = _for_each_instance(given, "explaining", explained)
-    wholes = models.describe(given)
+    records = _for_each_instance(given.instances(runs_models=True), "explaining", explained)
+    wholes = models.describe(given, has_layers=bool(records))
     if given.as_json:
         _print_document(given, records, models=wholes)
     else:
@@ -53,7 +53,7 @@ def check(
         for algo in runner.applicable(given.patterns, variants) or given.patterns:
             yield _attempt(runner, algo, timed=False)
 
-    records = _for_each_instance(given, "checking", checked)
+    records = _for_each_instance(given.instances(), "checking", checked)
     counts = {
         status: sum(record["status"] == status for record in records)
         for status in ("ok", "failed", "skipped")
@@ -107,10 +107,10 @@ def _measure(given: SharedArguments, verb: str, strategy: str, every: bool) -> l
             record = _attempt(runner, algo, timed=True)
             yield record | {"series": series, "operations": instance.layer.operations}
 
-    records = _for_each_instance(given, verb, measured)
+    records = _for_each_instance(given.instances(runs_models=True), verb, measured)
     # A model has a time of its own, which the sum over its layers is not.
     totals = [] if given.model_files else _totals(records, by_dtype=bool(given.dtype))
-    wholes = models.describe(given, strategy)
+    wholes = models.describe(given, bool(records), strategy)
     if given.as_json:
         _print_document(given, records, totals=totals, models=wholes)
         return records
@@ -135,7 +135,8 @@ def _measure(given: SharedArguments, verb: str, strategy: str, every: bool) -> l
     ]
     print(given.processor.description)
     header = ("layer", "problem", "count", "dtype", "us", "GOP/s", "algorithm")
-    print_table(header, rows, numeric=("count", "us", "GOP/s"))
+    if rows:
+        print_table(header, rows, numeric=("count", "us", "GOP/s"))
     models.print_described(wholes)
     return records
 
@@ -171,10 +172,10 @@ def _attempt(runner: Runner, algo: str | None, timed: bool) -> Record:
 
 
 def _for_each_instance(
-    given: SharedArguments, verb: str, run: Callable[[LayerInstance], Iterable[Record]]
+    instances: list[LayerInstance], verb: str, run: Callable[[LayerInstance], Iterable[Record]]
 ) -> list[Record]:
     records = []
-    for instance in with_progress(given.instances(), verb, _name):
+    for instance in with_progress(instances, verb, _name):
         names = [dtype.name.removeprefix("q") for dtype in instance.dtypes]
         is_usual = names == [names[0], names[0].removeprefix("u"), names[0]]
         facts = {

@@ -75,7 +75,7 @@ def load_model(path: Path, device: str, dtype: str | None) -> "dnn.Model":
     return model
 
 
-def describe(given: SharedArguments, strategy: str | None = None) -> list[Record]:
+def describe(given: SharedArguments, has_layers: bool, strategy: str | None = None) -> list[Record]:
     """Each model file's steps and memory and, given a strategy, its time."""
     records = []
     dtypes: list[str | None] = [*given.dtype] if given.dtype else [None]
@@ -83,7 +83,9 @@ def describe(given: SharedArguments, strategy: str | None = None) -> list[Record
         for dtype in dtypes:
             try:
                 records.append(_describe(given, file, dtype, strategy))
-            except dnn.Error as error:  # The figures for its layers still hold.
+            except dnn.Error as error:
+                if not has_layers:  # Otherwise their figures still hold.
+                    raise
                 warnings.warn(f"{file.path} was not run as a whole: {error}", stacklevel=1)
     return records
 

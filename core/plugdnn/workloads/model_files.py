@@ -15,6 +15,10 @@ from plugdnn.backend import printable
 _SUFFIXES = (".onnx", ".safetensors")
 
 
+class NoLayersError(ArgumentError):
+    """A model has no convolution or matrix product."""
+
+
 class ModelFile(NamedTuple):
     path: Path
     sizes: str = ""  # as in "height=224,width=224"

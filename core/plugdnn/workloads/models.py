@@ -15,7 +15,7 @@ from plugdnn.graph.ir import PRODUCTS, Graph, Node
 from plugdnn.graph.passes import optimize
 from plugdnn.graph.sizes import OpenSize, evaluate, symbols
 from plugdnn.workloads.layers import Layer
-from plugdnn.workloads.model_files import ModelFile
+from plugdnn.workloads.model_files import ModelFile, NoLayersError
 
 _WINDOW = ("stride", "padding", "dilation", "groups")
 
@@ -45,7 +45,7 @@ def read_layers(file: ModelFile) -> list[Layer]:
             raise dnn.ShapeError(f"{cause}. Export it with standard operators and sized inputs.")
         warnings.warn(f"{cause}. They are left out.", stacklevel=2)
     if not layers:
-        raise dnn.ArgumentError(f"{name} has no convolution or matrix product.")
+        raise NoLayersError(f"{name} has no convolution or matrix product.")
     return layers
 
 
