@@ -338,3 +338,10 @@ def test_a_gpu_gives_the_cpus_bits_in_a_cuda_graph(replayed):
     static.copy_(x)
     replay()
     assert torch.equal(result.cpu(), expected)
+
+
+def test_progress_is_told_from_the_capture_to_the_check():
+    lines = []
+    pt.quantize(nn.Linear(8, 8), [torch.eye(8)], progress=lines.append)
+    assert lines[:2] == ["capturing the module", "calibrating on batch 1"]
+    assert lines[-1].startswith("error")

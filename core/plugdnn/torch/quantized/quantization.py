@@ -15,6 +15,7 @@ import plugdnn as dnn
 from plugdnn.graph.model import Model
 from plugdnn.graph.passes.merging import SEPARATOR
 from plugdnn.graph.quantization.quantizer import DEFAULT_TOLERANCE
+from plugdnn.graph.quantization.ranking import Progress
 from plugdnn.graph.report import Report
 from plugdnn.torch.capture.batches import Forward, SpooledBatches
 from plugdnn.torch.capture.tracing import capture
@@ -38,19 +39,22 @@ def quantize(
     any_size: bool = False,
     tolerance: float | None = DEFAULT_TOLERANCE,
     exact: bool = False,
+    progress: Progress | None = None,
 ) -> QuantizedModule:
     """A quantised copy of the model, for inference. The model itself is left as it is.
 
     A batch is a tensor, a tuple or dict of the model's arguments, or a data loader's [inputs,
     labels]. `keep_float` names modules to leave in float, with globs. The copy takes any batch
     size and, with `any_size` or batches of several sizes, any size on the other axes too.
-    `dtype`, `tolerance` and `exact` are those of `dnn.quantize`.
+    `dtype`, `tolerance`, `exact` and `progress` are those of `dnn.quantize`.
     """
     model = float_model(model)
     kept, forward = _modules_named(model, keep_float), Forward(model)
     with SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY) as file:
         batches = SpooledBatches(forward.batches(calibration_batches), file, device_of(model))
         first = next(iter(batches))
+        if progress:
+            progress("capturing the module")
         captured = capture(model, forward, first, any_size or batches.differ_in_size)
         imported, device = import_graph(captured), device_of(model, first)
         whole = Model.from_graph(imported.graph, str(device))
@@ -58,7 +62,7 @@ def quantize(
             result = dnn.quantize(
                 whole, _feeds(whole, imported, batches),
                 keep_float=_node_names(captured.module.graph, whole, kept),
-                dtype=dtype, tolerance=tolerance, exact=exact,
+                dtype=dtype, tolerance=tolerance, exact=exact, progress=progress,
             )  # fmt: skip
         except dnn.ShapeError as error:
             raise dnn.ShapeError(
