@@ -100,6 +100,6 @@ def _output_dtype(
     shaped = {name: values[name].reshape(operand.shape) for name, operand in problem.inputs}
     with np.errstate(all="ignore"):
         sizes = np.abs(get_operator(case.operator).reference(in_floats, shaped)["out"])
-    largest = np.quantile(np.append(sizes[np.isfinite(sizes)], 0).astype(np.float64), 0.9)
+    largest = np.quantile(np.append(sizes[np.isfinite(sizes)].astype(np.float64), 0), 0.9)
     typical = 4 * np.clip(largest, 0.05, 1e6) / _span(out, 10)
     return _scaled(out, typical, case, rng)
