@@ -114,7 +114,7 @@ X, Z = np.zeros((2, 16, 8, 5), "f4"), np.zeros((2, 4), "f4")
         ),
         (lambda m: m(X, Z.tolist()), dnn.DTypeError, "z must be a NumPy"),
         (lambda m: m(X[0], Z), dnn.ShapeError, r"x has shape \(16, 8, 5\)"),
-        (lambda m: m(X, Z[:1]), dnn.ShapeError, r"z has shape \(1, 4\).*n = 2"),
+        (lambda m: m(X, Z[:1]), dnn.ShapeError, r"z has shape \(1, 4\).*n = 2.* x \(2, 16, 8, 5\)"),
         (lambda m: m.to(dtype="int8"), dnn.DTypeError, "dnn.quantize"),
     ],
 )

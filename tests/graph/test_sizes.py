@@ -40,3 +40,12 @@ def test_equal_sizes_compare_equal():
     assert halved(2 * A) == A and sizes.minimum(A, A + B) == A and A - A == 0
     assert pickle.loads(pickle.dumps(halved(A) * B)) == B * halved(A)
     assert str(halved(A) * 2 - 1) == "2*((a + 1) // 2) - 1"
+
+
+@pytest.mark.parametrize("size", [A, (A + 1) // 2, (A + 15) // 16, 3 * A - B])
+@pytest.mark.parametrize("stride", [2, 3, 4])
+def test_padding_to_a_multiple_has_known_bounds(size, stride):
+    padding = -(-size // stride) * stride - size
+    assert -(-size // stride) == (size + stride - 1) // stride
+    assert sizes.at_least(padding, 0) and not sizes.at_least(padding, 1)
+    assert sizes.at_least(stride - 1, padding) and not sizes.at_least(stride - 2, padding)

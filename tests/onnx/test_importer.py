@@ -53,6 +53,13 @@ ON_OPEN_SIZES = {
         y = Resize<mode = "linear">(x, "", "", all)""",
     "pad to a multiple": """s = Shape(x) r = Mod(s, window) d = Sub(window, r) e = Mod(d, window)
         p = Concat<axis = 0>(zeros, e) y = Pad(x, p)""",
+    "pad by clipped floats": """s = Shape(x) f = Cast<to = 1>(s) d = Sub(half3, f) e = Add(d, half3)
+        r = Relu(e) c = Clip(r, "", half3) i = Cast<to = 7>(c) p = Concat<axis = 0>(zeros, i)
+        y = Pad(x, p)""",
+    "norms in ceil mode": """p = Pad(x, all_round) y = LpPool<kernel_shape = [2, 3],
+        strides = [2, 2], auto_pad = "VALID", ceil_mode = 1>(p)""",
+    "padded norms in ceil mode": """y = LpPool<kernel_shape = [3, 2], strides = [3, 2], p = 3,
+        pads = [1, 0, 1, 1], dilations = [1, 2], ceil_mode = 1>(x)""",
     "slice from a size of either sign": """s = Shape<start = 3>(x) a = Sub(s, four)
         y = Slice(x, a, end, three)""",
     "slice backwards": "a = Neg(end) b = Neg(two) y = Slice(x, end, a, three, b)",
@@ -86,7 +93,7 @@ CONSTANTS = {"half3": np.float32(1.5), "window": np.array([1, 1, 4, 4]), "one": 
 CONSTANTS |= {"zeros": np.zeros(4, np.int64), "end": np.array([2**63 - 1])}
 CONSTANTS |= {"pads": np.array([0, 0, 1, 2, 0, 0, 1, -1])}
 CONSTANTS |= {"wide": np.array([0, 0, 0, 20] * 2), "back": np.array([-2])}
-CONSTANTS |= {"larger": np.float32([1, 1, 1.5, 2])}
+CONSTANTS |= {"larger": np.float32([1, 1, 1.5, 2]), "all_round": np.array([0, 0, 1, 1] * 2)}
 CONSTANTS |= {"margins": np.array([0, 2, 0, 2]), "points": np.int64(4)}
 CONSTANTS |= {"two": np.array([2]), "three": np.array([3]), "four": np.array([4])}
 
@@ -95,6 +102,52 @@ CONSTANTS |= {"two": np.array([2]), "three": np.array([3]), "four": np.array([4]
 def test_open_sizes_need_no_fallback(saved, name):
     path = saved(f"{IMAGE} {{ {ON_OPEN_SIZES[name]} }}", 18, **CONSTANTS)
     assert not assert_matches(path, *images((2, 5, 7), (1, 1, 3), (3, 8, 4))).fallbacks
+
+
+SAME_PADDING = """s# = Shape(x#) f# = Cast<to = 1>(s#) q# = Div(f#, strides) c# = Ceil(q#)
+    m# = Mul(c#, strides) d# = Sub(m#, f#) e# = Add(d#, overlap) t# = Clip(e#, nothing)
+    i# = Cast<to = 7>(t#) b# = Div(i#, two) a# = Sub(i#, b#) p# = Concat<axis = 0>(b#, a#)
+    z# = Pad(x#, p#) y# = Conv<strides = [2, 2]>(z#, w)"""
+
+
+def stacked(block, depth):
+    layers = (block.replace("y#", f"x{i + 1}").replace("#", str(i)) for i in range(depth))
+    return f"{IMAGE} {{ x0 = Identity(x) {' '.join(layers)} y = Identity(x{depth}) }}"
+
+
+@pytest.mark.parametrize("taps", [1, 3, 5])
+def test_tensorflows_padding_goes_into_its_convolutions(saved, taps):
+    """As timm's tf_* models spell it."""
+    floating = {"strides": [1, 1, 2, 2], "overlap": [0, 0, taps - 2, taps - 2], "nothing": 0}
+    constants = {name: np.float32(values) for name, values in floating.items()}
+    path = saved(stacked(SAME_PADDING, 6), w=floats(2, 2, taps, taps) / taps, two=[2], **constants)
+    model = assert_matches(path, *images((2, 65, 96), (1, 1, 3), (1, 130, 47)))
+    assert {node.op for node in model.graph.nodes} == {"input", "constant", "conv"}
+
+
+@pytest.mark.filterwarnings("ignore::plugdnn.PerformanceWarning")
+def test_a_size_that_outgrows_its_formula_falls_back(saved):
+    block = """s# = Shape(x#) m# = Mul(s#, s#) r# = Mod(m#, moduli) d# = Sub(r#, less)
+        p# = Concat<axis = 0>(zeros, d#) y# = Pad(x#, p#)"""
+    path = saved(stacked(block, 5), moduli=[1, 1, 5, 7], less=[0, 0, 1, 1], zeros=[0] * 4)
+    assert assert_matches(path, *images((2, 9, 12), (1, 7, 8))).fallbacks
+
+
+def test_a_reshape_to_an_open_size_of_0_never_gives_another_shape(saved):
+    """To ONNX, that 0 means the input's size."""
+    body = "s = Shape<start = 2>(x) r = Shape<end = 2>(x) c = Concat<axis = 0>(s, r)"
+    path = saved(f"(float[n, h, w] x) => (y) {{ {body} y = Reshape(x, c) }}")
+    model = assert_matches(path, {"x": floats(2, 3, 4)}, {"x": floats(0, 0, 0)})
+    assert model(floats(0, 3, 4)).shape == (4, 0, 3)  # ONNX has no result for an empty batch.
+    with pytest.raises(dnn.ShapeError, match=r"the size w is 0, .* the input's n"):
+        model(floats(2, 0, 0))  # ONNX gives (2, 2, 0).
+
+
+@pytest.mark.parametrize("body", ["y = Add(x, mask)", "y = Gather<axis = 1>(mask, four)"])
+def test_too_short_a_mask_is_shown_beside_the_other_inputs(saved, body):
+    path = saved(f"(float[a, b] x, float[c, d] mask) => (y) {{ {body} }}", **CONSTANTS)
+    with pytest.raises(dnn.ShapeError, match=r"shapes are: x \(2, 5\), mask \(2, 3\)\.$"):
+        dnn.load(path)(floats(2, 5), floats(2, 3))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -8,7 +8,7 @@ gives a plain int.
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +16,11 @@ from typing import Any, NamedTuple, TypeAlias
 from plugdnn import ShapeError
 
 MAX_TERMS = 256
+_TOO_INVOLVED = "a size is too involved a function of the input sizes. Fix more of those."
+
+
+class InvolvedSizeError(ShapeError):
+    """A formula has outgrown its limit."""
 
 
 class Factor(NamedTuple):
@@ -152,7 +157,7 @@ _FUNCTIONS: dict[str, Any] = {"min": min, "max": max, "rounded": rounded}
 
 def at_least(a: Size, b: Size) -> bool:
     """Whether a >= b is certain, given that every symbol is at least 1."""
-    return _lowest(a - b) >= 0
+    return _lowest(difference := a - b) >= 0 or _lowest_remainder(difference) >= 0
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
@@ -201,6 +206,8 @@ def _floor_div(a: Size, b: Size) -> Size:
     rest = a - whole * b
     if isinstance(rest, int):
         return whole
+    if rest.terms[max(rest.terms, key=_degree_then_name)] < 0:  # as in rounding up
+        return whole - (b - 1 - rest) // b
     common = math.gcd(b, *(n for monomial, n in rest.terms.items() if monomial))
     rest, b = _size({m: n // common for m, n in rest.terms.items()}), b // common
     # (x // c + n) // b is (x + n * c) // (c * b), so a network's strides make one division.
@@ -223,6 +230,26 @@ def _lowest(size: Size) -> float:
     return total
 
 
+def _lowest_remainder(size: Size) -> float:
+    """For a size whose symbols cancel but for the rounding of its divisions, as in n - n // 2 * 2.
+
+    Each a // b lies between (a - b + 1) / b and a / b.
+    """
+    waiting = [(monomial, Fraction(count)) for monomial, count in _terms(size).items()]
+    if not any(factor.kind == "floor_div" for monomial, _ in waiting for factor in monomial):
+        return -math.inf
+    total: dict[Monomial, Fraction] = defaultdict(Fraction)
+    for monomial, count in waiting:
+        match monomial:
+            case (Factor("floor_div", (a, int() as b)),) if b > 0:
+                bound = a - (b - 1) * (count > 0)
+                waiting += ((each, count * n / b) for each, n in _terms(bound).items())
+            case _:
+                total[monomial] += count
+    constant = total.pop((), 0)
+    return -math.inf if any(total.values()) else math.ceil(constant)
+
+
 def _lowest_factor(factor: Factor) -> float:
     if factor.kind == "symbol":
         return 1
@@ -241,13 +268,13 @@ def _terms(size: Size) -> Terms:
 def _size(terms: Terms) -> Size:
     kept = {monomial: count for monomial, count in terms.items() if count}
     if len(kept) > MAX_TERMS or any(len(monomial) > 32 for monomial in kept):
-        raise ShapeError("a size is too involved a function of the input sizes. Fix more of those.")
+        raise InvolvedSizeError(_TOO_INVOLVED)
     return OpenSize(kept) if any(kept) else kept.get((), 0)
 
 
 def _of_factor(kind: str, *args: Any) -> OpenSize:
     if sum(len(str(arg)) for arg in args) > 1 << 12:
-        raise ShapeError("a size is too involved a function of the input sizes. Fix more of those.")
+        raise InvolvedSizeError(_TOO_INVOLVED)
     return OpenSize({(Factor(kind, args),): 1})
 
 

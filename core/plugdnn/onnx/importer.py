@@ -15,7 +15,7 @@ from plugdnn import ArgumentError
 from plugdnn.backend import printable
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Graph, Node, in_order
-from plugdnn.graph.sizes import symbols
+from plugdnn.graph.sizes import InvolvedSizeError, symbols
 from plugdnn.onnx.call import Call, Unsupported
 from plugdnn.onnx.fallback import Fallbacks, names_read, subgraphs
 from plugdnn.onnx.operators import IMPORTERS
@@ -127,9 +127,10 @@ class Importer:
     ) -> list[Value | None]:
         results: list[Value | None] = []
         try:
-            results = self._lowered(node, name, scope, opsets, is_inner)
-            reason = "plugdnn lacks one of its outputs"
-        except Unsupported as error:
+            lowered = self._lowered(node, name, scope, opsets, is_inner)
+            _ = [each.size for each in lowered if isinstance(each, Node)]  # Strides need these.
+            results, reason = lowered, "plugdnn lacks one of its outputs"
+        except (Unsupported, InvolvedSizeError) as error:  # A fallback's sizes are new symbols.
             reason = str(error)
         results += [None] * (len(node.output) - len(results))
         named = [index for index, output in enumerate(node.output) if output]

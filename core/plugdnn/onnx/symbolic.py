@@ -105,7 +105,7 @@ class SizeArithmetic:
             return node
         try:
             values = np.asarray(self._compute(node, inputs), object)
-        except _Unknown:
+        except (_Unknown, sizes.InvolvedSizeError):
             return node
         if node.dtype.is_float:
             if node.dtype.bits < 32:
@@ -155,11 +155,17 @@ class SizeArithmetic:
                 results.append(inputs[int(parameters[0])])
             elif not args:
                 results.append(parameters[0])
+            elif op == "clip" or (op == "relu" and not any(parameters)):
+                results.append(self._clipped(results[args[0]], *parameters))
             else:
                 results.append(self._apply(op, *(results[arg] for arg in args)))
         if is_whole and isinstance(results[-1], float):
             raise _Unknown
         return results[-1]
+
+    def _clipped(self, value: Any, low: float, high: float = math.inf) -> Any:
+        value = value if low == -math.inf else self._apply("max", value, float(low))
+        return value if high == math.inf else self._apply("min", value, float(high))
 
     def _apply(self, op: str, *args: Any) -> Any:
         if op == "where":

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plugdnn import DTypeError, LayoutError, ShapeError, Tensor, relayout
-from plugdnn.backend import Operand, as_dtype, library_of, printable
+from plugdnn.backend import Operand, array_operand, as_dtype, library_of, printable
 from plugdnn.graph.execution.regions import Order
 from plugdnn.graph.ir import Node
 from plugdnn.graph.sizes import OpenSize, Shape, evaluate, symbols
@@ -67,6 +67,14 @@ def _fits(wanted: Shape, shape: Sequence[int], values: Mapping[str, int]) -> boo
         return [evaluate(size, values) for size in wanted] == list(shape)
     except KeyError:  # No input gives one of its symbols.
         return False
+
+
+def with_shapes(error: ShapeError, inputs: Sequence[Node], arrays: Sequence[Any]) -> ShapeError:
+    """Inputs that disagree, as a mask that is too short does, may only fail deep in a model."""
+    pairs = zip(inputs, arrays, strict=True)
+    shapes = ", ".join(f"{node.name} {array_operand(x, node.name).shape}" for node, x in pairs)
+    told = printable(f" The inputs' shapes are: {shapes}.")
+    return error if len(inputs) < 2 or told in str(error) else ShapeError(f"{error}{told}")
 
 
 def dense_order(operand: Operand) -> Order | None:

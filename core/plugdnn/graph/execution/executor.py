@@ -67,9 +67,12 @@ class Executor:
         except TracedError:
             return self._call_traced(arrays, options)
         call = self._calls.get(key := tuple(keys))
-        if call is None:
-            call = self._calls.put(key, self._prepare(arrays, options))
-        return call(arrays, addresses)
+        try:
+            if call is None:
+                call = self._calls.put(key, self._prepare(arrays, options))
+            return call(arrays, addresses)
+        except dnn.ShapeError as error:
+            raise arguments.with_shapes(error, self.graph.inputs, arrays) from None
 
     @property
     def is_captured(self) -> bool:

@@ -11,7 +11,7 @@ import plugdnn as dnn
 from plugdnn import ArgumentError, ShapeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
-from plugdnn.graph.sizes import Size, at_least, product, rounded
+from plugdnn.graph.sizes import Size, at_least, minimum, product, rounded
 from plugdnn.onnx.call import Call, Unsupported, fixed, imports
 from plugdnn.onnx.geometry import is_ceil_mode, window_geometry
 from plugdnn.onnx.symbolic import as_ratio
@@ -65,11 +65,18 @@ def pool(call: Call, x: Node, kind: str, count_padding: bool = False) -> Node:
 
 @imports("LpPool")
 def _lp_pool(call: Call) -> Node:
-    if is_ceil_mode(call.attributes):
-        raise Unsupported("in ceil mode its windows differ in size")
     power = _power(call)
     mean = pool(call, call.compute("abs(x0) ** x1", call.x, power), "average", count_padding=True)
+    if mean["ceil_mode"]:
+        mean = _with_whole_windows(mean)
     return call.compute("(x0 * x1) ** x2", mean, int(np.prod(call["kernel_shape"])), 1 / power)
+
+
+def _with_whole_windows(node: Node) -> Node:
+    """Pads the ends that ceil mode reaches past, so that every mean has the same divisor."""
+    axes = zip(node["padding"], node["size"], node["stride"], node["dilation"], strict=True)
+    padding = [(a, minimum(b + stride - 1, (k - 1) * d)) for (a, b), k, stride, d in axes]
+    return ops.remake(node, padding=padding, ceil_mode=False)
 
 
 def _power(call: Call) -> int:

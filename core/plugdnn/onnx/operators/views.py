@@ -8,7 +8,7 @@ from plugdnn import ArgumentError, ShapeError
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 from plugdnn.graph.shapes import axis_of
-from plugdnn.graph.sizes import Size, at_least, maximum, minimum, product
+from plugdnn.graph.sizes import OpenSize, Size, at_least, maximum, minimum, product
 from plugdnn.onnx.call import Call, Unsupported, filled, imports
 
 _ENDLESS = (1 << 31) - 1  # Exporters write "to the end" as the limit of int32 or of int64.
@@ -19,7 +19,25 @@ def _reshape(call: Call) -> Node:
     x, shape = call.x, call.sizes(1)
     if not call.get("allowzero"):
         shape = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+        _require_no_copied_size(call, shape)
     return ops.reshape(x, shape)
+
+
+def _require_no_copied_size(call: Call, shape: Sequence[Size]) -> None:
+    """An open size that comes to 0 also stands for the input's size, which no formula says.
+
+    That gives another empty shape if a -1 or a second 0 keeps the result empty. Otherwise ONNX has
+    no result, and an empty batch may pass.
+    """
+    pairs = [(a, b) for a, b in zip(shape, call.x.shape, strict=False) if isinstance(a, OpenSize)]
+    for place, (size, copied) in enumerate(pairs):
+        others = [0] if -1 in shape else [a + b for a, b in pairs[:place] + pairs[place + 1 :]]
+        for other in others if size != copied else ():
+            call.arithmetic.require(
+                copied * (size + other - 1),
+                f"in {call.name}, the size {size} is 0, which ONNX takes to mean the input's "
+                f"{copied}. Export it with allowzero=1",
+            )
 
 
 @imports("Flatten")
