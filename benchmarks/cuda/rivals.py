@@ -43,7 +43,12 @@ def graph_plans(job: Job) -> Iterator[tuple[str, Run]]:
     kinds, layer, is_int8 = cudnn.data_type, job.layer, job.first.dtype == torch.int8
     floats = {"intermediate_data_type": kinds.FLOAT, "compute_data_type": kinds.FLOAT}
     graph = cudnn.pygraph(**floats, handle=_handle())
-    first, second, fixed = graph.tensor_like(job.first), graph.tensor_like(job.second), {}
+    # tensor_like goes through DLPack, and does not know its FP8 types.
+    first, second = (
+        graph.tensor(dim=list(each.shape), stride=list(each.stride()), data_type=each.dtype)
+        for each in (job.first, job.second)
+    )
+    fixed = {}
     padding = [before for before, _ in layer.padding]
     window = {"padding": padding, "stride": list(layer.stride), "dilation": list(layer.dilation)}
 
