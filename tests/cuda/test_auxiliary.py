@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from cuda_support.auxiliary_cases import AUXILIARY, image, like
+from cuda_support.auxiliary_cases import AUXILIARY, NIBBLES, check_nibbles, image, like
 from cuda_support.families import case_problem
 from plugdnn import testing
 from plugdnn.backend import get_algorithm, pose
+from plugdnn_cuda.auxiliary import nibbles
 from plugdnn_cuda.runtime.compiler import compile_source
 from plugdnn_cuda.runtime.device import H100
 
@@ -25,7 +26,9 @@ def dispatches(name, *args, variant=None, **kwargs):
 
 def case_dispatches(name, case, variant=None):
     variant = variant or VARIANTS.get(name, "split")
-    return get_algorithm(f"cuda.{name}").dispatches(case_problem(case), variant, H100)
+    return get_algorithm(f"cuda.{name}").dispatches(
+        nibbles.counted(case_problem(case)), variant, H100
+    )
 
 
 def ptx_of(dispatch, architecture="sm_90a"):
@@ -41,6 +44,11 @@ def test_compiles_with_vector_accesses(name):
     ptx = ptx_of(case_dispatches(name, AUXILIARY[name][0])[0])
     assert "griddepcontrol.wait" in ptx
     assert re.search(r"(ld|st)\.global\.v4|cp\.async", ptx) or name == "attention.general"
+
+
+@pytest.mark.parametrize("name", ["elementwise.generated", "reduce.blocks", "gather.vector"])
+def test_compiles_for_4_bits(name):
+    assert "atom.global.exch" in ptx_of(case_dispatches(name, NIBBLES[name][0])[0])
 
 
 def test_compiles_for_older_gpus():
@@ -93,6 +101,23 @@ def test_fixed_cases(name):
 def test_random_cases(name, part, seed):
     domain = FLASH if name == "attention.flash" else {}
     testing.check(f"cuda.{name}", cases=10, seed=3 * seed + part, **domain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NIBBLES)
+def test_4_bits_need_no_workspace(name):
+    check_nibbles(name)
+
+
+@pytest.mark.gpu
+def test_a_4_bit_result_may_replace_its_residual():
+    rng, dtype = np.random.default_rng(0), dnn.qint4(0.5)
+    x, z = (
+        dnn.relayout(rng.standard_normal((300, 77), "f4"), dtype=dtype).to("cuda") for _ in "xz"
+    )
+    expected = dnn.operator("normalize")(x, z=z, out_dtype=dtype).numpy()
+    dnn.operator("normalize")(x, z=z, out=z, workspace_limit=0)
+    assert np.mean(z.numpy() != expected) < 1e-3
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 """Fixed cases for the operators between the layers: at least one for each path of each kernel."""
 
-from plugdnn.testing import Array, Case
+from plugdnn.testing import Array, Case, check_case
 
 
 def image(dtype, shape=(2, 48, 9, 10), layout="NHWC", **more):
@@ -96,3 +96,40 @@ AUXILIARY = {
         attention("qint8", 9, 130, 136, mask=rows("bool", 2, 1, 9, 130)),
     ],
 }
+
+
+def _nibbles(shape=(2, 15, 9, 10), dtype="quint4", layout="NHWC", **more):
+    return Array(shape, dtype, layout, zero_point=dtype == "quint4", **more)
+
+
+ODD, SIGNED, PACKED = _nibbles(), _nibbles(dtype="qint4"), _nibbles(())
+# They run with no workspace. Rows of odd length end in padding.
+NIBBLES = {
+    "elementwise.generated": [
+        elementwise("x0 - x1", ODD, _nibbles(layout="NCHW"), out=_nibbles((), "qint4")),
+        elementwise("silu(x0)", SIGNED, out=PACKED),
+        elementwise("x0", image("float16", (2, 16, 9, 3), "NCHW"), out=_nibbles((), layout="NCHW")),
+    ],
+    "pool.vector": [
+        Case("pool", x=SIGNED, size=3, stride=2, padding=1, out=PACKED),
+        Case("pool", x=ODD, kind="average", out=PACKED),
+    ],
+    "reduce.blocks": [Case("reduce", x=SIGNED, kind="max_abs", axes=1, keepdims=True, out=PACKED)],
+    "resize.vector": [Case("resize", x=ODD, size=(13, 7), mode="linear", out=PACKED)],
+    "gather.vector": [
+        Case(
+            "gather",
+            indices=rows("int64", 3, 7),
+            table=_nibbles((50, 33), layout="NC", axis=0),
+            out=_nibbles((), "qint4", "NCW"),
+        ),
+    ],
+    "normalize.rows": [group_norm(ODD, 5, PACKED, z=ODD)],
+    "softmax.rows": [Case("softmax", x=SIGNED, axis=1, log=True, out=PACKED)],
+    "attention.general": [Case("attention", q=ODD, k=ODD, v=ODD, out=PACKED)],
+}
+
+
+def check_nibbles(name):
+    for case in NIBBLES[name]:
+        check_case(f"cuda.{name}", case, options={"workspace_limit": 0})

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from plugdnn.backend import AttentionProblem, Context, Layout, Loop, Native, Operand
-from plugdnn_cuda.auxiliary import walk
+from plugdnn_cuda.auxiliary import nibbles, walk
 from plugdnn_cuda.auxiliary.base import (
     Arguments,
     AuxiliaryAlgorithm,
@@ -96,7 +96,7 @@ class Flash(_Attention):
     def native(self, problem: AttentionProblem, context: Context) -> Native:
         scattered = (name for name, each in problem.inputs[:3] if not has_whole_chunks(each))
         layouts = dict.fromkeys(scattered, Layout.logical(4))
-        return replace(super().native(problem, context), layouts=layouts, alignment=VECTOR_BYTES)
+        return replace(nibbles.widened(problem), layouts=layouts, alignment=VECTOR_BYTES)
 
     def objections(self, problem: AttentionProblem, context: Context) -> Iterator[str]:
         yield from super().objections(problem, context)

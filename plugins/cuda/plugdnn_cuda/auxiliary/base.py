@@ -26,6 +26,7 @@ from plugdnn.backend import (
     Setup,
     in_sequence,
 )
+from plugdnn_cuda.auxiliary import nibbles
 from plugdnn_cuda.runtime.arguments import divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source, compile_all
 from plugdnn_cuda.runtime.device import Cuda, CudaAlgorithm, Hardware, gpu_of
@@ -33,7 +34,7 @@ from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 
 P = TypeVar("P", bound=Problem)
 THREADS = 256
-_TYPES = ("f32", "f16", "bf16", "s64", "s32", "s8", "u8", "e4m3", "e5m2")
+_TYPES = ("f32", "f16", "bf16", "s64", "s32", "s8", "u8", "s4", "u4", "e4m3", "e5m2")
 _NO_SCALING = bytes(32)
 
 
@@ -142,6 +143,20 @@ def grid_of(threads: int) -> Grid:
     return Grid(-(-threads // THREADS), THREADS)
 
 
+def launch_of(
+    dispatches: Sequence[Dispatch], problem: Problem, gpu: Cuda, tables: Sequence[Buffer] = ()
+) -> Launch:
+    launches = [each.launcher(gpu, tables) for each in (*dispatches, *_padding(problem.out))]
+    return nibbles.addressed(in_sequence(launches), problem)
+
+
+def _padding(out: Operand) -> Iterator[Dispatch]:
+    if out.dtype.bits == 4 and (length := out.digits[-1].extent) % 2:
+        rows, source = out.size // length, _source("auxiliary/nibble_padding.cu", (), "")
+        arguments = Arguments().pointer("out", length).integers(length + 1, rows)
+        yield Dispatch(source, grid_of(rows), arguments)
+
+
 class AuxiliaryAlgorithm(CudaAlgorithm[P]):
     """Works out its launches from each problem that it is bound to, and keeps nothing else."""
 
@@ -155,15 +170,14 @@ class AuxiliaryAlgorithm(CudaAlgorithm[P]):
                 yield f"has no kernel for {name} in {operand.dtype.name}"
 
     def native(self, problem: P, context: Context) -> Native:
-        operands = problem.operands.items()
-        return Native(dtypes={n: o.dtype.name[:-1] + "8" for n, o in operands if o.dtype.bits == 4})
+        return nibbles.native(problem, context)
 
     @abstractmethod
     def dispatches(self, problem: P, variant: str, hardware: Hardware) -> Sequence[Dispatch]:
-        """The launches, in order."""
+        """The launches, in order. The strides of 4-bit operands count nibbles."""
 
     def precompile(self, problem: P, variants: Sequence[str], context: Context) -> None:
-        hardware = gpu_of(context).hardware
+        hardware, problem = gpu_of(context).hardware, nibbles.counted(problem)
         launches = (each for v in variants for each in self.dispatches(problem, v, hardware))
         compile_all((each.source for each in launches), hardware.architecture)
 
@@ -176,5 +190,6 @@ class _AuxiliaryKernel(Kernel[P]):
         self._algorithm, self._variant, self._gpu = algorithm, variant, gpu
 
     def bind(self, problem: P) -> Launch:
-        dispatches = self._algorithm.dispatches(problem, self._variant, self._gpu.hardware)
-        return in_sequence([each.launcher(self._gpu) for each in dispatches])
+        counted, gpu = nibbles.counted(problem), self._gpu
+        dispatches = self._algorithm.dispatches(counted, self._variant, gpu.hardware)
+        return launch_of(dispatches, problem, gpu)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from plugdnn.backend import GatherProblem, Kernel, Launch, Setup
-from plugdnn_cuda.auxiliary import walk
+from plugdnn_cuda.auxiliary import nibbles, walk
 from plugdnn_cuda.auxiliary.base import (
     Arguments,
     AuxiliaryAlgorithm,
     Dispatch,
     grid_of,
+    launch_of,
     only_moves,
     source_for,
 )
@@ -38,7 +39,8 @@ class _GatherKernel(Kernel[GatherProblem]):
     def bind(self, problem: GatherProblem) -> Launch:
         dtype = problem.table.dtype
         scaling = self._scaling if dtype == self._dtype else ChannelScaling.of(dtype, self._gpu)
-        return _dispatch(problem, scaling).launcher(self._gpu, scaling.tables)
+        dispatch = _dispatch(nibbles.counted(problem), scaling)
+        return launch_of([dispatch], problem, self._gpu, scaling.tables)
 
 
 def _dispatch(problem: GatherProblem, scaling: ChannelScaling) -> Dispatch:

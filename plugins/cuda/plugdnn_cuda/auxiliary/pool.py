@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from plugdnn.backend import Context, PoolProblem, ReduceProblem
+from plugdnn_cuda.auxiliary import nibbles
 from plugdnn_cuda.auxiliary.base import AuxiliaryAlgorithm, Dispatch
 from plugdnn_cuda.auxiliary.pixels import PixelWalk
 from plugdnn_cuda.auxiliary.reduce import SPLIT_VARIANTS, Reduction, needs_long_sums
@@ -39,7 +40,7 @@ class Pool(AuxiliaryAlgorithm[PoolProblem]):
         return SPLIT_VARIANTS if _as_reduction(problem) else ("",)
 
     def workspace(self, problem: PoolProblem, variant: str, context: Context) -> int:
-        whole = _as_reduction(problem)
+        whole = _as_reduction(nibbles.counted(problem))
         return Reduction(whole, variant, gpu_of(context).hardware).workspace if whole else 0
 
     def dispatches(self, problem: PoolProblem, variant: str, hardware: Hardware) -> list[Dispatch]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from plugdnn.backend import Context, Operand, ReduceProblem
-from plugdnn_cuda.auxiliary import walk
+from plugdnn_cuda.auxiliary import nibbles, walk
 from plugdnn_cuda.auxiliary.base import (
     THREADS,
     Arguments,
@@ -121,7 +121,7 @@ class Reduce(AuxiliaryAlgorithm[ReduceProblem]):
         return SPLIT_VARIANTS
 
     def workspace(self, problem: ReduceProblem, variant: str, context: Context) -> int:
-        return Reduction(problem, variant, gpu_of(context).hardware).workspace
+        return Reduction(nibbles.counted(problem), variant, gpu_of(context).hardware).workspace
 
     def dispatches(
         self, problem: ReduceProblem, variant: str, hardware: Hardware

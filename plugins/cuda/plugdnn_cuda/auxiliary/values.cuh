@@ -3,7 +3,9 @@
 // Settings  DST: the output's type. FAST_DIVISION: 8-bit integers with a scale of ordinary size.
 //           CENTRED: it also has no zero point. WIDE: indices need 64 bits. Offsets always have
 //           them.
+// 4 bits    Their addresses and strides count nibbles, and adjacent ones are no vector.
 #pragma once
+#include "common/nibbles.cuh"
 #include "common/activations.cuh"
 #include "common/bytes.cuh"
 
@@ -53,7 +55,7 @@ template <int LOOPS> struct View {
 inline Index global_thread() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
 template <Type T, int N, Access ACCESS> struct Vector {
-  static constexpr bool PACKED = ACCESS == adjacent;
+  static constexpr bool PACKED = ACCESS == adjacent && !is_nibble(T);
   Bytes<PACKED ? N * size_of(T) : 4> packed;
   Bits<T> loose[ACCESS == scattered ? N : 1];
 
@@ -62,13 +64,16 @@ template <Type T, int N, Access ACCESS> struct Vector {
     else
 #pragma unroll
       for (int i = 0; i < (ACCESS == scattered ? N : 1); ++i)
-        loose[i] = load_bits<T>(from, i * step);
+        loose[i] = is_nibble(T) ? load_nibble(from + i * step) : load_bits<T>(from, i * step);
   }
   void store(char* to, i64 step) const {
     if constexpr (PACKED) packed.store(to);
     else
 #pragma unroll
-      for (int i = 0; i < N; ++i) store_bits<T>(to + i * step, bits(i));
+      for (int i = 0; i < N; ++i) {
+        if constexpr (is_nibble(T)) store_nibble<T>(to + i * step, bits(i));
+        else store_bits<T>(to + i * step, bits(i));
+      }
   }
   Bits<T> bits(int i) const {
     if constexpr (PACKED) return packed.template get<T>(i);
@@ -85,7 +90,7 @@ template <Type T, int N, Access ACCESS> struct Vector {
   }
   float real(int i, const Scaling& scaling) const {
     if constexpr (is_float(T)) return as_float<T>(bits(i));
-    else if constexpr (size_of(T) > 1 || is_float8(T))
+    else if constexpr (T != s8 && T != u8)
       return __fmul_rn(centred<T>(bits(i), scaling.zero), scaling.scale);
     else {  // A byte in the mantissa of 2^23 is that much more, which spares a slow conversion.
       const u32 word = (PACKED ? packed.word[i / 4] : bits(i)) ^ (T == s8 ? 0x80808080 : 0);

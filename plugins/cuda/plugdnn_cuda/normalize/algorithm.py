@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from plugdnn.backend import Context, NormalizeProblem, SoftmaxProblem
+from plugdnn_cuda.auxiliary import nibbles
 from plugdnn_cuda.auxiliary.base import AuxiliaryAlgorithm, Dispatch
 from plugdnn_cuda.auxiliary.program import activation_text
 from plugdnn_cuda.auxiliary.reduce import SPLIT_VARIANTS
@@ -21,7 +22,8 @@ class Normalize(AuxiliaryAlgorithm[NormalizeProblem]):
         return SPLIT_VARIANTS if problem.kind == "group" else ("",)
 
     def workspace(self, problem: NormalizeProblem, variant: str, context: Context) -> int:
-        passes = variant == "split" and GroupPasses.of(problem, gpu_of(context).hardware)
+        hardware = gpu_of(context).hardware
+        passes = variant == "split" and GroupPasses.of(nibbles.counted(problem), hardware)
         return passes.workspace if passes else 0
 
     def dispatches(
