@@ -1,75 +1,28 @@
 """CuPy, PyTorch and JAX arrays on a GPU: streams, graphs and threads."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 import plugdnn as dnn
 from core.toys import assert_close, assert_same, channels_last, quantised, values
+from cuda_support.libraries import STALL_CYCLES, CuPy, PyTorch
 from plugdnn.backend import get_device
 
 pytestmark = pytest.mark.gpu
 
-STALL_CYCLES = 600_000_000  # about a third of a second
-STALL = """extern "C" __global__ void stall(long long cycles) {
-    for (long long end = clock64() + cycles; clock64() < end;) {}
-}"""
 
+class OnlyDLPack:
+    def __init__(self, array):
+        self._array = array
 
-class CuPy:
-    def __init__(self):
-        self.module = cupy = pytest.importorskip("cupy")
-        self.kind, self.wait = cupy.ndarray, cupy.cuda.Device().synchronize
-        self._stall = cupy.RawKernel(STALL, "stall")
-        # CuPy's pool knows a stream by its handle, which a new one may reuse while work is pending.
-        self._kept_alive = []
+    def __dlpack__(self, **keywords):
+        return self._array.__dlpack__(**keywords)
 
-    def upload(self, host):
-        return self.module.asarray(host, order="K")
-
-    def stall(self, cycles):
-        self._stall((1,), (1,), (np.int64(cycles),))
-
-    @contextmanager
-    def side_stream(self):
-        """Gives a function that says whether the stream is idle."""
-        with self.module.cuda.Stream(non_blocking=True) as stream:
-            self._kept_alive.append(stream)
-            yield lambda: stream.done
-
-    def captured(self, work):
-        with self.module.cuda.Stream(non_blocking=True) as stream:
-            stream.begin_capture()
-            try:
-                work()
-            finally:
-                graph = stream.end_capture()
-        return graph.launch
-
-
-class PyTorch:
-    def __init__(self):
-        self.module = torch = pytest.importorskip("torch")
-        if not torch.cuda.is_available():
-            pytest.skip("this PyTorch is built without CUDA")
-        self.kind, self.wait, self.stall = torch.Tensor, torch.cuda.synchronize, torch.cuda._sleep
-
-    def upload(self, host):
-        return self.module.from_numpy(host).cuda()
-
-    @contextmanager
-    def side_stream(self):
-        stream = self.module.cuda.Stream()
-        with self.module.cuda.stream(stream):
-            yield stream.query
-
-    def captured(self, work):
-        graph = self.module.cuda.CUDAGraph()
-        with self.module.cuda.graph(graph):
-            work()
-        return graph.replay
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 @pytest.fixture(params=[CuPy, PyTorch], ids=lambda library: library.__name__)
@@ -131,6 +84,18 @@ def test_moving_a_tensor_there_and_back(gpu, rng):
     assert_same(dnn.relayout(moved, dtype="bfloat16"), dnn.relayout(host, dtype="bfloat16"))
 
 
+@pytest.mark.parametrize("family", [dnn.qfloat8_e4m3, dnn.qfloat8_e5m2], ids=["e4m3", "e5m2"])
+def test_fp8_arrays_go_there_and_back_in_any_strides(gpu, family, rng):
+    host = dnn.relayout(rng.standard_normal((5, 6, 7), np.float32), dtype=family(1))
+    stored = gpu.upload(host.array.view(np.uint8)).view(gpu.dtype(host.array.dtype))
+    for array in (stored, host.to("cuda").array):
+        part, expected = (dnn.Tensor(each.swapaxes(0, 2)[::2]) for each in (array, host.array))
+        assert_same(part.to("cpu"), expected)
+        assert_same(dnn.relayout(part, dtype=family(4)), dnn.relayout(expected, dtype=family(4)))
+    if isinstance(gpu, PyTorch):
+        assert_same(dnn.Tensor(OnlyDLPack(stored[:, 1::2])), dnn.Tensor(host.array[:, 1::2]))
+
+
 def test_work_follows_a_slow_producer_on_its_stream_and_the_host_does_not_wait(gpu, layer):
     x, w, _ = map(gpu.upload, layer)
     late, out = gpu.upload(np.zeros_like(layer[0])), gpu.upload(np.zeros_like(layer[2]))
@@ -166,6 +131,21 @@ def test_planning_waits_for_weights_that_are_still_being_made(gpu, layer):
         late[...] = 0
     gpu.wait()
     assert_same(plan(x), layer[2])
+
+
+def test_a_dropped_plans_memory_is_not_reused_while_its_work_is_pending(gpu, layer):
+    x, w, _ = map(gpu.upload, layer)
+    plan, device = dnn.conv.plan(x, w, padding=1), get_device("cuda")
+    with gpu.side_stream():
+        plan(x), gpu.stall(1), gpu.wait()
+        gpu.stall(STALL_CYCLES)
+        result = plan(x)
+    del plan
+    gc.collect()
+    for buffer in [device.allocate(w.nbytes) for _ in range(100)]:
+        device.zero(buffer)
+    gpu.wait()
+    assert_same(result, layer[2])
 
 
 def test_graphs_of_one_plan_replay_side_by_side(gpu, layer):
@@ -295,3 +275,7 @@ def test_jax(layer, monkeypatch):
     y = dnn.conv(-x, w, padding=1)
     assert isinstance(y, jax.Array) and y.devices() == x.devices()
     assert_same(-y, layer[2])
+    for dtype in (dnn.qfloat8_e4m3(1), dnn.qfloat8_e5m2(1)):
+        y = dnn.operator("elementwise")(dnn.relayout(x, "NHWC", dtype=dtype), expression="-x0")
+        assert isinstance(y.array, jax.Array)
+        np.testing.assert_array_equal(y.numpy().astype("f2"), -layer[0])

@@ -14,24 +14,13 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from graph_support.building import conv, graph_of, linear, random_inputs, weights
-from plugdnn.graph import ops
+from graph_support.building import every_operator, random_inputs
 from plugdnn.graph.execution import executor
-from plugdnn.graph.sizes import symbol
 
 
 @pytest.fixture
 def graph(rng):
-    """Every operator between the layers, at open sizes."""
-    x = ops.graph_input("x", (symbol("n"), 16, 6, symbol("w")), "float32")
-    x = ops.make("pool", x=conv(rng, x, 32), kind="max", size=3, stride=1, padding=1)
-    x = ops.make("resize", x=x, size=(4, x.shape[3] * 2), mode="linear", coordinates="half_pixel")
-    x = ops.make("normalize", x=x, kind="group", groups=4)
-    q = linear(rng, ops.permute(x, (0, 2, 3, 1)), 16)
-    y = ops.make("attention", q=q, k=q, v=q, scale=0.25)
-    places = ops.elementwise("x0 % 5", ops.arange(y.shape[2]))
-    y = ops.elementwise("x0 + x1", y, ops.make("gather", indices=places, table=weights(rng, 5, 16)))
-    return graph_of(ops.make("softmax", x=ops.reduce(y, "mean", [1]), axis=-1))
+    return every_operator(rng)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from plugdnn.graph import folding, ops
 from plugdnn.graph.execution.arguments import solve_sizes
 from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.ir import Graph, in_order
+from plugdnn.graph.sizes import symbol
 
 
 def graph_of(*outputs):
@@ -30,6 +31,19 @@ def conv(rng, x, channels, size=3, **more):
 def linear(rng, x, channels):
     product = ops.matmul(x, ops.transpose(weights(rng, channels, x.shape[-1])))
     return ops.elementwise("x0 + x1", product, weights(rng, channels))
+
+
+def every_operator(rng):
+    """Every operator between the layers, at open sizes."""
+    x = ops.graph_input("x", (symbol("n"), 16, 6, symbol("w")), "float32")
+    x = ops.make("pool", x=conv(rng, x, 32), kind="max", size=3, stride=1, padding=1)
+    x = ops.make("resize", x=x, size=(4, x.shape[3] * 2), mode="linear", coordinates="half_pixel")
+    x = ops.make("normalize", x=x, kind="group", groups=4)
+    q = linear(rng, ops.permute(x, (0, 2, 3, 1)), 16)
+    y = ops.make("attention", q=q, k=q, v=q, scale=0.25)
+    places = ops.elementwise("x0 % 5", ops.arange(y.shape[2]))
+    y = ops.elementwise("x0 + x1", y, ops.make("gather", indices=places, table=weights(rng, 5, 16)))
+    return graph_of(ops.make("softmax", x=ops.reduce(y, "mean", [1]), axis=-1))
 
 
 def fake_quantised(x, dtype):

@@ -88,4 +88,6 @@ class Runner:
 
 
 def _copy(tensor: dnn.Tensor) -> dnn.Tensor:
-    return dnn.Tensor(tensor.array.copy("K"), tensor.layout, tensor.dtype, tensor.shape)
+    stored = tensor.array.dtype  # CuPy copies FP8 only as integers.
+    array = tensor.array.view(f"u{stored.itemsize}").copy("K").view(stored)
+    return dnn.Tensor(array, tensor.layout, tensor.dtype, tensor.shape)

@@ -38,6 +38,28 @@ def test_layers_multiply_fp8_and_hand_fp8_on(rng):
     assert not any("reference" in name for step in steps for name in step.algorithms)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantised_on", ["cpu", "cuda"])
+def test_a_gpu_gives_what_the_cpu_gives(rng, quantised_on):
+    model = model_of(residual_block(rng))
+    calibration, x = (random_inputs(model.graph, rng, n=32)[0] for _ in range(2))
+    float8 = dnn.quantize(model.to(quantised_on), [calibration], dtype="float8", tolerance=0.2)
+    assert float8.report.float8_share == 1
+    there, here = (float8.to(device)(x) for device in ("cuda", "cpu"))
+    print(f"{relative_error(there, here):.4f} apart, {relative_error(there, model(x)):.4f} off")
+    assert relative_error(there, here) < 0.015  # A few values round to the next step.
+    assert relative_error(there, model(x)) < 0.08
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_inputs_and_outputs_may_be_fp8(rng, device):
+    dtype = dnn.qfloat8_e5m2(1)
+    x = ops.convert(ops.graph_input("x", (2, 16, 4, 4), dtype), dnn.float32)
+    model = model_of(ops.convert(ops.permute(apply("2 * x0", x), (0, 2, 3, 1)), dtype)).to(device)
+    given = rng.integers(-4, 5, (2, 16, 4, 4)).astype(dtype.unpacked)
+    np.testing.assert_array_equal(model(given), 2 * np.moveaxis(given, 1, -1).astype("f4"))
+
+
 def test_it_keeps_samples_whose_sizes_are_too_far_apart_for_int8(rng):
     model = model_of(dense(rng, batched(64), 32))
     x = rng.standard_normal((64, 64), np.float32) * np.geomspace(1, 1e-3, 64, dtype="f4")[:, None]

@@ -21,6 +21,11 @@ from plugdnn.tensors.dtypes import Values
 from plugdnn.tensors.operand import dense_strides
 
 
+def float8_as_bytes(array: Any) -> Any:
+    """CuPy can view memory as FP8, but allocates, copies and exports such values only as bytes."""
+    return array.view(np.uint8) if array.dtype.name.startswith("float8") else array
+
+
 class CuPy(ArrayLibrary):
     def __init__(self) -> None:
         self.cupy = import_module("cupy")
@@ -86,7 +91,7 @@ class CuPy(ArrayLibrary):
 
     def to_numpy(self, array: Any) -> Values:
         with array.device:
-            host: Values = array.get()
+            host: Values = float8_as_bytes(array).get().view(array.dtype)
         return host
 
     def view(self, raw: Any, offset: int, shape: Shape, strides: Shape, dtype: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plugdnn.errors import ArgumentError, DeviceError, DTypeError
-from plugdnn.tensors.arrays.base import LOW_BITS, ArrayFacts, ArrayLibrary, Shape
+from plugdnn.tensors.arrays.base import LOW_BITS, ArrayFacts, ArrayLibrary, Shape, device_index
 from plugdnn.tensors.dtypes import Values, as_dtype
 from plugdnn.tensors.operand import dense_strides
 
@@ -134,11 +134,11 @@ class DLPack(ArrayLibrary):
     def to_numpy(self, array: Any) -> Values:
         exported = self._export(array)
         shape, _, dtype, device = exported.facts
-        if device != "cpu":
-            return self._native(device).to_numpy(import_module("cupy").from_dlpack(array))
         storage = as_dtype(dtype).storage
         if 0 in shape:
             return np.empty(shape, storage)
+        if device != "cpu":
+            return self._native(device).to_numpy(_gpu_view(exported, storage))
         return np.asarray(_HostView(exported, storage.itemsize)).view(storage)
 
     def check_usable(self, array: Any, name: str) -> None:
@@ -153,6 +153,17 @@ class DLPack(ArrayLibrary):
     def _refuse_read_only(self, array: Any) -> None:
         if self._export(array).is_read_only:
             raise ArgumentError("the array to be written is read-only. Pass a writable one.")
+
+
+def _gpu_view(exported: Export, dtype: np.dtype[Any]) -> Any:
+    """A CuPy array. Its own from_dlpack does not know FP8."""
+    cupy, (shape, strides, _, device) = import_module("cupy"), exported.facts
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+    before, nbytes = -sum(min(each, 0) for each in reaches), sum(map(abs, reaches)) + dtype.itemsize
+    memory = cupy.cuda.UnownedMemory(
+        exported.address - before, nbytes, exported, device_index(device)
+    )
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, before), strides)
 
 
 class _HostView:

@@ -16,7 +16,7 @@ from plugdnn.tensors.arrays.base import (
     ArrayLibrary,
     Shape,
 )
-from plugdnn.tensors.arrays.cupy import CuPy
+from plugdnn.tensors.arrays.cupy import CuPy, float8_as_bytes
 from plugdnn.tensors.arrays.numpy import NUMPY, aligned_empty
 from plugdnn.tensors.dtypes import Values
 from plugdnn.tensors.operand import dense_strides
@@ -91,9 +91,11 @@ class Jax(ArrayLibrary):
             return self.jax.device_put(array, self.jax.devices("cpu")[0], may_alias=True)
         # JAX cannot know that the kernel reads its buffers, and might free them under it.
         with array.device:
-            array = array if array.flags.c_contiguous else array.copy("C")
+            stored = float8_as_bytes(array)
+            stored = stored if stored.flags.c_contiguous else stored.copy("C")
             import_module("cupy").cuda.get_current_stream().synchronize()
-            return self.jax.dlpack.from_dlpack(array)
+            adopted = self.jax.dlpack.from_dlpack(stored)
+            return adopted if stored.dtype == array.dtype else adopted.view(array.dtype)
 
     def to_numpy(self, array: Any) -> Values:
         return np.asarray(array)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
+from itertools import cycle, islice
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -24,6 +25,7 @@ from plugdnn_cuda.runtime.compiler import Source, compile_cached
 _MOST_IDLE_BYTES = 256 << 20
 _GRAPH_SECONDS = 4e-4  # A timed graph is about this long, so that launching it hardly counts.
 _REPLAYS = 5
+_CAPTURE_INVALIDATED = 901  # of cudaError_t
 _OLDEST_GPU = 7, 5  # that CUDA 13 compiles for
 _IMITATED_SHARED_KIB = {"7.5": 64, "8.0": 164, "8.6": 100, "8.9": 100}
 T = TypeVar("T")
@@ -196,11 +198,11 @@ class Cuda(Device):
             self._cupy.cuda.using_allocator(self._pool.malloc),
         ):
             array = self.reclaiming(lambda: self._cupy.empty(nbytes, np.uint8))
+        self.synchronize()  # It may be a dropped plan's, which pending work still reads.
         return Buffer(array, array.data.ptr)
 
     def table(self, values: NDArray[Any]) -> Buffer:
         """Constants for a kernel, such as per-channel scales."""
-        self.synchronize()
         buffer = self.allocate(values.nbytes)
         with self.current():
             driver.call("cuMemcpyHtoD", buffer.address, np.ascontiguousarray(values), values.nbytes)
@@ -208,8 +210,11 @@ class Cuda(Device):
         return buffer
 
     def upload(self, values: NDArray[Any]) -> Any:
+        # CuPy can view memory as FP8, but allocates none for it.
+        stored = values.view(np.uint8) if values.itemsize == 1 else values
         with self._gpu:
-            return self.reclaiming(lambda: self._cupy.asarray(values, blocking=True))
+            array = self.reclaiming(lambda: self._cupy.asarray(stored, blocking=True))
+        return array if stored is values else array.view(values.dtype)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int = 0) -> None:
         if nbytes:
@@ -221,14 +226,14 @@ class Cuda(Device):
             driver.call("cuMemsetD8Async", buffer.address, 0, buffer.array.nbytes, 0)
 
     def record(self, run: Callable[[int], object]) -> Callable[[int], object]:
-        """As a CUDA graph."""
+        """As a CUDA graph, unless another thread breaks the capture by waiting for the device."""
         with self._recording, self._gpu:
-            stream = self._recording_stream
-            stream.begin_capture()
             try:
-                run(stream.ptr)
-            finally:
-                graph = stream.end_capture()
+                graph = _captured(run, self._recording_stream)
+            except self._cupy.cuda.runtime.CUDARuntimeError as error:
+                if error.status != _CAPTURE_INVALIDATED:
+                    raise
+                return run
         launch, executable = driver.api().cuGraphLaunch, driver.api().CUgraphExec(graph.graphExec)
 
         def replay(stream: int, _: object = graph) -> None:
@@ -277,12 +282,9 @@ class Cuda(Device):
     def _replay(
         self, runs: Sequence[Callable[[int], object]], count: int, stream: Any, replays: int
     ) -> list[float]:
-        stream.begin_capture()
-        try:
-            for i in range(count):
-                runs[i % len(runs)](stream.ptr)
-        finally:
-            graph = stream.end_capture()
+        graph = _captured(
+            lambda handle: [run(handle) for run in islice(cycle(runs), count)], stream
+        )
         graph.launch(stream)
         events = [self._cupy.cuda.Event() for _ in range(replays + 1)]
         events[0].record(stream)
@@ -292,6 +294,15 @@ class Cuda(Device):
         stream.synchronize()
         elapsed = self._cupy.cuda.get_elapsed_time
         return [elapsed(*events[i : i + 2]) / 1e3 for i in range(replays)]
+
+
+def _captured(run: Callable[[int], object], stream: Any) -> Any:
+    stream.begin_capture()
+    try:
+        run(stream.ptr)
+    finally:
+        graph = stream.end_capture()
+    return graph
 
 
 def _clock_and_bandwidth(handle: Any) -> tuple[float, float]:
