@@ -6,11 +6,14 @@ import shutil
 import subprocess
 import sys
 import tarfile
+import tomllib
 import venv
 import zipfile
 from pathlib import Path
 
 import pytest
+
+from plugdnn import __version__
 
 ROOT = Path(__file__).parents[2]
 PLUGINS = ["onednn_like", "arm", "cuda"]
@@ -131,3 +134,14 @@ def test_the_core_works_alone_and_each_plugin_adds_its_algorithms(tree, tmp_path
             digest = run(home / "bin/python", RELEASED / "same_bits.py", "cpu", MODEL, cwd=home)
             assert digest.stdout.split() == ["cdc46ab67bb24cc4"]
     assert not result["algo"].startswith("reference.")
+
+
+def test_the_plugins_and_the_changelog_have_the_cores_version():
+    for folder in *PLUGINS, "cuda/cu12":
+        project = tomllib.loads((ROOT / "plugins" / folder / "pyproject.toml").read_text())[
+            "project"
+        ]
+        assert project["version"] == __version__
+        assert f"plugdnn~={__version__}" in project["dependencies"]
+    heading = "Unreleased" if "dev" in __version__ else __version__
+    assert f"\n## {heading}\n" in (ROOT / "CHANGELOG.md").read_text()
