@@ -6,7 +6,7 @@ import pytest
 
 import plugdnn as dnn
 from plugdnn import builtin
-from plugdnn.backend import Layout, get_algorithm, get_device, get_operator
+from plugdnn.backend import Layout, get_algorithm, get_device
 from plugdnn.testing import Domain
 from plugdnn.testing.data import sample
 from plugdnn.testing.placing import Placer
@@ -33,7 +33,6 @@ def test_any_problem(operator, device, seed):
     rng, exact = random.Random(seed), get_algorithm(f"reference.{operator}.numpy")
     subject = Subject(exact, get_device(device))
     frugal = Subject(exact, subject.device, options={"workspace_limit": 0})
-    unmet = False
     for _, placer in zip(range(4), placers(operator, rng), strict=False):
         planned, other = (placer.drawn(Domain.usual(operator), rng) for _ in range(2))
         print(planned, other, sep="\n")
@@ -49,10 +48,4 @@ def test_any_problem(operator, device, seed):
         )
 
         last = {name: Layout.channels_last(len(a.shape)) for name, a in planned.arrays.items()}
-        widens = any("int4" in a.dtype or "float8" in a.dtype for a in planned.arrays.values())
-        if device == "cuda" and widens and get_operator(operator).any_shape:
-            unmet = True
-        else:
-            Harness(sample(placer.tame(last)), frugal).call(None)
-    if unmet:
-        pytest.xfail("on a GPU, the operators between layers widen 4 bits and FP8 in a workspace")
+        Harness(sample(placer.tame(last)), frugal).call(None)
