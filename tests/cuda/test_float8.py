@@ -79,20 +79,34 @@ def test_every_value_and_every_tie_converts_as_on_the_cpu(family):
     same(dnn.Tensor(bits.view("f4")), family(1))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES, ids=NAMES)
-def test_a_long_sum_of_positive_terms_stays_within_the_bound(family):
-    """Tensor cores cut FP8 sums towards zero, so here no error cancels."""
-    rng = np.random.default_rng(0)
-    x, w = (
-        dnn.relayout(np.abs(rng.standard_normal((rows, 16384), np.float32)), dtype=family(1 / 64))
-        for rows in (64, 32)
-    )
+def long_sums(x, w, family):
+    """The GPU's, and the exact ones."""
+    x, w = (dnn.relayout(each.astype("f4"), dtype=family(1 / 64)) for each in (x, w))
     real_x, real_w = (dnn.relayout(each, dtype="float64").numpy() for each in (x, w))
     got = dnn.inner_product(x.to("cuda"), w.to("cuda"), out_dtype="float32").numpy()
-    error = np.linalg.norm(got - real_x @ real_w.T) / np.linalg.norm(real_x @ real_w.T)
-    print(f"{family}: a relative error of {error:.2e}")
+    return got, real_x @ real_w.T
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("signs", [np.positive, np.abs], ids=["both signs", "positive"])
+@pytest.mark.parametrize("family", FAMILIES, ids=NAMES)
+def test_a_long_sum_stays_within_the_bound(family, signs):
+    """Tensor cores cut FP8 sums towards zero, so among positive terms no error cancels."""
+    rng = np.random.default_rng(0)
+    got, exact = long_sums(*(signs(rng.standard_normal((n, 100_000))) for n in (64, 32)), family)
+    error = np.linalg.norm(got - exact) / np.linalg.norm(exact)
+    print(f"{family.name}: a relative error of {error:.2e}")
     assert error <= 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES, ids=NAMES)
+def test_a_long_sum_of_equal_terms_loses_a_bit_of_at_most_a_quarter_of_them(family):
+    """With every pair of mantissas. The least product that can lose one is 195 of its last bits."""
+    constants = np.repeat(1 + np.arange(8)[:, None] / 8, 1 << 16, 1)
+    got, exact = long_sums(constants, constants, family)
+    np.testing.assert_allclose(got, exact, 1.001 / 4 / 195)
+    assert np.linalg.norm(got - exact) <= 1e-3 * np.linalg.norm(exact)
 
 
 @pytest.mark.gpu

@@ -3,8 +3,12 @@
 import sys
 import time
 
-from cuda_support import family_cases, fusions
+import numpy as np
+
+import plugdnn as dnn
+from cuda_support import auxiliary_cases, family_cases, fusions
 from cuda_support.descriptors import FEATURES, KINDS, MANY_TILES, descriptor
+from graph_support.building import assert_close, every_operator, interpret, random_inputs
 from plugdnn import testing
 from plugdnn.backend import get_device
 from plugdnn_cuda.direct.algorithm import OPERATORS
@@ -27,9 +31,28 @@ def check_feature(index, seed):
     testing.check(algo, cases=1, seed=seed, options=options, **narrowed)
 
 
+def check_model(dtype, seed):
+    """Each size is launched, recorded and replayed. The arena is one allocation, with no slack."""
+    rng = np.random.default_rng(seed)
+    graph = every_operator(rng)
+    model = dnn.Model.from_graph(graph)
+    if dtype != "float16":
+        batch = random_inputs(graph, rng, n=8, w=9)
+        model = dnn.quantize(model, batch, dtype=dtype, tolerance=None)
+    model = model.to("cuda", "float16")
+    for n, w in (1, 5), (3, 9):
+        inputs = random_inputs(graph, rng, n=n, w=w)
+        assert_close([model(*inputs) for _ in range(3)], 3 * interpret(graph, inputs), 0.05)
+
+
 def check(sample, seed):
     if sample.isdigit():
         check_feature(int(sample), seed)
+    elif sample.startswith("model:"):
+        check_model(sample.removeprefix("model:"), seed)
+    elif sample == "nibbles":
+        for name in auxiliary_cases.NIBBLES:
+            auxiliary_cases.check_nibbles(name)
     elif sample in fusions.FUSIONS:
         fusions.check(sample)
     elif sample.endswith(".direct"):
@@ -39,9 +62,11 @@ def check(sample, seed):
 
 
 def our_samples():
-    """The generator's features by number, and the other algorithms and the fusions by name."""
+    """The generator's features by number, and all else by name."""
     general = (f"{operator}.direct" for operator in OPERATORS)
-    return [*map(str, range(len(FEATURES))), *family_cases.OURS, *fusions.FUSIONS, *general]
+    models = (f"model:{dtype}" for dtype in ("float16", "int8", "float8"))
+    features = map(str, range(len(FEATURES)))
+    return [*features, *family_cases.OURS, *fusions.FUSIONS, *general, "nibbles", *models]
 
 
 if __name__ == "__main__":
