@@ -62,6 +62,14 @@ def _registers(tile: ThreadTile, layer: DepthwiseLayer) -> int:
     return 24 + tile.channels * (tile.rows * tile.columns + weights + inputs)
 
 
+def _resident_blocks(tile: ThreadTile, layer: DepthwiseLayer) -> int:
+    if _registers(tile, layer) > 128:
+        return 2
+    # A loop over slices keeps more addresses. With 128 registers, each row of bytes is loaded only
+    # when the one before has been used.
+    return 3 if layer.depth.taps > 1 and layer.w.dtype.holds_integers else 4
+
+
 def _cost(tile: ThreadTile, layer: DepthwiseLayer, hardware: Hardware) -> float:
     """In issue slots, with weights that were fitted to timings on an H100."""
     down, across, run = layer.down, layer.across, tile.x_run(layer)
@@ -155,7 +163,7 @@ class Chanwise(Depthwise[Convolution], ImageConvolution):
             "VOLUME": problem.x.rank > 4,
             "X_ZERO": problem.x.dtype.has_zero_point,
             "THREADS": THREADS,
-            "BLOCKS_PER_SM": 4 if _registers(tile, layer) <= 128 else 2,
+            "BLOCKS_PER_SM": _resident_blocks(tile, layer),
         }
         values = {
             "down": layer.down.tiling(tile.rows),
