@@ -41,13 +41,21 @@ def test_coarse(activation, dtype):
 @pytest.mark.parametrize("activation", ["gelu", "silu"])
 @pytest.mark.parametrize("family", [dnn.qint8, dnn.quint8])
 @pytest.mark.parametrize(
-    ("groups", "layout", "algo"),
-    [(1, "NHWC", None), (64, "NHWC", None), (1, "NCHW32", None), (1, "NCHW", "*.direct")],
+    ("groups", "taps", "layout", "algo"),
+    [
+        (1, 3, "NHWC", None),
+        (1, 1, "NHWC", None),
+        (64, 3, "NHWC", None),
+        (1, 3, "NCHW32", None),
+        (1, 3, "NCHW", "*.direct"),
+    ],
 )
-def test_one_kernel_is_bound_for_fine_and_coarse_scales(groups, layout, algo, family, activation):
+def test_one_kernel_is_bound_for_fine_and_coarse_scales(
+    groups, taps, layout, algo, family, activation
+):
     rng = np.random.default_rng(0)
     x = dnn.Tensor(rng.integers(0, 256, (2, 64, 9, 9), np.uint8), dtype=dnn.quint8(0.002, 128))
-    w = rng.integers(-9, 10, (64, 64 // groups, 3, 3), np.int8)
+    w = rng.integers(-9, 10, (64, 64 // groups, taps, taps), np.int8)
     x, w = dnn.relayout(x, layout), dnn.Tensor(w, dtype=dnn.qint8(0.05 * groups**0.5))
     bias = rng.standard_normal(64, np.float32)
     bias[:3] = np.nan, np.inf, -np.inf

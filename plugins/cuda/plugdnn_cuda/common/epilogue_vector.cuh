@@ -5,8 +5,8 @@
 #include "common/bytes.cuh"
 #include "common/operands.cuh"
 
-constexpr bool ENDS_IN_RELU =
-    POST_OPS::size && POST_OPS::at(POST_OPS::size ? POST_OPS::size - 1 : 0) == op_relu;
+constexpr bool ends_in(int op) { return POST_OPS::size && POST_OPS::at(POST_OPS::size - 1) == op; }
+constexpr bool ENDS_IN_RELU = ends_in(op_relu);
 constexpr bool is_clamp(int op) { return op == op_relu || op == op_clip; }
 constexpr bool only_clamps(int i = 0) {
   return i == POST_OPS::size || (is_clamp(POST_OPS::at(i)) && only_clamps(i + 1));
@@ -18,6 +18,9 @@ constexpr bool UNSIGNED_DST = DST == u8 || DST == u4;
 constexpr bool CONVERSION_RELU =
     ENDS_IN_RELU && (size_of(DST) == 2 || is_float8(DST) ||
                      (size_of(DST) == 1 && (!MAY_BE_NAN || (UNSIGNED_DST && !OUT_ZERO))));
+
+// A last SiLU is left doubled for the addition that rounds it, which can halve it for nothing.
+constexpr bool DOUBLED_SILU = ends_in(op_coarse_silu) && OUT_ZERO && !is_nibble(DST);
 
 // Two 16-bit floats in a word.
 inline u32 pack_halves(float low, float high) {
@@ -64,9 +67,10 @@ inline u32 pack_bytes(const float* t, const EpilogueArguments& epilogue) {
       else if (DST == s4) value = fmaxf(value, lowest(DST) - zero);
       else if (MAY_BE_NAN && DST == s8 && !OUT_ZERO) value = fmaxf(value, -512.0f);
       // The zero point is added after rounding, which adding and taking away 1.5 * 2^23 does.
-      values[i] = OUT_ZERO
-                      ? __fadd_rn(__fadd_rn(value, 0x1.8p23f), float(zero + OFFSET) - 0x1.8p23f)
-                      : value;
+      values[i] = OUT_ZERO ? __fadd_rn(DOUBLED_SILU ? fmaf(value, 0.5f, 0x1.8p23f)
+                                                    : __fadd_rn(value, 0x1.8p23f),
+                                       float(zero + OFFSET) - 0x1.8p23f)
+                           : value;
     }
     return round_to_bytes < UNSIGNED_DST || OFFSET > (values) ^ OFFSET * 0x01010101u;
   }
@@ -123,10 +127,13 @@ inline Run<DST, N> apply_epilogue_vector(const Sum* totals, const float* multipl
     if constexpr (!IN_WORDS)
       outputs.template put<DST>(
           i, apply_epilogue(totals[i], multiplier[i], bias[i], residual, epilogue, operand_of));
-    else
-      t[i] = apply_post_ops<0, POST_OPS::size - CONVERSION_RELU>(
+    else {
+      t[i] = apply_post_ops<0, POST_OPS::size - (CONVERSION_RELU || DOUBLED_SILU)>(
           before_post_ops(totals[i], multiplier[i], bias[i], residual, epilogue), epilogue,
           operand_of);
+      if constexpr (DOUBLED_SILU)
+        t[i] = coarse_silu<true>(t[i], epilogue.alpha[POST_OPS::size - 1]);
+    }
   }
   if constexpr (IN_WORDS) {
 #pragma unroll

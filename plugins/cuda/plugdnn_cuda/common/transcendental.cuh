@@ -145,7 +145,10 @@ inline float medium_gelu(float t, float slope, float c3, float c2, float c1, flo
   return gated(t, fourth, fourth);
 }
 
-inline float coarse_silu(float t, float slope) {
+// Twice the result, if DOUBLED, which is exact and spares halving t.
+template <bool DOUBLED = false> inline float coarse_silu(float t, float slope) {
+  constexpr float BY = DOUBLED ? 2 : 1;
   const float eighth = squared(squared(squared(__saturatef(fmaf(fabsf(t), -slope, 1)))));
-  return gated(t, eighth, polynomial(eighth, -0.4762484f, 0.913352f, 0.05721806f));
+  const float factor = polynomial(eighth, -0.4762484f * BY, 0.913352f * BY, 0.05721806f * BY);
+  return DOUBLED ? fmaf(fabsf(t), fmaf(-eighth, factor, 1), t) : gated(t, eighth, factor);
 }
