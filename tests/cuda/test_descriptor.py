@@ -22,6 +22,7 @@ EVERY_FIELD = [
     "post_ops=clip,gelu,clip",
     f"{F16} fma=wgmma iter=ic64oc64ow64 blocks=2 loop_desc=ic,kw,kh,kd stream_k=1 2d=tma",
     f"{WGMMA} resident=1",
+    WGMMA.replace("fwd", "bwd_d phases=4"),
     "hw=sm_80 prop=bwd_w dw=1 src=axb:f16 wei=any:f32 dst=axb:f16 fma=mma iter=ic64oc64ow32",
 ]
 
@@ -61,6 +62,8 @@ def test_spelling_order_and_case_do_not_matter(text):
         (f"{WGMMA} regs=64", "64 accumulators do not fit 64 registers"),
         (f"{WGMMA} tg=ow4 teams=4", "do not fit a multiprocessor"),
         (f"{WGMMA} stream_k=1 teams=2", "stream_k takes one consumer"),
+        (f"{WGMMA} phases=4", "phases share a launch: in bwd_d"),
+        (WGMMA.replace("src=axb", "src=axb8").replace("tma", "box"), "aligned to 16 bytes"),
         (WGMMA.replace("ow64", "ow48"), "pixels in 64s"),
         (WGMMA.replace("ic64", "ic48"), "got 96 bytes"),
         (WGMMA.replace("sm_90a", "sm_80"), "wgmma needs hw=sm_90a"),

@@ -33,6 +33,7 @@ MMA = f"{INT8} fma=mma iter=ic32oc32ow16"
 CHANGES = {
     "hw": (MMA, "hw=sm_80"),
     "prop": (TMA, "prop=bwd_d"),
+    "phases": (f"{TMA} prop=bwd_d", "phases=4"),
     "dw": (f"{MMA} iter=ic128oc128ow16", "dw=1"),
     "dims": (MMA, "dims=1"),
     "src": (MMA, "src=axb:u8"),
@@ -95,6 +96,8 @@ def test_every_field_changes_the_code(name):
     [
         f"{TMA} post_ops=silu,mul:per_oc:f32,add:axb:u8,mul:per_pixel:f16,sub:any:s8",
         f"{MMA} src=axb2:s8 dst=axb1:s8",
+        f"{TMA} src=axb8:s8 iter=ic64oc64ow64 dst=axb4:s8",
+        f"{TMA} src=axb1:s8 dims=0 scales=dst_zp post_ops=coarse_silu",
         f"{MMA} src=rgb:s8 2d=patch",
     ],
 )

@@ -75,6 +75,24 @@ def test_floats(name, layout):
         assert np.linalg.norm(got - expected) <= bound * np.linalg.norm(expected)
 
 
+def test_a_plan_for_ragged_channels_takes_any_alignment():
+    import cupy
+
+    rng, dtype = np.random.default_rng(0), dnn.quint8(0.02, 100)
+    w = dnn.Tensor(rng.integers(-99, 99, (72, 24, 3, 3), np.int8), dtype=dnn.qint8(0.002))
+    given = {"padding": 1, "groups": 3, "out_dtype": dnn.quint8(0.1, 128)}
+    plan = None
+    for pitch, start in ((72, 0), (80, 0), (76, 4), (75, 1)):
+        wide = rng.integers(0, 256, (8, 20, 20, pitch), np.uint8)
+        on_host, x = (
+            dnn.Tensor(array[..., start : start + 72], "NHWC", dtype=dtype)
+            for array in (wide, cupy.asarray(wide))
+        )
+        plan = plan or dnn.conv.plan(x, w.to("cuda"), **given, algo="cuda.conv.jit")
+        expected = dnn.conv(on_host, w, **given, algo="reference.*")
+        np.testing.assert_array_equal(plan(x).numpy(), expected.numpy())
+
+
 @pytest.mark.skipif(not find_spec("nvmath"), reason="needs the cublaslt extra")
 def test_cublaslt():
     rng = np.random.default_rng(0)

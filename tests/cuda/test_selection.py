@@ -11,17 +11,17 @@ from cuda_support.older_gpus import A100, RTX_4090, T4
 from plugdnn import testing
 from plugdnn.backend import pose
 from plugdnn.selection.adaptation import adapted
-from plugdnn_cuda import Task
+from plugdnn_cuda import KernelDesc, Task
 from plugdnn_cuda.igemm import catalogue
-from plugdnn_cuda.igemm.cost_model import predict
+from plugdnn_cuda.igemm.cost_model import REVISIONS, field_of, networks, predict
 from plugdnn_cuda.igemm.forward.kernel import workspace_bytes
 from plugdnn_cuda.igemm.operands import native_form
-from plugdnn_cuda.igemm.schedule import room, schedule
+from plugdnn_cuda.igemm.schedule import columns_of, room, schedule
 from plugdnn_cuda.igemm.task import family_objections
 from plugdnn_cuda.runtime.arguments import divisor
 from plugdnn_cuda.runtime.device import H100, Hardware
 from plugdnn_cuda.tools import fit
-from plugdnn_cuda.tools.shapes import Shape
+from plugdnn_cuda.tools.shapes import Shape, sample
 
 SMALL_GPU = Hardware((8, 6), 28, 100 << 10)
 
@@ -97,6 +97,38 @@ def test_choices_follow_the_shape():
     assert best(128, 14, 512, 512, 3, 1, hardware=SMALL_GPU).fma == "mma"
 
 
+@pytest.mark.parametrize("kind", ["u8", "f16"])
+@pytest.mark.parametrize("width", [4, 12, 24, 40, 48, 56, 104, 232])
+def test_each_tile_of_columns_reads_all_the_inputs_of_its_groups(width, kind):
+    task = Shape("fwd", kind, 2, 14, 6 * width, 6 * width, 3, 1, groups=6).task()
+    for desc in catalogue.ranked(task):
+        columns, covered = columns_of(desc, task.gemm), []
+        band, per_chunk = columns.bands["outputs"], 16 // desc.element_bytes
+        for tile in range(columns.tiles):
+            number, within = divmod(tile, columns.bands["tiles"])
+            first = number * band + within * desc.outputs
+            covered += range(first, min(first + desc.outputs, (number + 1) * band, 6 * width))
+            first_input = first // width * width // per_chunk * per_chunk
+            assert (
+                covered[-1] // width + 1
+            ) * width <= first_input + columns.k_tiles * desc.iter.ic
+            assert first % max(desc.vector_channels, 4) == 0
+        assert covered == list(range(6 * width))
+
+
+def test_a_tile_ends_with_its_group_if_that_spares_products():
+    task = Shape("fwd", "u8", 64, 14, 448, 448, 3, 1, groups=8).task()
+    text = "hw=sm_90a prop=fwd src=axb:s8 wei=any:s8 dst=axb:s8 fma=wgmma iter=ic64oc64ow64 2d=tma"
+    columns = columns_of(task.fit(KernelDesc.parse(text)), task.gemm)
+    assert (columns.bands["outputs"], columns.tiles, columns.k_tiles) == (56, 8, 1)
+
+
+@pytest.mark.parametrize(("taps", "phases"), [(2, 4), (4, 4), (3, 1), (1, 1)])
+def test_phases_with_the_same_taps_share_a_launch(taps, phases):
+    best = catalogue.ranked(Shape("bwd_d", "f16", 16, 64, 128, 256, taps, 2).task())[0]
+    assert best.phases == phases
+
+
 @pytest.mark.parametrize(("hardware", "flops"), [(T4, 65e12), (A100, 312e12), (RTX_4090, 330e12)])
 def test_predictions_follow_the_card_s_own_rates(hardware, flops):
     def seconds(*sizes):
@@ -147,6 +179,27 @@ def test_the_autotuner_s_fit_recovers_a_known_correction():
     wanted = 0.3 * np.abs(np.log(features[:, 0])) - 0.2 * np.log(features[:, 1])
     network = fit.trained(np.arange(800) // 8, features[:800], wanted[:800])
     assert np.abs(network(features[800:]) - wanted[800:]).mean() < 0.01
+
+
+def test_a_fit_starts_from_what_the_network_knew():
+    network, rng = networks()["hopper classifiers"], np.random.default_rng(0)
+    known = np.exp(rng.uniform(network.low, network.high, (50, network.low.size)))
+    wider = fit.widened(network, known * np.exp(rng.normal(0, 2, known.shape)))
+    assert (wider.low < network.low).all()
+    np.testing.assert_allclose(wider(known), network(known), atol=1e-9)
+
+
+def test_the_cost_model_was_fitted_to_this_revision_of_the_kernels():
+    for name, network in networks().items():
+        assert network.revision == REVISIONS[name.split()[0]], f"measure and fit {name} again"
+
+
+def test_the_autotuner_draws_from_many_fields():
+    rng = random.Random(0)
+    shapes = [sample("fwd", "u8", rng, ["others"]) for _ in range(60)]
+    assert {field_of(shape.task().gemm) for shape in shapes} == {"others"}
+    assert {shape.dims for shape in shapes} == {1, 2, 3}
+    assert any(shape.groups > 1 for shape in shapes) and any(shape.inputs % 16 for shape in shapes)
 
 
 def test_tf32_leaves_a_gradient_s_type_alone():

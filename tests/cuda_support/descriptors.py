@@ -57,6 +57,13 @@ PADDED = IMAGES | RELU_AND_ZERO_POINTS | {"dtypes": ["quint8/qint8"]}
 FEW = {"groups": [1], "in_channels": [1, 2, 3, 3, 4], "dims": [1, 2, 2, 2, 3]}
 RGB = {"groups": [1], "in_channels": [3], "dims": [2], "sizes": [44, 60], "views": ["dense"]}
 RGB |= {"layouts": {"x": ["NHWC"]}, "unit_axes": [False]}
+# Dense pixels that are no whole chunks, and groups that tiles would straddle.
+RAGGED = {"views": ["dense", "dense", "misaligned"], "dims": [2], "layouts": {"x": ["NHWC"]}}
+RAGGED |= {"groups": [1], "in_channels": [58, 68, 72, 75], "out_channels": [24], "kernels": [1, 3]}
+RAGGED |= {"unit_axes": [False]}
+BANDS = {"groups": [3, 5], "in_channels": [16, 24, 40], "out_channels": [24, 40, 48, 56]}
+WORDS = DENSE | NARROW_VECTORS | {"out_dtypes": ["quint8", "qint8"]}
+RAGGED_BANDS = IMAGES | RAGGED | BANDS | {"in_channels": [12, 24, 24], "kernels": [3]}
 
 FORWARD = [
     ("s8", "fma=wgmma iter=ic128oc128ow128 teams=2 2d=tma resident=1", DENSE),
@@ -124,6 +131,26 @@ PIXELS_ON_N = [
     ("tf32", "fma=wgmma iter=ic16oc64ow80 tg=oc3 2d=tma", GROUPED | {"values": ["nan"]}),
     ("tf32", "fma=wgmma iter=ic32oc64ow96 tg=oc2 2d=tma", IMAGES | {"out_dtypes": ["float32"]}),
 ]
+ODD_CHANNELS = [
+    ("s8", "fma=wgmma iter=ic32oc32ow128 teams=4 2d=halo unroll=kh3kw3 resident=1", RAGGED_BANDS),
+    ("s8", "fma=wgmma iter=ic64oc32ow64 teams=2 2d=tma", RAGGED | {"sizes": [9, 40]}),
+    ("f16", "fma=wgmma iter=ic64oc48ow64 2d=tma cluster=ic2", RAGGED),
+    ("f16", "fma=wgmma iter=ic32oc64ow64 2d=halo", HALO | BANDS | {"values": ["nan", "random"]}),
+    ("s8", "fma=mma iter=ic32oc32ow32 tg=oc2ow2", BANDS),
+    ("s8", "fma=wgmma iter=ic64oc64ow64 2d=tma", WORDS | {"out_channels": [20, 116]}),
+    (
+        "f16",
+        "fma=mma iter=ic32oc64ow32 tg=ow2",
+        WORDS | {"out_channels": [58, 122], "out_dtypes": ["float16"]},
+    ),
+]
+# Strides that divide the filter, so that all phases have the same taps.
+EVEN_PHASES = DENSE | {"kernels": [4], "strides": [2, 2, 4], "dilations": [1], "dims": [1, 2, 2]}
+EVEN_PHASES |= {"unit_axes": [False]}
+PHASES = [
+    ("s8", "fma=wgmma iter=ic64oc64ow64 teams=2 2d=tma", EVEN_PHASES | {"sizes": [7, 33]}),
+    ("f16", "fma=wgmma iter=ic32oc64ow64 2d=halo cluster=ow2", EVEN_PHASES | {"paddings": [1]}),
+]
 FLOAT8 = [
     ("e4m3", "fma=wgmma iter=ic128oc128ow64 tg=ow2 2d=tma", DENSE),
     ("e4m3", "fma=wgmma iter=ic64oc64ow128 teams=2 2d=halo unroll=kh3kw3 resident=1", THREE),
@@ -156,6 +183,8 @@ FEATURES = [
     *(("conv_backward_weights", "bwd_w", *each) for each in GRADIENTS),
     *(("conv", "fwd", *each) for each in FLOAT8),
     *(("conv_transpose", "bwd_d", *each) for each in FLOAT8[::5]),
+    *(("conv", "fwd", *each) for each in ODD_CHANNELS),
+    *(("conv_transpose", "bwd_d", *each) for each in PHASES),
 ]
 
 

@@ -32,6 +32,18 @@ inline void barrier_arrive_if(u32 barrier, bool wanted) {
       "r"(int(wanted))
       : "memory");
 }
+// Starts a cp.async of 4 or 8 bytes, or leaves them as they are. It has no branch.
+template <int BYTES> inline void copy_piece_if(u32 to, const char* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], %3; }" ::"r"(
+          to),
+      "l"(from), "r"(int(wanted)), "n"(BYTES)
+      : "memory");
+}
+// The thread's arrival comes when all its cp.async copies so far have.
+inline void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
 inline void barrier_expect(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

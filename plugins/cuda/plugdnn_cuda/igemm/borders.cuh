@@ -29,6 +29,19 @@ inline int example_of(const Axis& axis, int kind) {
   return kind <= axis.inner_begin ? kind - 1 : kind - 1 - axis.inner_begin + axis.inner_end;
 }
 
+// Tiles of output channels start afresh with each band, which is all the channels or whole groups.
+// A tile that ends with its band reads no inputs of the next group.
+struct Bands {
+  int outputs, tiles;  // of each
+};
+
+inline int first_output_of(const Bands& bands, int column, int columns) {
+  return u32(column) / bands.tiles * bands.outputs + u32(column) % bands.tiles * columns;
+}
+inline int end_of_band(const Bands& bands, int column, int out_channels) {
+  return min(int(u32(column) / bands.tiles + 1) * bands.outputs, out_channels);
+}
+
 // The first input channel that a tile of output channels reads, rounded down to 16 bytes.
 inline int first_input_of(int first_output, int group_outputs, int group_inputs, int per_chunk) {
   return first_output / group_outputs * group_inputs / per_chunk * per_chunk;

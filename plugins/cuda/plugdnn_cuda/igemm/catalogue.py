@@ -13,7 +13,7 @@ from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Specialisation, Tile
 from plugdnn_cuda.igemm.gemm import Gemm
-from plugdnn_cuda.igemm.operands import reads_ragged_pixels, wants_patch
+from plugdnn_cuda.igemm.operands import ragged_alignment, reads_ragged_pixels, wants_patch
 from plugdnn_cuda.igemm.specialisation import channel_names
 from plugdnn_cuda.igemm.task import Task
 
@@ -66,13 +66,15 @@ def turing_descriptors(prop: str, element_bytes: int) -> list[KernelDesc]:
 
 def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDesc, KernelDesc]]:
     """Each entry that can run the task with what it becomes, which Stream-K may make two."""
-    patch, ragged = wants_patch(task.gemm, task.hardware), reads_ragged_pixels(task.gemm)
-    passes = task.gemm.passes
+    patch, passes = wants_patch(task.gemm, task.hardware), task.gemm.passes
+    ragged = reads_ragged_pixels(task.gemm)
     # These tests are far quicker than `fit`, and rule out most entries.
     has_use_for_halo = max(which.taps for which in passes) > 1
     has_use_for_halo &= all(axis.stride == 1 for axis in passes[0].axes)
     for entry in entries:
-        if (entry.has_halo and not has_use_for_halo) or (entry.family == "hopper" and ragged):
+        if entry.has_halo and not has_use_for_halo:
+            continue
+        if ragged and entry.family == "hopper" and not _copies_well(entry, task.gemm):
             continue
         if (entry.family == "patch") != patch or any(task.kind_objections(entry)):
             continue
@@ -84,6 +86,11 @@ def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDe
                 continue
             if not any(task.requirements(desc)):
                 yield entry, desc
+
+
+def _copies_well(entry: KernelDesc, gemm: Gemm) -> bool:
+    """Whether it would copy 8 bytes at a time, and could take the strides of any later call."""
+    return ragged_alignment(gemm.x) >= 8 and entry.access != "box" and gemm.x.itemsize < 4
 
 
 def _spec(entry: KernelDesc, gemm: Gemm) -> Specialisation:

@@ -4,6 +4,9 @@ A roofline gives a first estimate from the schedule. A small network for each ke
 the offline autotuner fits to measurements, corrects it for what a roofline cannot see, such as
 overlap. The measurements are Hopper's. On another GPU they stand for what a tiling costs in
 instructions and latency, and a second roofline, at the card's own rates, bounds the time too.
+
+Layers that are unlike an image classifier's have networks of their own, so that fitting either
+field leaves the other's choices alone.
 """
 
 from __future__ import annotations
@@ -18,23 +21,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plugdnn.backend import PostOp
-from plugdnn_cuda.igemm.descriptors.config import FLOAT8S, FLOATS
+from plugdnn_cuda.igemm.descriptors.config import FLOAT8S, FLOATS, INPUT_ALIGNMENTS
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
-from plugdnn_cuda.igemm.gemm import Pass
+from plugdnn_cuda.igemm.gemm import Gemm, Pass
 from plugdnn_cuda.igemm.schedule import resident_blocks
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.device import H100, Hardware
 from plugdnn_cuda.runtime.program import ceil_div
 
 MODEL_FILE = Path(__file__).with_name("cost_model.json")
+# Raise a template's number when its speed changes. Times and networks of another are out of date.
+REVISIONS = {"hopper": 1, "ampere": 1, "patch": 1, "gradient": 1}
 Floats = NDArray[np.float64]
 
+_WIDEST_CLASSIFIER_IMAGE = 112
 _LAUNCH_CYCLES = 2500
 _PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
 _L2_BYTES_ALONE, _LEAST_L2_BYTES = 55, 16  # of one multiprocessor in one cycle
 _OUTPUT_INSTRUCTIONS = 100
 _PROMOTED_TERMS, _DRAIN_CYCLES = 128, 80  # The latter, for wgmma to finish and start, is a guess.
-_INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 9}
+_INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 8}
 _INSTRUCTIONS |= {"medium_gelu": 9, "medium_gelu_tanh": 9}
 
 
@@ -73,6 +79,7 @@ class Network(NamedTuple):
     low: Floats
     high: Floats
     layers: Sequence[tuple[Floats, Floats]]
+    revision: int = 0
 
     def scaled(self, features: Floats) -> Floats:
         """Within -1 to 1. Beyond what was measured, only the first estimate goes on changing."""
@@ -94,13 +101,31 @@ class Network(NamedTuple):
 def networks() -> Mapping[str, Network]:
     stored: dict[str, Any] = json.loads(MODEL_FILE.read_text(encoding="utf-8"))
     return {
-        family: Network(
+        name: Network(
             np.array(each["low"]),
             np.array(each["high"]),
             [(np.array(weights), np.array(bias)) for weights, bias in each["layers"]],
+            each["revision"],
         )
-        for family, each in stored.items()
+        for name, each in stored.items()
     }
+
+
+def field_of(gemm: Gemm) -> str:
+    """Classifiers have products and small 2-D images, with channels and groups that fill tiles."""
+    channels = gemm.group_inputs, gemm.group_outputs
+    if gemm.window.groups > 1:
+        is_ragged = any(count.bit_count() > 1 for count in channels)
+    else:
+        is_ragged = any(count % 16 and count < 256 for count in channels)
+    is_small_image = gemm.dims == 2 and gemm.x.shape[-1] <= _WIDEST_CLASSIFIER_IMAGE
+    is_usual = (gemm.is_flat or is_small_image) and not (is_ragged or gemm.has_even_phases)
+    return "classifiers" if is_usual else "others"
+
+
+def network_for(family: str, field: str) -> Network:
+    """Where a template was not timed in a field, its network for classifiers."""
+    return networks().get(f"{family} {field}") or networks()[f"{family} classifiers"]
 
 
 def estimate(
@@ -136,6 +161,7 @@ def estimate(
     read = min(gemm.x.size, gemm.rows(which) * which.taps * gemm.inputs) * gemm.x.dtype.bits / 8
     written = gemm.rows(which) * gemm.outputs * gemm.y.dtype.bits / 8
     residuals = (gemm.z is not None) + sum(form in ("axb", "any") for form, _ in desc.operands)
+    written *= desc.phases
     memory = (read + written * (1 + residuals)) / (rates.dram * count)
     partials = s.workspace / (rates.dram * count)
     overlap = desc.teams * min(per_sm, at_once)
@@ -183,7 +209,11 @@ def estimate(
         *(min(which.taps, 49) + 1, which.axes[0].stride, gemm.y.dtype.bits),
         *(desc.run, s.cluster, desc.inputs),
         min(s.lanes, 128) if gradient else 1,
-        gemm.outputs / (ceil_div(gemm.outputs, desc.outputs) * desc.outputs),
+        gemm.outputs / ((s.row_tiles if gradient else s.column_tiles) * desc.outputs),
+        *(1.0 + (desc.access == "box"), desc.phases, gemm.dims, 1.0 + (desc.dst.tag == "axb1")),
+        *(INPUT_ALIGNMENTS.get(desc.src.tag, 1), desc.vector_channels + 1),
+        min(gemm.group_inputs / max(s.k_tiles * desc.iter.ic, 1), 1),
+        s.x_load_bytes / (desc.pixels * desc.x_k_tile_bytes),
     ]
     return cycles / _cycles_per_microsecond(task.hardware), features
 
@@ -202,10 +232,14 @@ def _extra_instructions(desc: KernelDesc) -> int:
 
 
 def _instruction_microseconds(desc: KernelDesc, task: Task) -> float:
-    """Of one more for each output, padding included. Measured, the products do not hide it."""
-    schedules = (task.schedule(desc, which) for which in task.gemm.passes)
+    """Of one more for each output, padding included. Measured, the products do not hide it.
+
+    They compete for the registers' bandwidth, though more consumers fill more of the gaps.
+    """
+    schedules = (task.schedule(desc, which) for which in task.gemm.passes[:: desc.phases])
     tiles = sum(s.rounds * ceil_div(s.blocks, task.hardware.multiprocessors) for s in schedules)
-    cycles = tiles * desc.pixels * desc.outputs / _OUTPUT_INSTRUCTIONS
+    rate = _OUTPUT_INSTRUCTIONS * max(desc.teams / 2, 1) ** 0.25
+    cycles = tiles * desc.pixels * desc.outputs / rate
     return cycles / _cycles_per_microsecond(task.hardware)
 
 
@@ -216,7 +250,7 @@ def _promotion_microseconds(desc: KernelDesc, task: Task) -> float:
     products = terms * 128 * desc.accumulators / _HOPPER.products["wgmma"]
     promotion = turns * (desc.partial_sums + _DRAIN_CYCLES)
     cycles = 0.0
-    for s in (task.schedule(desc, which) for which in task.gemm.passes):
+    for s in (task.schedule(desc, which) for which in task.gemm.passes[:: desc.phases]):
         per_sm = ceil_div(s.blocks, task.hardware.multiprocessors)
         at_once = min(per_sm, desc.blocks)
         others = desc.tg.ow * desc.tg.oc * at_once - 1
@@ -228,8 +262,7 @@ def _pass_microseconds(descs: Sequence[KernelDesc], task: Task, which: Pass) -> 
     """For descriptors of one family."""
     estimates = (estimate(desc, task, which) for desc in descs)
     first, features = map(np.array, zip(*estimates, strict=True))
-    network = networks().get(descs[0].family)
-    times: Floats = first * np.exp(network(features) if network else 0)
+    times: Floats = first * np.exp(network_for(descs[0].family, field_of(task.gemm))(features))
     if task.hardware.is_hopper:
         return times
     own = np.array([estimate(desc, task, which, _rates_of(task.hardware))[0] for desc in descs])
@@ -246,7 +279,8 @@ def predict(descs: Sequence[KernelDesc], task: Task) -> Floats:
         chosen = [i for i, desc in enumerate(descs) if desc.family == family]
         for taps, which in kinds.items():
             repeats = sum(each.taps == taps for each in gemm.passes)
-            times[chosen] += repeats * _pass_microseconds([descs[i] for i in chosen], task, which)
+            launches = np.array([repeats // descs[i].phases for i in chosen])
+            times[chosen] += launches * _pass_microseconds([descs[i] for i in chosen], task, which)
     if extra := _extra_instructions(descs[0]) if descs else 0:
         times += [extra * _instruction_microseconds(desc, task) for desc in descs]
     times += [_promotion_microseconds(desc, task) if desc.partial_sums else 0 for desc in descs]

@@ -54,7 +54,7 @@ def _without_unused_steps(axis: Axis) -> Axis:
 
 @dataclass(frozen=True)
 class Pass:
-    """One launch. A strided transpose takes one for each phase of the output."""
+    """One GEMM. A strided transpose has one for each phase of the output."""
 
     axes: tuple[Axis, ...]  # innermost first
 
@@ -153,6 +153,15 @@ class Gemm:
         return self.outputs // self.window.groups
 
     @cached_property
+    def band_multiple(self) -> int:
+        """Bands of output channels start on its multiples, so no vector is longer.
+
+        Vectors of 8 bytes cost less than tiles that straddle groups of 24 or 56.
+        """
+        has_nibbles = min(self.y.dtype.bits, (self.z or self.y).dtype.bits) < 8
+        return 8 if self.group_outputs % 16 == 8 < self.group_outputs and not has_nibbles else 16
+
+    @cached_property
     def pixel_words(self) -> int:
         """The 32-bit words that hold one pixel of a patch."""
         return ceil_div(self.inputs * self.x.dtype.bits, 32)
@@ -187,6 +196,12 @@ class Gemm:
         return tuple(map(Pass, sorted(inner_first, key=lambda axes: [a.first_out for a in axes])))
 
     @cached_property
+    def has_even_phases(self) -> bool:
+        """Whether it has several, all with the same taps, so that equal shares of a GPU suit."""
+        windows = {tuple(axis.taps for axis in which.axes) for which in self.passes}
+        return len(self.passes) > 1 and len(windows) == 1 and self.passes[0].taps > 0
+
+    @cached_property
     def is_flat(self) -> bool:
         """Whether it is one matrix product on evenly spaced pixels."""
         pointwise = all(axis.is_pointwise and axis.out_step == 1 for axis in self.passes[0].axes)
@@ -206,19 +221,20 @@ class Gemm:
     def rows(self, which: Pass, halo: bool = False) -> int:
         return self.images * which.positions[halo]
 
-    def width(self, outputs: int) -> int:
-        """The input channels, in whole chunks, that cover the groups of any tile of outputs."""
+    def width(self, outputs: int, band: int = 0) -> int:
+        """The input channels, in whole chunks, that cover the groups of any tile of outputs.
+
+        Tiles start afresh after every `band` outputs.
+        """
         per_chunk, widest = 8 * CHUNK_BYTES // self.x.dtype.bits, self.inputs
         if self.window.groups > 1:
             # The pattern repeats once tiles, groups and chunks all line up again.
-            period, widest = math.lcm(outputs, self.group_outputs * per_chunk), 0
-            for first in range(0, min(self.outputs, period), outputs):
+            band = band if 0 < band < self.outputs else outputs
+            period, widest = math.lcm(band, self.group_outputs * per_chunk), 0
+            for first in range(0, min(self.outputs, period), band):
                 begin = first // self.group_outputs * self.group_inputs // per_chunk * per_chunk
-                end = (
-                    ceil_div(min(first + outputs, self.outputs), self.group_outputs)
-                    * self.group_inputs
-                )
-                widest = max(widest, end - begin)
+                groups = ceil_div(min(first + band, self.outputs), self.group_outputs)
+                widest = max(widest, groups * self.group_inputs - begin)
         return widest + -widest % per_chunk
 
     def mixes_groups(self, inputs: int, outputs: int) -> bool:

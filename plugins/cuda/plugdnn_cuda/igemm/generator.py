@@ -67,8 +67,9 @@ def _tile_settings(desc: KernelDesc) -> dict[str, object]:
         "COLUMNS": desc.outputs,
         "WARP_COLUMNS": desc.warp_outputs,
         "K_TILE": desc.k_tile_bytes,
-        "VECTORS": OUTPUT_ALIGNMENTS[desc.dst.tag] // SIZES[desc.dst.type],
-        "STAGED_STORES": desc.dst.tag == "axb1",
+        "VECTORS": desc.vector_channels,
+        "X_PIECE": INPUT_ALIGNMENTS.get(desc.src.tag, 0),
+        "STAGED_STORES": desc.stages_stores,
         "OUT_ZERO": "dst_zp" in desc.scales,
         "WEIGHT_ZERO": "wei_zp" in desc.scales,
         "EARLY_RESIDUAL": early_residual,
@@ -116,6 +117,7 @@ def _hopper_settings(desc: KernelDesc) -> dict[str, object]:
         "MULTICAST": desc.cluster.ow,
         "SPLIT": desc.cluster.ic,
         "STREAM_K": desc.stream_k,
+        "PHASES": desc.phases,
         "HALO": desc.has_halo,
         "BOX": desc.access == "box",
         "RESIDENT": desc.resident,
@@ -136,7 +138,6 @@ def _warp_settings(desc: KernelDesc) -> dict[str, object]:
         "WARPS_ACROSS": desc.tg.oc,
         "STAGES": desc.prefetch,
         "RGB": desc.src.tag == "rgb",
-        "X_PIECE": INPUT_ALIGNMENTS.get(desc.src.tag, 0),
     }
 
 

@@ -66,7 +66,9 @@ def reads_ragged_pixels(gemm: Gemm) -> bool:
         return False
     if gemm.window.groups > 1:
         return gemm.group_inputs > 1 or gemm.group_outputs > 1
-    return math.prod(gemm.window.kernel) * gemm.outputs <= min(_MOST_RAGGED_USES, 4 * gemm.inputs)
+    uses = math.prod(gemm.window.kernel) * gemm.outputs
+    has_long_pieces = gemm.inputs * x.itemsize % 8 == 0
+    return uses <= _MOST_RAGGED_USES and (has_long_pieces or uses <= 4 * gemm.inputs)
 
 
 def native_form(gemm: Gemm, hardware: Hardware) -> Native:

@@ -48,11 +48,34 @@ def schedule(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> S
     return _FAMILIES[desc.family](desc, gemm, which, hardware)
 
 
+class Columns(NamedTuple):
+    """How output channels are cut into tiles, which start afresh with each band."""
+
+    bands: dict[str, int]  # the kernels' Bands
+    tiles: int
+    k_tiles: int  # that each reads for one tap
+
+
+def columns_of(desc: KernelDesc, gemm: Gemm) -> Columns:
+    """In one band, unless bands of whole groups spare enough products by zero."""
+
+    def cut(band: int) -> Columns:
+        bands = {"outputs": band, "tiles": ceil_div(band, desc.outputs)}
+        k_tiles = ceil_div(gemm.width(desc.outputs, band), desc.iter.ic)
+        return Columns(bands, bands["tiles"] * ceil_div(gemm.outputs, band), k_tiles)
+
+    whole = cut(gemm.outputs)
+    band = max(desc.outputs // gemm.group_outputs, 1) * gemm.group_outputs
+    if band >= gemm.outputs or band % gemm.band_multiple:
+        return whole
+    return min(whole, cut(band), key=lambda columns: columns.tiles * columns.k_tiles)
+
+
 def k_tiles_of(desc: KernelDesc, gemm: Gemm, which: Pass) -> int:
     """The K tiles of one tap or, in a patch, of them all."""
     if desc.family == "patch":
         return ceil_div(4 * gemm.pixel_words * which.taps, desc.k_tile_bytes)
-    return ceil_div(gemm.width(desc.outputs), desc.iter.ic) if which.taps else 0
+    return columns_of(desc, gemm).k_tiles if which.taps else 0
 
 
 def room(hardware: Hardware, blocks: int = 1) -> int:
@@ -99,7 +122,8 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
     else:
         row_tiles = ceil_div(gemm.rows(which, halo), desc.pixels)
         loaded_rows = desc.pixels + which.halo_rows * halo
-    column_tiles, k_tiles = ceil_div(gemm.outputs, desc.outputs), k_tiles_of(desc, gemm, which)
+    column_tiles, k_tiles = columns_of(desc, gemm).tiles, k_tiles_of(desc, gemm, which)
+    across = column_tiles * desc.phases
     x_loads = ceil_div(k_tiles if halo else k_tiles * which.taps, split)
     steps = x_loads * (which.taps // desc.step_taps if halo else 1)
     slots, workspace = hardware.multiprocessors * desc.blocks // multicast, 0
@@ -109,9 +133,7 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
         workspace = lanes * column_tiles * desc.math_threads // 32
         workspace *= _FLAG_BYTES + 128 * desc.accumulators
     else:
-        lanes = (
-            row_tiles if split > 1 else _lanes(ceil_div(row_tiles, multicast), column_tiles, slots)
-        )
+        lanes = row_tiles if split > 1 else _lanes(ceil_div(row_tiles, multicast), across, slots)
         rounds = ceil_div(row_tiles, lanes * multicast)
 
     load_bytes = loaded_rows * desc.x_k_tile_bytes
@@ -128,20 +150,17 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
         w_stages = max(min(most_w, (free - x_stages * x_bytes) // w_bytes), 2)
     x_stages = max(min(most_x, (free - w_stages * w_bytes) // x_bytes), 2)
     shared_bytes = x_stages * x_bytes + w_stages * w_bytes + fixed
-    blocks, cluster = lanes * column_tiles * multicast * split, multicast * split
+    blocks, cluster = lanes * across * multicast * split, multicast * split
     return Schedule(
         row_tiles, column_tiles, lanes, blocks, rounds, steps, shared_bytes, k_tiles, x_loads,
         load_bytes, x_bytes, x_stages, w_stages, workspace,
-        cluster if cluster > 1 else _neighbours(blocks, column_tiles, hardware.multiprocessors),
+        cluster if cluster > 1 else _neighbours(blocks, across, hardware.multiprocessors),
         _pace(desc, blocks, hardware),
     )  # fmt: skip
 
 
 def _ampere(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:
-    row_tiles, column_tiles = (
-        ceil_div(gemm.rows(which), desc.pixels),
-        ceil_div(gemm.outputs, desc.outputs),
-    )
+    row_tiles, column_tiles = ceil_div(gemm.rows(which), desc.pixels), columns_of(desc, gemm).tiles
     k_tiles, x_bytes = k_tiles_of(desc, gemm, which), desc.pixels * desc.k_tile_bytes
     steps = k_tiles * which.taps
     return Schedule(

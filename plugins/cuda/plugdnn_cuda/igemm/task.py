@@ -13,7 +13,12 @@ from plugdnn import ArgumentError
 from plugdnn.backend import Convolution, Layout, PostOp, Problem, cached_property
 from plugdnn_cuda.common.epilogue import fusion_objections, operand_form, post_op_name
 from plugdnn_cuda.common.images import AnyConvolution
-from plugdnn_cuda.igemm.descriptors.config import ARCHITECTURES, OUTPUT_ALIGNMENTS, SIZES
+from plugdnn_cuda.igemm.descriptors.config import (
+    ARCHITECTURES,
+    MOST_PHASES,
+    OUTPUT_ALIGNMENTS,
+    SIZES,
+)
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Tagged
 from plugdnn_cuda.igemm.gemm import (
@@ -102,6 +107,9 @@ class Task:
         """
         spec = changes.get("spec", desc.spec).specialised(self.gemm.sizes, self.gemm.dims)
         fields: dict[str, Any] = self.fields | changes | {"spec": spec, "ext": ()}
+        merges = self.gemm.has_even_phases and len(self.gemm.passes) <= MOST_PHASES
+        merges = merges and desc.can_merge_phases and not changes.get("stream_k")
+        fields["phases"] = len(self.gemm.passes) if merges else 1
         needs_axes = desc.access not in ("none", "tma") or desc.loop_desc.startswith("ic")
         if needs_axes or (desc.family == "hopper" and desc.pixels > 256):
             fields["dims"] = self.gemm.dims
@@ -170,7 +178,7 @@ class Task:
 
     def matches(self, desc: KernelDesc) -> bool:
         """Whether it runs this problem as it stands."""
-        same = ("hw", "src", "dst", "bias", "z", "dims", "scales", "post_ops", "spec")
+        same = ("hw", "src", "dst", "bias", "z", "dims", "phases", "scales", "post_ops", "spec")
         if not self.can_fit(desc):
             return False
         fitted = self.fit(desc)
@@ -255,11 +263,12 @@ def _output_tag(gemm: Gemm) -> str:
     if gemm.prop == "bwd_w":
         return "axb" if is_loadable(gemm.y) else "any"
     tensors = [tensor for tensor in (gemm.y, gemm.z) if tensor]
+    channels = math.gcd(gemm.outputs, gemm.band_multiple)
     for tag, nbytes in OUTPUT_ALIGNMENTS.items():
         run = nbytes // gemm.y.itemsize
         sizes = [run * tensor.dtype.bits // 8 for tensor in tensors]
         aligned = map(has_vectors, tensors, (min(size, CHUNK_BYTES) for size in sizes))
-        if min(sizes) >= 4 and gemm.outputs % run == 0 and all(aligned):
+        if min(sizes) >= 4 and channels % run == 0 and all(aligned):
             return tag
     is_ragged = gemm.outputs * gemm.y.itemsize > CHUNK_BYTES and has_vectors(gemm.y, 1)
     return "axb1" if is_ragged else "any"

@@ -18,7 +18,7 @@ from plugdnn_cuda.runtime.device import Cuda
 _TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "tf32": "TFLOAT32"}
 _TYPES |= dict.fromkeys(("s8", "u8", *FLOAT8S), "UINT8")
 _STAND_IN_ADDRESS = 1 << 20
-_MAP_BYTES = 128
+_MAP_BYTES, ALIGNMENT = 128, 64
 _SMALL_TENSOR_BYTES = 128 << 10
 _LAST_FAULTY_DRIVER = 13010
 
@@ -119,13 +119,19 @@ def _narrow(values: Iterable[int]) -> list[Any]:
     return list(map(driver.api().cuuint32_t, values))
 
 
-def address_writer(gpu: Cuda, *names: str) -> Callable[[int, Mapping[str, int]], None]:
-    """Puts these operands' addresses in the maps at the head of a record."""
+def address_writer(
+    gpu: Cuda, names: Sequence[str], starts: Sequence[int] = (0,)
+) -> Callable[[int, Mapping[str, int]], None]:
+    """Puts these operands' addresses in the maps that follow each of a record's `starts`.
+
+    A map whose name is empty is not in use.
+    """
     api = driver.api()
+    maps = [(at + i * _MAP_BYTES, name) for at in starts for i, name in enumerate(names) if name]
 
     def write(record: int, pointers: Mapping[str, int]) -> None:
-        for index, name in enumerate(names):
-            tensor_map = api.CUtensorMap(_ptr=record + index * _MAP_BYTES)
+        for offset, name in maps:
+            tensor_map = api.CUtensorMap(_ptr=record + offset)
             if api.cuTensorMapReplaceAddress(tensor_map, pointers[name])[0]:
                 with gpu.current():
                     driver.call("cuTensorMapReplaceAddress", tensor_map, pointers[name])

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +16,8 @@ import numpy as np
 from plugdnn.backend import get_device, in_sequence
 from plugdnn_cuda.common.epilogue import ChannelScaling
 from plugdnn_cuda.igemm import catalogue
-from plugdnn_cuda.igemm.cost_model import predict
+from plugdnn_cuda.igemm.cost_model import REVISIONS, predict
+from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.forward.kernel import convolvers
 from plugdnn_cuda.igemm.generator import source_of
@@ -26,23 +28,33 @@ from plugdnn_cuda.runtime.device import Cuda
 from plugdnn_cuda.tools.shapes import INTEGER_KINDS, Shape, sample
 from plugdnn_cuda.tools.space import space
 
-# Direction, type, whether to leave out wgmma, and the share of the time. bwd_d has fwd's kernels.
-RECIPES = (
+# Direction, type, whether to leave out wgmma, and the share of the time. bwd_d has fwd's kernels,
+# unless its phases share a launch.
+_CLASSIFIERS = (
     ("fwd", "s8", False, 24), ("fwd", "u8", False, 14), ("fwd", "u4", False, 7),
     ("fwd", "f16", False, 24), ("fwd", "tf32", False, 7), ("fwd", "f32", True, 2),
     ("fwd", "s8", True, 1), ("fwd", "f16", True, 1), ("bwd_w", "f16", False, 18),
     ("bwd_w", "f16", True, 1), ("bwd_w", "tf32", True, 1), ("bwd_w", "f32", True, 1),
 )  # fmt: skip
+_OTHERS = (
+    ("fwd", "u8", False, 48), ("fwd", "f16", False, 38), ("bwd_d", "u8", False, 7),
+    ("bwd_d", "f16", False, 7),
+)  # fmt: skip
+RECIPES = {"classifiers": _CLASSIFIERS, "others": _OTHERS}
 _POOL_BYTES, _WEIGHT_BYTES, _ROTATED_BYTES = 832 << 20, 96 << 20, 150e6
-_TIMED, _CONSIDERED = 28, 90
+_TIMED, _CONSIDERED, _NEEDED = 28, 90, 8
+_HOPELESS = math.log(3)  # times the best guess
 _turn: Any = None
 
 
-def measure(seconds: float, seed: int, processes: int | None) -> Iterator[dict[str, Any]]:
-    """For each shape, the microseconds of the descriptors that were timed."""
+def measure(
+    seconds: float, seed: int, processes: int | None, field: str, shipped: bool
+) -> Iterator[dict[str, Any]]:
+    """For each shape, the microseconds of descriptors: the catalogue's if `shipped`, or any."""
+    one = partial(_measure_one, field, shipped)
     context, deadline = multiprocessing.get_context("spawn"), time.monotonic() + seconds
     with context.Pool(processes, share_turns, (context.Lock(),)) as pool:
-        for result in pool.imap_unordered(_measure_one, range(seed << 20, seed + 1 << 20, 7)):
+        for result in pool.imap_unordered(one, range(seed << 20, seed + 1 << 20, 7)):
             yield result
             if time.monotonic() > deadline:
                 return
@@ -53,22 +65,31 @@ def share_turns(lock: Any) -> None:
     _turn = lock
 
 
-def _measure_one(seed: int) -> dict[str, Any]:
+def _measure_one(field: str, shipped: bool, seed: int) -> dict[str, Any]:
     rng = random.Random(seed)
-    ((prop, kind, portable, _),) = rng.choices(RECIPES, [recipe[-1] for recipe in RECIPES])
-    shape = sample(prop, kind, rng)
+    ((prop, kind, portable, _),) = rng.choices(
+        RECIPES[field], [each[-1] for each in RECIPES[field]]
+    )
+    shape = sample(prop, kind, rng, [field])
     task = shape.task(_gpu().hardware)
-    entries = space(prop, "s8" if kind in INTEGER_KINDS else kind)
+    searched = "s8" if kind in INTEGER_KINDS else kind
+    entries = catalogue.descriptors(prop, SIZES[kind]) if shipped else space(prop, searched)
     entries = [entry for entry in entries if not (portable and entry.fma == "wgmma")]
     found = list(dict.fromkeys(desc for _, desc in catalogue.fitted(entries, task)))
     noise = np.random.default_rng(seed).normal(0, 0.1, len(found))
-    order = (np.log(predict(found, task)) + noise).argsort()[:_CONSIDERED]
-    # Compiling takes far longer than timing, so each shape adds just one kernel to the cache.
-    best, architecture = [found[i] for i in order], task.hardware.architecture
-    ready = [desc for desc in best if cache_path(source_of(desc), architecture).exists()]
-    chosen = [desc for desc in best if desc not in ready][:1] + ready[:_TIMED]
-    times = microseconds(chosen, task)
-    return {"shape": shape._asdict(), "times": dict(zip(map(str, chosen), times, strict=True))}
+    guesses = np.log(predict(found, task)) + noise
+    order = [i for i in guesses.argsort()[:_CONSIDERED] if guesses[i] < guesses.min() + _HOPELESS]
+    # Compiling takes far longer than timing, so each shape adds at most one kernel to the cache.
+    best = [found[i] for i in order]
+    ready = [desc for desc in best if _cache_path(desc).exists()]
+    chosen = [desc for desc in best[:_NEEDED] if desc not in ready][:1] + ready[:_TIMED]
+    times = dict(zip(map(str, chosen), microseconds(chosen, task), strict=True))
+    return {"shape": shape._asdict(), "revisions": REVISIONS, "times": times}
+
+
+@cache
+def _cache_path(desc: KernelDesc) -> Path:
+    return cache_path(source_of(desc), _gpu().hardware.architecture)
 
 
 @cache

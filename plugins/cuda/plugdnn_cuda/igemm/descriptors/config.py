@@ -39,6 +39,7 @@ EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
 TAPS_INNER, CHANNELS_INNER = "kw,kh,kd,ic", "ic,kw,kh,kd"
 SWIZZLE_BYTES = 1024  # Stages start on the swizzle's period.
 MOST_RESIDENT_STEPS = 96
+MOST_PHASES = 16  # in a launch, whose arguments may take 32 KiB
 BOX_WIDTH, PATCH_WIDTH = 8, 16  # pixels
 _FACTORS = (*NIBBLES, "s8", "u8", *FLOAT8S, "f16", "bf16", "tf32", "f32")
 _STORED = (*NIBBLES, "s8", "u8", *FLOAT8S, "s32", "f16", "bf16", "f32")
@@ -66,9 +67,10 @@ class KernelConfig:
     )
     prop: str = _field(
         one_of("fwd", "bwd_d", "bwd_w"),
-        "fwd is convolution. bwd_d is its data gradient or transpose, with a launch for each phase "
+        "fwd is convolution. bwd_d is its data gradient or transpose, with a GEMM for each phase "
         "of the stride. bwd_w is its weight gradient.",
     )
+    phases: int = _field(number, "The phases of bwd_d that share a launch, with wgmma.", 1)
     dw: bool = _field(
         flag, "1 is depthwise: only the blocks on the weights' diagonal are multiplied.", False
     )
@@ -76,7 +78,8 @@ class KernelConfig:
     src: Tagged = _field(
         tagged((*INPUT_ALIGNMENTS, "rgb", "any"), _FACTORS),
         "The first input's layout and type. axb: channels are adjacent and aligned to 16 bytes. "
-        "axb8 to axb1: to that many, and a whole number of them. "
+        "axb8 to axb1: to that many, and a whole number of them; with wgmma, warps then copy "
+        "what TMA would load. "
         "For a patch, rgb: three dense channels, in rows of whole words; and any: any strides. "
         "tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
     )
@@ -88,7 +91,7 @@ class KernelConfig:
     dst: Tagged = _field(
         tagged(tuple(OUTPUT_ALIGNMENTS), _STORED),
         "The layout of out and z, and out's type; in bwd_w, dy's. axb8 and axb4 have pixels "
-        "aligned to 8 and 4 bytes. axb1 has adjacent channels, which pass through shared memory.",
+        "aligned to 8 and 4 bytes. axb1 has adjacent channels, with any alignment.",
     )
     bias: str = _field(
         one_of("none", "f64", "s8", "u8", "s32", "f16", "bf16", "f32"),
@@ -208,6 +211,11 @@ class KernelConfig:
         return self.access in ("halo", "box")
 
     @cached_property
+    def can_merge_phases(self) -> bool:
+        splits = self.stream_k or self.cluster.ic > 1
+        return self.prop == "bwd_d" and self.family == "hopper" and not splits
+
+    @cached_property
     def rectangle_width(self) -> int:
         """Of a tile that is a rectangle of pixels, or 0 for a run of them."""
         return {"box": BOX_WIDTH, "patch": PATCH_WIDTH}.get(self.access, 0)
@@ -280,8 +288,24 @@ class KernelConfig:
         return math.gcd(16 // SIZES[kind], self.warp_outputs // 4)
 
     @cached_property
+    def vector_channels(self) -> int:
+        """Those that move as one aligned vector in out and z, or 0."""
+        return OUTPUT_ALIGNMENTS[self.dst.tag] // SIZES[self.dst.type]
+
+    @cached_property
+    def stages_stores(self) -> bool:
+        """Whether outputs pass through shared memory, so that a warp's stores are adjacent."""
+        is_scattered = self.dst.tag == "axb4" and self.run == 4 * self.vector_channels
+        return self.prop != "bwd_w" and (is_scattered or self.dst.tag == "axb1")
+
+    @cached_property
     def z_piece_bytes(self) -> int:
-        return OUTPUT_ALIGNMENTS[self.dst.tag] // SIZES[self.dst.type] * SIZES[self.z]
+        return self.vector_channels * SIZES[self.z]
+
+    @cached_property
+    def copies_x(self) -> bool:
+        """Whether warps do the work of TMA, which cannot address x's pixels."""
+        return self.family == "hopper" and self.src.tag != "axb"
 
     @cached_property
     def unit_threads(self) -> int:
@@ -325,7 +349,7 @@ class KernelConfig:
         if self.family == "hopper":
             for_weights = MOST_RESIDENT_STEPS + 1 if self.resident else 2 * self.prefetch
             needed += 256 + 8 * (3 * self.prefetch + for_weights + 8)
-        needed += self.math_threads * max(32 * (self.fma == "wmma"), 16 * (self.dst.tag == "axb1"))
+        needed += self.math_threads * max(32 * (self.fma == "wmma"), 16 * self.stages_stores)
         return needed + -needed % SWIZZLE_BYTES
 
     @cached_property

@@ -9,8 +9,8 @@ from plugdnn_cuda.igemm.descriptors.config import (
     ARCHITECTURES,
     FLOAT8S,
     FLOATS,
+    MOST_PHASES,
     NIBBLES,
-    OUTPUT_ALIGNMENTS,
     SIZES,
     KernelConfig,
 )
@@ -39,8 +39,10 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield "only 2d=patch reads src as rgb, or in any strides"
     if d.src.tag == "rgb" and d.element_bytes > 2:
         yield "an rgb src has 8 or 16 bits"
-    if d.src.tag not in ("axb", "any", "rgb") and d.family not in ("ampere", "patch"):
-        yield "only 2d=none and patch, in fwd or bwd_d, read pixels aligned below 16 bytes"
+    if d.src.tag not in ("axb", "any", "rgb") and d.prop == "bwd_w":
+        yield "only fwd and bwd_d read pixels aligned below 16 bytes"
+    if d.phases != 1 and not (d.can_merge_phases and 1 < d.phases <= MOST_PHASES):
+        yield f"up to {MOST_PHASES} phases share a launch: in bwd_d, with wgmma and a whole sum"
     if d.dims > 3 or len(d.post_ops) > 32:
         yield "dims is at most 3, and there are at most 32 post_ops"
     if not (1 <= d.teams <= 4 and 1 <= d.blocks <= 8 and 2 <= d.prefetch <= 32 and d.regs < 256):
@@ -75,8 +77,7 @@ def _convolution(d: KernelConfig) -> Iterator[str]:
         yield "a 4-bit dst or z needs axb, a dst of at most 2 bytes, and a warp's channels in 32s"
     if d.dst.tag in ("axb8", "axb4") and d.z != "none" and d.z_piece_bytes < 4:
         yield f"with {d.dst.tag}, z must move in whole words"
-    run = OUTPUT_ALIGNMENTS[d.dst.tag] // SIZES[d.dst.type]
-    if any(form == "axb" and run * SIZES[kind] < 4 for form, kind in d.operands):
+    if any(form == "axb" and d.vector_channels * SIZES[kind] < 4 for form, kind in d.operands):
         yield f"with {d.dst.tag}, a binary step's axb tensor must move in whole words"
     if len(d.operands) > MOST_OPERANDS:
         yield f"there are at most {MOST_OPERANDS} binary steps"
@@ -101,6 +102,8 @@ def _hopper(d: KernelConfig) -> Iterator[str]:
         yield "wgmma needs 2d=tma, 2d=halo with dims of 1 or more, or 2d=box with 2 or more"
     if d.access == "box" and d.src.type in NIBBLES:
         yield "2d=box takes no 4-bit src"
+    if d.copies_x and (d.access == "box" or d.src.type in (*NIBBLES, "tf32")):
+        yield "2d=box, and wgmma on 4 bits or tf32, need pixels aligned to 16 bytes"
     if not d.has_pixels_on_n and (d.iter.ow % 64 or d.iter.oc > 256):
         yield "a warpgroup takes pixels in 64s, and at most 256 channels"
     if d.has_pixels_on_n and (d.iter.oc != 64 or d.iter.ow % 16 or d.iter.ow > 256 or d.tg.ow > 1):

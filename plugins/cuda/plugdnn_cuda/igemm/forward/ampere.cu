@@ -158,9 +158,9 @@ template <class Value> inline void run(const ConvArguments& a) {
       loader.load(a, ring + step * STAGE_BYTES), loader.finish(ring + step * STAGE_BYTES);
     commit_copies();
   }
-  table.fill<THREADS>(a, column * COLUMNS);
+  table.fill<THREADS>(a, first_output_of(a, column));
 
-  WarpTile tile(row_tile * ROWS + warp_row, column * COLUMNS + warp_column, lane);
+  WarpTile tile(row_tile * ROWS + warp_row, first_output_of(a, column) + warp_column, lane, column);
   Fragments<Value> fragments;
   if (FMA != with_wmma) tile.start(a);
   tile.request_residuals(a);

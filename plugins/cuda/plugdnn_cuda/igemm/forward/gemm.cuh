@@ -30,6 +30,7 @@ struct ConvArguments {
   int pace;  // cycles between the loads that first fill x's ring
   EpilogueArguments epilogue;
   Pixels operands[MOST_OPERANDS];
+  Bands bands;
 };
 
 #include "specialisation.cuh"
@@ -41,10 +42,19 @@ inline int column_of(const ConvArguments& a, u32 block, u32& lane) {
   return PIXELS_INNER ? block : inner;
 }
 
+constexpr bool ONE_BAND = UNGROUPED || WHOLE_COLUMNS || DEPTHWISE;
+
+inline int first_output_of(const ConvArguments& a, int column) {
+  return ONE_BAND ? column * COLUMNS : first_output_of(a.bands, column, COLUMNS);
+}
+inline int end_of_band(const ConvArguments& a, int column) {
+  return ONE_BAND ? a.out_channels : end_of_band(a.bands, column, a.out_channels);
+}
+
 inline int first_input_of(const ConvArguments& a, int column) {
-  return UNGROUPED
-             ? 0
-             : first_input_of(column * COLUMNS, a.group_outputs, a.group_inputs, per_chunk(SRC));
+  return UNGROUPED ? 0
+                   : first_input_of(first_output_of(a, column), a.group_outputs, a.group_inputs,
+                                    per_chunk(SRC));
 }
 
 constexpr int PATCH_PIXELS = PATCH_ROWS ? PATCH_ROWS : 16;

@@ -12,6 +12,8 @@
 //         A BOX is a halo round a rectangle 8 pixels wide, so its size does not grow with the
 //         image's. wgmma takes each group of 8 rows from the next line of the box.
 //         TMA pads with 0. If PADS_STAGES, the table's warps write x's zero point over that.
+//         If x is aligned to only X_PIECE bytes, which TMA cannot address, x's warp and the table's
+//         fill the same stages with cp.async, and pad them with the zero point.
 //         Nibbles stay packed in the stage, and are widened in registers on their way to wgmma.
 // w       A ring like x's or, if RESIDENT, loaded once. Constant weights load before the kernel
 //         ahead has ended. They are packed or, if IN_PLACE, TMA permutes their rows as it loads.
@@ -20,7 +22,9 @@
 // Cluster MULTICAST blocks with adjacent pixel tiles each load a share of the weights for all.
 //         Or SPLIT blocks share one tile's loads, and the first adds their sums in a fixed order.
 // Stream  With STREAM_K, the blocks of a column share all its loads evenly: see stream_k.cuh.
-// Keeps   A stage is refilled only after every warp that reads it has released it. A consumer waits
+// Phases  PHASES of a transposed convolution share the launch. Each has its own arguments and
+// blocks. Keeps   A stage is refilled only after every warp that reads it has released it. A
+// consumer waits
 //         on a stage only after the consumer before has, since a barrier remembers just one phase.
 //         No warp waits for its cluster while another of the block needs it to go on: racecheck
 //         holds every warp there until all have come.
@@ -31,10 +35,10 @@
 inline void initialise(const Block& b, int warp) {
   Control& c = b.control;
   if (elect_one()) {
-    if (warp == 2 || (warp == 3 && IN_PLACE)) prefetch_map(b.maps + warp % 2);
+    if ((warp == 2 && !COPIES_X) || (warp == 3 && IN_PLACE)) prefetch_map(b.maps + warp % 2);
 #pragma unroll 1
     for (int i = warp; i < b.a.x_stages; i += MATH_WARPS) {
-      barrier_init(b.barrier(c.x_full, i), 1),
+      barrier_init(b.barrier(c.x_full, i), COPIES_X ? 33 * COPYING_WARPS : 1),
           barrier_init(b.barrier(c.x_empty, i), CONSUMER_WARPS);
       if (PADS_STAGES && b.has_borders()) barrier_init(b.barrier(c.x_padded, i), TABLE_THREADS);
     }
@@ -59,14 +63,19 @@ inline void initialise(const Block& b, int warp) {
 
 inline void fill_table(const Block& b) {
   if (!b.a.constant) wait_for_earlier_kernels();
-  b.control.table.fill<TABLE_THREADS>(b.a, b.column * COLUMNS);
+  b.control.table.fill<TABLE_THREADS>(b.a, first_output_of(b.a, b.column));
   meet<TABLE_MEETING, TABLE_THREADS + 32 * MATH_WARPS>();
   barrier_arrive(b.barrier(&b.control.table_ready));
   if (MULTICAST > 1) wait_for_cluster();
   if (PADS_STAGES && b.has_borders()) pad_stages(b);
 }
 
-extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ ConvArguments given) {
+struct Phases {
+  ConvArguments of[PHASES];
+};
+
+extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ Phases phases) {
+  const ConvArguments& given = phases.of[blockIdx.x / CLUSTER % PHASES];
   Sizes<ConvArguments> a = specialised(given);
   extern __shared__ __align__(1024) char shared[];
   const u32 x_bytes = a.x_stages * a.x_stage_bytes,
@@ -79,7 +88,7 @@ extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ ConvA
              rings + ring_bytes,
              *reinterpret_cast<Control*>(shared)};
   b.rank = blockIdx.x % CLUSTER;
-  b.column = column_of(a, blockIdx.x / CLUSTER, b.lane);
+  b.column = column_of(a, blockIdx.x / CLUSTER / PHASES, b.lane);
   if constexpr (STREAM_K) {
     b.share = Loads::share(a.row_tiles * b.loads_of_tile(), b.lane, a.lanes.size);
     b.first_tile = (b.share.end - 1) / b.loads_of_tile(),
@@ -97,9 +106,11 @@ extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ ConvA
     if constexpr (LOADER_REGISTERS)
       asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
     if (CLUSTER > 1) arrive_in_cluster();
-    if (warp == MATH_WARPS) load_x(b);
+    if (warp == MATH_WARPS) COPIES_X ? meet_after_setup() : load_x(b);
     else if (warp == MATH_WARPS + 1) load_weights(b);
     else fill_table(b);
+    if (const int copier = (warp + 2) % 4; COPIES_X && copier < COPYING_WARPS)
+      copy_x(b, copier, lane);
     if (SPLIT > 1) __syncwarp(), wait_for_cluster();
   } else {
     initialise(b, warp);

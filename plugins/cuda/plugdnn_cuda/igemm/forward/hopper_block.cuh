@@ -9,10 +9,13 @@ constexpr int CONSUMER_WARPS = 4 * CONSUMER_WARPGROUPS, MATH_WARPS = CONSUMERS *
 constexpr int CLUSTER = MULTICAST * SPLIT, STEP_TAPS = STEP_WIDTH * STEP_HEIGHT;
 constexpr int TAP_BYTES = COLUMNS * K_TILE, W_STAGE_BYTES = STEP_TAPS * TAP_BYTES;
 constexpr int PARTIAL_BYTES = ROWS * COLUMNS * 4, X_K_TILE = is_nibble(SRC) ? K_TILE / 2 : K_TILE;
+constexpr bool COPIES_X = X_PIECE < 16;
+constexpr int COPYING_WARPS = RESIDENT ? 4 : 3;  // The last is the one that loads weights.
 // Padding takes work off the warps that multiply, but delays each stage, which only narrow tiles
 // repay. It would spoil the sums of x that a weights' zero point needs, since it covers whole K
 // tiles.
-constexpr bool PADS_STAGES = HALO && !BOX && INTEGER_SUMS && COLUMNS <= 64 && !WEIGHT_ZERO;
+constexpr bool PADS_STAGES =
+    HALO && !BOX && !COPIES_X && INTEGER_SUMS && COLUMNS <= 64 && !WEIGHT_ZERO;
 
 inline int first_row_of(int warpgroup) { return PIXELS_ON_N ? 0 : warpgroup * 64 * ROW_BLOCKS; }
 inline int first_column_of(int warpgroup) { return PIXELS_ON_N ? warpgroup * 64 : 0; }
@@ -40,7 +43,9 @@ struct Block {
   }
   int loads_of_tile() const { return HALO ? a.k_tiles : a.k_tiles * a.taps; }
   int steps_of_load() const { return HALO ? u32(a.taps) / STEP_TAPS : 1; }
-  bool has_borders() const { return INTEGER_SUMS && DIMS && a.epilogue.x_zero && a.classes > 1; }
+  bool has_borders() const {
+    return !COPIES_X && INTEGER_SUMS && DIMS && a.epilogue.x_zero && a.classes > 1;
+  }
   bool has(int tile) const { return STREAM_K ? tile > end_tile : tile < end_tile; }
   Loads loads_in(int tile) const { return STREAM_K ? share.within(tile, loads_of_tile()) : share; }
 };

@@ -177,6 +177,7 @@ inline void multiply(const Block& b, Tile& tile, Cursor& x, Cursor& w, int steps
     if (!weights_arrived)
       barrier_wait(b.barrier(b.control.w_full, w.stage), RESIDENT ? 0 : w.parity);
     if (!x_arrived) barrier_wait(x_ready + 8 * x.stage, x.parity);
+    if (COPIES_X && !x_arrived) publish_shared_memory();
     if constexpr (is_nibble(SRC)) step.from_nibbles(tile);
     else if constexpr (is_float8(SRC)) step.with_promotion(tile, partial);
     else step.from_shared_memory(tile);
@@ -261,7 +262,8 @@ inline void compute(const Block& b, int warp, int lane) {
     // sums.
     const bool at_borders = !PADS_STAGES && b.has_borders() && finishes,
                preset = at_borders || (TRANSPOSED && !a.taps);
-    WarpTile tile(u32(index) * ROWS + first_row, b.column * COLUMNS + first_column, lane);
+    WarpTile tile(u32(index) * ROWS + first_row, first_output_of(a, b.column) + first_column, lane,
+                  b.column);
     if (at_borders) tile.start_at_borders(a);
     else if (preset || CLEARS_ALWAYS) tile.clear();
     if (PIXELS_ON_N && at_borders) swap_axes(tile);

@@ -50,6 +50,86 @@ inline void load_x(const Block& b) {
   }
 }
 
+// A warp copies 32 rows of a K tile, a few at a time. Each lane brings the pixel of one of them.
+struct RowCopier {
+  static constexpr int BYTES = X_PIECE > 4 ? 8 : 4, PIECES = K_TILE / BYTES;
+  static constexpr int AT_ONCE = 32 / PIECES, BATCH = 4;
+  int lane, byte, bytes;
+  Bytes<BYTES> padding;
+
+  RowCopier(const ConvArguments& a, int lane, int first_byte)
+      : lane(lane),
+        byte(first_byte + lane % PIECES * BYTES),
+        bytes(min(max(a.in_channels * size_of(SRC) - byte, 0), BYTES)) {
+    const u32 zero_points = INTEGER_SUMS ? (a.epilogue.x_zero & 255) * 0x01010101u : 0;
+    // Past the last channel it is 0, which adds nothing to a row's sum of x.
+#pragma unroll
+    for (u32& word : padding.word) word = __funnelshift_lc(zero_points, 0, 8 * bytes);
+  }
+
+  void copy(u32 stage, const char* own, bool is_row, bool inside) const {
+    const u32 rows = __ballot_sync(~0u, is_row), pixels = __ballot_sync(~0u, is_row & inside);
+    const u32 copied = (bytes ? pixels : 0) >> lane / PIECES,
+              padded = rows >> lane / PIECES & ~copied;
+    auto place = [&](int i) { return stage + swizzled((32 * i + lane) * BYTES, K_TILE); };
+#pragma unroll
+    for (int first = 0; first < PIECES; first += BATCH) {
+      const char* from[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i)
+        from[i] = byte + reinterpret_cast<const char*>(
+                             __shfl_sync(~0u, u64(own), (first + i) * AT_ONCE + lane / PIECES));
+#pragma unroll
+      for (int i = first; i < first + BATCH; ++i) {
+        const bool wanted = copied >> i * AT_ONCE & 1;
+        if constexpr (X_PIECE >= 4) copy_piece_if<BYTES>(place(i), from[i - first], wanted);
+        else if (wanted)
+          store_shared(place(i), Bytes<4>{fetch_chunk<X_PIECE>(from[i - first], bytes).word[0]});
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < PIECES; ++i)
+      if (padded >> i * AT_ONCE & 1) store_shared(place(i), padding);
+  }
+};
+
+// In place of load_x.
+inline void copy_x(const Block& b, int warp, int lane) {
+  const ConvArguments& a = b.a;
+  const int first_byte = first_input_of(a, b.column) * size_of(SRC);
+  const u32 rows = HALO ? u32(a.x_load_bytes) / K_TILE : ROWS;
+  wait_for_earlier_kernels(), let_next_kernel_start();
+  Cursor x;
+  for (int tile = b.first_tile; b.has(tile); tile += b.tile_step) {
+    const Loads loads = b.loads_in(tile);
+    Walk<HALO> walk(a, loads.first);
+#pragma unroll 1
+    for (int load = loads.first; load < loads.end; ++load, walk.advance(a), x.advance(a.x_stages)) {
+      const RowCopier copier(a, lane, first_byte + walk.k_tile * K_TILE);
+      barrier_wait(b.barrier(b.control.x_empty, x.stage), x.parity ^ 1);
+#pragma unroll 1
+      for (u32 first = 32 * warp; first < rows; first += 32 * COPYING_WARPS) {
+        const Position p = position_of(a, u32(tile) * ROWS + first + lane);
+        const char* pixel = a.x.base + u32(p.image) * a.x.image_stride;
+        bool inside = p.image < a.images;
+#pragma unroll
+        for (int i = 0; i < DIMS; ++i) {
+          const u32 at = input_of(a.axes[i], p.along[i], 0) + walk.tap.by[i];
+          inside &= at < a.axes[i].size;
+          pixel += at * a.x.strides[i];
+        }
+        copier.copy(b.x_ring + x.stage * a.x_stage_bytes + first * K_TILE, pixel,
+                    first + lane < rows, inside);
+      }
+      const u32 full = b.barrier(b.control.x_full, x.stage);
+      barrier_arrive_after_copies(full);
+      __syncwarp();
+      barrier_arrive_if(full, lane == 0);  // for the plain stores
+    }
+  }
+  commit_copies(), wait_for_copies<0>();
+}
+
 inline void load_weights(const Block& b) {
   const ConvArguments& a = b.a;
   constexpr int SHARE = W_STAGE_BYTES / MULTICAST;

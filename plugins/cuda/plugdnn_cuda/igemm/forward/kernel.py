@@ -5,7 +5,10 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 import plugdnn
 from plugdnn.backend import (
@@ -19,12 +22,14 @@ from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Gemm, Pass, in_bytes, pixel_pitch
 from plugdnn_cuda.igemm.generator import pack_source, source_of
-from plugdnn_cuda.igemm.schedule import k_tiles_of, rectangles, schedule
+from plugdnn_cuda.igemm.schedule import Schedule, columns_of, k_tiles_of, rectangles, schedule
 from plugdnn_cuda.igemm.task import Task
-from plugdnn_cuda.runtime.arguments import address_strides, divisor, record
+from plugdnn_cuda.runtime.arguments import address_strides, divisor, record, struct_type
 from plugdnn_cuda.runtime.device import Cuda, gpu_of
 from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
+from plugdnn_cuda.runtime.program import round_up
 
+_ARGUMENTS = "igemm/forward/gemm.cuh", "ConvArguments"
 _SCHEDULED = (
     "row_tiles",
     "k_tiles",
@@ -46,7 +51,7 @@ class PackedOffsets(NamedTuple):
 
 
 def packed_offsets(desc: KernelDesc, gemm: Gemm) -> Iterator[PackedOffsets]:
-    channels = gemm.outputs + -gemm.outputs % desc.outputs
+    channels = columns_of(desc, gemm).tiles * desc.outputs
     sum_bytes, start = 4 * channels * desc.is_integer, 0
     for which in gemm.passes:
         steps = k_tiles_of(desc, gemm, which) * (1 if desc.family == "patch" else which.taps)
@@ -102,7 +107,7 @@ class ConvolutionKernel(PackingKernel[Convolution]):
         group_stride = out_stride * (gemm.group_inputs if transposed else gemm.group_outputs)
         if transposed:
             out_stride, in_stride = in_stride, out_stride
-        launchers = []
+        columns, launchers = columns_of(desc, gemm), []
         for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
             if not (which.taps or desc.is_integer):  # Only integers have sums to write then.
                 continue
@@ -113,6 +118,7 @@ class ConvolutionKernel(PackingKernel[Convolution]):
                 "out_stride": out_stride,
                 "in_stride": in_stride,
                 "columns": desc.outputs,
+                "bands": columns.bands,
                 "run": desc.run,
                 "k_tile_bytes": desc.k_tile_bytes,
                 "k_tiles": k_tiles_of(desc, gemm, which),
@@ -123,7 +129,7 @@ class ConvolutionKernel(PackingKernel[Convolution]):
             }
             arguments = record("igemm/forward/pack.cu", "PackArguments", values)
             pointers = [Pointer(arguments["w"], "w"), *_packed_pointers(arguments, offsets)]
-            grid = Grid(gemm.outputs + -gemm.outputs % desc.outputs, 128)
+            grid = Grid(columns.tiles * desc.outputs, 128)
             source = pack_source(desc)
             launchers.append(Launcher(self._gpu, source, grid, arguments, pointers, scaling.tables))
         return launchers
@@ -132,69 +138,108 @@ class ConvolutionKernel(PackingKernel[Convolution]):
 def convolvers(
     desc: KernelDesc, gemm: Gemm, gpu: Cuda, scaling: ChannelScaling, packed_at: int
 ) -> Iterator[Launcher]:
-    """One for each pass. Packed weights lie at `packed_at` or, if that is 0, in the workspace."""
+    """One for every `desc.phases` passes.
+
+    Packed weights lie at `packed_at` or, if that is 0, in the workspace.
+    """
+    passes = list(zip(gemm.passes, packed_offsets(desc, gemm), strict=True))
+    for first in range(0, len(passes), desc.phases):
+        merged = passes[first : first + desc.phases]
+        schedules = [schedule(desc, gemm, which, gpu.hardware) for which, _ in merged]
+        least = min(schedules, key=lambda planned: planned.blocks)  # No block may lack a tile.
+        phases, pointers = np.zeros(len(merged), _phase_type()), []
+        for index, (which, offsets) in enumerate(merged):
+            arguments, planned = phases["arguments"][index, ...], schedules[index]
+            values = _values(desc, gemm, which, planned._replace(lanes=least.lanes), gpu, scaling)
+            arguments[...] = record(*_ARGUMENTS, values)
+            pointers += _pointers(desc, gemm, arguments, offsets, packed_at)
+        complete = None
+        if desc.family == "hopper":
+            maps = "x" * (not desc.copies_x), "w" * desc.reads_weights_in_place
+            starts = range(0, phases.nbytes, phases.itemsize)
+            complete = tensor_map.address_writer(gpu, maps, starts)
+        shared_bytes = max(planned.shared_bytes for planned in schedules)
+        launch = Grid(least.blocks, desc.threads, shared_bytes, least.cluster)
+        tables = () if packed_at else scaling.tables
+        yield Launcher(gpu, source_of(desc), launch, phases, pointers, tables, complete)
+
+
+@cache
+def _phase_type() -> np.dtype[Any]:
+    """The arguments as an array holds them: each starts where a tensor map may."""
+    kind = struct_type(*_ARGUMENTS)
+    size = round_up(kind.itemsize, tensor_map.ALIGNMENT)
+    return np.dtype({"names": ["arguments"], "formats": [kind], "itemsize": size})
+
+
+def _values(
+    desc: KernelDesc, gemm: Gemm, which: Pass, planned: Schedule, gpu: Cuda, scaling: ChannelScaling
+) -> dict[str, Any]:
+    """A pass's arguments, but for their addresses."""
     problem, flat = cast(Convolution, gemm.problem), desc.dims == 0
-    tensors = {name: tensor for name, tensor in (("z", gemm.z), ("out", gemm.y)) if tensor}
     # What is loaded before the kernel ahead has ended.
     forms = zip(gemm.binaries.values(), desc.operands, strict=True)
     tabled = [problem.w, problem.bias, *(each for each, (form, _) in forms if form == "per_oc")]
-    for which, offsets in zip(gemm.passes, packed_offsets(desc, gemm), strict=True):
-        planned = schedule(desc, gemm, which, gpu.hardware)
-        grid, patch = which.grid(desc.access == "halo"), [1]
-        if desc.rectangle_width:
-            grid, patch = rectangles(desc, which)
-        values = {
-            "x": _pixels(gemm.x, flat),
-            **{name: _pixels(tensor, flat, which) for name, tensor in tensors.items()},
-            "operands": [_pixels(operand, flat, which) for operand in gemm.binaries.values()],
-            "signal": secrets.randbits(64) | 1,
-            "bias_stride": problem.bias.logical_strides[0] if problem.bias else 0,
-            "grid": [divisor(size) for size in grid],
-            "patch": [divisor(size) for size in patch],
-            "pixel_words": divisor(gemm.pixel_words),
-            "column_tiles": divisor(planned.column_tiles),
-            "lanes": divisor(planned.lanes),
-            "images": gemm.rows(which) if flat else gemm.images,
-            "in_channels": gemm.inputs,
-            "classes": which.classes,
-            "constant": all(operand.constant for operand in tabled if operand),
-            "epilogue": epilogue_arguments(problem, scaling, problem.x.dtype),
-            **{name: getattr(planned, name) for name in _SCHEDULED},
-            **shared_sizes(gemm, which),
-        }
-        complete = None
-        if desc.family == "hopper":
-            kind, row_bytes = desc.factor_types[0], desc.x_k_tile_bytes
-            if desc.access == "box":
-                words = tensor_map.encode_boxes(gpu, gemm.x, kind, row_bytes, patch)
-            else:
-                box = planned.x_load_bytes // row_bytes, row_bytes
-                words = tensor_map.encode(
-                    gpu, gemm.x, kind, box, which.axes[: desc.dims], desc.has_halo
-                )
-            maps = {"x": words}
-            if desc.reads_weights_in_place:
-                maps["w"] = tensor_map.encode_filters(gpu, problem.w, desc)
-            values["maps"] = [{"opaque": words} for words in maps.values()]
-            complete = tensor_map.address_writer(gpu, *maps)
-        arguments = record("igemm/forward/gemm.cuh", "ConvArguments", values)
-        pointers = [Pointer(arguments[name]["base"], name) for name in ("x", *tensors)]
-        pointers += [Pointer(arguments["bias"], "bias")] if problem.bias else []
-        bases = arguments["operands"]["base"]
-        pointers += [Pointer(bases[k, ...], name) for k, name in enumerate(gemm.binaries)]
-        if desc.stream_k:
-            after_weights = 0 if packed_at else packed_bytes(desc, gemm)
-            pointers.append(Pointer(arguments["partials"], offset=after_weights))
-        for pointer in _packed_pointers(arguments, offsets):
-            if desc.reads_weights_in_place:
-                pointers.append(Pointer(pointer.field, "w"))
-            elif packed_at:
-                pointer.field[...] = packed_at + pointer.offset
-            else:
-                pointers.append(pointer)
-        launch = Grid(planned.blocks, desc.threads, planned.shared_bytes, planned.cluster)
-        tables = () if packed_at else scaling.tables
-        yield Launcher(gpu, source_of(desc), launch, arguments, pointers, tables, complete)
+    grid, patch = which.grid(desc.access == "halo"), [1]
+    if desc.rectangle_width:
+        grid, patch = rectangles(desc, which)
+    maps: list[Any] = [[], []]
+    if desc.family == "hopper" and not desc.copies_x:
+        kind, row_bytes = desc.factor_types[0], desc.x_k_tile_bytes
+        if desc.access == "box":
+            maps[0] = tensor_map.encode_boxes(gpu, gemm.x, kind, row_bytes, patch)
+        else:
+            box, axes = (planned.x_load_bytes // row_bytes, row_bytes), which.axes[: desc.dims]
+            maps[0] = tensor_map.encode(gpu, gemm.x, kind, box, axes, desc.has_halo)
+    if desc.reads_weights_in_place:
+        maps[1] = tensor_map.encode_filters(gpu, problem.w, desc)
+    return {
+        "maps": [{"opaque": words} for words in maps],
+        "x": _pixels(gemm.x, flat),
+        **{name: _pixels(tensor, flat, which) for name, tensor in _written(gemm).items()},
+        "operands": [_pixels(operand, flat, which) for operand in gemm.binaries.values()],
+        "signal": secrets.randbits(64) | 1,
+        "bias_stride": problem.bias.logical_strides[0] if problem.bias else 0,
+        "grid": [divisor(size) for size in grid],
+        "patch": [divisor(size) for size in patch],
+        "pixel_words": divisor(gemm.pixel_words),
+        "column_tiles": divisor(planned.column_tiles),
+        "lanes": divisor(planned.lanes),
+        "bands": columns_of(desc, gemm).bands,
+        "images": gemm.rows(which) if flat else gemm.images,
+        "in_channels": gemm.inputs,
+        "classes": which.classes,
+        "constant": all(operand.constant for operand in tabled if operand),
+        "epilogue": epilogue_arguments(problem, scaling, problem.x.dtype),
+        **{name: getattr(planned, name) for name in _SCHEDULED},
+        **shared_sizes(gemm, which),
+    }
+
+
+def _written(gemm: Gemm) -> dict[str, Operand]:
+    """The output, and z, which lies like it."""
+    return {name: tensor for name, tensor in (("z", gemm.z), ("out", gemm.y)) if tensor}
+
+
+def _pointers(
+    desc: KernelDesc, gemm: Gemm, arguments: Any, offsets: PackedOffsets, packed_at: int
+) -> list[Pointer]:
+    """The fields that take a call's addresses. Those of a plan's weights are written here."""
+    pointers = [Pointer(arguments[name]["base"], name) for name in ("x", *_written(gemm))]
+    pointers += [Pointer(arguments["bias"], "bias")] if "bias" in gemm.problem.operands else []
+    bases = arguments["operands"]["base"]
+    pointers += [Pointer(bases[k, ...], name) for k, name in enumerate(gemm.binaries)]
+    if desc.stream_k:
+        after_weights = 0 if packed_at else packed_bytes(desc, gemm)
+        pointers.append(Pointer(arguments["partials"], offset=after_weights))
+    for pointer in _packed_pointers(arguments, offsets):
+        if desc.reads_weights_in_place:
+            pointers.append(Pointer(pointer.field, "w"))
+        elif packed_at:
+            pointer.field[...] = packed_at + pointer.offset
+        else:
+            pointers.append(pointer)
+    return pointers
 
 
 def shared_sizes(gemm: Gemm, which: Pass) -> Mapping[str, Any]:

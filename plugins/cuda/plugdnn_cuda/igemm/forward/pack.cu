@@ -23,6 +23,7 @@ struct PackArguments {
   const int* zeros;  // one for each channel, or null for `zero`
   i64 origin, group_stride, out_stride, in_stride, tap_strides[3];
   Axis axes[3];
+  Bands bands;
   int zero, out_channels, group_outputs, group_inputs, columns, run, k_tile_bytes, k_tiles, taps,
       classes;
   int pixel_inputs;  // with no_gaps, the channels of each tap, in whole words
@@ -36,7 +37,7 @@ inline i64 tap_offset(const PackArguments& a, u32 tap) {
   return offset;
 }
 
-inline void write_sums(const PackArguments& a, const int* tap_sums) {
+inline void write_sums(const PackArguments& a, const int* tap_sums, int channel) {
   for (int kind = threadIdx.x; kind < a.classes; kind += blockDim.x) {
     int position[3], rest = kind;
     for (int i = 0; i < 3; rest /= a.axes[i++].classes)
@@ -50,8 +51,8 @@ inline void write_sums(const PackArguments& a, const int* tap_sums) {
       total += tap_sums[tap];
       missing += outside ? tap_sums[tap] : 0;
     }
-    a.missing[i64(kind) * gridDim.x + blockIdx.x] = missing;
-    if (kind == 0) a.totals[blockIdx.x] = total;
+    a.missing[i64(kind) * gridDim.x + channel] = missing;
+    if (kind == 0) a.totals[channel] = total;
   }
 }
 
@@ -63,14 +64,16 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
     for (int tap = threadIdx.x; tap < a.taps; tap += blockDim.x) tap_sums[tap] = 0;
     __syncthreads();
   }
-  const int channel = blockIdx.x, column = channel / a.columns, group = channel / a.group_outputs;
-  const bool real = channel < a.out_channels;
+  const int column = blockIdx.x / a.columns, within = blockIdx.x % a.columns;
+  const int first_output = first_output_of(a.bands, column, a.columns),
+            channel = first_output + within, group = channel / a.group_outputs;
+  const bool real = channel < end_of_band(a.bands, column, a.out_channels);
   const int zero = real && a.zeros ? a.zeros[channel] : a.zero;
   const int first_input =
-      first_input_of(column * a.columns, a.group_outputs, a.group_inputs, PER_CHUNK << EVEN_FIRST) -
+      first_input_of(first_output, a.group_outputs, a.group_inputs, PER_CHUNK << EVEN_FIRST) -
       group * a.group_inputs;
   const i64 filter = a.origin + group * a.group_stride + channel % a.group_outputs * a.out_stride;
-  const int row = packed_row_of(channel % a.columns, a.run), chunks = a.k_tile_bytes / 16,
+  const int row = packed_row_of(within, a.run), chunks = a.k_tile_bytes / 16,
             steps = a.k_tiles * (ORDER == no_gaps ? 1 : a.taps);
 
   for (int job = threadIdx.x; job < steps * chunks; job += blockDim.x) {
@@ -102,6 +105,6 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
   }
   if (holds_integers(WEI)) {
     __syncthreads();
-    write_sums(a, tap_sums);
+    if (real) write_sums(a, tap_sums, channel);
   }
 }

@@ -1,14 +1,15 @@
 // A warp's way from sums to outputs, for every implicit GEMM kernel.
 //
 // Settings  MIXED_GROUPS: float groups share a tile. STAGED_STORES: the output's channels are
-//         adjacent, but too loosely aligned for vectors.
+//         adjacent, but too loosely aligned for vectors longer than a word.
 #pragma once
 #include "igemm/forward/tile_inputs.cuh"
 
 // One float output by itself, from its own group's inputs alone.
-inline void write_one_output(const ConvArguments& a, const Position& p, int channel) {
+inline void write_one_output(const ConvArguments& a, const Position& p, int column, int channel) {
   constexpr int SIZE = size_of(SRC);
-  const int column = channel / COLUMNS, begin = channel / a.group_outputs * a.group_inputs;
+  const int begin = channel / a.group_outputs * a.group_inputs;
+  const int row = packed_row_of(channel - first_output_of(a, column), RUN);
   const int first_input = first_input_of(a, column);
   float sum = 0;
   Tap tap;
@@ -28,9 +29,7 @@ inline void write_one_output(const ConvArguments& a, const Position& p, int chan
       const i64 step =
           i64(column) * a.k_tiles * a.taps +
           (CHANNELS_INNER ? t * a.k_tiles + byte / K_TILE : byte / K_TILE * a.taps + t);
-      const i64 weight =
-          step * COLUMNS * K_TILE +
-          swizzled(packed_row_of(channel % COLUMNS, RUN) * K_TILE + byte % K_TILE, K_TILE);
+      const i64 weight = step * COLUMNS * K_TILE + swizzled(row * K_TILE + byte % K_TILE, K_TILE);
       sum += as_float<SRC>(load_bits<SRC>(a.x.base, pixel + c * SIZE)) *
              as_float<WEI>(load_bits<WEI>(a.packed, weight));
     }
@@ -134,14 +133,16 @@ struct WarpTile : TileInputs {
     for (int job = 0; job < THREAD_ROWS * SPANS * RUN; ++job) {
       const Position p = position(a, job % THREAD_ROWS);
       const int i = job / THREAD_ROWS, channel = first_channel + i / RUN * SPAN + i % RUN;
-      if (p.exists && channel < a.out_channels) write_one_output(a, p, channel);
+      if (p.exists && channel < end_of_band(a, column)) write_one_output(a, p, column, channel);
     }
   }
 
   // Stores a span of the warp's 8 rows, whose pixels have any alignment. The runs pass through the
   // warp's scratch, so that the lanes of one store have adjacent channels.
   void store_staged(const ConvArguments& a, const Run<DST, RUN>& run, char* first, int span) const {
-    constexpr int SIZE = size_of(DST), LANES = SPAN < 32 ? SPAN : 32;
+    constexpr int SIZE = size_of(DST), UNIT = VECTORS ? VECTORS : 1;
+    constexpr int LANES = SPAN / UNIT < 32 ? SPAN / UNIT : 32;
+    constexpr Type MOVED = VECTORS ? s32 : DST;
     extern __shared__ __align__(1024) char control_bytes[];
     const int lane = threadIdx.x % 32;
     const int left = WHOLE_COLUMNS ? SPAN : channels_left(a, span) + lane % 4 * RUN;
@@ -154,11 +155,11 @@ struct WarpTile : TileInputs {
       const int row = rows + lane / LANES;
       char* const pixel = reinterpret_cast<char*>(__shfl_sync(~0u, u64(first), 4 * row));
 #pragma unroll
-      for (int done = 0; done < SPAN; done += LANES) {
-        const int i = done + lane % LANES;
+      for (int done = 0; done < SPAN; done += LANES * UNIT) {
+        const int i = done + lane % LANES * UNIT;
         if (pixel && i < left)
-          store_bits<DST>(pixel + (span * SPAN + i) * SIZE,
-                          load_bits<DST>(scratch, (row * SPAN + i) * SIZE));
+          store_bits<MOVED>(pixel + (span * SPAN + i) * SIZE,
+                            load_bits<MOVED>(scratch, (row * SPAN + i) * SIZE));
       }
     }
   }
@@ -205,14 +206,14 @@ struct WarpTile : TileInputs {
         auto outputs =
             apply_epilogue_vector<RUN>(totals, c.multiplier, c.float_bias, residuals[row],
                                        operands_of(a, c, runs[row], row), a.epilogue);
-        if constexpr (VECTORS) {
+        if constexpr (STAGED_STORES) {
+          store_staged(a, outputs, to.exists[row] ? to.at[row] : nullptr, span);
+        } else if constexpr (VECTORS) {
 #pragma unroll
           for (int i = 0; i < RUN; i += PIECE)
             if (to.exists[row] && i < left)
               outputs.template part<bytes_of(DST, PIECE)>(i / PIECE).store(
                   to.at[row] + bytes_of(DST, span * SPAN + i));
-        } else if constexpr (STAGED_STORES) {
-          store_staged(a, outputs, to.exists[row] ? to.at[row] : nullptr, span);
         } else {
 #pragma unroll
           for (int i = 0; i < RUN; ++i)

@@ -19,10 +19,13 @@ constexpr int PIECE = VECTORS && VECTORS < RUN ? VECTORS : RUN;
 
 struct TilePlaces {
   u32 first_row;  // this thread's, in the whole GEMM
-  int first_channel;
+  int first_channel, column;
 
-  TilePlaces(u32 warp_row, int warp_channel, int lane)
-      : first_row(warp_row + lane / 4), first_channel(warp_channel + lane % 4 * RUN) {}
+  // Only groups need the block's `column`.
+  TilePlaces(u32 warp_row, int warp_channel, int lane, int column = 0)
+      : first_row(warp_row + lane / 4),
+        first_channel(warp_channel + lane % 4 * RUN),
+        column(column) {}
 
   Position position(const ConvArguments& a, int row) const {
     return position_of(a, first_row + row / 2 * ROW_STEP + row % 2 * 8);
@@ -63,6 +66,6 @@ struct TilePlaces {
   }
 
   int channels_left(const ConvArguments& a, int span) const {
-    return WHOLE_COLUMNS ? RUN : a.out_channels - first_channel - span * SPAN;
+    return WHOLE_COLUMNS ? RUN : end_of_band(a, column) - first_channel - span * SPAN;
   }
 };

@@ -69,7 +69,7 @@ def launchers(desc: KernelDesc, gemm: Gemm, gpu: Cuda) -> list[Launcher]:
         tensors = (gemm.x, axes), (gemm.y, [Axis(axis.outputs, axis.outputs) for axis in axes])
         maps = (tensor_map.encode(gpu, t, desc.src.type, box, along, False) for t, along in tensors)
         values["maps"] = [{"opaque": words} for words in maps]
-        complete = tensor_map.address_writer(gpu, "x", "dy")
+        complete = tensor_map.address_writer(gpu, ("x", "dy"))
     arguments = record("igemm/gradient/gradient.cuh", "GradientArguments", values)
     pointers = [
         *(Pointer(arguments[name]["base"], name) for name in ("x", "dy")),
