@@ -12,6 +12,7 @@ field leaves the other's choices alone.
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -238,7 +239,7 @@ def _instruction_microseconds(desc: KernelDesc, task: Task) -> float:
     """
     schedules = (task.schedule(desc, which) for which in task.gemm.passes[:: desc.phases])
     tiles = sum(s.rounds * ceil_div(s.blocks, task.hardware.multiprocessors) for s in schedules)
-    rate = _OUTPUT_INSTRUCTIONS * max(desc.teams / 2, 1) ** 0.25
+    rate = _OUTPUT_INSTRUCTIONS * math.pow(max(desc.teams / 2, 1), 0.25)
     cycles = tiles * desc.pixels * desc.outputs / rate
     return cycles / _cycles_per_microsecond(task.hardware)
 

@@ -22,9 +22,8 @@
 // Cluster MULTICAST blocks with adjacent pixel tiles each load a share of the weights for all.
 //         Or SPLIT blocks share one tile's loads, and the first adds their sums in a fixed order.
 // Stream  With STREAM_K, the blocks of a column share all its loads evenly: see stream_k.cuh.
-// Phases  PHASES of a transposed convolution share the launch. Each has its own arguments and
-// blocks. Keeps   A stage is refilled only after every warp that reads it has released it. A
-// consumer waits
+// Phases  PHASES of a transposed convolution share the launch, each with arguments of its own.
+// Keeps   A stage is refilled only after every warp that reads it has released it. A consumer waits
 //         on a stage only after the consumer before has, since a barrier remembers just one phase.
 //         No warp waits for its cluster while another of the block needs it to go on: racecheck
 //         holds every warp there until all have come.
@@ -38,6 +37,7 @@ inline void initialise(const Block& b, int warp) {
     if ((warp == 2 && !COPIES_X) || (warp == 3 && IN_PLACE)) prefetch_map(b.maps + warp % 2);
 #pragma unroll 1
     for (int i = warp; i < b.a.x_stages; i += MATH_WARPS) {
+      // Each copying lane arrives for its copies, and each warp for its plain stores.
       barrier_init(b.barrier(c.x_full, i), COPIES_X ? 33 * COPYING_WARPS : 1),
           barrier_init(b.barrier(c.x_empty, i), CONSUMER_WARPS);
       if (PADS_STAGES && b.has_borders()) barrier_init(b.barrier(c.x_padded, i), TABLE_THREADS);
