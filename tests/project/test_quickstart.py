@@ -15,7 +15,9 @@ def quickstart(*arguments):
 def test_an_int8_model_names_the_photos():
     done = quickstart()
     assert done.returncode == 0, done.stderr
-    assert "100.0% of their multiply-adds are int8" in done.stdout
+    # The error is near the tolerance, so another CPU's rounding may leave the stem in float.
+    (share,) = re.findall(r"([\d.]+)% of their multiply-adds are int8", done.stdout)
+    assert float(share) > 90
     assert re.findall(r"\.png: (.*) \(", done.stdout) == ["Egyptian cat", "espresso", "moped"]
 
 
