@@ -9,11 +9,13 @@ import plugdnn as dnn
 from cuda_support.descriptors import DENSE, FLOAT8, KINDS, descriptor
 from cuda_support.older_gpus import A100, RTX_4090, T4, run_as
 from plugdnn import testing
+from plugdnn.backend import get_device
 from plugdnn_cuda import KernelDesc
 from plugdnn_cuda.igemm import catalogue
 from plugdnn_cuda.igemm.generator import source_of
 from plugdnn_cuda.runtime.compiler import compile_source
 from plugdnn_cuda.runtime.device import H100
+from plugdnn_cuda.tools.cover import tiling_of
 from plugdnn_cuda.tools.shapes import Shape
 
 FAMILIES = dnn.qfloat8_e4m3, dnn.qfloat8_e5m2
@@ -57,6 +59,17 @@ def test_a_tile_needs_registers_for_its_partial_sums():
 def test_long_sums_get_warpgroups_that_multiply_while_another_promotes():
     best = catalogue.ranked(Shape("fwd", "e4m3", 8, 64, 512, 512, 3, 1).task())[0]
     assert best.tg.ow * best.tg.oc * best.blocks > 1
+
+
+def test_its_own_tilings_are_offered_to_it_alone():
+    def tilings(kind, hardware=H100):
+        found = catalogue.ranked(Shape("fwd", kind, 4, 256, 128, 128, 3, 1).task(hardware))
+        return {tiling_of(desc) for desc in found}
+
+    own = {tiling_of(desc) for desc in catalogue.float8_descriptors("fwd")}
+    shared = {tiling_of(desc) for desc in catalogue.descriptors("fwd", 1)}
+    assert len(own & tilings("e4m3")) >= 4
+    assert tilings("s8") <= shared and tilings("e4m3", RTX_4090) <= shared
 
 
 @pytest.mark.gpu
@@ -113,6 +126,22 @@ def test_a_long_sum_of_equal_terms_loses_a_bit_of_at_most_a_quarter_of_them(fami
 @pytest.mark.parametrize("name", ["conv.jit", "conv_transpose.jit", "matmul.jit", "conv.direct"])
 def test_products(name, seed):
     testing.check(f"cuda.{name}", cases=3, seed=seed, variants=2, dtypes=KINDS["e4m3"], **DENSE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("operator", "prop"), [("conv", "fwd"), ("conv_transpose", "bwd_d")])
+def test_its_own_tilings_with_many_tiles_for_each_block(operator, prop):
+    """Sums of a few small integers are exact, even on these tensor cores."""
+    if not get_device("cuda").hardware.is_hopper:
+        pytest.skip("needs Hopper")
+    rng, function = np.random.default_rng(0), dnn.operator(operator)
+    shapes = (48, 128, 50, 51), (128, 128, 3, 3)
+    x, w = (dnn.Tensor(rng.integers(-2, 3, each).astype("f4")).to("cuda") for each in shapes)
+    expected = function(x, w, padding=1).numpy()
+    x, w = (dnn.relayout(each, "NHWC", dtype=dnn.qfloat8_e4m3(1)) for each in (x, w))
+    for desc in catalogue.float8_descriptors(prop):
+        got = function(x, w, padding=1, algo=f"cuda.{operator}.jit:{desc}").numpy()
+        assert np.array_equal(got, expected), desc
 
 
 @pytest.mark.gpu

@@ -15,6 +15,7 @@ from cuda_support import family_cases, sanitized
 OUR_PARTS = 7
 PARTS = {f"ours{i}": sanitized.our_samples()[i::OUR_PARTS] for i in range(OUR_PARTS)}
 PARTS["vendor"] = [*family_cases.CUDNN, *family_cases.CUBLASLT]
+PARTS["turing"] = sanitized.TURING
 MOST_SECONDS = 600  # A kernel that deadlocks must fail the test.
 
 
@@ -38,9 +39,12 @@ def test_clean(tool, part, seed):
     # API errors are expected: cuda-python probes the driver, and a launch probes the context.
     sanitizer = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no"]
     program = [sys.executable, "-m", sanitized.__name__, str(seed), *PARTS[part]]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    if part == "turing":
+        environment["PLUGDNN_MAX_CAPABILITY"] = "7.5"
     result = subprocess.run(
         [*sanitizer, "--error-exitcode", "1", *program],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=environment,
         capture_output=True,
         text=True,
         timeout=MOST_SECONDS,

@@ -159,6 +159,8 @@ FLOAT8 = [
     ("e4m3", "fma=wgmma iter=ic64oc64ow64 teams=2 2d=tma spec=g1", IN_PLACE),
     ("e4m3", "fma=mma iter=ic64oc64ow32 tg=ow2", DENSE),
     ("e4m3", "fma=mma iter=ic32oc32ow16 tg=ow4 2d=patch", FEW),
+    ("e4m3", "fma=wgmma iter=ic128oc128ow128 tg=ow2 2d=box unroll=kw3", THREE),
+    ("e4m3", "fma=wgmma iter=ic128oc64ow64 tg=ow2 teams=2 2d=box unroll=kh3kw3 resident=1", THREE),
 ]
 ALIGNED = {"groups": [1], "in_channels": [8, 24, 64, 136], "out_channels": [8, 40, 64, 136]}
 VECTOR_GRADIENT = {"dims": [2], "views": ["dense"], "layouts": {"out": ["OHWI"]}}

@@ -7,7 +7,7 @@ import numpy as np
 
 import plugdnn as dnn
 from cuda_support import auxiliary_cases, family_cases, fusions
-from cuda_support.descriptors import FEATURES, KINDS, MANY_TILES, descriptor
+from cuda_support.descriptors import DENSE, FEATURES, KINDS, MANY_TILES, descriptor
 from graph_support.building import assert_close, every_operator, interpret, random_inputs
 from plugdnn import testing
 from plugdnn.backend import get_device
@@ -15,6 +15,13 @@ from plugdnn_cuda.direct.algorithm import OPERATORS
 
 # racecheck is thousands of times slower than the GPU, and most of all on long scalar loops.
 SMALL = {"sizes": [5, 9, 12], "batches": [2], "kernels": [1, 3], "dims": [1, 2, 2]}
+
+# For a GPU that imitates a T4. The models have flash attention.
+TURING = [
+    *(f"catalogue:conv:{dtype}" for dtype in ("quint8/qint8", "float16", "qfloat8_e4m3")),
+    *("catalogue:conv_backward_weights:float16", "model:float16", "model:int8"),
+    *("conv.chanwise_large", "conv.chanwise_diagonal", "conv.imma_nchw32", "conv.patches"),
+]
 
 
 def check_feature(index, seed):
@@ -50,6 +57,10 @@ def check(sample, seed):
         check_feature(int(sample), seed)
     elif sample.startswith("model:"):
         check_model(sample.removeprefix("model:"), seed)
+    elif sample.startswith("catalogue:"):
+        _, operator, dtype = sample.split(":")
+        domain = DENSE | SMALL | {"dtypes": [dtype]}
+        testing.check(f"cuda.{operator}.jit", cases=1, seed=seed, variants=3, **domain)
     elif sample == "nibbles":
         for name in auxiliary_cases.NIBBLES:
             auxiliary_cases.check_nibbles(name)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from plugdnn import ArgumentError
 from plugdnn_cuda.igemm.cost_model import predict
-from plugdnn_cuda.igemm.descriptors.config import SIZES
+from plugdnn_cuda.igemm.descriptors.config import FLOAT8S, SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.descriptors.notation import Specialisation, Tile
 from plugdnn_cuda.igemm.gemm import Gemm
@@ -27,6 +27,14 @@ _TURING_TILINGS = (
     (16, 16, 2, 2, 3, 128), (16, 32, 2, 1, 4, 64),
 )  # fmt: skip
 _TURING_THREADS = 512  # More on a multiprocessor would leave no registers for the waiting loads.
+# FP8 has int8's entries, and these. Their warpgroups multiply while others promote their sums.
+_FLOAT8_TILINGS = (
+    "iter=ic128oc128ow128 tg=ow2 2d=box unroll=kw3",
+    "iter=ic128oc128ow128 tg=ow2 2d=halo unroll=kw3",
+    "iter=ic128oc128ow128 tg=ow2 2d=tma",
+    "iter=ic128oc128ow64 teams=3 2d=box unroll=kh3kw3 resident=1",
+    "iter=ic128oc64ow64 tg=ow2 teams=2 2d=box unroll=kh3kw3 resident=1",
+)
 
 
 @cache
@@ -62,6 +70,15 @@ def turing_descriptors(prop: str, element_bytes: int) -> list[KernelDesc]:
         for desc in dense[:1]
         for ow, oc, down, across, blocks, k in _TURING_TILINGS
     ]
+
+
+@cache
+def float8_descriptors(prop: str) -> list[KernelDesc]:
+    common = (
+        f"hw=sm_90a prop={prop} src=axb:e4m3 wei=any:e4m3 dst=axb:e4m3 fma=wgmma prefetch=x16 "
+        "ext=out_b1,out_b2,out_b4"
+    )
+    return [KernelDesc.parse(f"{common} {tiling}") for tiling in _FLOAT8_TILINGS]
 
 
 def fitted(entries: Iterable[KernelDesc], task: Task) -> Iterator[tuple[KernelDesc, KernelDesc]]:
@@ -116,5 +133,7 @@ def ranked(task: Task) -> list[KernelDesc]:
     """The catalogue's kernels for a task, fastest first by the cost model."""
     entries_of = turing_descriptors if task.hardware.is_turing else descriptors
     entries = entries_of(task.gemm.prop, SIZES[task.fields["src"].type])
+    if task.fields["src"].type in FLOAT8S:
+        entries = entries + float8_descriptors(task.gemm.prop)
     found = list(dict.fromkeys(desc for _, desc in fitted(entries, task)))
     return [found[i] for i in predict(found, task).argsort(kind="stable")]

@@ -40,7 +40,8 @@ _LAUNCH_CYCLES = 2500
 _PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
 _L2_BYTES_ALONE, _LEAST_L2_BYTES = 55, 16  # of one multiprocessor in one cycle
 _OUTPUT_INSTRUCTIONS = 100
-_PROMOTED_TERMS, _DRAIN_CYCLES = 128, 80  # The latter, for wgmma to finish and start, is a guess.
+_PROMOTED_TERMS = 128
+_DRAIN_CYCLES, _STEP_CYCLES = 80, 100  # for wgmma to finish and start again, and to reach a stage
 _INSTRUCTIONS = {"relu": 0, "clip": 2, "coarse_gelu": 7, "coarse_gelu_tanh": 7, "coarse_silu": 8}
 _INSTRUCTIONS |= {"medium_gelu": 9, "medium_gelu_tanh": 9}
 
@@ -254,8 +255,13 @@ def _promotion_microseconds(desc: KernelDesc, task: Task) -> float:
     for s in (task.schedule(desc, which) for which in task.gemm.passes[:: desc.phases]):
         per_sm = ceil_div(s.blocks, task.hardware.multiprocessors)
         at_once = min(per_sm, desc.blocks)
-        others = desc.tg.ow * desc.tg.oc * at_once - 1
-        cycles += s.rounds * per_sm / at_once * s.steps * max(promotion - others * products, 0)
+        warpgroups = desc.tg.ow * desc.tg.oc * at_once
+        alone, paired = (max(promotion - (n * warpgroups - 1) * products, 0) for n in (1, 2))
+        # A consumer's last step overlaps the next one's first.
+        overlapped = min(s.steps, 2) if desc.teams > 1 and s.rounds > 1 else 0
+        idle = (s.steps - overlapped) * alone + overlapped * paired / 2
+        # No product is in flight between steps, where int8's hide the waits for a stage.
+        cycles += s.rounds * per_sm / at_once * (idle + max(s.steps - 1, 0) * _STEP_CYCLES)
     return cycles / _cycles_per_microsecond(task.hardware)
 
 

@@ -45,7 +45,9 @@ struct Step {
   // The next consumer needs about 200 cycles to start, which the products after this one cover.
   static constexpr int LAST_PRODUCTS =
       (400 + ROW_BLOCKS * WARP_COLUMNS - 1) / (ROW_BLOCKS * WARP_COLUMNS);
-  static constexpr int HANDOVER = PRODUCTS > LAST_PRODUCTS ? PRODUCTS - LAST_PRODUCTS : 0;
+  // In FP8 it starts at once, so that each multiplies while the other promotes.
+  static constexpr int HANDOVER =
+      PRODUCTS > LAST_PRODUCTS && !is_float8(SRC) ? PRODUCTS - LAST_PRODUCTS : 0;
   u32 pixels, weights, across, down, group_step, ones, next_turn;
   bool accumulate, hands_over;
 
@@ -84,7 +86,8 @@ struct Step {
 
   // Blocks of rows take turns, so that they need only one set of partial sums between them.
   template <int N> void with_promotion(WarpTile& tile, Sum (&partial)[N]) const {
-    constexpr int PERIOD = 4;  // products, of 32 terms each
+    // Products, of 32 terms each. With 6, a sum of positive terms would be off by more than 1e-3.
+    constexpr int PERIOD = 4;
 #pragma unroll
     for (int first = 0; first < PRODUCTS; first += PERIOD)
 #pragma unroll
