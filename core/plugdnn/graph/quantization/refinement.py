@@ -17,7 +17,7 @@ _MOST_ROUNDS = 7
 _MOST_STEPS_BACK = 2
 # Shares of the tolerance
 _AIM = 0.92
-_CLOSE_ENOUGH = 0.78
+_CLOSE_ENOUGH = 0.85
 _MOST_FROM_ONE_PART = 0.4
 
 
