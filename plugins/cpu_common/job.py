@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -78,40 +79,52 @@ class Job:
         self._owned.append(values)
         return self.module.ffi.cast(f"{ctype} *", values.ctypes.data)
 
-    def launch(self, runner: Any, struct: str, fields: Mapping[str, object]) -> Launch:
+    def launch(self, runner: Any, struct: str, fields: Mapping[str, object]) -> JobLaunch:
         """One cffi call of `runner`, on a struct with these fields and at least two slots."""
         return self.launch_on(runner, self.new(f"struct {struct} *", fields))
 
-    def launch_on(self, runner: Any, job: Any) -> Launch:
+    def launch_on(self, runner: Any, job: Any) -> JobLaunch:
         """The same, on a struct from `new`."""
-        return _JobLaunch(self.module, runner, job, itemgetter(*self._names), self._owned)
+        return JobLaunch(self.module, runner, job, tuple(self._names), self._owned)
 
 
-class _JobLaunch(JoinableLaunch):
-    __slots__ = ("_addresses", "_job", "_module", "_owned", "_run", "_runner")
+@lru_cache(maxsize=256)
+def _shared(names: tuple[str, ...]) -> tuple[tuple[str, ...], Any]:
+    """With what picks their addresses. Fewer objects make less work for the garbage collector."""
+    return names, itemgetter(*names)
+
+
+class JobLaunch(JoinableLaunch):
+    __slots__ = ("_addresses", "_module", "_owned", "_run", "_runner", "names", "struct")
 
     def __init__(
-        self, module: KernelModule, runner: Any, job: Any, addresses: Any, owned: object
+        self, module: KernelModule, runner: Any, struct: Any, names: tuple[str, ...], owned: object
     ) -> None:
-        self._module, self._run, self._runner, self._job = module, module.lib.run_job, runner, job
-        self._addresses, self._owned = addresses, owned
+        self._module, self._run, self._runner = module, module.lib.run_job, runner
+        self.struct, self._owned = struct, owned
+        self.names, self._addresses = _shared(names)
 
     def __call__(self, pointers: Mapping[str, int], workspace: int, stream: int) -> None:
-        self._run(self._runner, self._job, self._addresses(pointers), workspace)
+        self._run(self._runner, self.struct, self._addresses(pointers), workspace)
+
+    def copy(self) -> JobLaunch:
+        """With a struct of its own, which points to the same tables."""
+        ffi = self._module.ffi
+        struct = ffi.new(ffi.typeof(self.struct), self.struct[0])
+        return JobLaunch(self._module, self._runner, struct, tuple(self.names), self)
 
     @staticmethod
-    def join(calls: Sequence[tuple[_JobLaunch, Mapping[str, int], int]]) -> Launch:
-        ffi, lib, *_ = calls[0][0]._module
-        jobs, addresses = [], list[int]()
-        for launch, pointers, workspace in calls:
-            jobs.append((launch._runner, launch._job, len(addresses), workspace))
-            addresses += launch._addresses(pointers)
-        arguments = (
-            ffi.new("struct queued_job[]", jobs),
-            len(jobs),
-            ffi.new("uintptr_t[]", addresses),
-        )
-        return lambda pointers, workspace, stream: lib.run_jobs(*arguments)
+    def join(
+        launches: Sequence[JobLaunch], pointers: Sequence[int], workspaces: Sequence[int]
+    ) -> Launch:
+        ffi, lib, *_ = launches[0]._module
+        jobs, first_slot = [], 0
+        for launch, workspace in zip(launches, workspaces, strict=True):
+            jobs.append((launch._runner, launch.struct, first_slot, workspace))
+            first_slot += len(launch.names)
+        queue, addresses = ffi.new("struct queued_job[]", jobs), ffi.new("uintptr_t[]", pointers)
+        count = len(jobs)
+        return lambda pointers, workspace, stream: lib.run_jobs(queue, count, addresses)
 
 
 class BoundOnDemand(Kernel[P]):

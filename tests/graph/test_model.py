@@ -289,6 +289,7 @@ def encoder(rng):
 def test_resized_steps_give_the_bits_of_posed_ones(rng, monkeypatch):
     graph = encoder(rng)
     sizes = [(1, 1), (1, 2), (1, 3), (3, 1), (3, 4), (4, 3), (2, 17), (1, 33), (5, 48), (3, 40)]
+    sizes += [(1, 5), (1, 7), (1, 64), (1, 50), (1, 73), (1, 150), (6, 1), (8, 1)]
     inputs = [rng.integers(0, 9, size) for size in sizes]
     results = list(map(dnn.Model.from_graph(graph), inputs))
     monkeypatch.setattr(Planning, "select_typical", lambda *_: None)
@@ -306,6 +307,49 @@ def test_a_nearby_size_poses_no_problem(rng, monkeypatch):
         patch.delattr(PlanFamily, "pose")
         result = model(ids)
     assert_close(result, interpret(graph, [ids]))
+
+
+def test_a_shorter_sentence_only_rewrites_launches(rng, monkeypatch):
+    ids = ops.graph_input("ids", (1, W), "int64")
+    x = ops.make("gather", indices=ids, table=weights(rng, 9, 48))
+    q = ops.transpose(ops.reshape(linear(rng, x, 48), (1, W, 4, 12)), 1, 2)
+    y = ops.transpose(ops.make("attention", q=q, k=q, v=q, scale=0.3, causal=True), 1, 2)
+    y = ops.make("normalize", x=ops.reshape(y, x.shape), z=x, kind="layer")
+    y = ops.elementwise("x0 / x1", y, ops.reduce(y, "max", [1, 2], keepdims=True))
+    graph = graph_of(ops.make("softmax", x=y, axis=2))
+    model, ids = dnn.Model.from_graph(graph), rng.integers(0, 9, (1, 128))
+    model(ids[:, :100])
+    with monkeypatch.context() as patch:
+        patch.delattr(PlanFamily, "bind")
+        results = [model(ids[:, :length].copy()) for length in (65, 128)]
+    for result in results:
+        assert_close(result, interpret(graph, [ids[:, : result.shape[1]]]))
+
+
+OVER_THE_LENGTH = {
+    "mean": lambda x: ops.reduce(x, "mean", [0], keepdims=True),
+    "mean of each": lambda x: ops.reduce(x, "mean", [1], keepdims=True),
+    "sum": lambda x: ops.reduce(x, "sum", [0, 1], keepdims=True),
+    "softmax": lambda x: ops.make("softmax", x=x, axis=0),
+    "norm": lambda x: ops.make("normalize", x=ops.transpose(x), kind="layer"),
+    "outer product": lambda x: ops.elementwise("x0 * x1", *_column_and_row(x)),
+    "table": lambda x: ops.make("gather", indices=ops.constant(np.array([-1, 1])), table=x),
+    "own positions": lambda x: ops.make("gather", indices=ops.arange(W), table=x),
+    "transposing": lambda x: ops.elementwise("x0 + 1", ops.reshape(ops.transpose(x), (-1,))),
+}
+
+
+def _column_and_row(x):
+    column = ops.sliced(x, 1, 0, 1)
+    return column, ops.transpose(column)
+
+
+@pytest.mark.parametrize("name", OVER_THE_LENGTH)
+def test_steps_whose_other_fields_follow_the_length(rng, name):
+    graph = graph_of(OVER_THE_LENGTH[name](ops.graph_input("x", (W, 24), "float32")))
+    model = dnn.Model.from_graph(graph)
+    for arrays in (random_inputs(graph, rng, w=w) for w in (20, 17, 32, 3, 300)):
+        assert_close(model(*arrays), interpret(graph, arrays))
 
 
 def test_sizes_that_differ_are_refused_though_they_round_alike():

@@ -56,15 +56,16 @@ class JoinableLaunch:
     """A launch that a model may join with its neighbours of the same class, to save host time."""
 
     __slots__ = ()
+    names: Sequence[str]  # of the pointers that it reads
 
     def __call__(self, pointers: Mapping[str, int], workspace: int, stream: int) -> object:
         raise NotImplementedError
 
     @staticmethod
-    def join(calls: Sequence[tuple[Any, Mapping[str, int], int]]) -> Launch:
-        """One launch that makes these in turn, each with its own pointers and workspace.
+    def join(launches: Sequence[Any], pointers: Sequence[int], workspaces: Sequence[int]) -> Launch:
+        """One launch that makes these in turn. `pointers` has those that each names, in order.
 
-        It is given none itself. The caller keeps the launches alive.
+        It is given no pointers or workspace itself. The caller keeps the launches alive.
         """
         raise NotImplementedError
 
@@ -101,6 +102,14 @@ class Kernel(ABC, Generic[P]):
         The algorithm is not asked about them, so it gives None where that would object. Both batch
         sizes are at least 2, and the strides stay the same. Each new dtype has the old one's form,
         and is that of a product's first factor, z or a post-op's operand.
+        """
+        return None
+
+    def shortener(self, problem: P, axes: Mapping[str, int]) -> Callable[[int], Launch] | None:
+        """A quick way to bind this problem with a shorter axis, if its algorithm `takes_any_sizes`.
+
+        `axes` has that axis of each operand that has it. Its new length is at least 2, and the
+        strides and the workspace stay the same.
         """
         return None
 

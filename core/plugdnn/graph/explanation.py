@@ -79,7 +79,7 @@ def explain(
         if isinstance(part, Node):
             steps.append(StepInfo(part.name, part["kind"], (), "", (), 0, 0))
             return
-        memory.append((part.bound.arena_bytes, part.bound.live_bytes))
+        memory.append((part.bound.arena_bytes, max(part.bound.live())))
         times = iter(_times(part, addresses, executor.device) if timed else ())
         for place, plan in enumerate(part.bound.plans):
             if plan is not None:

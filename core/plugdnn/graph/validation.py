@@ -7,11 +7,12 @@ from collections import defaultdict
 import plugdnn as dnn
 from plugdnn import ArgumentError, ShapeError
 from plugdnn.backend import Context, get_device, get_options
-from plugdnn.graph.execution.binding import Binder, Weights
+from plugdnn.graph.execution.binding import Weights
 from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.regions import logical
 from plugdnn.graph.execution.schedule import schedule
 from plugdnn.graph.execution.segments import segments
+from plugdnn.graph.execution.step_plans import StepPlans
 from plugdnn.graph.ir import MAX_NODES, Graph
 from plugdnn.graph.ops import MAX_RANK
 from plugdnn.graph.sizes import symbols
@@ -55,6 +56,6 @@ def _check_problems(graph: Graph) -> None:
         raise ShapeError(f"{tall.name!r} has {tall.rank} axes, and a tensor may have {MAX_RANK}.")
     context = Context(get_device("cpu"), get_options().resolved())
     planned = schedule(graph, [logical(node.rank) for node in graph.inputs], replayed=False)
-    Binder(planned, Weights(context.device)).check(
+    StepPlans(planned, Weights(context.device).family).check(
         Sizes(defaultdict(lambda: _TYPICAL_SIZE)), context
     )

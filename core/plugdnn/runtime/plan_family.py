@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -44,6 +45,10 @@ class BoundPlan(NamedTuple):
     sources: Mapping[str, str]
     steps: list[str]  # all that it runs, as for a Plan
     owner: object
+
+
+# Gives a layer's plan for a length of at least 2, or None if it must be bound in full.
+Shortener = Callable[[int], BoundPlan | None]
 
 
 class Selection(NamedTuple):
@@ -207,16 +212,55 @@ class PlanFamily:
         self, selection: Selection, pose: Callable[[], Problem], context: Context
     ) -> BoundPlan | None:
         """`bind`, for a selection from `at_batch`. None if the kernel must be bound in full."""
+        rebound = self._rebinder(selection, pose, context)
+        return rebound(selection.batch) if rebound and selection.batch else None
+
+    def shortener(
+        self,
+        typical: Selection,
+        axes: Mapping[str, int],
+        stays_valid: bool,
+        pose: Callable[[], Problem],
+        context: Context,
+    ) -> Shortener | None:
+        """Binds a typical selection with these axes, counted from the end, at a shorter length.
+
+        They must be the batch, unless the caller vouches that the problem `stays_valid`.
+        """
+        resizer, route = typical.resizer, typical.route
+        if resizer is None or route is None:
+            return None
+        if not (stays_valid and resizer.takes_any_sizes):
+            return self._rebinder(typical, pose, context) if resizer.is_batch(axes) else None
+        built = self._built(typical, pose, context)
+        if (leaf := built.leaf) is None or built.step.packed:
+            return None
+        # Layers with the same scales share each launch, as they do in `bind`.
+        if (scales := tuple(leaf.scaled.values())) not in resizer.shorteners:
+            own = leaf.kernel.shortener(route.form.rescaled(leaf.scaled), axes)
+            resizer.shorteners[scales] = own and lru_cache(maxsize=1)(own), built.step
+        launch, lender = resizer.shorteners[scales]
+        rest = route.workspace, built.constants, built.sources, built.labels, (built, lender)
+        return launch and (lambda length: BoundPlan(launch(length), *rest))
+
+    def _rebinder(
+        self, selection: Selection, pose: Callable[[], Problem], context: Context
+    ) -> Shortener | None:
         built, route = self._built(selection, pose, context), selection.route
         if (leaf := built.leaf) is None or route is None:
             return None
         (rebind,) = built.rebinders.get(route.form) or built.rebinders.put(
             route.form, (leaf.kernel.rebinder(route.form.rescaled(leaf.scaled)),)
         )
-        bound, limit = rebind and rebind(selection.batch, {}), context.options.workspace_limit
-        if not bound or (limit is not None and bound.workspace > limit):
-            return None
-        return BoundPlan(*bound, built.constants, built.sources, built.labels, built)
+        limit = context.options.workspace_limit
+
+        def rebound(batch: int) -> BoundPlan | None:
+            bound = rebind and rebind(batch, {})
+            if not bound or (limit is not None and bound.workspace > limit):
+                return None
+            return BoundPlan(*bound, built.constants, built.sources, built.labels, built)
+
+        return rebind and rebound
 
     def _built(self, selection: Selection, pose: Callable[[], Problem], context: Context) -> _Built:
         key = selection.key

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 from plugdnn.extension.algorithm import Context, Wrapper
 from plugdnn.operators.base import Problem
 from plugdnn.runtime.routes import Route
 from plugdnn.selection.selector import Choice
+from plugdnn.tensors.arrays import Launch
 from plugdnn.tensors.operand import Operand
 
 # Some operands' logical shapes and byte strides. Leading axes of size 1 may be left out.
@@ -22,6 +23,8 @@ class Resizer:
         self.takes_any_sizes = not route.wiring and choice.algorithm.takes_any_sizes
         self._takes_batch = typical.has_outermost_batch and _passes_batch(choice, route)
         self._batched = {name for name, operand in typical.operands.items() if operand.batched}
+        # What `Kernel.shortener` gave, by the scales, each with the step that owns its kernel.
+        self.shorteners: dict[Hashable, tuple[Callable[[int], Launch] | None, object]] = {}
 
     def resized(self, extents: Extents) -> Route | None:
         """For a kernel that `takes_any_sizes`. The caller vouches that the problem is valid."""
@@ -32,6 +35,11 @@ class Resizer:
         workspace = choice.algorithm.workspace(form, choice.variant, self._context)
         limit = self._context.options.workspace_limit
         return Route(form, workspace, ()) if limit is None or workspace <= limit else None
+
+    def is_batch(self, axes: Mapping[str, int]) -> bool:
+        """Whether these axes, counted from the end, are the batch, for a kernel's `rebinder`."""
+        operands = self._typical.operands
+        return self._takes_batch and axes == {n: -operands[n].rank for n in self._batched}
 
     def batch(self, extents: Extents) -> int | None:
         """The new batch size, if nothing else is new and a kernel's `rebinder` may be asked."""

@@ -15,7 +15,7 @@ from plugdnn.extension.registry import registry
 from plugdnn.forking import delaying_fork
 from plugdnn.operators.base import Problem
 from plugdnn.selection import adaptation
-from plugdnn.selection.objections import form_objections
+from plugdnn.selection.objections import form_objections, why_unavailable
 from plugdnn.selection.search import Search, best_of, lowered, outcome
 
 
@@ -157,7 +157,9 @@ class Selector:
     @cached_property
     def _highest_priority(self) -> float:
         kinds = self.context.device.kind, None
-        return max(a.priority for a in registry().algorithms.values() if a.device in kinds)
+        here = (a for a in registry().algorithms.values() if a.device in kinds)
+        ordered = sorted(here, key=lambda algorithm: -algorithm.priority)
+        return next(a.priority for a in ordered if not why_unavailable(a))
 
     def candidates(self, query: Query) -> list[Algorithm]:
         pattern = (query.algo or "*").partition(":")[0].strip().lower()

@@ -55,7 +55,12 @@ def _usual_directory(*variables: str | None) -> Path:
 
 
 def tuning_file() -> Path:
-    return cache_directory() / f"tuning-v{FORMAT_VERSION}.sqlite"
+    return _file_in(cache_directory())
+
+
+@lru_cache(maxsize=1)
+def _file_in(directory: Path) -> Path:
+    return directory / f"tuning-v{FORMAT_VERSION}.sqlite"
 
 
 def tuning_versions() -> str:

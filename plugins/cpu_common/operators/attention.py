@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from plugdnn.backend import AttentionProblem, Context, Launch, Problem, SoftmaxProblem
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from ..job import Job
+from plugdnn.backend import AttentionProblem, Context, Problem, SoftmaxProblem
+
+from ..job import Job, JobLaunch
 from .base import (
+    Cut,
     TiledOperator,
     absent,
     described,
@@ -26,7 +30,7 @@ class Softmax(TiledOperator):
     summary = "Keeps each row in the L1 cache for its three passes"
     takes_any_sizes = True
 
-    def launch(self, job: Job, problem: SoftmaxProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: SoftmaxProblem, context: Context) -> JobLaunch:
         x, out, axis = problem.x, problem.out, problem.axis
         strides = (x.logical_strides, out.logical_strides)
         loops = loops_over((a for a in range(x.rank) if a != axis), x.shape, strides)
@@ -45,6 +49,9 @@ class Softmax(TiledOperator):
         }
         return job.launch(job.module.operators.softmax, "softmax_job", fields)
 
+    def free_loops(self, struct: Any, changed: Collection[str]) -> range:
+        return range(struct.walk.rank - 1)
+
 
 class Attention(TiledOperator):
     summary = "Both products in registers, with an online softmax over tiles of keys"
@@ -55,7 +62,7 @@ class Attention(TiledOperator):
             problem
         )
 
-    def launch(self, job: Job, problem: AttentionProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: AttentionProblem, context: Context) -> JobLaunch:
         batch, heads, queries, head_size = problem.x.shape
         _, groups, keys, value_size = problem.operands["v"].shape
         threads = threads_of(problem.operations // _OPERATIONS_PER_VALUE, context)
@@ -74,13 +81,26 @@ class Attention(TiledOperator):
             "head_size": head_size,
             "value_size": value_size,
             "block_queries": rounded_up(-(-queries // blocks), _PANEL),
-            "tile_keys": rounded_up(-(-keys // -(-keys // _TILE_KEYS)), 6),
+            "tile_keys": _tile_keys(keys),
             "thread_bytes": _thread_bytes(problem),
             "mask": absent(job),
         }
         for name, operand in problem.operands.items():
             fields[name] = described(job, name, operand, operand.logical_strides)
         return job.launch(job.module.operators.attention, "attention_job", fields)
+
+    def cut(self, struct: Any, problem: Any, axes: Mapping[str, int]) -> Cut | None:
+        def cut(copy: Any, length: int) -> None:
+            if "q" in axes:
+                copy.queries = length
+            if "k" in axes:
+                copy.keys, copy.tile_keys = length, _tile_keys(length)
+
+        return cut if all(axes.get(name, -2) == -2 for name in "qkv") else None
+
+
+def _tile_keys(keys: int) -> int:
+    return rounded_up(-(-keys // -(-keys // _TILE_KEYS)), 6)
 
 
 def _most_queries(problem: Problem) -> int:

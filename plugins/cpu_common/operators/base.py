@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from plugdnn.backend import (
@@ -17,7 +17,7 @@ from plugdnn.backend import (
     merge_axes,
 )
 
-from ..job import BoundAtAnyBatch, Job, SharedAlgorithm, threads_for, whole_bytes
+from ..job import BoundAtAnyBatch, Job, JobLaunch, SharedAlgorithm, threads_for, whole_bytes
 
 _GRAIN = 1 << 13  # values that are worth a thread
 TASK_VALUES = 1 << 13
@@ -26,6 +26,8 @@ _ELEMENTS = {
     "int8": "I8", "uint8": "U8", "bool": "U8", "int32": "I32", "int64": "I64",
     "qfloat8_e4m3": "E4M3", "qfloat8_e5m2": "E5M2",
 }  # fmt: skip
+# cut(struct, length) rewrites a copy of a job for a shorter axis.
+Cut = Callable[[Any, int], None]
 
 
 class TiledOperator(SharedAlgorithm[Any]):
@@ -41,14 +43,65 @@ class TiledOperator(SharedAlgorithm[Any]):
 
     def build(self, setup: Setup) -> Kernel:
         first, context = Job(self.load()), setup.context
-        return BoundAtAnyBatch(
+        return TiledKernel(
+            self,
             lambda problem: self.launch(Job(first.module, first), problem, context),
             lambda problem: self.workspace(problem, setup.variant, context),
         )
 
-    def launch(self, job: Job, problem: Any, context: Context) -> Launch:
+    def launch(self, job: Job, problem: Any, context: Context) -> JobLaunch:
         """Fill in the job for this problem."""
         raise NotImplementedError
+
+    def finished(self, launch: JobLaunch, problem: Any) -> Launch:
+        """With whatever Python must do around the job."""
+        return launch
+
+    def cut(self, struct: Any, problem: Any, axes: Mapping[str, int]) -> Cut | None:
+        """For `Kernel.shortener`. A walk can be cut if the axis is the outermost of one loop."""
+        name = "out" if "out" in axes else next(iter(axes))
+        operand, sizes = problem.operands[name], list(struct.walk.sizes)
+        whole = operand.shape[axes[name]]
+        extent, strides = whole * operand.logical_strides[axes[name]], getattr(struct, name).strides
+        loops = [
+            loop
+            for loop in self.free_loops(struct, axes)
+            if sizes[loop] >= whole and sizes[loop] * strides[loop] == extent != 0
+        ]
+
+        def cut(copy: Any, length: int) -> None:
+            copy.walk.sizes[loops[0]] = sizes[loops[0]] // whole * length
+
+        return cut if len(loops) == 1 else None
+
+    def free_loops(self, struct: Any, changed: Collection[str]) -> range:
+        """Those of the job's walk that may be cut short, with its other fields as they are.
+
+        `changed` names the operands that get shorter.
+        """
+        return range(0)
+
+
+class TiledKernel(BoundAtAnyBatch[Any]):
+    def __init__(
+        self,
+        operator: TiledOperator,
+        launch: Callable[[Any], JobLaunch],
+        workspace: Callable[[Any], int] | None = None,
+    ) -> None:
+        super().__init__(lambda problem: operator.finished(launch(problem), problem), workspace)
+        self._operator, self._launch = operator, launch
+
+    def shortener(self, problem: Any, axes: Mapping[str, int]) -> Callable[[int], Launch] | None:
+        whole = self._launch(problem)
+        if (cut := self._operator.cut(whole.struct, problem, axes)) is None:
+            return None
+
+        def shortened(length: int) -> Launch:
+            cut((launch := whole.copy()).struct, length)
+            return self._operator.finished(launch, problem)
+
+        return shortened
 
 
 def threads_of(values: int, context: Context) -> int:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from plugdnn.backend import Context, ElementwiseProblem, Kernel, Launch, Loop, Primitive, Setup
+from plugdnn.backend import Context, ElementwiseProblem, Kernel, Loop, Primitive, Setup
 
 from ..epilogue import opcode
-from ..job import BoundAtAnyBatch, Job, KernelModule, stored_as
-from .base import TiledOperator, described, loops_over, strides_of, threads_of, walk_of
+from ..job import Job, JobLaunch, KernelModule, stored_as
+from .base import TiledKernel, TiledOperator, described, loops_over, strides_of, threads_of, walk_of
 
 _REGISTER_FILE_BYTES = 64 << 10
 _MOST_OPERATIONS = 160  # Each takes at most three of the 512 registers.
@@ -202,12 +202,15 @@ class Elementwise(TiledOperator):
     def build(self, setup: Setup) -> Kernel:
         first = Job(module := self.load())
         program, context = _compiled(module, setup.problem), setup.context
-        return BoundAtAnyBatch(
-            lambda problem: _launch(Job(module, first), program, problem, context)
+        return TiledKernel(
+            self, lambda problem: _launch(Job(module, first), program, problem, context)
         )
 
+    def free_loops(self, struct: Any, changed: Collection[str]) -> range:
+        return range(struct.walk.rank - (struct.affine_inputs[0] >= 0))
 
-def _launch(job: Job, program: _Program, problem: Any, context: Context) -> Launch:
+
+def _launch(job: Job, program: _Program, problem: Any, context: Context) -> JobLaunch:
     out = problem.out
     operands = [("out", out), *problem.inputs]
     loops = loops_over(range(out.rank), out.shape, [o.logical_strides for _, o in operands], 2)

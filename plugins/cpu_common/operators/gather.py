@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from plugdnn.backend import Context, GatherProblem, Launch, Loop, merge_axes
 
-from ..job import Job
+from ..job import Job, JobLaunch
 from .base import TASK_VALUES, TiledOperator, described, strides_of, threads_of, walk_of
 
 
@@ -16,7 +17,7 @@ class Gather(TiledOperator):
     summary = "Checks the indices, and then copies or dequantises their rows"
     takes_any_sizes = True
 
-    def launch(self, job: Job, problem: GatherProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: GatherProblem, context: Context) -> JobLaunch:
         indices, table, out, axis = problem.x, problem.table, problem.out, problem.axis
         before, after = table.logical_strides[:axis], table.logical_strides[axis + 1 :]
         loops = merge_axes(
@@ -41,12 +42,18 @@ class Gather(TiledOperator):
             fields["zero_points"] = job.pointer("int32_t", zero_points)
         for (name, operand), each in zip(problem.operands.items(), strides_of(loops), strict=True):
             fields[name] = described(job, name, operand, each)
-        run, ffi = job.launch(job.module.operators.gather, "gather_job", fields), job.module.ffi
+        return job.launch(job.module.operators.gather, "gather_job", fields)
 
-        def launch(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
+    def finished(self, launch: JobLaunch, problem: GatherProblem) -> Launch:
+        ffi = self.load().ffi
+
+        def checked(pointers: Mapping[str, int], workspace: int, stream: int) -> None:
             invalid = ffi.new("int64_t *")  # It stays 0, which is in every table.
-            run(pointers, int(ffi.cast("uintptr_t", invalid)), stream)
+            launch(pointers, int(ffi.cast("uintptr_t", invalid)), stream)
             if invalid[0]:
                 raise problem.index_error(invalid[0])
 
-        return launch
+        return checked
+
+    def free_loops(self, struct: Any, changed: Collection[str]) -> range:
+        return range(0 if "table" in changed else struct.walk.rank)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from plugdnn.backend import Context, Launch, PoolProblem, Problem, ResizeProblem
+from plugdnn.backend import Context, PoolProblem, Problem, ResizeProblem
 
-from ..job import Job
+from ..job import Job, JobLaunch
 from .base import TiledOperator, described, threads_of
 from .reduce import reduction
 
@@ -37,7 +37,7 @@ def _is_channels_last(problem: Problem) -> bool:
 class Pool(TiledOperator):
     summary = "Vectorised along the channels; a maximum with one scale in and out only moves bytes"
 
-    def launch(self, job: Job, problem: PoolProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: PoolProblem, context: Context) -> JobLaunch:
         x, out, lib = problem.x, problem.out, job.module.lib
         is_max, space = problem.kind == "max", range(2, x.rank)
         if problem.window is None and math.prod(out.shape[2:]) == 1:
@@ -64,7 +64,7 @@ class Pool(TiledOperator):
 class Resize(TiledOperator):
     summary = "Resizes each source row once; nearest with one dtype in and out only moves bytes"
 
-    def launch(self, job: Job, problem: ResizeProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: ResizeProblem, context: Context) -> JobLaunch:
         x, out, null = problem.x, problem.out, job.module.ffi.NULL
         is_linear, is_last = problem.mode == "linear", _is_channels_last(problem)
         axes = [(job.pointer("int64_t", _ZERO),) * 2 + (null,)] * (5 - x.rank)

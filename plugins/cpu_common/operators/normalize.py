@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from plugdnn.backend import Context, Launch, Loop, NormalizeProblem
+from plugdnn.backend import Context, Loop, NormalizeProblem
 
 from ..epilogue import opcode
-from ..job import Job
+from ..job import Job, JobLaunch
 from .base import (
     TiledOperator,
     absent,
@@ -28,7 +29,7 @@ class Normalize(TiledOperator):
     summary = "Finds the statistics, and applies them while the values are still in the cache"
     takes_any_sizes = True
 
-    def launch(self, job: Job, problem: NormalizeProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: NormalizeProblem, context: Context) -> JobLaunch:
         lib, threads = job.module.lib, threads_of(problem.out.size, context)
         strides = [_strides(problem, name) for name in _NAMES]
         if by_channels := _channels_last(problem, strides, threads):
@@ -65,6 +66,9 @@ class Normalize(TiledOperator):
                 described(job, name, operand, each) if operand else absent(job, name == "weight")
             )
         return job.launch(job.module.operators.normalize, "normalize_job", fields)
+
+    def free_loops(self, struct: Any, changed: Collection[str]) -> range:
+        return range(struct.outer)
 
 
 def _strides(problem: NormalizeProblem, name: str) -> tuple[int, ...]:

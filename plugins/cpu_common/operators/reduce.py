@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from plugdnn.backend import Context, Launch, Problem, ReduceProblem
+from plugdnn.backend import Context, Problem, ReduceProblem
 
-from ..job import Job
+from ..job import Job, JobLaunch
 from .base import (
     TASK_VALUES,
     TiledOperator,
@@ -27,8 +28,11 @@ class Reduce(TiledOperator):
     summary = "Vectorised along whichever axis is contiguous, with long sums in float64"
     takes_any_sizes = True
 
-    def launch(self, job: Job, problem: ReduceProblem, context: Context) -> Launch:
+    def launch(self, job: Job, problem: ReduceProblem, context: Context) -> JobLaunch:
         return reduction(job, problem, problem.kind, problem.axes, problem.out_strides, context)
+
+    def free_loops(self, struct: Any, changed: Collection[str]) -> range:
+        return range(struct.walk.rank if struct.divisor == 1 else struct.kept)
 
 
 def reduction(
@@ -38,7 +42,7 @@ def reduction(
     axes: Sequence[int],
     out_strides: Sequence[int],
     context: Context,
-) -> Launch:
+) -> JobLaunch:
     x, out = problem.x, problem.out
     strides = (x.logical_strides, out_strides)
     kept = loops_over((axis for axis in range(x.rank) if axis not in axes), x.shape, strides)

@@ -31,7 +31,7 @@ from plugdnn.graph.execution import arguments
 from plugdnn.graph.execution.binding import Binder, Weights
 from plugdnn.graph.execution.launching import Arenas, NativeCall, Result
 from plugdnn.graph.execution.posing import Sizes
-from plugdnn.graph.execution.regions import Order, inverse
+from plugdnn.graph.execution.regions import Order
 from plugdnn.graph.execution.schedule import schedule, stride_name
 from plugdnn.graph.execution.segments import Segment, segments
 from plugdnn.graph.ir import LEAVES, VIEWS, Graph, Node
@@ -145,12 +145,7 @@ class Executor:
         bound = binder.bind(
             sizes, {i: operand.alignment for i, operand in enumerate(operands)}, context
         )
-        results = [
-            Result(
-                sizes.of(each.permuted(each.order).shape), inverse(each.order), each.dtype.storage
-            )
-            for each in binder.schedule.outputs
-        ]
+        results = [Result(sizes.of(y.shape), axes, y.dtype.storage) for y, axes in binder.outputs]
         return NativeCall(bound, results, library, self.device, self._arenas)
 
     def _binder(self, orders: Sequence[Order | None]) -> Binder:

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plugdnn.backend import ArrayLibrary, Device, JoinableLaunch, Launch, LruCache
+from plugdnn.backend import ArrayLibrary, BoundPlan, Device, Launch, LruCache
 from plugdnn.graph.execution.binding import BoundSchedule
+from plugdnn.graph.execution.joining import Run
 
 _MOST_STREAMS = 16
 _PER_THREAD_STREAM = 2  # CUDA's handle, which means another stream in each thread
 _FEWEST_REPLAYED = 3
-_MOST_JOINED = 64  # Python handles signals, such as Ctrl-C, only between its calls.
 # A launch, its pointers and its workspace.
 Call = tuple[Launch, dict[str, int], int]
 
@@ -60,37 +59,41 @@ class Arenas:
 class LaunchList:
     """A bound schedule in one arena. Only the call that holds the arena uses it."""
 
-    def __init__(self, bound: BoundSchedule, arena: int) -> None:
+    def __init__(self, bound: BoundSchedule, arena: int, joined: bool = False) -> None:
+        """If `joined`, neighbouring launches become one where they allow it."""
         self.calls: list[Call] = []
         self._patches: list[tuple[dict[str, int], str, int, int]] = []
         self._bound, self.runs = bound, 0  # `record_if_repeated` counts the runs
-        locations, addresses = bound.locations, bound.offsets.copy()
-        for location, _ in locations.in_arena:
+        plans: list[Any] = bound.plans
+        parts, constants = bound.joiner.joins(plans) if joined else (range(len(plans)), [])
+        addresses = bound.offsets + constants
+        for location, _ in bound.locations.in_arena:
             addresses[location] += arena
-        for place, plan in enumerate(bound.plans):
-            if plan is None:
-                continue
-            pointers, own = {**plan.constants}, locations.of_steps[place]
-            for name, source in plan.sources.items():
-                pointers[name] = addresses[own[source]]
-            if external := locations.external.get(place):
-                self._patches += [
-                    (pointers, name, external[source], pointers[name])
-                    for name, source in plan.sources.items()
-                    if source in external
-                ]
-            self.calls.append((plan.launch, pointers, arena + bound.workspaces[place]))
+        for part in parts:
+            if isinstance(part, Run):
+                launch = part.kind.join(
+                    [plans[place].launch for place in part.places],
+                    [addresses[pointer] for pointer in part.pointers],
+                    [arena + bound.workspaces[place] for place in part.places],
+                )
+                self.calls.append((launch, {}, 0))
+            elif plan := plans[part]:
+                pointers = self._pointers(part, plan, addresses)
+                self.calls.append((plan.launch, pointers, arena + bound.workspaces[part]))
 
-    def join(self) -> None:
-        """Make one call of each run of launches that allow it, and touch no array of the caller."""
-        patched = {id(pointers) for pointers, *_ in self._patches}
-        calls, self.calls = self.calls, []
-        for kind, group in groupby(calls, lambda call: id(call[1]) in patched or type(call[0])):
-            run = list(group)
-            if len(run) > 1 and isinstance(kind, type) and issubclass(kind, JoinableLaunch):
-                parts = (run[i : i + _MOST_JOINED] for i in range(0, len(run), _MOST_JOINED))
-                run = [(kind.join(part), {}, 0) for part in parts]
-            self.calls += run
+    def _pointers(self, place: int, plan: BoundPlan, addresses: Sequence[int]) -> dict[str, int]:
+        """Those into the caller's arrays are offsets, until a run patches them."""
+        locations = self._bound.locations
+        pointers, own = {**plan.constants}, locations.of_steps[place]
+        for name, source in plan.sources.items():
+            pointers[name] = addresses[own[source]]
+        if external := locations.external.get(place):
+            self._patches += [
+                (pointers, name, external[source], pointers[name])
+                for name, source in plan.sources.items()
+                if source in external
+            ]
+        return pointers
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
         for pointers, name, index, offset in self._patches:
@@ -157,9 +160,7 @@ class NativeCall:
         launch_list.run(addresses, stream)
 
     def _new_launch_list(self, arena: int) -> LaunchList:
-        launch_list = LaunchList(self.bound, arena)
-        if not self._device.replays:
-            launch_list.join()
+        launch_list = LaunchList(self.bound, arena, joined=not self._device.replays)
         return self._launch_lists.put(arena, launch_list)
 
     def allocate_results(self, addresses: list[int]) -> list[Any]:

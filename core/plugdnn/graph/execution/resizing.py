@@ -2,12 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from operator import itemgetter
+from typing import NamedTuple
 
 from plugdnn.backend import Selection
 from plugdnn.graph.execution.posing import Sizes
 from plugdnn.graph.execution.schedule import ScheduledStep
-from plugdnn.graph.sizes import OpenSize, symbols
+from plugdnn.graph.sizes import OpenSize, Size, symbols
+
+
+class OneAxis(NamedTuple):
+    """A step that most sizes change only in one length, as they do a single sentence's."""
+
+    axes: Mapping[str, int]  # of each operand that has it, counted from the end
+    stays_valid: bool  # at any length
+    typical: int
+    formulas: tuple[Size, ...]  # each of which must come to that length
+    others: tuple[Size, ...]  # its other open lengths and strides
+    values: tuple[int, ...]  # that those must keep
+
+    def length(self, sizes: Sizes) -> int | None:
+        """None if these sizes change more."""
+        lengths: tuple[int, ...] = sizes.of(self.formulas)
+        is_shorter = 1 < min(lengths) == max(lengths) <= self.typical
+        return lengths[0] if is_shorter and sizes.of(self.others) == self.values else None
 
 
 class OpenOperands:
@@ -25,6 +44,7 @@ class OpenOperands:
             name: (len(r.shape), itemgetter(*map(self._sizes.index, (*r.shape, *r.strides))))
             for name, r in regions.items()
         }
+        self._regions = regions
         offsets = tuple(region.offset for region in step.operands.values())
         self.are_all_that_is_open = not symbols((offsets, *step.parameters.values()))
         self._needs_only_equal_lengths = _needs_only_equal_lengths(step)
@@ -32,6 +52,23 @@ class OpenOperands:
     def lengths(self, sizes: Sizes) -> tuple[int, ...]:
         lengths: tuple[int, ...] = sizes.of(self._sizes[: self._lengths])
         return lengths
+
+    def one_axis(self, sizes: Sizes) -> OneAxis | None:
+        """If at these typical sizes the open lengths over 1 are equal, and no operand has two."""
+        lengths = self._sizes[: self._lengths]
+        long = tuple(size for size in lengths if isinstance(size, OpenSize) and sizes.of(size) > 1)
+        # A fixed length that happens to equal them may be why the typical problem is valid.
+        if len(set(sizes.of(long))) != 1 or (length := sizes.of(long[0])) in lengths:
+            return None
+        axes, others = {}, [size for size in lengths if size not in long]
+        for name, (_, _, shape, strides, _) in self._regions.items():
+            if len(own := [axis for axis, size in enumerate(shape) if size in long]) > 1:
+                return None
+            if own:
+                axes[name] = own[0] - len(shape)
+            others += (step for n, step in zip(shape, strides, strict=True) if sizes.of(n) > 1)
+        kept = tuple({size: None for size in others if isinstance(size, OpenSize)})
+        return OneAxis(axes, self._needs_only_equal_lengths, length, long, kept, sizes.of(kept))
 
     def resized(
         self, typical: Selection, before: tuple[int, ...], sizes: Sizes
