@@ -99,6 +99,7 @@ def test_every_field_changes_the_code(name):
         f"{TMA} src=axb8:s8 iter=ic64oc64ow64 dst=axb4:s8",
         f"{TMA} src=axb1:s8 dims=0 scales=dst_zp post_ops=coarse_silu",
         f"{MMA} src=rgb:s8 2d=patch",
+        f"{MMA} src=grey:s8 2d=patch spec=ic1dw0",
     ],
 )
 def test_operands_in_every_form_stay_in_registers(text):

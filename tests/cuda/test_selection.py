@@ -91,6 +91,8 @@ def test_choices_follow_the_shape():
     assert one.pixels * one.outputs < many.pixels * many.outputs and many.fma == "wgmma"
     assert best(32, 224, 3, 64, 7, 2).access == "patch"
     assert best(32, 224, 3, 64, 7, 2).src.tag == "rgb" != best(32, 223, 3, 64, 7, 2).src.tag
+    grey, odd = best(32, 224, 1, 64, 7, 2), best(32, 223, 1, 64, 7, 2)
+    assert (grey.src.tag, odd.src.tag, grey.word_taps, odd.word_taps) == ("grey", "any", 4, 4)
     assert best(8, 512, 32, 32, 3, 1).access == best(8, 512, 16, 16, 3, 1).access == "box"
     assert best(64, 56, 72, 24, 1, 1).src.tag == "axb8"
     assert best(32, 80, 128, 255, 1, 1).dst.tag == "axb1"

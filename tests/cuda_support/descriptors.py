@@ -144,6 +144,12 @@ ODD_CHANNELS = [
         WORDS | {"out_channels": [58, 122], "out_dtypes": ["float16"]},
     ),
 ]
+GREY = {"groups": [1], "in_channels": [1], "dims": [1, 2, 3], "dilations": [1], "sizes": [12, 20]}
+GREY |= {"views": ["dense", "dense", "misaligned"], "unit_axes": [False]}
+ODD_CHANNELS += [
+    ("s8", "fma=mma iter=ic32oc32ow32 tg=ow4 2d=patch spec=:max", GREY | {"zero_points": ["x"]}),
+    ("s8", "fma=mma iter=ic32oc32ow16 tg=ow2 2d=patch", GREY),
+]
 # Strides that divide the filter, so that all phases have the same taps.
 EVEN_PHASES = DENSE | {"kernels": [4], "strides": [2, 2, 4], "dilations": [1], "dims": [1, 2, 2]}
 EVEN_PHASES |= {"unit_axes": [False]}

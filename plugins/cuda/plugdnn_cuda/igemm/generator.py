@@ -138,6 +138,8 @@ def _warp_settings(desc: KernelDesc) -> dict[str, object]:
         "WARPS_ACROSS": desc.tg.oc,
         "STAGES": desc.prefetch,
         "RGB": desc.src.tag == "rgb",
+        "GREY": desc.src.tag == "grey",
+        "PACKS_TAPS": desc.word_taps > 1,
     }
 
 

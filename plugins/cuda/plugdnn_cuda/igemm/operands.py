@@ -37,7 +37,7 @@ def wants_patch(gemm: Gemm, hardware: Hardware) -> bool:
 
 
 def patch_tag(x: Operand) -> str:
-    """How a patch loads x: by words, by three words that hold whole pixels, or by elements."""
+    """How a patch loads x: by words, by groups of pixels that fill words, or by elements."""
     if not x.is_plain or x.itemsize >= 4:
         return "any"
     if has_vectors(x, 4) and x.shape[1] * x.itemsize % 4 == 0:
@@ -45,6 +45,8 @@ def patch_tag(x: Operand) -> str:
     image, channel, *outer, pixel = x.logical_strides
     is_dense = (x.shape[1], channel, pixel) == (3, x.itemsize, 3 * x.itemsize)
     has_words = math.gcd(x.alignment, image, *outer, x.shape[-1] * pixel) % 4 == 0
+    if x.shape[1] == pixel == 1 and has_words:
+        return "grey"
     return "rgb" if is_dense and has_words else "any"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from plugdnn_cuda.igemm.descriptors.config import MOST_RESIDENT_STEPS, SWIZZLE_BYTES
+from plugdnn_cuda.igemm.descriptors.config import GROUPED_PIXELS, MOST_RESIDENT_STEPS, SWIZZLE_BYTES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Gemm, Pass
 from plugdnn_cuda.runtime.arguments import NARROW_LIMIT
@@ -74,8 +74,14 @@ def columns_of(desc: KernelDesc, gemm: Gemm) -> Columns:
 def k_tiles_of(desc: KernelDesc, gemm: Gemm, which: Pass) -> int:
     """The K tiles of one tap or, in a patch, of them all."""
     if desc.family == "patch":
-        return ceil_div(4 * gemm.pixel_words * which.taps, desc.k_tile_bytes)
+        return patch_k_tiles(desc, gemm.pixel_words, which)
     return columns_of(desc, gemm).k_tiles if which.taps else 0
+
+
+def patch_k_tiles(desc: KernelDesc, pixel_words: int, which: Pass) -> int:
+    across, *others = (axis.taps for axis in which.axes)
+    words = pixel_words * ceil_div(across, desc.word_taps) * math.prod(others)
+    return ceil_div(4 * words, desc.k_tile_bytes)
 
 
 def room(hardware: Hardware, blocks: int = 1) -> int:
@@ -172,7 +178,7 @@ def _ampere(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
 
 def rectangles(desc: KernelDesc, which: Pass) -> tuple[list[int], list[int]]:
     counts, extents = patch_shape(desc.pixels, desc.rectangle_width, which)
-    if desc.src.tag == "rgb":  # Its lines start and end on whole groups of pixels.
+    if desc.src.tag in GROUPED_PIXELS:  # Its lines start and end on whole groups of pixels.
         group = 4 // desc.element_bytes
         extents[0] = round_up(extents[0] + group - 1, group)
     return counts, extents

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from plugdnn.backend import Axis
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Pass
-from plugdnn_cuda.igemm.schedule import rectangles
+from plugdnn_cuda.igemm.schedule import patch_k_tiles, rectangles
 from plugdnn_cuda.runtime.arguments import divisor
 from plugdnn_cuda.runtime.program import ceil_div
 
@@ -71,7 +71,7 @@ def _patch_statements(desc: KernelDesc, values: dict[str, int], axes: str) -> It
         extents = rectangles(desc, Pass(window))[1]
         yield from (f"a.patch[{i}] = {_divisor(size)}" for i, size in enumerate(extents))
         yield f"a.x_load_bytes = {4 * words * math.prod(extents)}"
-        yield f"a.k_tiles = {ceil_div(4 * words * Pass(window).taps, desc.k_tile_bytes)}"
+        yield f"a.k_tiles = {patch_k_tiles(desc, words, Pass(window))}"
 
 
 def _divisor(size: int) -> str:

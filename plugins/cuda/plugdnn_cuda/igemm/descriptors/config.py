@@ -33,6 +33,7 @@ ARCHITECTURES = tuple(
 SIZES = {"s4": 1, "u4": 1, "s8": 1, "u8": 1, "f16": 2, "bf16": 2, "tf32": 4, "f32": 4, "s32": 4}
 SIZES |= dict.fromkeys(FLOAT8S, 1)
 INPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "axb2": 2, "axb1": 1}
+GROUPED_PIXELS = ("rgb", "grey")  # A patch loads these by the words that hold whole pixels.
 OUTPUT_ALIGNMENTS = {"axb": 16, "axb8": 8, "axb4": 4, "axb1": 0, "any": 0}
 OPERAND_FORMS = ("per_oc", "per_pixel", "axb", "any")
 EXTENSIONS = ("out_b1", "out_b2", "out_b4", "bias", "stream_k")
@@ -76,11 +77,12 @@ class KernelConfig:
     )
     dims: int = _field(number, "Spatial axes, 1 to 3, or 0 for one flat run of pixels.", 2)
     src: Tagged = _field(
-        tagged((*INPUT_ALIGNMENTS, "rgb", "any"), _FACTORS),
+        tagged((*INPUT_ALIGNMENTS, *GROUPED_PIXELS, "any"), _FACTORS),
         "The first input's layout and type. axb: channels are adjacent and aligned to 16 bytes. "
         "axb8 to axb1: to that many, and a whole number of them; with wgmma, warps then copy "
         "what TMA would load. "
-        "For a patch, rgb: three dense channels, in rows of whole words; and any: any strides. "
+        "For a patch, rgb: three dense channels, in rows of whole words; grey: one of bytes, "
+        "likewise; and any: any strides. "
         "tf32 is float32 that may be rounded. s4 and u4 are widened on chip.",
     )
     wei: Tagged = _field(
@@ -252,6 +254,15 @@ class KernelConfig:
     @cached_property
     def step_taps(self) -> int:
         return self.unroll.kh * self.unroll.kw
+
+    @cached_property
+    def word_taps(self) -> int:
+        """The taps that share a word of a patch: four, if they meet adjacent bytes."""
+        values = dict(self.spec.values)
+        is_grey = self.family == "patch" and self.prop == "fwd" and values.get("ic") == 1
+        # The bytes past a filter row's end must add nothing, which takes exact zeros.
+        hides = self.is_integer and "wei_zp" not in self.scales
+        return 4 if is_grey and hides and values.get("dw") == 0 else 1
 
     @cached_property
     def pixels(self) -> int:

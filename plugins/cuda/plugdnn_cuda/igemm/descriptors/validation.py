@@ -9,6 +9,7 @@ from plugdnn_cuda.igemm.descriptors.config import (
     ARCHITECTURES,
     FLOAT8S,
     FLOATS,
+    GROUPED_PIXELS,
     MOST_PHASES,
     NIBBLES,
     SIZES,
@@ -35,11 +36,13 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield f"{d.fma} multiplies {', '.join(_TYPES[d.fma])}; got {d.src.type}"
     if d.hw == "sm_75" and d.src.type in ("bf16", "tf32") and d.fma != "ffma":
         yield f"the tensor cores of sm_75 do not multiply {d.src.type}"
-    if d.src.tag in ("any", "rgb") and d.access != "patch":
-        yield "only 2d=patch reads src as rgb, or in any strides"
+    if d.src.tag in ("any", *GROUPED_PIXELS) and d.access != "patch":
+        yield "only 2d=patch reads src as rgb or grey, or in any strides"
+    if d.src.tag == "grey" and d.element_bytes > 1:
+        yield "a grey src has 8 bits"
     if d.src.tag == "rgb" and d.element_bytes > 2:
         yield "an rgb src has 8 or 16 bits"
-    if d.src.tag not in ("axb", "any", "rgb") and d.prop == "bwd_w":
+    if d.src.tag != "axb" and d.prop == "bwd_w":
         yield "only fwd and bwd_d read pixels aligned below 16 bytes"
     if d.phases != 1 and not (d.can_merge_phases and 1 < d.phases <= MOST_PHASES):
         yield f"up to {MOST_PHASES} phases share a launch: in bwd_d, with wgmma and a whole sum"

@@ -26,7 +26,7 @@ struct PackArguments {
   Bands bands;
   int zero, out_channels, group_outputs, group_inputs, columns, run, k_tile_bytes, k_tiles, taps,
       classes;
-  int pixel_inputs;  // with no_gaps, the channels of each tap, in whole words
+  int pixel_inputs, row_taps;  // with no_gaps, channels and a filter row's taps, padding included
 };
 
 constexpr int PER_CHUNK = 16 / size_of(PACKED);
@@ -86,8 +86,11 @@ extern "C" __global__ __launch_bounds__(128) void pack(const __grid_constant__ P
     for (int i = 0; i < PER_CHUNK; ++i) {
       int input = first_input + (EVEN_FIRST ? position / 2 * 32 + 2 * i + position % 2
                                             : position * PER_CHUNK + i);
-      if (ORDER == no_gaps)
-        tap = input / a.pixel_inputs, input %= a.pixel_inputs, offset = filter + tap_offset(a, tap);
+      if (ORDER == no_gaps) {
+        const int slot = input / a.pixel_inputs, across = slot % a.row_taps;
+        tap = across < a.axes[0].taps ? slot / a.row_taps * a.axes[0].taps + across : a.taps;
+        input %= a.pixel_inputs, offset = filter + tap_offset(a, tap);
+      }
       u32 bits = 0;
       if (real && u32(input) < a.group_inputs && tap < a.taps) {
         bits = load_bits<WEI>(a.w, offset + input * a.in_stride);

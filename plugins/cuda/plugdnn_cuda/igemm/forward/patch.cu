@@ -8,8 +8,11 @@
 //         2^31 bytes. With an X_PIECE of 4 or more, it already lies in whole words.
 // RGB     Three words hold a group of whole pixels, so a line of the patch starts on one. The next
 //         patch's words travel to registers during the products.
+// GREY    The same for one channel of bytes, whose groups are one word.
 // Sum     Runs over (tap, word of the pixel) with no gaps, so 7 x 7 x 3 bytes cost 49 words. A
 //         table gives each word's place in the patch, and sends those past the end to word 0.
+//         If PACKS_TAPS, x has one channel of bytes, and a pixel's word also holds the next three
+//         of its line. It then serves four taps, so 7 x 7 bytes cost 14 words.
 // Keeps   The patch is refilled only after the barrier that follows its last use.
 #include "igemm/forward/warp.cuh"
 
@@ -47,12 +50,14 @@ inline void fill_offsets(const ConvArguments& a, int* offsets) {
   share_out<THREADS>(a.k_tiles * K_TILE_WORDS, [&](int i) {
     u32 tap = i;
     const int word = fast_divmod(tap, a.pixel_words);
-    const bool real = tap < a.taps;
     int along[3];
 #pragma unroll
-    for (int j = 0; j < DIMS; tap /= a.axes[j++].taps)
-      along[j] = tap % a.axes[j].taps * a.axes[j].dilation;
-    offsets[i] = real ? offset_in_patch(a, along) + 4 * word : NOWHERE;
+    for (int j = 0; j < DIMS; ++j) {
+      const int step = PACKS_TAPS && j == 0 ? 4 : 1, taps = (a.axes[j].taps + step - 1) / step;
+      along[j] = tap % taps * step * a.axes[j].dilation;
+      tap /= taps;
+    }
+    offsets[i] = tap == 0 ? offset_in_patch(a, along) + 4 * word : NOWHERE;
   });
 }
 
@@ -96,19 +101,27 @@ inline void load_patch(const ConvArguments& a, const Position& corner, u32* patc
       Bytes<4> word = {values[j][0]};
 #pragma unroll
       for (int k = 1; k < (X_PIECE >= 4 ? 1 : PER_WORD); ++k) word.put<SRC>(k, values[j][k]);
-      if (first + j * THREADS < words) patch[first + j * THREADS] = word.word[0];
+      if (first + j * THREADS >= words) continue;
+      u32* const own = patch + first + j * THREADS;
+      if (!PACKS_TAPS) *own = word.word[0];
+#pragma unroll
+      for (int k = 0; k < 4 * PACKS_TAPS; ++k) reinterpret_cast<char*>(own - k)[k] = word.word[0];
     }
   }
 }
 
-// A batch of a thread's groups of RGB pixels: PER_WORD of them, in three words.
+constexpr bool IN_GROUPS = RGB || GREY;
+
+// A batch of a thread's groups of PER_WORD pixels: three words of RGB, or a grey one and the next.
 struct PixelGroups {
-  static constexpr int COUNT = 4, BATCH = COUNT * THREADS;
-  u32 words[COUNT][3];
+  static constexpr int COUNT = 4, BATCH = COUNT * THREADS, WORDS = RGB ? 3 : 1 + PACKS_TAPS;
+  u32 words[COUNT][3] = {};
 
   static u32 in_patch(const ConvArguments& a) { return a.x_load_bytes / 16; }
   // The pixels from the start of a patch's line to the first that a tap reads.
-  static int lead(const ConvArguments& a) { return RGB ? -a.axes[0].before & (PER_WORD - 1) : 0; }
+  static int lead(const ConvArguments& a) {
+    return IN_GROUPS ? -a.axes[0].before & (PER_WORD - 1) : 0;
+  }
 
   void load(const ConvArguments& a, const Position& corner, u32 done) {
     const char* const image = a.x.base + corner.image * a.x.image_stride;
@@ -118,21 +131,23 @@ struct PixelGroups {
       if (done + j * THREADS >= in_patch(a)) break;
       const u32 group = done + j * THREADS + threadIdx.x;
       u32 pixel = group * PER_WORD, offset = 0;
-      bool inside = group < in_patch(a);
+      bool inside = group < in_patch(a), next_inside = inside;
 #pragma unroll
       for (int i = 0; i < DIMS; ++i) {
         const u32 at = input_of(a.axes[i], corner.along[i], 0) - (i ? 0 : lead(a)) +
                        (i < DIMS - 1 ? fast_divmod(pixel, a.patch[i]) : pixel);
         inside &= at < a.axes[i].size;
+        next_inside &= at + (GREY && i == 0 ? 4 : 0) < a.axes[i].size;
         offset += at * u32(a.x.strides[i]);
       }
       const char* const first = image + int(offset);
 #pragma unroll
-      for (int k = 0; k < 3; ++k) words[j][k] = inside ? load_bits<s32>(first, 4 * k) : padding;
+      for (int k = 0; k < WORDS; ++k)
+        words[j][k] = (k ? next_inside : inside) ? load_bits<s32>(first, 4 * k) : padding;
     }
   }
 
-  // Each pixel gains a fourth channel, which is 0.
+  // A pixel's other channels are 0, unless they hold the next pixels.
   void store(const ConvArguments& a, u32* patch, u32 done) const {
     constexpr u32 THREE_BYTES = 0xFFFFFF;
 #pragma unroll
@@ -142,8 +157,13 @@ struct PixelGroups {
       const uint4 bytes = {w[0] & THREE_BYTES, __byte_perm(w[0], w[1], 0x543) & THREE_BYTES,
                            __byte_perm(w[1], w[2], 0x432) & THREE_BYTES, w[2] >> 8};
       const uint4 halves = {w[0], w[1] & 0xFFFF, __byte_perm(w[1], w[2], 0x5432), w[2] >> 16};
+      auto grey = [&](int i) {
+        return __funnelshift_r(w[0], w[1], 8 * i) & (PACKS_TAPS ? ~0u : 255);
+      };
       if (group < in_patch(a))
-        reinterpret_cast<uint4*>(patch)[group] = PER_WORD == 4 ? bytes : halves;
+        reinterpret_cast<uint4*>(patch)[group] = GREY ? uint4{grey(0), grey(1), grey(2), grey(3)}
+                                                 : PER_WORD == 4 ? bytes
+                                                                 : halves;
     }
   }
 };
@@ -170,7 +190,7 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
   commit_copies();
   table.fill<THREADS>(a, column * COLUMNS);
   fill_offsets(a, offsets);
-  if (threadIdx.x == 0) patch[-1] = 0;
+  if (threadIdx.x == 0 && !PACKS_TAPS) patch[-1] = 0;
   PatchRows rows = {offsets, int(shared_address(patch - 1)), {}, lane};
 #pragma unroll
   for (int row = 0; row < THREAD_ROWS; ++row) {
@@ -183,10 +203,10 @@ extern "C" __global__ __maxnreg__(REGISTERS) void convolve(
   let_next_kernel_start();
 
   PixelGroups groups;
-  if (RGB) groups.load(a, position_of(a, index * ROWS), 0);
+  if (IN_GROUPS) groups.load(a, position_of(a, index * ROWS), 0);
 #pragma unroll 1
   for (; index < a.row_tiles; index += a.lanes.size) {
-    if constexpr (RGB) {
+    if constexpr (IN_GROUPS) {
       groups.store(a, patch, 0);
 #pragma unroll 1
       for (u32 done = groups.BATCH; done < groups.in_patch(a); done += groups.BATCH)
