@@ -121,7 +121,8 @@ class QuantizedModule(nn.Module):
         except dnn.ShapeError as error:
             if "outside the table" in str(error):
                 raise
-            raise dnn.ShapeError(f"{error} {CURE}") from None
+            check = "Check that they agree with each other. " * (len(self._signature.tensors) > 1)
+            raise dnn.ShapeError(f"{error} {check}{CURE}") from None
 
     def _new_route(
         self, key: Hashable, values: Sequence[Any], arguments: dict[str, Any]
