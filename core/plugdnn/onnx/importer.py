@@ -95,7 +95,8 @@ class Importer:
         return Graph(inputs, outputs, tuple(required.values()), tuple(sources))
 
     def _initialisers(self, graph: onnx.GraphProto) -> dict[str, Value]:
-        arrays = {each.name: self._reader.dense(each) for each in graph.initializer}
+        names = [each.name for each in graph.initializer]
+        arrays = dict(zip(names, self._reader.all_dense(graph.initializer), strict=True))
         arrays |= {each.values.name: self._reader.sparse(each) for each in graph.sparse_initializer}
         return {name: as_value(array, str(name)) for name, array in arrays.items()}
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import plugdnn as dnn
 from plugdnn import ArgumentError, DType
-from plugdnn.backend import as_dtype
+from plugdnn.backend import as_dtype, get_options
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Node
 
@@ -118,6 +119,16 @@ class TensorReader:
             raise
         except (OSError, ValueError, TypeError, KeyError, OverflowError, MemoryError) as error:
             raise ArgumentError(f"the tensor {tensor.name!r} cannot be read: {error}.") from None
+
+    def all_dense(self, tensors: Sequence[TensorProto]) -> list[NDArray[Any]]:
+        """Those that are in files are read side by side."""
+        with ThreadPoolExecutor(get_options().resolved().threads) as pool:
+            reads = [
+                pool.submit(self.dense, each) if each.data_location == each.EXTERNAL else None
+                for each in tensors
+            ]
+            pairs = zip(tensors, reads, strict=True)
+            return [read.result() if read else self.dense(each) for each, read in pairs]
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> NDArray[Any]:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)

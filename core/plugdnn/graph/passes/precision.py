@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from plugdnn import DType, DTypeError
-from plugdnn.backend import usable_cpus
+from plugdnn.backend import get_options
 from plugdnn.graph import ops
 from plugdnn.graph.ir import LEAVES, PRODUCTS, VIEWS, Graph, Node, transform
 
@@ -25,7 +25,7 @@ def with_float_dtype(graph: Graph, dtype: DType) -> Graph:
     precise: set[Node] = set()
     factors = (node.inputs[role] for node in graph.nodes for role in _factor_roles(node))
     weights = list(dict.fromkeys(node for node in factors if node.is_constant))
-    with ThreadPoolExecutor(len(usable_cpus())) as pool:  # NumPy rounds to 16 bits slowly.
+    with ThreadPoolExecutor(get_options().resolved().threads) as pool:  # NumPy is slow at this.
         converted = dict(
             zip(weights, pool.map(lambda w: _converted(w, dtype), weights), strict=True)
         )
