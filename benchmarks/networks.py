@@ -26,6 +26,7 @@ _TIMM: dict[str, dict[str, Any]] = {
     "densenet121": {"block_config": (3, 2, 2, 2)},
     "vit_base_patch16_224": {"depth": 2},
 }
+_VIDEO = ("r3d_18", "mc3_18", "r2plus1d_18")  # torchvision's, on clips of 16 frames
 NETWORKS = (*_TIMM, "unet", "vae", "detector", "bert", "whisper_encoder")
 
 
@@ -195,6 +196,10 @@ def _untrained(name: str, batch: int, shallow: bool) -> tuple[nn.Module, Tensor]
 
         encoder = WhisperEncoder(WhisperConfig(encoder_layers=2 if shallow else 4))
         return _LastHiddenState(encoder), torch.randn(max(1, batch // 8), 80, 3000)
+    if name in _VIDEO:
+        from torchvision.models import video
+
+        return getattr(video, name)(), torch.randn(max(1, batch // 4), 3, 16, 112, 112)
     import timm
 
     arguments = _TIMM.get(name, {}) if shallow else {}
@@ -202,7 +207,7 @@ def _untrained(name: str, batch: int, shallow: bool) -> tuple[nn.Module, Tensor]
 
 
 def network(name: str, batch: int = 1, shallow: bool = False) -> tuple[nn.Module, Tensor]:
-    """One of NETWORKS or of timm's, ready for inference, and an input for it.
+    """One of NETWORKS, _VIDEO or timm's, ready for inference, and an input for it.
 
     Networks with large inputs get a fraction of `batch`.
     """

@@ -43,10 +43,9 @@ def build(name: str, batch: int, kind: str, row: dict[str, Any]) -> Callable[[],
     torch.set_grad_enabled(False)
     model, x = networks.network(name, batch)
     model, x = model.cuda(), x.cuda()
-    if x.dim() == 4:
+    if order := {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim()):
         any_model: Any = model
-        model = any_model.to(memory_format=torch.channels_last)
-        x = x.contiguous(memory_format=torch.channels_last)
+        model, x = any_model.to(memory_format=order), x.contiguous(memory_format=order)
     expected, half = model(x), x.half() if x.is_floating_point() else x
     torch.cuda.empty_cache()  # Many processes share the GPU.
     run: Any

@@ -41,6 +41,8 @@ from plugdnn.operators.auxiliary.reduce import ReduceProblem, reduce_dtype
 from plugdnn.operators.auxiliary.resize import ResizeProblem
 from plugdnn.operators.axes import Axis, phases, spatial_axes
 from plugdnn.operators.base import Operator, Problem
+from plugdnn.operators.conv_pair import ConvolutionPair
+from plugdnn.operators.conv_pool import PooledConvolution
 from plugdnn.operators.convolution import Convolution, WeightGradient
 from plugdnn.operators.epilogue import Tail
 from plugdnn.operators.fused import Fused
@@ -93,6 +95,7 @@ __all__ = [
     "Context",
     "Conversion",
     "Convolution",
+    "ConvolutionPair",
     "Device",
     "ElementwiseProblem",
     "Expression",
@@ -115,6 +118,7 @@ __all__ = [
     "PlanFamily",
     "Planning",
     "PoolProblem",
+    "PooledConvolution",
     "PostOp",
     "Primitive",
     "Problem",

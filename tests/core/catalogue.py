@@ -46,6 +46,7 @@ ALGORITHMS = [
     if get_algorithm(record.name).device in (device, None)
     and record.plugin not in ("generic", "reference")
     and record.operator.startswith(OPERATORS)
+    and record.operator != "conv_pair"  # It has two results, and tests of its own.
     and (device == "cuda" or not record.unavailable)
 ]
 
@@ -90,6 +91,8 @@ class Job:
         found = {"out_layout": self.out_layout} | AUXILIARY.get(self.operator, {})
         if self.operator.startswith("conv"):
             found |= {"padding": taps // 2 * (taps > stride), "stride": stride, "groups": groups}
+        if self.operator == "conv_pool":
+            found |= {"pool_size": 3, "pool_stride": 2, "pool_padding": 1}
         if self.operator == "conv_backward_data":
             found["x_shape"] = (batch, ins, size, size)
         if self.operator == "conv_backward_weights":

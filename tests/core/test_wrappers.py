@@ -1,5 +1,7 @@
 """One kernel for one form serves every other, and no bit changes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -63,7 +65,7 @@ def test_one_narrow_kernel_serves_all(layout, family, groups, install, rng, norm
 
 
 @pytest.mark.parametrize(
-    "operator", [o.name for o in builtin.OPERATORS if "conv" in o.name or "weights" in o.name]
+    "operator", [o.name for o in builtin.OPERATORS if re.search("conv(?!_pair)|weights", o.name)]
 )
 def test_channels_are_padded(operator, install):
     toy = install(Toy(f"toy.{operator}.plain", Native(in_channels=8, out_channels=4)))

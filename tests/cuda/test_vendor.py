@@ -36,7 +36,7 @@ GRADIENTS = LAYERS | {"dtypes": FLOATS, "values": ["random"]}
 
 
 def test_a_missing_library_says_how_to_install_it(monkeypatch):
-    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    monkeypatch.setattr(library, "_is_installed", lambda module: False)
     for algorithm in vendor.algorithms():
         extra = "cublaslt" if algorithm.operator == "matmul" else "cudnn"
         assert f'pip install "./plugins/cuda[{extra}]"' in algorithm.unavailable()

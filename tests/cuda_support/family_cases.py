@@ -1,7 +1,9 @@
 """A few fixed, awkward cases for each further family: quick enough for compute-sanitizer."""
 
+from itertools import pairwise
+
 from cuda_support.auxiliary_cases import AUXILIARY, attention
-from plugdnn import Binary
+from plugdnn import Binary, qint8
 from plugdnn.testing import Array, Case, check_case
 
 
@@ -35,6 +37,22 @@ def patches(dtype, layout, taps):
     w = Array((40, 3, taps, taps), dtype if is_float else "qint8", "OIHW")
     positions = [Binary("add", Array((1, 40, 3, 2), "float16", "NHWC"))]
     return Case("conv", x=x, w=w, stride=taps, post_ops=positions, out=Array((), dtype, "NHWC"))
+
+
+def stem(size, dtype, layout, outputs=64, **more):
+    x, w = Array((2, 3, *size), dtype, layout), Array((outputs, 3, 7, 7), "qint8", "OIHW", axis=0)
+    pool = {"pool_size": 3, "pool_stride": 2, "pool_padding": 1}
+    tail = {"bias": Array((outputs,), "int32"), "out": Array((), "quint8", layout)}
+    return Case("conv_pool", x=x, w=w, stride=2, padding=3, **pool | tail | more)
+
+
+def pair(channels, size, zero_point=False, **more):
+    inputs, middle, outputs = channels
+    x = Array((3, inputs, *size), "quint8", "NHWC", zero_point)
+    w, w2 = (Array((o, i, 1, 1), "qint8", axis=0) for i, o in pairwise(channels))
+    biases = {"bias": Array((middle,), "int32"), "bias2": Array((outputs,))}
+    out = Array((), "quint8", "NHWC", zero_point)
+    return Case("conv_pair", x=x, w=w, w2=w2, out=out, **biases, **more)
 
 
 def dense(dtype, layout, order, taps=3, channels=(20, 37), **more):
@@ -103,6 +121,22 @@ OURS = {
         volume("quint8", "NDHWC", padding=1, stride=(2, 1, 1)),
     ],
     "conv.patches": [patches("quint8", "NHWC", 16), patches("float16", "NCHW", 14)],
+    "conv_pair.registers": [
+        pair((64, 256, 64), (9, 11), z="out", activation="relu", out2_dtype=qint8(0.4)),
+        pair(
+            (96, 192, 80),
+            (7, 5),
+            zero_point=True,
+            activation="gelu",
+            post_ops=[Binary("mul", Array((1, 192, 1, 1)))],
+            z2=Array((3, 80, 7, 5), "float16", "NHWC"),
+            out2_dtype="float16",
+        ),
+    ],
+    "conv_pool.stem": [
+        stem((20, 224), "float16", "NHWC", x_dtype=qint8(0.03), activation="relu"),
+        stem((17, 229), "quint8", "NCHW", outputs=70, pool_padding=0, ceil_mode=True),
+    ],
     "conv.chanwise_small": [depthwise("float16", layout) for layout in BOTH],
     "conv.chanwise_large": [depthwise(*kind, taps=13) for kind in PLANES],
     "conv.chanwise_diagonal": [depthwise("float16", "NHWC", taps=7)],

@@ -5,11 +5,13 @@ from itertools import chain
 import plugdnn as dnn
 from cuda_support.auxiliary_cases import AUXILIARY
 from cuda_support.families import case_problem, convolution, grouped_product
+from cuda_support.family_cases import OURS
 from plugdnn.backend import get_algorithm, pose
 from plugdnn_cuda.depthwise import gradient
 from plugdnn_cuda.direct.algorithm import source_for
 from plugdnn_cuda.direct.contraction import contractions
 from plugdnn_cuda.epilogue import vector
+from plugdnn_cuda.fused import pair
 from plugdnn_cuda.igemm import catalogue
 from plugdnn_cuda.igemm.generator import pack_source, reduce_source, source_of
 from plugdnn_cuda.lowering import im2col
@@ -72,6 +74,16 @@ def _weight_only(hardware):
     yield streaming.program_for(problem, variant, dnn.float16, hardware).source
 
 
+def _fused(hardware):
+    for problem in map(case_problem, OURS["conv_pair.registers"] * hardware.is_hopper):
+        yield pair.program_for(problem, 3, hardware).source
+    algorithm = get_algorithm("cuda.conv_pool.stem")
+    for problem in map(case_problem, OURS["conv_pool.stem"] * hardware.is_hopper):
+        yield algorithm.program(problem, "", hardware).source
+        yield algorithm.packer(problem).program.source
+        yield source_for(problem, contractions(problem)[0])
+
+
 def _general():
     x, sums = (dnn.Spec((2, 16, 8, 8), dtype) for dtype in ("bfloat16", "float32"))
     conv = pose("conv", x, x, activation="relu")[0]
@@ -84,5 +96,5 @@ def _general():
 
 
 def sources(hardware):
-    families = _generated, _on_images, _between_layers, _weight_only
+    families = _generated, _on_images, _between_layers, _weight_only, _fused
     return list(dict.fromkeys(chain(*(family(hardware) for family in families), _general())))

@@ -8,7 +8,7 @@ from plugdnn.builtin.reference import Reference
 from plugdnn.extension.algorithm import Algorithm
 from plugdnn.extension.device import Device
 from plugdnn.extension.hooks import hookimpl
-from plugdnn.operators import convolution, epilogue, products, relayout
+from plugdnn.operators import conv_pair, conv_pool, convolution, epilogue, products, relayout
 from plugdnn.operators.auxiliary import (
     attention,
     elementwise,
@@ -27,6 +27,8 @@ OPERATORS: list[Operator] = [
     convolution.ConvTranspose(),
     convolution.ConvBackwardData(),
     convolution.ConvBackwardWeights(),
+    conv_pair.ConvPair(),
+    conv_pool.ConvPool(),
     products.InnerProduct(),
     products.InnerProductBackwardData(),
     products.InnerProductBackwardWeights(),
@@ -73,6 +75,8 @@ def plugdnn_algos() -> Iterator[Algorithm]:
         yield Reference(operator.name)
         if operator.name != "relayout":
             yield wrappers.RelayoutWrapper(operator.name)
+        if operator.name in ("conv_pair", "conv_pool"):  # They multiply only integers.
+            continue
         if operator.name != "relayout" and "backward" not in operator.name:
             yield wrappers.Widen(operator.name, "float8")
         if operator.name not in ("relayout", "epilogue") and not operator.any_shape:
@@ -86,3 +90,4 @@ def plugdnn_algos() -> Iterator[Algorithm]:
     yield group_scales.DequantisedWeights()
     yield lowering.DataGradientAsTranspose()
     yield lowering.InnerProductAsConv()
+    yield lowering.PairInTurn()

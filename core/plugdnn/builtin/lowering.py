@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from plugdnn.extension.algorithm import Context, Native, Stage, Wire, Wrapper
 from plugdnn.operators.base import Problem
+from plugdnn.operators.conv_pair import ConvolutionPair
 from plugdnn.operators.convolution import Convolution
 from plugdnn.operators.fused import Fused
 from plugdnn.operators.window import Window
@@ -35,6 +36,30 @@ class DataGradientAsTranspose(Wrapper):
         inputs = (("x", problem.x), *problem.inputs[1:])
         transposed = replace(problem, operator="conv_transpose", inputs=inputs)
         return [Stage("main", transposed, {"x": Wire("dy")}, main=True)]
+
+
+class PairInTurn(Wrapper[ConvolutionPair]):
+    name = "generic.conv_pair.in_turn"
+    summary = "Runs the two convolutions one after the other"
+    takes_float8 = True
+
+    def penalty(self, problem: ConvolutionPair) -> float:
+        return 1
+
+    def native(self, problem: ConvolutionPair, context: Context) -> None:
+        return None
+
+    def preferred_layouts(
+        self, problem: ConvolutionPair, free: Collection[str], context: Context
+    ) -> Mapping[str, Layout]:
+        return dict.fromkeys(free, Layout.channels_last(problem.x.rank))
+
+    def stages(self, problem: ConvolutionPair, variant: str, context: Context) -> Sequence[Stage]:
+        wires = {name: Wire(problem.operand_of_second(name)) for name in problem.second.operands}
+        return [
+            Stage("first", problem.first, main=True),
+            Stage("second", problem.second, wires, main=True),
+        ]
 
 
 class InnerProductAsConv(Wrapper[Fused]):

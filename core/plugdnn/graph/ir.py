@@ -17,6 +17,7 @@ MAX_NODES = 100_000
 LEAVES = ("input", "constant", "sizes", "arange")
 VIEWS = ("reshape", "permute", "slice", "broadcast", "reinterpret")
 PRODUCTS = ("conv", "conv_transpose", "inner_product", "matmul")
+CONVOLUTIONS = ("conv", "conv_transpose", "conv_pair", "conv_pool")
 AUXILIARY = (
     "elementwise",
     "pool",

@@ -15,6 +15,7 @@ from plugdnn import ArgumentError, DeviceError, DType, DTypeError, PerformanceWa
 from plugdnn.backend import Options, as_dtype, get_device, get_options, printable
 from plugdnn.graph import document, exactness, explanation, validation
 from plugdnn.graph.execution.executor import Executor
+from plugdnn.graph.execution.fusion import fuse_layers
 from plugdnn.graph.file import write
 from plugdnn.graph.ir import Graph, Node
 from plugdnn.graph.passes import optimize
@@ -42,7 +43,8 @@ class Model:
         """For importers. The graph is run as it is: `from_graph` optimises it first."""
         self.graph, self._report, self._options = graph, report, get_options()
         target = get_device(device)
-        self._executor = Executor(pad_channels(graph, target.vector_bytes), target)
+        padded = pad_channels(graph, target.vector_bytes)
+        self._executor = Executor(fuse_layers(padded, target), target)
         self._names = [node.name for node in graph.inputs]
         if self.device != "cpu":
             self.refuse_fallbacks(f"run on {self.device}", DeviceError, only_host=True)

@@ -142,6 +142,7 @@ class Operator(ABC):
     weights: tuple[str, ...] = ()  # the operands whose axes are O and I, not N and C
     templates: tuple[str, ...] = ()  # parameters that take a shape, or a tensor of that shape
     aliases: Mapping[str, str] = {}  # other names for out_dtype and out_layout
+    outputs_share_dtype = True  # whether further outputs, such as a bias gradient, follow the first
     takes_indices = False  # whether its operands may be int64 or bool
     # Whether its kernels can be bound to any sizes. They must then read constants only as they run.
     any_shape = False

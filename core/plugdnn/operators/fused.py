@@ -45,6 +45,11 @@ class Fused(Problem):
         return not (is_approximate or self.has_float8)
 
     @property
+    def factor_dtype(self) -> DType:
+        """The dtype in which x is multiplied."""
+        return self.x.dtype
+
+    @property
     def w(self) -> Operand:
         """The second factor, whatever its name."""
         return self.inputs[1][1]
@@ -78,7 +83,7 @@ class Fused(Problem):
     @property
     def is_integer(self) -> bool:
         """Whether it accumulates in int32."""
-        return self.x.dtype.holds_integers
+        return self.factor_dtype.holds_integers
 
     @property
     def is_raw(self) -> bool:
@@ -90,7 +95,7 @@ class Fused(Problem):
         """sx * sw for each output channel, in float32. Scales for groups are inside the sums."""
         if self.w.dtype.per_group:
             return self.per_channel(self.x.dtype.scale)
-        return self.per_channel(self.x.dtype.scale * self.w.dtype.scale)
+        return self.per_channel(self.factor_dtype.scale * self.w.dtype.scale)
 
     def per_channel(self, parameter: Any) -> Values:
         """A weight scale or zero point, as one value for each output channel."""
@@ -103,7 +108,8 @@ class Fused(Problem):
         if not self.is_integer:
             return dtypes.float64 if self.x.dtype.bits == 64 else dtypes.float32
         if not self.w.dtype.per_channel:
-            return replace(dtypes.qint32.unscaled, scale=self.x.dtype.scale * self.w.dtype.scale)
+            scale = self.factor_dtype.scale * self.w.dtype.scale
+            return replace(dtypes.qint32.unscaled, scale=scale)
         zeros = np.zeros(self.out_channels, np.int32)
         return replace(
             dtypes.qint32.unscaled, scale=self.sum_scales, zero_point=zeros, axis=self.channel_axis

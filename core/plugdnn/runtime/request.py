@@ -154,11 +154,10 @@ class Request:
                 )
             layout.axis_sizes(out.shape, groups)
             out = out.replace(dtype=dtype, layout=layout, groups=groups)
-        # Further outputs, such as a bias gradient, follow the first in dtype.
         others = {
             n: replace(o, dtype=dtype)
             for n, o in problem.outputs[1:]
-            if o.dtype == problem.out.dtype
+            if o.dtype == problem.out.dtype and self.operator.outputs_share_dtype
         }
         return {"out": out, **others}
 

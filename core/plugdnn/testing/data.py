@@ -12,6 +12,7 @@ import numpy as np
 import plugdnn as dnn
 from plugdnn.backend import (
     Conversion,
+    ConvolutionPair,
     Fused,
     Problem,
     QuantisedFamily,
@@ -123,7 +124,7 @@ def sample(case: Case) -> Sample:
             size = typical if dtype.kind == "integer" else 1
     if near_ties:
         _bring_near_ties(factors, dtypes, values, rng)
-    _tie_scales(case, problem, dtypes)
+    _tie_scales(case, _first_layer(problem), dtypes)
     if dtypes[first := factors[0]].is_float:
         values[first] = spoilt(values[first], case.values, problem, rng)
     return Sample(case, dtypes, values)
@@ -203,7 +204,12 @@ def _rescaled(dtype: dnn.DType, scale: Any, zero_point: Any) -> dnn.DType:
 def _terms(problem: Problem) -> int:
     if isinstance(problem, WeightGradient):
         return max(problem.dy.size // problem.dy.shape[1], 1)
-    return problem.terms if isinstance(problem, Fused) else 1
+    layer = _first_layer(problem)
+    return layer.terms if isinstance(layer, Fused) else 1
+
+
+def _first_layer(problem: Problem) -> Problem:
+    return problem.first if isinstance(problem, ConvolutionPair) else problem
 
 
 def _zero_point(array: Array, unit: dnn.DType, rng: np.random.Generator, near_middle: bool) -> Any:

@@ -52,6 +52,10 @@ class Draw:
             usual = ("float32", *FLOATS)
         elif operator == "inner_product" and self.group_size:
             usual = _GROUPED_FACTORS
+        elif operator == "conv_pool":
+            usual = [each for each in _FACTORS if not _is_float(each.partition("/")[0])]
+        elif operator == "conv_pair":
+            usual = ("qint8", "quint8/qint8", "quint8", "quint4/qint4")
         elif operator == "relayout":
             usual = (*FLOATS, *_BYTES, *_NIBBLES, *FLOAT8S, "float32", "int8", "int32")
         elif operator == "epilogue":
@@ -152,12 +156,42 @@ class Draw:
         if self.operator == "conv_transpose":
             w = self.array("w", (groups * ins, outs, *kernel), self.w_type, 1)
             window["output_padding"] = tuple(map(self.rng.randrange, window["stride"]))
+        if self.operator == "conv_pair":
+            return self.paired({"x": x, "w": w, **window})
+        if self.operator == "conv_pool":
+            return self.pooled({"x": x, "w": w, **window}, dims)
         if "backward" not in self.operator:
             return self.fused({"x": x, "w": w, **window}, 1)
         dy = replace(x, shape=Case("conv", x=x, w=w, **window).completed().arrays["out"].shape)
         if self.operator == "conv_backward_data":
             return self.gradient({"dy": dy, "w": w, "x_shape": x.shape, **window})
         return self.gradient({"x": x, "dy": dy, "w_shape": w.shape, **window})
+
+    def pooled(self, arguments: dict[str, Any], dims: int) -> dict[str, Any]:
+        """Most are pooled as a ResNet's stem is, and half quantise x as they read it."""
+        size, stride = self.pick(((3, 2), (3, 2), (3, 2), (2, 2), (3, 1), (2, 3)))
+        arguments |= {"pool_size": size, "pool_stride": stride, "ceil_mode": self.pick((0, 1))}
+        arguments["pool_padding"] = tuple(self.pick((0, 1, 1, (0, 1))) for _ in range(dims))
+        if self.x_type in _BYTES and self.values == "random" and self.pick((0, 1)):
+            zero_point = self.rng.randrange(128) if arguments["x"].zero_point else 0
+            scale = self.pick((2**-5, self.rng.uniform(0.01, 0.04)))  # The first gives ties.
+            arguments["x_dtype"] = getattr(dnn, self.x_type)(scale, zero_point)
+            arguments["x"] = Array(arguments["x"].shape, self.pick(FLOATS))
+        return self.fused(arguments, 1)
+
+    def paired(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The second layer's weights are about 1 in size, and out2's scale allows for that."""
+        batch, middle, *space = Case("conv", **arguments).completed().arrays["out"].shape
+        outputs, pick = self.size(self.domain.in_channels), self.pick
+        scale, shape = middle**0.5 / 30, (batch, outputs, *space)
+        arguments |= {
+            "w2": self.array("w", (outputs, middle, *(1 for _ in space)), self.w_type, 0),
+            "bias2": pick((None, Array((outputs,), "int32"), Array((outputs,)))),
+            "z2": pick((None, None, self.array("z", shape, pick(("qint8", "float16"))))),
+            "activation2": pick((None, *EXACT)),
+            "out2_dtype": pick((dnn.qint8(scale), dnn.quint8(scale, 100), *FLOATS[:2])),
+        }
+        return self.fused(arguments, 1, _BYTES)
 
     def inner_product(self) -> dict[str, Any]:
         domain, pick = self.domain, self.pick
@@ -217,7 +251,9 @@ class Draw:
         extra = {"with_bias": self.pick(self.domain.biases) is not None} if "x" in arguments else {}
         return {**arguments, **extra, "out": Array(dtype=out_type)}
 
-    def fused(self, arguments: dict[str, Any], channel_axis: int) -> dict[str, Any]:
+    def fused(
+        self, arguments: dict[str, Any], channel_axis: int, out_dtypes: Sequence[str] = ()
+    ) -> dict[str, Any]:
         """Adds the bias, the tail and the output."""
         domain, pick, x_type = self.domain, self.pick, self.x_type
         shape = Case(self.operator, **arguments).completed().arrays["out"].shape
@@ -229,7 +265,7 @@ class Draw:
             own = x_type if x_type in _BYTES + _NIBBLES else "int8"
             usual = (*(own,) * 4, *_BYTES * 2, *FLOATS, "float32", "int32", "qint32", "quint4")
             usual = (*usual, "qfloat8_e4m3")
-        out = self.array("out", shape, pick(domain.out_dtypes or usual))
+        out = self.array("out", shape, pick(domain.out_dtypes or out_dtypes or usual))
         is_raw = out.dtype in ("int32", "qint32")
         w = arguments.get("w", arguments.get("b"))
         scaled = w is not None and w.axis is not None  # Sums then have a scale for each channel.

@@ -12,6 +12,7 @@ import plugdnn as dnn
 from plugdnn.backend import (
     Algorithm,
     Conversion,
+    ConvolutionPair,
     Device,
     ElementwiseProblem,
     Fused,
@@ -151,4 +152,5 @@ def _is_defined_to_the_bit(problem: Problem) -> bool:
         return not any(PostOp(step.op).is_transcendental for step in problem.program)
     if problem.operator in auxiliary_draws.OPERATORS:
         return True  # unless it is allowed a level
-    return isinstance(problem, Conversion) or (isinstance(problem, Fused) and problem.is_integer)
+    is_integer = isinstance(problem, Fused) and problem.is_integer
+    return is_integer or isinstance(problem, Conversion | ConvolutionPair)

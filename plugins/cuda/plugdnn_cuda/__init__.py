@@ -10,6 +10,7 @@ from plugdnn_cuda import (
     depthwise,
     direct,
     epilogue,
+    fused,
     igemm,
     lowering,
     normalize,
@@ -38,5 +39,5 @@ def plugdnn_operators() -> list[Operator]:
 @hookimpl
 def plugdnn_algos() -> Iterator[Algorithm]:
     layers = igemm, direct, epilogue, relayout, depthwise, blocked, lowering, weight_only
-    for family in (*layers, auxiliary, normalize, attention, vendor):
+    for family in (*layers, fused, auxiliary, normalize, attention, vendor):
         yield from family.algorithms()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from plugdnn.graph.execution.regions import Order, channels_last, logical
-from plugdnn.graph.ir import AUXILIARY, PRODUCTS, Graph, Node
+from plugdnn.graph.ir import AUXILIARY, CONVOLUTIONS, PRODUCTS, Graph, Node
 from plugdnn.graph.sizes import Size
 
-WRITERS = (*PRODUCTS, *AUXILIARY, "concat")  # the nodes that can put their result anywhere
+# The nodes that can put their result anywhere.
+WRITERS = {*PRODUCTS, *CONVOLUTIONS, *AUXILIARY, "concat"}
 _FOLLOW_THEIR_INPUT = (
     "elementwise",
     "concat",
@@ -22,8 +23,8 @@ def wanted_orders(graph: Graph) -> dict[Node, Order]:
     """Convolutions want channels last and products want rows, and that wish travels upstream."""
     wanted: dict[Node, Order] = {}
     for node in reversed(graph.nodes):
-        if node.op in ("conv", "conv_transpose"):
-            wish, roles = channels_last(node.rank), ["x", "z"]
+        if node.op in CONVOLUTIONS:
+            wish, roles = channels_last(node.rank), ["x", "z", "z2"]
         elif node.op == "inner_product" or (node.op == "normalize" and node["kind"] != "group"):
             wish, roles = logical(node.rank), ["x", "z"]
         elif node in wanted and node.op == "permute":

@@ -10,9 +10,10 @@ import plugdnn as dnn
 from plugdnn.backend import Context, Layout, Operand, PlanFamily, Problem
 from plugdnn.graph.execution.regions import Region
 from plugdnn.graph.execution.schedule import ScheduledStep
+from plugdnn.graph.ir import CONVOLUTIONS
 from plugdnn.graph.sizes import OpenSize, evaluate, symbols
 
-_ON_IMAGES = ("conv", "conv_transpose", "pool", "resize")
+_ON_IMAGES = (*CONVOLUTIONS, "pool", "resize")
 
 
 class Sizes:

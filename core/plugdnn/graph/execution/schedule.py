@@ -14,10 +14,11 @@ from plugdnn.backend import get_operator
 from plugdnn.graph import ops
 from plugdnn.graph.execution import placement
 from plugdnn.graph.execution.regions import Order, Region, Storage, channels_last, dense, logical
-from plugdnn.graph.ir import LEAVES, VIEWS, Graph, Node, Requirement
+from plugdnn.graph.ir import CONVOLUTIONS, LEAVES, VIEWS, Graph, Node, Requirement
 from plugdnn.graph.shapes import margins
 from plugdnn.graph.sizes import OpenSize, Shape, Size, product, symbol
 
+_WRITTEN = ("out", "out2")
 _ATTENTION_ORDER = (0, 2, 1, 3)  # Heads lie side by side, as the next projection reads them.
 
 
@@ -75,8 +76,10 @@ def _places(steps: Sequence[ScheduledStep]) -> list[int]:
     places: list[int] = []
     needed: set[Storage] = set()
     for step in reversed(steps):
-        if step.touches("input") or step.operands["out"].storage in needed:
-            needed.update(each.storage for role, each in step.operands.items() if role != "out")
+        read = {each.storage for role, each in step.operands.items() if role not in _WRITTEN}
+        written = {each.storage for role, each in step.operands.items() if role in _WRITTEN}
+        if step.touches("input") or written & needed:
+            needed |= read
             places.append(0)
         else:
             places.append(1 + step.touches("output"))
@@ -188,6 +191,8 @@ class _Scheduler:
             return self._read(node.x).viewed_as(node) or self._reshape_by_copy(node)
         if node.op == "concat":
             return self._concatenate(node)
+        if node.op == "out2":  # Its pair has written it.
+            return self._targets[node]
         out = self._target(node, self._order_of(node))
         if ops.is_convert(node):
             self._convert(node, self._read(node.x, out.order), out)
@@ -201,6 +206,9 @@ class _Scheduler:
         operands = {
             r: self._read(n, out.order) for r, n in node.inputs.items() if r not in constants
         }
+        if node.op == "conv_pair":
+            (second,) = (user for user in self._graph.users[node] if user.op == "out2")
+            operands["out2"] = self._target(second, channels_last(node.rank))
         step = ScheduledStep(node, node.op, operands | {"out": out}, constants, _parameters(node))
         if node.op == "inner_product":
             self._add_on_rows(step)
@@ -209,7 +217,7 @@ class _Scheduler:
         return out
 
     def _order_of(self, node: Node) -> Order:
-        if node.op in ("conv", "conv_transpose"):
+        if node.op in CONVOLUTIONS:
             return channels_last(node.rank)
         if node.op == "attention":
             return _ATTENTION_ORDER

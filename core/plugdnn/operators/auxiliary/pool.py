@@ -122,11 +122,9 @@ class Pool(AuxiliaryOperator):
 
     def reference(self, problem: PoolProblem, values: Mapping[str, Values]) -> Mapping[str, Values]:
         dtype, is_max = problem.x.dtype, problem.kind == "max"
-        result, count = summands(values["x"], dtype), np.ones((), np.int64)
+        result, count = pooled(problem, summands(values["x"], dtype)), np.ones((), np.int64)
         for axis in range(problem.x.rank - 2):
-            spans = problem.spans(axis)
-            result = _pooled_along(result, 2 + axis, spans, np.maximum if is_max else np.add)
-            count = np.multiply.outer(count, spans.counted)
+            count = np.multiply.outer(count, problem.spans(axis).counted)
         if dtype.holds_integers:
             factor = dtype.scale if is_max else dtype.scale / count.astype(np.float32)
             result = result.astype(np.float32) * factor
@@ -148,6 +146,14 @@ def _window(sizes: Sizes, size: Any, stride: Any, padding: Any, dilation: Any) -
     if min(map(min, pairs)) < 0:
         raise ShapeError(f"pooling's padding cannot be negative; got {pairs}. Slice x instead.")
     return Window(kernel, strides, pairs, dilations)
+
+
+def pooled(problem: PoolProblem, x: Values) -> Values:
+    """Each window's maximum or sum."""
+    combine = np.maximum if problem.kind == "max" else np.add
+    for axis in range(x.ndim - 2):
+        x = _pooled_along(x, 2 + axis, problem.spans(axis), combine)
+    return x
 
 
 def _pooled_along(x: Values, axis: int, spans: PoolSpans, combine: np.ufunc) -> Values:

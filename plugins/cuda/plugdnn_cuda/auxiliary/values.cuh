@@ -117,15 +117,6 @@ template <Type T> inline u32 pack_pair(float low, float high) {
 #endif
 }
 
-// Adding 1.5 * 2^23 rounds a float to a whole number, and adds that number to these bits.
-constexpr u32 ROUNDING_BITS = 0x4B400000;
-
-// Correctly rounded, given the correctly rounded inverse, unless a step overflows or underflows.
-inline float divide(float value, float by, float inverse) {
-  const float estimate = __fmul_rn(value, inverse);
-  return __fmaf_rn(__fmaf_rn(-estimate, by, value), inverse, estimate);
-}
-
 // Whether storing a value does a ReLU anyway.
 constexpr bool STORE_RECTIFIES = CENTRED && DST == u8;
 

@@ -1,6 +1,15 @@
-// Rounding four floats to the bytes of a word.
+// Rounding floats to bytes.
 #pragma once
 #include "common/common.cuh"
+
+// Adding 1.5 * 2^23 rounds a float to a whole number, and adds that number to these bits.
+constexpr u32 ROUNDING_BITS = 0x4B400000;
+
+// Correctly rounded, given the correctly rounded inverse, unless a step overflows or underflows.
+inline float divide(float value, float by, float inverse) {
+  const float estimate = __fmul_rn(value, inverse);
+  return __fmaf_rn(__fmaf_rn(-estimate, by, value), inverse, estimate);
+}
 
 // ptxas turns each pair's rounding and saturation into one F2IP, which turns NaN into 0.
 // If UNSIGNED, no value may come straight from a maximum with a literal 0. ptxas (13.0 to 13.5 at

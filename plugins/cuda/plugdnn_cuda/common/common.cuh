@@ -192,6 +192,9 @@ inline void let_next_kernel_start() {
 }
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+template <class T> inline T& in_shared(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
 
 // Where a byte of a row-major tile lies in shared memory: the swizzle of TMA and wgmma.
 inline u32 swizzled(u32 offset, u32 row_bytes) { return offset ^ (offset >> 3 & (row_bytes - 16)); }

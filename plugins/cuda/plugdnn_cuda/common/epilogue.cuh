@@ -5,19 +5,7 @@
 // POST_OPS (a List of PostOp) and OPERAND_TYPES (a List with each binary step's Type).
 #pragma once
 #include "common/activations.cuh"
-
-constexpr int MOST_POST_OPS = 32;
-
-struct EpilogueArguments {
-  const float* weight_scales;  // one for each channel, or null for weight_scale
-  const int* weight_zeros;
-  float weight_scale, x_scale, out_scale, out_inverse, z_multiplier;
-  int weight_zero, x_zero, out_zero, z_zero;
-  // For clip these are already divided by out_scale. A binary step has its operand's scale and
-  // zero point here, the latter as bits.
-  float alpha[MOST_POST_OPS], beta[MOST_POST_OPS];
-};
-
+#include "common/epilogue_arguments.cuh"
 #include "settings.cuh"
 
 constexpr bool INTEGER_SUMS = holds_integers(SRC);

@@ -10,7 +10,7 @@ import numpy as np
 
 from plugdnn import DType
 from plugdnn.backend import Buffer, Fused, Operand, PostOp, Problem
-from plugdnn_cuda.runtime.arguments import type_of
+from plugdnn_cuda.runtime.arguments import type_name, type_of
 from plugdnn_cuda.runtime.device import Cuda
 
 MOST_POST_OPS = 32
@@ -28,7 +28,7 @@ def types_and_steps(problem: Fused) -> dict[str, object]:
     """
     steps = problem.defined_post_ops
     return {
-        "SRC": type_of(problem.x),
+        "SRC": type_name(problem.factor_dtype),
         "DST": type_of(problem.out),
         "BIAS": type_of(problem.bias),
         "RESIDUAL": type_of(problem.z),

@@ -133,7 +133,7 @@ class _ImageKernel(PackingKernel[Convolution]):
         io: dict[str, Any] = {
             f: image_of(problem.operands[n]).arguments() for f, n in names.items()
         }
-        io["epilogue"] = epilogue_arguments(problem, self._scaling, problem.x.dtype)
+        io["epilogue"] = epilogue_arguments(problem, self._scaling, problem.factor_dtype)
         io["out_channels"] = problem.out_channels
         io["bias_stride"] = problem.bias.logical_strides[0] if problem.bias else 0
         io["w"], binaries = weights, binary_operands(problem)

@@ -15,7 +15,7 @@ enum OperandForm {
 
 #include "common/epilogue.cuh"
 
-constexpr int MOST_OPERANDS = 6, OPERANDS = OPERAND_FORMS::size;
+constexpr int OPERANDS = OPERAND_FORMS::size;
 constexpr int OPERAND_SLOTS = OPERANDS ? OPERANDS : 1;  // An array may not be empty.
 
 struct Pixels {

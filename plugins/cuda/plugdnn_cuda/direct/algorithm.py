@@ -26,7 +26,14 @@ from plugdnn_cuda.common.epilogue import (
     type_objections,
 )
 from plugdnn_cuda.direct.contraction import Contraction, contractions
-from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, address_strides, divisor, record, type_of
+from plugdnn_cuda.runtime.arguments import (
+    NARROW_LIMIT,
+    address_strides,
+    divisor,
+    record,
+    type_name,
+    type_of,
+)
 from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.runtime.device import Cuda, CudaAlgorithm, gpu_of
 from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
@@ -34,6 +41,7 @@ from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
 OPERATORS = (
     "conv", "conv_transpose", "conv_backward_data", "conv_backward_weights", "inner_product",
     "inner_product_backward_data", "inner_product_backward_weights", "matmul", "epilogue",
+    "conv_pool",
 )  # fmt: skip
 _ENOUGH_THREADS = 1 << 17  # With fewer outputs than this, a warp shares each long sum.
 
@@ -84,7 +92,7 @@ class _DirectKernel(Kernel):
         binaries = {}
         if isinstance(problem, Fused):
             # For an epilogue by itself, the sums' scale stands in for the weights'.
-            x = plugdnn.float32 if isinstance(problem, Tail) else problem.x.dtype
+            x = plugdnn.float32 if isinstance(problem, Tail) else problem.factor_dtype
             in_sums = problem.has_group_scales
             weights = ChannelScaling(1, 0) if in_sums else scaling
             values["epilogue"] = epilogue_arguments(problem, weights, x)
@@ -117,7 +125,7 @@ def _group_arguments(w: plugdnn.DType, scaling: ChannelScaling) -> dict[str, Any
 
 
 def _lanes(outputs: int, sums: Contraction) -> int:
-    return 32 if outputs < _ENOUGH_THREADS and sums.channels >= 32 else 1
+    return 32 if outputs < _ENOUGH_THREADS and sums.channels >= 32 and not sums.pool else 1
 
 
 def _geometry(problem: Problem, sums: Contraction) -> dict[str, Any]:
@@ -130,6 +138,7 @@ def _geometry(problem: Problem, sums: Contraction) -> dict[str, Any]:
         "space": [
             {k: v for k, v in axis._asdict().items() if k != "driver"} for axis in sums.space
         ],
+        "pool": [axis._asdict() for axis in sums.pool],
         "count": math.prod(out.array_shape),
         "innermost_size": out.digits[-1].extent if out.rank else 1,
         "channels": sums.channels,
@@ -143,9 +152,12 @@ def _geometry(problem: Problem, sums: Contraction) -> dict[str, Any]:
 def source_for(problem: Problem, sums: Contraction) -> Source:
     operands, out = problem.operands, problem.operands[sums.out]
     steps = problem.defined_post_ops if isinstance(problem, Fused) else ()
-    has_groups = problem.has_group_scales
+    has_groups, given = problem.has_group_scales, type_of(operands[sums.x])
+    indexed = out.size, has_groups * sums.channels, *(axis.size for axis in sums.pool)
     settings = {
-        "SRC": type_of(operands[sums.x]),
+        "SRC": type_name(problem.factor_dtype) if isinstance(problem, Fused) else given,
+        "GIVEN": given,
+        "POOLED": bool(sums.pool),
         "WEI": type_of(operands.get(sums.w or "")),
         "DST": type_of(out),
         "BIAS": type_of(operands.get("bias")),
@@ -157,7 +169,7 @@ def source_for(problem: Problem, sums: Contraction) -> Source:
         "SPACE": [axis.driver for axis in sums.space],
         "TRANSPOSED": any(axis.divide > 1 for axis in sums.space),
         "LANES": _lanes(math.prod(out.array_shape), sums),
-        "WIDE": out.size >= NARROW_LIMIT or (has_groups and sums.channels >= NARROW_LIMIT),
+        "WIDE": max(indexed) >= NARROW_LIMIT,
         "GROUP_SCALES": has_groups,
     }
     return Source.of("direct/direct.cu", "direct", settings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
 
 from plugdnn.backend import (
@@ -10,6 +10,7 @@ from plugdnn.backend import (
     Convolution,
     Fused,
     Operand,
+    PooledConvolution,
     Problem,
     Tail,
     WeightGradient,
@@ -35,6 +36,15 @@ class TapLoop(NamedTuple):
     divide: int = 1
 
 
+class PoolLoop(NamedTuple):
+    """A pooling window along one axis of `size` sums."""
+
+    size: int
+    taps: int
+    stride: int
+    before: int
+
+
 @dataclass(frozen=True)
 class Contraction:
     """`x`, `w` and `out` name the operands. Strides run along the output's axes."""
@@ -50,6 +60,7 @@ class Contraction:
     group_size: int = 1  # outputs along channel_axis
     group_strides: tuple[int, int] = (0, 0)
     out: str = "out"
+    pool: tuple[PoolLoop, ...] = ()
 
 
 def contractions(problem: Problem) -> list[Contraction]:
@@ -60,6 +71,8 @@ def contractions(problem: Problem) -> list[Contraction]:
         ]
     if isinstance(problem, WeightGradient):
         return [_weight_gradient(problem), *([_bias_gradient(problem.dy)] if problem.dbias else [])]
+    if isinstance(problem, PooledConvolution):
+        return [_pooled_convolution(problem)]
     if isinstance(problem, Convolution):
         return [_convolution(problem)]
     return [_product(cast(Fused, problem))]
@@ -99,6 +112,14 @@ def _convolution(problem: Convolution) -> Contraction:
         problem.inputs[0][0], "w", xs[:1], (0, along_out), inputs, (xs[1], along_sum), space,
         group_size=outputs, group_strides=(inputs * xs[1], w_group),
     )  # fmt: skip
+
+
+def _pooled_convolution(problem: PooledConvolution) -> Contraction:
+    sizes, window = problem.sum_sizes, problem.pool
+    unpooled = problem.with_operands(out=problem.out.like((*problem.out.shape[:2], *sizes)))
+    befores = (before for before, _ in window.padding)
+    pool = tuple(map(PoolLoop, sizes, window.kernel, window.stride, befores))
+    return replace(_convolution(unpooled), pool=pool)
 
 
 def _weight_gradient(problem: WeightGradient) -> Contraction:

@@ -8,6 +8,8 @@
 // Settings  ORDER: the output's axes, innermost first. CHANNEL: the axis of per-channel values and
 //         of groups. SPACE: the output axis that drives each spatial axis, or -1. WIDE: 64-bit
 //         indices. GROUP_SCALES: x is float, and w has a scale for each run of channels.
+//         POOLED: the largest of the sums in a window is taken. GIVEN: x's type in memory, which is
+//         quantised to SRC if that differs.
 #include "common/epilogue.cuh"
 
 constexpr int MOST_AXES = 8;
@@ -21,11 +23,16 @@ struct TapLoop {
   i64 size, taps, out_step, tap_step, before, divide, x_stride, w_stride;
 };
 
+struct PoolLoop {
+  i64 size, taps, stride, before;
+};
+
 struct DirectArguments {
   Strided x, w, bias, z, out, operands[MOST_POST_OPS];
   EpilogueArguments epilogue;
   Divisor extents[MOST_AXES], group_size;  // extents count stored elements, innermost first
   TapLoop space[3];
+  PoolLoop pool[3];
   i64 count, innermost_size, channels, x_channel_stride, w_channel_stride, x_group_stride,
       w_group_stride;
   const float* group_scales;  // by output, then by run
@@ -52,6 +59,15 @@ template <Type T> inline Sum factor(const char* base, i64 offset, int zero_point
   else return as_integer<T>(load_bits<T>(base, offset)) - zero_point;
 }
 
+inline Sum input(const DirectArguments& a, i64 offset) {
+  const EpilogueArguments& e = a.epilogue;
+  if constexpr (GIVEN == SRC) return factor<SRC>(a.x.base, offset, e.x_zero);
+  else {
+    const float real = as_float<GIVEN>(load_bits<GIVEN>(a.x.base, offset));
+    return as_integer<SRC>(round_to<SRC>(__fdiv_rn(real, e.x_scale), e.x_zero)) - e.x_zero;
+  }
+}
+
 // The weight of channel c, which lies at `offset`.
 inline Sum weight(const DirectArguments& a, const Coordinates& at, i64 offset, i64 c, int zero) {
   if constexpr (!GROUP_SCALES) return factor<WEI>(a.w.base, offset, zero);
@@ -72,7 +88,7 @@ inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 
       Sum part = 0;
       const int count = min(a.channels - first, i64(BLOCK));
       for (int c = lane; c < count; c += LANES)
-        part += factor<SRC>(a.x.base, x + (first + c) * a.x_channel_stride, a.epilogue.x_zero) *
+        part += input(a, x + (first + c) * a.x_channel_stride) *
                 weight(a, at, w + (first + c) * a.w_channel_stride, first + c, w_zero);
       sum += part;
     }
@@ -94,13 +110,32 @@ inline Sum sum_from(const DirectArguments& a, const Coordinates& at, i64 x, i64 
   return sum;
 }
 
+// Over the pooling window's axes AXIS and up. One thread has the whole sum.
+template <int AXIS>
+inline Sum largest_from(const DirectArguments& a, Coordinates at, i64 x, i64 w, int w_zero) {
+  if constexpr (AXIS == SPACE::size) return sum_from<0>(a, at, x, w, w_zero, 0);
+  else {
+    const PoolLoop& p = a.pool[AXIS];
+    const i64 first = at.of[2 + AXIS] * p.stride - p.before;
+    Sum largest = lowest(s32);
+    for (i64 position = max(first, i64(0)); position < min(first + p.taps, p.size); ++position) {
+      at.of[2 + AXIS] = position;
+      largest = max(largest, largest_from<AXIS + 1>(a, at, x, w, w_zero));
+    }
+    return largest;
+  }
+}
+
 inline Bits<DST> output_at(const DirectArguments& a, const Coordinates& at, int lane) {
   const Index channel = at.of[CHANNEL];
   Index group = channel;
   fast_divmod(group, a.group_size);
   const i64 x = offset_in(a.x, at) + group * a.x_group_stride;
   const i64 w = offset_in(a.w, at) + group * a.w_group_stride;
-  Sum sum = sum_from<0>(a, at, x, w, INTEGER_SUMS ? weight_zero(a.epilogue, channel) : 0, lane);
+  const int w_zero = INTEGER_SUMS ? weight_zero(a.epilogue, channel) : 0;
+  Sum sum;
+  if constexpr (POOLED) sum = largest_from<0>(a, at, x, w, w_zero);
+  else sum = sum_from<0>(a, at, x, w, w_zero, lane);
 #pragma unroll
   for (int distance = LANES / 2; distance; distance /= 2)
     sum += __shfl_xor_sync(~0u, sum, distance);

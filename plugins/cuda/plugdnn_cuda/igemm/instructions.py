@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from plugdnn_cuda.common.wgmma import operands, places, wgmma_function
 from plugdnn_cuda.igemm.descriptors.config import NIBBLES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 
@@ -23,36 +24,13 @@ def instructions(desc: KernelDesc) -> str:
     return make("product", src, wei) + make("row_sums", src, "s8") * desc.is_integer
 
 
-def _places(first: int, count: int) -> str:
-    return "{" + ", ".join(f"%{i}" for i in range(first, first + count)) + "}"
-
-
-def _operands(constraint: str, array: str, count: int) -> str:
-    return ", ".join(f'"{constraint}"({array}[{i}])' for i in range(count))
-
-
 def _sums(factor: str) -> tuple[str, str]:
     """The accumulator's PTX type and its constraint."""
     return ("s32", "r") if factor in ("s8", "u8") else ("f32", "f")
 
 
-def _wgmma(name: str, desc: KernelDesc, columns: int, kind: str, b_kind: str) -> str:
-    count = columns // 2
-    sums, constraint = _sums(kind)
-    transposed = ", 1, 1" if desc.prop == "bwd_w" else ", 0, 0"
-    scaling = "" if desc.is_integer else ", 1, 1" + transposed * (desc.element_bytes == 2)
-    shape = f"m64n{columns}k{32 // desc.element_bytes}.{sums}.{kind}.{b_kind}"
-    parameter, rows, operand = "u64 a", f"%{count + 2}", '"l"(a)'
-    if desc.src.type in NIBBLES:
-        parameter, rows, operand = "const int* a", _places(count + 2, 4), _operands("r", "a", 4)
-    return (
-        f"inline void {name}(Sum (&d)[{count}], {parameter}, u64 b, bool accumulate) {{\n"
-        f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 1}, 0;"\n'
-        f'    "wgmma.mma_async.sync.aligned.{shape} {_places(0, count)},"\n'
-        f'    "{rows}, %{count}, p{scaling}; }}"\n'
-        f"    : {_operands('+' + constraint, 'd', count)}\n"
-        f'    : "l"(b), "r"(int(accumulate)), {operand});\n}}\n'
-    )
+def _wgmma(name: str, desc: KernelDesc, columns: int, a: str, b: str) -> str:
+    return wgmma_function(name, columns, a, b, desc.src.type in NIBBLES, desc.prop == "bwd_w")
 
 
 def _mma(name: str, src: str, wei: str) -> str:
@@ -90,18 +68,18 @@ def _wmma(desc: KernelDesc) -> str:
     loads = "".join(
         f"inline void load_{which}(u32* m, u32 from, u32 pitch) {{\n"
         f'  asm volatile("wmma.load.{which}.sync.aligned.{order}.{shape}.shared.{kind}"\n'
-        f'    "{_places(0, count)}, [%{count}], %{count + 1};"\n'
-        f'    : {_operands("=r", "m", count)} : "r"(from), "r"(pitch) : "memory");\n}}\n'
+        f'    "{places(0, count)}, [%{count}], %{count + 1};"\n'
+        f'    : {operands("=r", "m", count)} : "r"(from), "r"(pitch) : "memory");\n}}\n'
         for which, order in (("a", "row"), ("b", "col"))
     )
     return loads + (
         "inline void product(Sum* d, const u32* a, const u32* b) {\n"
-        f'  asm("wmma.mma.sync.aligned.row.col.{shape}.{types} {_places(0, 8)},"\n'
-        f'      "{_places(8, count)}, {_places(8 + count, count)}, {_places(0, 8)};"\n'
-        f"      : {_operands('+' + constraint, 'd', 8)}\n"
-        f"      : {_operands('r', 'a', count)}, {_operands('r', 'b', count)});\n}}\n"
+        f'  asm("wmma.mma.sync.aligned.row.col.{shape}.{types} {places(0, 8)},"\n'
+        f'      "{places(8, count)}, {places(8 + count, count)}, {places(0, 8)};"\n'
+        f"      : {operands('+' + constraint, 'd', 8)}\n"
+        f"      : {operands('r', 'a', count)}, {operands('r', 'b', count)});\n}}\n"
         "inline void store_sums(u32 to, const Sum* d) {\n"
         f'  asm volatile("wmma.store.d.sync.aligned.row.{shape}.shared.{sums} [%8], '
-        f'{_places(0, 8)}, 16;"\n'
-        f'    :: {_operands(constraint, "d", 8)}, "r"(to) : "memory");\n}}\n'
+        f'{places(0, 8)}, 16;"\n'
+        f'    :: {operands(constraint, "d", 8)}, "r"(to) : "memory");\n}}\n'
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from plugdnn import DType
 from plugdnn.backend import Operand
 from plugdnn_cuda.runtime.compiler import included_files, read_source
 
@@ -27,7 +28,11 @@ _TYPES |= {"int64": "s64", "bool": "u8", "float8_e4m3": "e4m3", "float8_e5m2": "
 
 def type_of(operand: Operand | None) -> str:
     """The kernels' name for an operand's element type: "none" if it is absent, "" if unknown."""
-    return _TYPES.get(operand.dtype.name.removeprefix("q"), "") if operand else "none"
+    return type_name(operand.dtype) if operand else "none"
+
+
+def type_name(dtype: DType) -> str:
+    return _TYPES.get(dtype.name.removeprefix("q"), "")
 
 
 @cache

@@ -18,6 +18,7 @@ _PACKAGE = Path(__file__).parent.parent
 FORMAT_VERSION = 1  # A cached file is a SHA-256 of the cubin, then the cubin.
 _OPTIONS = ("-std=c++17", "-default-device", "-minimal", "-diag-suppress=177,550")
 _DIGEST_BYTES = 32
+_INCLUDE = re.compile(r'#include "(.+)".*\n')
 ACTIVATIONS = ("relu", *ELTWISE, *COARSE)  # ReLU is a clip that gets code of its own.
 _ALWAYS_GENERATED = {
     "post_ops.cuh": f"enum PostOp {{ op_{', op_'.join((*ACTIVATIONS, *BINARY))} }};\n"
@@ -44,20 +45,16 @@ class Source(NamedTuple):
             template, entry, tuple((f"{name}.cuh", text) for name, text in headers.items())
         )
 
-    def text(self) -> str:
-        """The whole program, with its headers written out in place."""
-        generated, seen = _ALWAYS_GENERATED | dict(self.generated), set()
+    def text(self, without: Iterable[str] = ()) -> str:
+        """The whole program, with its headers written out in place, but for those `without`."""
+        generated, seen = _ALWAYS_GENERATED | dict(self.generated), set(without)
 
         def expanded(name: str) -> str:
             if name in seen:
                 return ""
             seen.add(name)
             text = generated[name] if name in generated else read_source(name)
-            lines = text.replace("#pragma once\n", "").splitlines(keepends=True)
-            return "".join(
-                expanded(line.split('"')[1]) if line.startswith('#include "') else line
-                for line in lines
-            )
+            return _INCLUDE.sub(lambda line: expanded(line[1]), text.replace("#pragma once\n", ""))
 
         return expanded(self.template)
 

@@ -129,6 +129,7 @@ class Cuda(Device):
         self._compiling: dict[Source, threading.Lock] = {}
         # CUDA refuses to synchronise a device while one of its streams is being captured.
         self._recording = threading.RLock()
+        self.walked_backwards: dict[int, bool] = {}  # by address, while it records
         with self._gpu:
             self._recording_stream = cupy.cuda.Stream(non_blocking=True)
 
@@ -228,6 +229,7 @@ class Cuda(Device):
     def record(self, run: Callable[[int], object]) -> Callable[[int], object]:
         """As a CUDA graph, unless another thread breaks the capture by waiting for the device."""
         with self._recording, self._gpu:
+            self.walked_backwards.clear()
             try:
                 graph = _captured(run, self._recording_stream)
             except self._cupy.cuda.runtime.CUDARuntimeError as error:

@@ -44,6 +44,13 @@ class Pointer(NamedTuple):
     offset: int = 0
 
 
+class Reversal(NamedTuple):
+    """A field that makes a kernel walk its tensors from the end, and the largest that it reads."""
+
+    field: Any
+    operand: str
+
+
 class Launcher:
     """A Launch. Calls mostly repeat their addresses, so it keeps the records that it prepared."""
 
@@ -56,6 +63,7 @@ class Launcher:
         pointers: Sequence[Pointer],
         tables: Sequence[Buffer] = (),
         complete: Callable[[int, Mapping[str, int]], None] | None = None,
+        reversal: Reversal | None = None,
     ) -> None:
         """`complete(record_address, pointers)` writes what else depends on addresses."""
         self._gpu, self._grid, self._unkept, self._complete = gpu, grid, tables, complete
@@ -63,6 +71,7 @@ class Launcher:
         self._launch = driver.api().cuLaunchKernelEx
         self._record = np.frombuffer(arguments.tobytes(), np.uint8)
         self._pointers = [(offset_of(p.field, arguments), p.operand, p.offset) for p in pointers]
+        self._reversal = reversal and (offset_of(reversal.field, arguments), reversal.operand)
         self._addresses = itemgetter(*{p.operand for p in pointers} - {"workspace"})
         self._prepared: LruCache[object, _Prepared] = LruCache(_MOST_PREPARED)
         self._configurations: LruCache[int, Any] = LruCache(_MOST_PREPARED)
@@ -96,10 +105,20 @@ class Launcher:
                 start + place,
                 (workspace if operand == "workspace" else pointers[operand]) + offset,
             )
+        if self._gpu.is_recording(stream):
+            self._choose_direction(block[start:], pointers)
         if self._complete:
             self._complete(header + start, pointers)
         configuration = self._configurations.get(stream) or self._configure(stream)
         return self._prepared.put(key, (key, configuration, header, block))
+
+    def _choose_direction(self, record: Any, pointers: Mapping[str, int]) -> None:
+        """Start at the end where the last launch on that tensor stopped, which is still in L2."""
+        walked, backwards = self._gpu.walked_backwards, False
+        if self._reversal:
+            place, operand = self._reversal
+            record[place] = backwards = not walked.get(pointers[operand], False)
+        walked.update(dict.fromkeys(pointers.values(), backwards))
 
     def _configure(self, stream: int) -> Any:
         api, grid = driver.api(), self._grid

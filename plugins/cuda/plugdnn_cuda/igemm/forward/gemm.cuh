@@ -27,7 +27,8 @@ struct ConvArguments {
   int images, in_channels, out_channels, group_outputs, group_inputs;
   int row_tiles, k_tiles, taps, classes, constant;
   int x_stages, w_stages, x_stage_bytes, x_load_bytes;
-  int pace;  // cycles between the loads that first fill x's ring
+  int backwards;  // whether tiles are taken from the last to the first
+  int pace;       // cycles between the loads that first fill x's ring
   EpilogueArguments epilogue;
   Pixels operands[MOST_OPERANDS];
   Bands bands;

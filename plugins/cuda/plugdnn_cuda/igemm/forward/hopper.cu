@@ -98,6 +98,10 @@ extern "C" __global__ REGISTER_LIMIT void convolve(const __grid_constant__ Phase
     b.share = Loads::share(b.loads_of_tile(), SPLIT > 1 ? b.rank : 0, SPLIT);
     b.first_tile = b.lane * MULTICAST + mate, b.end_tile = a.row_tiles + mate,
     b.tile_step = u32(a.lanes.size) * MULTICAST;
+    if (a.backwards) {
+      b.first_tile = ((a.row_tiles - 1) / MULTICAST - b.lane) * MULTICAST + mate;
+      b.tile_step = -b.tile_step;
+    }
   }
   // The shuffle tells the compiler that the warp's number is uniform.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;

@@ -46,7 +46,7 @@ struct Block {
   bool has_borders() const {
     return !COPIES_X && INTEGER_SUMS && DIMS && a.epilogue.x_zero && a.classes > 1;
   }
-  bool has(int tile) const { return STREAM_K ? tile > end_tile : tile < end_tile; }
+  bool has(int tile) const { return STREAM_K ? tile > end_tile : u32(tile) < end_tile; }
   Loads loads_in(int tile) const { return STREAM_K ? share.within(tile, loads_of_tile()) : share; }
 };
 

@@ -26,7 +26,7 @@ from plugdnn_cuda.igemm.schedule import Schedule, columns_of, k_tiles_of, rectan
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.arguments import address_strides, divisor, record, struct_type
 from plugdnn_cuda.runtime.device import Cuda, gpu_of
-from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
+from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer, Reversal
 from plugdnn_cuda.runtime.program import round_up
 
 _ARGUMENTS = "igemm/forward/gemm.cuh", "ConvArguments"
@@ -162,7 +162,15 @@ def convolvers(
         shared_bytes = max(planned.shared_bytes for planned in schedules)
         launch = Grid(least.blocks, desc.threads, shared_bytes, least.cluster)
         tables = () if packed_at else scaling.tables
-        yield Launcher(gpu, source_of(desc), launch, phases, pointers, tables, complete)
+        reversal = _reversal(desc, gemm, phases["arguments"][0, ...])
+        yield Launcher(gpu, source_of(desc), launch, phases, pointers, tables, complete, reversal)
+
+
+def _reversal(desc: KernelDesc, gemm: Gemm, arguments: Any) -> Reversal | None:
+    if desc.family != "hopper" or desc.stream_k or desc.phases > 1:
+        return None
+    is_z_larger = gemm.z and gemm.z.nbytes > gemm.x.nbytes
+    return Reversal(arguments["backwards"], "z" if is_z_larger else "x")
 
 
 @cache

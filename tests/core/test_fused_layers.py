@@ -1,0 +1,62 @@
+"""Layers that a device fuses. Here the CPU gets a kernel for them, which is the reference."""
+
+import numpy as np
+import pytest
+
+import plugdnn as dnn
+from graph_support.fusable import PAIRED, stem_graph
+from plugdnn.backend import Reference
+
+INT8 = dnn.qint8(0.03)
+
+
+def fused_kernel(operator="conv_pool"):
+    algorithm = Reference(operator)
+    algorithm.name, algorithm.last_resort, algorithm.priority = f"toy.{operator}.fused", False, 50
+    return algorithm
+
+
+def operators(model, x):
+    return [step.operator for step in model.explain(x).steps]
+
+
+@pytest.mark.parametrize("dtype", [INT8, dnn.quint8(0.017, 120)], ids=repr)
+def test_a_stem_becomes_one_step_with_the_same_bits(dtype, rng, install, tmp_path):
+    graph, x = stem_graph(rng, dtype), 2 * rng.standard_normal((2, 3, 21, 30), np.float32)
+    apart = dnn.Model(graph)
+    assert operators(apart, x)[1:3] == ["conv", "pool"]
+    expected = apart(x)
+
+    install(fused_kernel())
+    model = dnn.Model(graph)
+    assert operators(model, x)[0] == "conv_pool" and len(operators(model, x)) == 2
+    assert np.array_equal(model(x), expected) and expected.std() > 0.5
+    model.save(tmp_path / "stem.safetensors")
+    assert b"conv_pool" not in (tmp_path / "stem.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"activation": dnn.Eltwise("silu")}, {"largest_bias": 2**31 - 1}, {"keeps_sums": True}],
+    ids=["falls", "wraps", "read twice"],
+)
+def test_it_stays_apart_where_pooling_cannot_come_first(change, install):
+    install(fused_kernel())
+    model = dnn.Model(stem_graph(np.random.default_rng(5), INT8, **change))
+    assert "conv_pool" not in operators(model, np.zeros((1, 3, 9, 9), np.float32))
+
+
+@pytest.mark.parametrize(("network", "shape"), PAIRED)
+@pytest.mark.parametrize("algo", [None, "generic.conv_pair.in_turn"])
+def test_pointwise_layers_pair_up_with_the_same_bits(network, shape, algo, rng, install):
+    graph, x = network(rng), rng.standard_normal(shape, np.float32)
+    apart = dnn.Model(graph)
+    expected, count = apart(x), len(operators(apart, x))
+
+    kernel = install(fused_kernel("conv_pair"), fused_kernel("conv"))
+    kernel.rank = lambda problem, context: 30 if algo else 50
+    model = dnn.Model(graph)
+    steps = model.explain(x).steps
+    pairs = [step.algorithms[0] for step in steps if step.operator == "conv_pair"]
+    assert pairs == [algo or kernel.name] * 2 and len(steps) == count - 2
+    assert np.array_equal(model(x), expected) and expected.std() > 0.5
