@@ -17,8 +17,8 @@ from pathlib import Path
 _CALLS = 20  # So few fit in the driver's queue, and the host never waits for the GPU.
 
 
-def measure(file: Path, dtype: str | None, shape: list[int]) -> tuple[float, float]:
-    """Seconds to the first result, and of host time in a warm call."""
+def measure(file: Path, dtype: str | None, shape: list[int]) -> tuple[float, list[float]]:
+    """Seconds to the first result, and of host time in a warm call, for each round of calls."""
     import cupy
 
     import plugdnn as dnn
@@ -29,13 +29,13 @@ def measure(file: Path, dtype: str | None, shape: list[int]) -> tuple[float, flo
     model = dnn.load(file, device="cuda", dtype=dtype)
     model(x), wait()
     first, warm = time.perf_counter() - start, []
-    for _ in range(9):
+    for _ in range(50):
         start = time.perf_counter()
         for _ in range(_CALLS):
             model(x)
         warm.append((time.perf_counter() - start) / _CALLS)
         wait()
-    return first, statistics.median(warm)
+    return first, warm
 
 
 def main() -> None:
@@ -50,7 +50,8 @@ def main() -> None:
         for cache in "empty", "warm":
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 first, host = pool.apply(measure, (args.file, args.dtype, args.shape))
-            print(f"{cache} cache: first result in {first:.2f} s, then {1e6 * host:.1f} us a call")
+            usual, least = 1e6 * statistics.median(host), 1e6 * min(host)
+            print(f"{cache} cache: {first:.2f} s, then {usual:.1f} us a call (at best {least:.1f})")
 
 
 if __name__ == "__main__":
