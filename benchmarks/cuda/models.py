@@ -1,10 +1,11 @@
 """Whole networks as plain calls, beside torch.compile in float16 replayed as a CUDA graph.
 
-    python benchmarks/cuda/models.py results.jsonl [NAME[@BATCH] ...] [--kinds int8 float16 rival]
+    python benchmarks/cuda/models.py results.jsonl [NAME[@BATCH][:KIND] ...]
     python benchmarks/cuda/models_report.py results.jsonl [--plot FILE]
 
 The weights are random, so this measures speed alone. Each network and kind is built in a process of
-its own, and when all are ready they take turns to be timed. Needs torch, timm and transformers.
+its own, and when all are ready they take turns to be timed. A KIND is int8, float16 or rival, and
+without one all three run. Needs torch, timm and transformers.
 """
 
 from __future__ import annotations
@@ -102,11 +103,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Time whole networks on a GPU.")
     parser.add_argument("results", type=Path)
     parser.add_argument("names", nargs="*", default=[*NINE, "resnet50@1"])
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seconds", type=int, default=600, help="to wait for the last to be built")
     args = parser.parse_args()
     context = multiprocessing.get_context("spawn")
-    jobs = [(name, kind) for name in args.names for kind in args.kinds]
+    given = (each.partition(":") for each in args.names)
+    jobs = [(name, kind) for name, _, only in given for kind in KINDS if only in ("", kind)]
     shared = args.results, context.Barrier(len(jobs)), context.Lock(), time.time() + args.seconds
     workers = [context.Process(target=measure, args=(*job, *shared)) for job in jobs]
     for worker in workers:
