@@ -33,6 +33,9 @@ LARGE = DEPTHWISE | {
     "dtypes": ["float16", "bfloat16", "float32"],
     "views": ["dense", "dense", "dense", "misaligned", "strided"],
 }
+SHORT_ROWS = DEPTHWISE | {"dtypes": BYTES, "kernels": [2, 3, 3], "strides": [1], "dilations": [1]}
+SHORT_ROWS |= {"in_channels": [6, 24], "multipliers": [1], "zero_points": ["x", "out"], "dims": [2]}
+SHORT_ROWS |= {"layouts": {"x": ["NHWC"], "z": ["NHWC"], "out": ["NHWC"]}, "views": ["dense"]}
 DIAGONAL = LARGE | {
     "kernels": [1, 2, 3, 4, 5, 7, 7, 13, 27],
     "paddings": ["same", "same", 0, 3, -1],
@@ -129,6 +132,7 @@ def test_objections_give_the_value():
         ("conv_backward_weights.chanwise", LARGE),
         ("conv.chanwise_int8", DEPTHWISE | {"dtypes": BYTES}),
         ("conv.chanwise_int8", DEPTHWISE | {"dtypes": BYTES, "kernels": [4, 5, 7, 9]}),
+        ("conv.chanwise_int8", SHORT_ROWS),
         ("conv.chanwise_small", DEPTHWISE),
         ("conv.chanwise_small", DENSE_PLANES),
         ("conv_transpose.chanwise_small", DENSE_PLANES),

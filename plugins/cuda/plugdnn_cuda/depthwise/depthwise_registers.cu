@@ -18,8 +18,8 @@ constexpr int WORDS = INTEGER_SUMS ? (Across::TAPS + 3) / 4 : Across::TAPS;
 using Row = PixelRow<SRC, Across, CHANNELS, X_RUN, X_STRIDE>;
 using Filter = Bytes<4 * CHANNELS>[Down::TAPS][WORDS];
 
-// Four pixels of a channel, `step` apart. Those after `last` are any. With step 1, 4 divides
-// `first`.
+// Four pixels of a channel, `step` apart. Those after `last` are any. With step 1 and runs of
+// pixels, 4 divides `first`.
 inline u32 four_pixels(const Row& row, int first, int step, int last, int channel) {
   u32 from[4], byte[4];
 #pragma unroll
@@ -40,6 +40,11 @@ inline u32 four_pixels(const Row& row, int first, int step, int last, int channe
   return __byte_perm(pair(0), pair(2), half | (half + 0x44) << 8);
 }
 
+// A short filter row leaves a byte spare. Shifted into it, the row serves the next output from the
+// same word of pixels.
+constexpr bool SHARES_WORDS = Across::TAPS < 4 && Across::STRIDE == 1 && Across::DILATION == 1 &&
+                              CHANNELS > 1 && !WEIGHT_ZERO;
+
 // The bytes that each word of a filter row meets. Those past the filter's end are any.
 struct GatheredRow {
   u32 words[CHANNELS][Across::TILE][WORDS];
@@ -58,6 +63,7 @@ struct GatheredRow {
                   last = Across::input(x, Across::TAPS - 1);
         if constexpr (Across::DILATION > 1)
           words[c][x][k] = four_pixels(row, first, Across::DILATION, last, c);
+        else if (SHARES_WORDS) words[c][x][k] = four_pixels(row, first - x % 2, 1, PIXELS - 1, c);
         else if (first % 4 == 0) words[c][x][k] = aligned[first / 4];
         else
           words[c][x][k] = __byte_perm(aligned[first / 4], aligned[min(first + 3, last) / 4],
@@ -78,7 +84,8 @@ inline void add_row(Sum (&sums)[Across::TILE][CHANNELS], const Line& row,
       for (int c = 0; c < CHANNELS; ++c) {
         if constexpr (INTEGER_SUMS) {
           const u32 pixels = row.words[c][x][k];
-          sums[x][c] = dot_bytes<SRC, WEI>(pixels, taps[k].word[c], sums[x][c]);
+          sums[x][c] = dot_bytes<SRC, WEI>(pixels, taps[k].word[c] << 8 * (SHARES_WORDS && x % 2),
+                                           sums[x][c]);
           if (WEIGHT_ZERO)
             sums[x][c] -= zeros[c] * dot_bytes<SRC, u8>(pixels, ones(Across::TAPS - 4 * k), 0);
         } else if (Across::input(x, k) >= 0)
