@@ -56,6 +56,10 @@ _RING = _SLIDING | {
     "in_channels": [16, 17, 24, 32, 40, 48, 49, 72], "sizes": [1, 3, 4, 7, 10, 16, 33, 71],
     "batches": [1, 1, 2], "residuals": [None, None, "z", "out"],
 }  # fmt: skip
+_SLIDING_LARGE = _RING | {
+    "kernels": [5, 5, 7], "strides": [1], "paddings": ["same"], "dims": [2],
+    "in_channels": [32, 33, 49, 72, 133], "sizes": [4, 6, 7, 9, 14, 23],
+}  # fmt: skip
 # Bytes are transposed 16 by 16, so these have planes and channels on both sides of that.
 _CHANNELS_FIRST = {"layouts": {name: ["NCHW"] for name in _NHWC}, "sizes": [1, 3, 7, 16, 19, 35]}
 _GROUPED = {"groups": [2, 5, 9, 32], "in_channels": [4], "out_channels": [4], "dims": [1, 2, 2, 3]}
@@ -112,6 +116,7 @@ DOMAINS = {
     "conv.depthwise sliding float": (16, _FLOAT | _SLIDING | _ONLY_SLIDING),
     "conv.depthwise sliding int8": (16, _INT8 | _SLIDING | _ONLY_SLIDING | {"biases": ["int32"]}),
     "conv.depthwise ring float": (14, _FLOAT | _RING | {"strides": [1, 1, 1, 1, 2]}),
+    "conv.depthwise sliding large float": (16, _FLOAT | _SLIDING_LARGE),
     "conv.depthwise ring int8": (20, _INT8 | _RING),
     "conv.depthwise channels first": (16, _INT8 | _SLIDING | _ONLY_SLIDING | _CHANNELS_FIRST),
     "conv.depthwise large filter": (4, _DEPTHWISE | _LARGE_FILTER),
@@ -131,6 +136,7 @@ DOMAINS = {
     "conv_backward_data.depthwise": (6, _DEPTHWISE),
     "conv_backward_data.depthwise float": (5, _FLOAT | _SLIDING),
     "conv_backward_weights.igemm": (12, {}),
+    "conv_backward_data.depthwise sliding large": (4, _FLOAT | _SLIDING_LARGE),
     "conv_backward_weights.igemm float": (5, _FLOAT | _WHOLE),
     "conv_backward_weights.igemm pointwise": (4, _FLOAT | _WHOLE | _POINTWISE),
     "conv_backward_weights.igemm uneven blocks": (4, _FLOAT | _WHOLE | _POINTWISE | _UNEVEN),

@@ -117,8 +117,10 @@ struct depthwise_job {
     const struct convolution *phases;
     ptrdiff_t channels, w_channel_stride;
     ptrdiff_t block_rows, block_columns, block_channels, line_bytes;
-    ptrdiff_t sliding_rows;   // in a task of the sliding kernels, or 0 if the filter does not suit
-    int packs_ring;           // The filter suits depthwise/ring.h, whose integer weights differ.
+    ptrdiff_t sliding_rows;  // in a task of the sliding kernels, or 0 if the filter does not suit
+    ptrdiff_t large_bands;   // of an image in depthwise/sliding_large.h, or 0 if that does not suit
+    int holds_band;          // The scratch has room for such a band's sums.
+    int packs_ring;          // The filter suits depthwise/ring.h, whose integer weights differ.
     struct ring_blocks ring;  // empty unless x suits it too
     // As if out were channels last. It is empty unless nchw_transpose.h may run.
     struct epilogue nhwc_epilogue;

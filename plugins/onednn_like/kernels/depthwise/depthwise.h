@@ -13,6 +13,7 @@
 #include "depthwise/ring.h"
 #include "gemm/packing.h"
 #include "depthwise/sliding_floats.h"
+#include "depthwise/sliding_large.h"
 #include "depthwise/nchw_transpose.h"
 
 INLINE ptrdiff_t phase_bytes(const struct depthwise_job *job, const struct convolution *conv) {
@@ -201,6 +202,7 @@ static void run_depthwise(const void *depthwise, const uintptr_t *pointers, char
     const struct run run = {job, pointers, workspace, packed, conv};
     if (can_slide_levels(job, conv)) return slide_all(run, sliding_levels_task);
     if (can_slide_floats(job, conv)) return slide_all(run, sliding_floats_task);
+    if (can_slide_large(job)) return run_sliding_large(&run);
     if (job->ring.rows) {
         packed += job->packs_ring * phase_bytes(job, conv);
         return run_ring(&(struct run){job, pointers, workspace, packed});

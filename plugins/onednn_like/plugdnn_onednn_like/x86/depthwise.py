@@ -23,6 +23,8 @@ _BAND_BYTES = 128 << 10
 _IMAGE_IN_L2_BYTES = 1 << 20
 _SLIDING_K_LANES = 6
 _TRANSPOSED_BYTES = 512 << 10
+_LARGE_BAND_LINES = {(16, 5): 4, (16, 7): 3, (8, 5): 2}  # by lanes and taps
+_LARGE_BAND_BYTES = 48 << 10  # of sums that wait for the epilogue, on the stack
 
 
 def _stalls_sliding(problem: Convolution) -> bool:
@@ -46,6 +48,20 @@ def _most_sliding_rows(problem: Convolution, phases: Sequence[geometry.Geometry]
     if problem.is_integer:  # Each panel of channels goes over all of the task's lines.
         return max(_BAND_BYTES // (problem.x.shape[1] * across.inputs * down.stride), 1)
     return down.outputs
+
+
+def _large_bands(phases: Sequence[geometry.Geometry]) -> int:
+    """How many bands sliding_large.h cuts an image into, or 0 if it cannot take the geometry."""
+    deep, down, across = phases[0].axes
+    taps = across.taps
+    lines = _LARGE_BAND_LINES.get((machine.current().lanes, taps))
+    if not lines or len(phases) > 1 or down.taps != taps:
+        return 0
+    is_flat = deep.inputs == deep.outputs == deep.taps == 1 and not deep.before
+    is_dense = all(axis.stride == axis.dilation == 1 for axis in (down, across))
+    is_same = across.before == taps // 2 and across.outputs == across.inputs >= taps - 1
+    bands = ceil_div(down.outputs, lines)
+    return bands if is_flat and is_dense and is_same and down.outputs // bands >= lines - 1 else 0
 
 
 def _can_transpose(problem: Convolution, conv: geometry.Geometry) -> bool:
@@ -103,6 +119,11 @@ class Depthwise(FusedAlgorithm[Convolution]):
         packs_ring = has_ring_filter and problem.is_integer
         if ring := ring_for(problem, phases[0]) if has_ring_filter else None:
             scratch = ring.scratch
+        large_bands, band_bytes = 0 if staged else _large_bands(phases), 0
+        if large_bands:
+            band_bytes = ceil_div(down.outputs, large_bands) * across.outputs * cpu.panel_bytes
+        if holds_band := 0 < band_bytes <= _LARGE_BAND_BYTES:
+            scratch = {"sums": band_bytes}
 
         @cache
         def sliding(team: int) -> tuple[int, dict[str, int]]:
@@ -144,6 +165,8 @@ class Depthwise(FusedAlgorithm[Convolution]):
             "block_columns": columns,
             "block_channels": width,
             "line_bytes": line_bytes,
+            "large_bands": large_bands,
+            "holds_band": holds_band,
             "packs_ring": packs_ring,
         }
         taps = members * sum(conv.taps for conv in phases)
