@@ -79,6 +79,7 @@ _IMAGES = {
     "dtypes": ["float32", "float32", "qint8", "quint8"], "views": ["dense", "dense", "sliced"],
     "in_channels": [3, 16, 24, 64, 96, 600], "sizes": [7, 8, 19],
 }  # fmt: skip
+_LONG_SEQUENCES = {"rows": [64, 65, 97, 150], "in_channels": [1, 7, 32, 41, 64], "batches": [1, 2]}
 _MATRICES = {"dims": [0, 0, 1], "in_channels": [300, 1100], "out_channels": [7, 64, 1100]}
 
 # For each algorithm and path: how many cases, and the fields of the Domain.
@@ -115,8 +116,8 @@ DOMAINS = {
     "conv.depthwise int8": (20, _INT8 | _SLIDING),
     "conv.depthwise sliding float": (16, _FLOAT | _SLIDING | _ONLY_SLIDING),
     "conv.depthwise sliding int8": (16, _INT8 | _SLIDING | _ONLY_SLIDING | {"biases": ["int32"]}),
-    "conv.depthwise ring float": (14, _FLOAT | _RING | {"strides": [1, 1, 1, 1, 2]}),
     "conv.depthwise sliding large float": (16, _FLOAT | _SLIDING_LARGE),
+    "conv.depthwise ring float": (14, _FLOAT | _RING | {"strides": [1, 1, 1, 1, 2]}),
     "conv.depthwise ring int8": (20, _INT8 | _RING),
     "conv.depthwise channels first": (16, _INT8 | _SLIDING | _ONLY_SLIDING | _CHANNELS_FIRST),
     "conv.depthwise large filter": (4, _DEPTHWISE | _LARGE_FILTER),
@@ -135,8 +136,8 @@ DOMAINS = {
     "conv_backward_data.winograd": (4, _WINOGRAD),
     "conv_backward_data.depthwise": (6, _DEPTHWISE),
     "conv_backward_data.depthwise float": (5, _FLOAT | _SLIDING),
-    "conv_backward_weights.igemm": (12, {}),
     "conv_backward_data.depthwise sliding large": (4, _FLOAT | _SLIDING_LARGE),
+    "conv_backward_weights.igemm": (12, {}),
     "conv_backward_weights.igemm float": (5, _FLOAT | _WHOLE),
     "conv_backward_weights.igemm pointwise": (4, _FLOAT | _WHOLE | _POINTWISE),
     "conv_backward_weights.igemm uneven blocks": (4, _FLOAT | _WHOLE | _POINTWISE | _UNEVEN),
@@ -183,6 +184,7 @@ DOMAINS = {
     "softmax.tiles": (12, {}),
     "softmax.tiles long": (3, {"dims": [1], "sizes": [8200, 17000], "in_channels": [1, 2]}),
     "attention.tiles": (14, {}),
+    "attention.tiles in int16": (8, _LONG_SEQUENCES | {"out_dtypes": ["qint8", "quint8"]}),
     "gather.tiles": (16, {}),
     "inner_product.grouped": (8, _GROUP_SCALES),
     "inner_product.grouped few rows": (10, _GROUP_SCALES | {"rows": range(1, 17)}),

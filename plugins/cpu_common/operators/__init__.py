@@ -14,9 +14,12 @@ from .reduce import Reduce
 
 
 def operator_algorithms(
-    plugin: str, load: Callable[[], KernelModule], unavailable: Callable[[], str | None]
+    plugin: str,
+    load: Callable[[], KernelModule],
+    unavailable: Callable[[], str | None],
+    attention: type[Attention] = Attention,
 ) -> list[Algorithm]:
-    families = (Elementwise, Pool, Reduce, Resize, Normalize, Softmax, Attention, Gather)
+    families = (Elementwise, Pool, Reduce, Resize, Normalize, Softmax, attention, Gather)
     return [
         family(f"{plugin}.{family.__name__.lower()}.tiles", load, unavailable)
         for family in families

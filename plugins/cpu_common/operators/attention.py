@@ -58,14 +58,17 @@ class Attention(TiledOperator):
     takes_any_sizes = True
 
     def workspace(self, problem: Problem, variant: str, context: Context) -> int:
-        return threads_of(problem.operations // _OPERATIONS_PER_VALUE, context) * _thread_bytes(
-            problem
-        )
+        return attention_threads(problem, context) * self.runner(problem, context)[1]
+
+    def runner(self, problem: Problem, context: Context) -> tuple[Any, int]:
+        """The kernel, and the bytes that each thread needs for it."""
+        return self.load().operators.attention, tile_bytes(problem)
 
     def launch(self, job: Job, problem: AttentionProblem, context: Context) -> JobLaunch:
         batch, heads, queries, head_size = problem.x.shape
         _, groups, keys, value_size = problem.operands["v"].shape
-        threads = threads_of(problem.operations // _OPERATIONS_PER_VALUE, context)
+        threads = attention_threads(problem, context)
+        runner, thread_bytes = self.runner(problem, context)
         blocks = max(
             -(-queries // _most_queries(problem)), -(-2 * (threads - 1) // (batch * heads))
         )
@@ -81,25 +84,30 @@ class Attention(TiledOperator):
             "head_size": head_size,
             "value_size": value_size,
             "block_queries": rounded_up(-(-queries // blocks), _PANEL),
-            "tile_keys": _tile_keys(keys),
-            "thread_bytes": _thread_bytes(problem),
+            "tile_keys": tile_keys(keys),
+            "thread_bytes": thread_bytes,
+            "packed_offset": tile_bytes(problem) - 64,
             "mask": absent(job),
         }
         for name, operand in problem.operands.items():
             fields[name] = described(job, name, operand, operand.logical_strides)
-        return job.launch(job.module.operators.attention, "attention_job", fields)
+        return job.launch(runner, "attention_job", fields)
 
     def cut(self, struct: Any, problem: Any, axes: Mapping[str, int]) -> Cut | None:
         def cut(copy: Any, length: int) -> None:
             if "q" in axes:
                 copy.queries = length
             if "k" in axes:
-                copy.keys, copy.tile_keys = length, _tile_keys(length)
+                copy.keys, copy.tile_keys = length, tile_keys(length)
 
         return cut if all(axes.get(name, -2) == -2 for name in "qkv") else None
 
 
-def _tile_keys(keys: int) -> int:
+def attention_threads(problem: Problem, context: Context) -> int:
+    return threads_of(problem.operations // _OPERATIONS_PER_VALUE, context)
+
+
+def tile_keys(keys: int) -> int:
     return rounded_up(-(-keys // -(-keys // _TILE_KEYS)), 6)
 
 
@@ -109,7 +117,7 @@ def _most_queries(problem: Problem) -> int:
     return min(max((64 << 10) // features // _PANEL, 1) * _PANEL, _BLOCK_QUERIES)
 
 
-def _thread_bytes(problem: Problem) -> int:
+def tile_bytes(problem: Problem) -> int:
     """Tiles of k, v, the scores and the mask, and then the panels, as attention.h lays them out."""
     sizes = problem.x.shape[3], problem.out.shape[3]
     pitches = sum(rounded_up(size, 16) + 16 for size in sizes) + 2 * _PANEL

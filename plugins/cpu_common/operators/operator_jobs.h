@@ -152,6 +152,7 @@ struct attention_job {
     float scale;
     ptrdiff_t batch, heads, groups, queries, keys, head_size, value_size;
     ptrdiff_t block_queries, tile_keys, thread_bytes;
+    ptrdiff_t packed_offset;  // where, in those, a kernel may keep a head's k and v
     struct operand q, k, v, mask, out;
 };
 

@@ -5,19 +5,6 @@
 
 enum { SOFTMAX_TILE = 8192, MOST_SOFTMAX_ROWS = 64 };
 
-// e^x for x <= 0, good to 3e-7. It is exactly 0 below -88, and NaN for NaN. This is fast_exp2 in
-// two instructions fewer, which shows in attention.
-INLINE vfloat decay(vfloat x) {
-    const float magic = 0x1.8p23f + 127;  // Adding it leaves the biased exponent in the low bits.
-    const vfloat t = at_least(x * 1.44269504f, splat(-127)), whole = t + magic,
-                 r = t - (whole - magic);
-    vfloat p = multiply_add(r, splat(1.32647272e-3f), splat(9.67151263e-3f));
-    p = multiply_add(p, r, splat(5.55073374e-2f));
-    p = multiply_add(p, r, splat(2.40222421e-1f));
-    p = multiply_add(p, r, splat(6.93146978e-1f));
-    return multiply_add(p, r, splat(1)) * (vfloat)((vuint)whole << 23);
-}
-
 // The rows of a block, in whole vectors whose last lanes are -inf.
 INLINE struct float_rows padded_rows(const struct operand *x, struct block b, float *tile,
                                      ptrdiff_t pitch) {

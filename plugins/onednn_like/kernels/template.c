@@ -10,6 +10,7 @@
 #include "gemm/gradient.h"
 #include "relayout.h"
 #include "winograd/winograd.h"
+#include "word_attention.h"
 
 extern const struct operator_kernels OPERATOR_KERNELS;  // operators.c
 
@@ -31,4 +32,5 @@ const struct kernels KERNELS = {
     .dots = run_dots,
     .weight_gradient = run_weight_gradient,
     .depthwise_gradient = run_depthwise_gradient,
+    .word_attention = run_word_attention,
 };

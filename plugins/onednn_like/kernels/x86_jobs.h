@@ -141,7 +141,7 @@ struct kernels {
     int lanes, tile_rows, tile_panels, vnni, screens;
     const struct operator_kernels *operators;
     job_runner relayout, epilogue, gemm, pack_gemm, winograd, pack_winograd, depthwise,
-        pack_depthwise, dots, weight_gradient, depthwise_gradient;
+        pack_depthwise, dots, weight_gradient, depthwise_gradient, word_attention;
 };
 
 enum isa { ISA_PORTABLE, ISA_AVX2, ISA_AVX_VNNI, ISA_AVX512_BW, ISA_AVX512_VNNI };

@@ -10,6 +10,7 @@ from ..common.job import KernelModule
 from ..common.operators import operator_algorithms
 from ..common.relayout import Relayout
 from . import machine
+from .attention import Attention
 from .depthwise import Depthwise
 from .dots import PixelDots
 from .gradients import DepthwiseWeightGradient, WeightGradientGemm
@@ -36,4 +37,4 @@ def algorithms() -> Iterator[Algorithm]:
     yield GroupedProduct("onednn_like.inner_product.grouped", _module, machine.unavailable)
     yield Relayout("onednn_like.relayout.tiles", _module, machine.unavailable)
     yield StandaloneEpilogue("onednn_like.epilogue.tiles", _module, machine.unavailable)
-    yield from operator_algorithms("onednn_like", _module, machine.unavailable)
+    yield from operator_algorithms("onednn_like", _module, machine.unavailable, Attention)
