@@ -75,7 +75,7 @@ INLINE ptrdiff_t interleave_planes(char *to, const char *from, ptrdiff_t stride,
     typedef float four __attribute__((vector_size(16)));
     const ptrdiff_t read[] = {0, stride, MIN(2, planes - 1) * stride, (planes - 1) * stride};
     ptrdiff_t done = 0;
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; i++)
+#define EACH(i, count) UNROLLED(16) for (int i = 0; i < count; i++)
     // AVX-512 picks from two vectors at once.
     for (; LANES == 16 && planes == 3 && done + LANES <= pixels;
          done += LANES, from += sizeof(vint)) {
@@ -140,7 +140,7 @@ OUTLINE void transpose_8bits(char *to, ptrdiff_t to_stride, const char *from, pt
             for (ptrdiff_t c = 0; c < columns; c++) to[c * to_stride + r] = from[r * stride + c];
         return;
     }
-#define EACH_LINE _Pragma("GCC unroll 16") for (int i = 0; i < BYTE_SIDE; i++)
+#define EACH_LINE UNROLLED(16) for (int i = 0; i < BYTE_SIDE; i++)
     for (ptrdiff_t top = 0; top < rows; top += BYTE_SIDE)
         for (ptrdiff_t left = 0; left < columns; left += BYTE_SIDE) {
             const ptrdiff_t r = MIN(top, rows - BYTE_SIDE), c = MIN(left, columns - BYTE_SIDE);

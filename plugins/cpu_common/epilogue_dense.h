@@ -43,7 +43,7 @@ OUTLINE void apply_eltwise(const struct post_op *op, float sy, vfloat *t, int co
 #undef APPLY
 }
 
-#define EACH_OF_FOUR _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++)
+#define EACH_OF_FOUR UNROLLED(4) for (int i = 0; i < 4; i++)
 
 // Two rows of two vectors of a dense epilogue's operand. The rows may be the same, and the vectors
 // may overlap.

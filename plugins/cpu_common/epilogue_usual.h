@@ -30,7 +30,7 @@ INLINE vint load_channels(const void *from, int element, int width, ptrdiff_t ch
     return load_wide((const char *)&first, element);
 }
 
-#define EACH _Pragma("GCC unroll 8") for (int i = 0; i < rows * width; i++)
+#define EACH UNROLLED(8) for (int i = 0; i < rows * width; i++)
 #define ROW (i / width)
 #define HALF (i % width)
 

@@ -32,7 +32,7 @@ enum { FEW_ROWS_DEPTH = 512, TILE_DEPTH = LANES == 16 ? 128 : 256, X_PADDING = 1
 #define ADD_PRODUCT(sum, factor, v) sum = multiply_add(splat(factor), v, sum)
 #endif
 
-// Clang unrolls a loop in full only if its bound is a constant before inlining.
+// Without the condition, Clang turns such loops into memset and memcpy, and keeps sums in memory.
 #define UP_TO(i, count, most) EACH_OF(i, most) if (i < (count))
 #define EACH_ROW UP_TO(r, rows, 8)
 #define EACH_VECTOR UP_TO(v, vectors, GROUPED_VECTORS)

@@ -10,6 +10,17 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define OUTLINE static __attribute__((noinline, unused))
+
+// Goes before a loop whose count is a constant, of at most `most`, once its function is inlined.
+// Clang acts on a count before it inlines, and then keeps the loop, with its sums in memory.
+#define PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"  // A few such loops also serve a variable count.
+#define UNROLLED(most) PRAGMA(clang loop unroll(full))
+#else
+#define UNROLLED(most) PRAGMA(GCC unroll most)
+#endif
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 

@@ -36,8 +36,7 @@ INLINE vfloat between(vfloat v, float lowest, float highest) {
 
 INLINE vfloat horner(int fused, vfloat x, const float *highest_first, int count) {
     vfloat sum = splat(highest_first[0]);
-#pragma GCC unroll 16
-    for (int i = 1; i < count; i++) {
+    UNROLLED(16) for (int i = 1; i < count; i++) {
         const vfloat next = splat(highest_first[i]);
         sum = fused ? fused_multiply_add(sum, x, next) : multiply_add(sum, x, next);
     }

@@ -37,7 +37,7 @@
 #define vmmlaq_s32(sums, a, b) ADD_PRODUCTS("smmla %0.4s, %1.16b, %2.16b", sums, a, b, 0)
 #endif
 
-#define UNROLLED_FOR(...) _Pragma("GCC unroll 32") for (__VA_ARGS__)
+#define UNROLLED_FOR(...) UNROLLED(32) for (__VA_ARGS__)
 
 // Hides a pointer's value from the optimiser. A run of loads then keeps its post-increment form,
 // where GCC would otherwise spend an addition on each address.

@@ -9,7 +9,7 @@
 
 #define ALIGNED __attribute__((aligned(64)))
 #define BY_FOURS _Pragma("GCC unroll 4")
-#define EACH_OF(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
+#define EACH_OF(i, count) UNROLLED(8) for (int i = 0; i < (count); i++)
 
 // NaN on either side wins.
 INLINE vfloat maximum(vfloat a, vfloat b) { return (vfloat)((vint)at_least(a, b) | (b != b)); }
@@ -17,7 +17,7 @@ INLINE vfloat minimum(vfloat a, vfloat b) { return (vfloat)((vint)at_most(a, b) 
 
 INLINE vint lane_numbers(void) {
     vint numbers = {0};
-    _Pragma("GCC unroll 16") EACH_LANE(i) numbers[i] = i;
+    UNROLLED(16) EACH_LANE(i) numbers[i] = i;
     return numbers;
 }
 

@@ -102,7 +102,7 @@ INLINE void transpose_square(char *to, ptrdiff_t to_stride, const char *from, pt
 #define load_first(from, count) ((vint)_mm512_maskz_loadu_epi8(first_bytes(count), from))
 #define store_first(to, v, count) _mm512_mask_storeu_epi8(to, first_bytes(count), (vbits)(v))
 #define store_first_levels(to, levels, count) \
-    _mm_mask_storeu_epi8(to, first_bytes(count), load_lane_bytes(levels))
+    _mm_mask_storeu_epi8(to, (__mmask16)first_bytes(count), load_lane_bytes(levels))
 #endif
 #elif LANES == 8
 #define load_lane_bytes(from) _mm_loadl_epi64((const __m128i *)(from))
@@ -153,7 +153,7 @@ INLINE void store_quantised(char *to, vreals first, vreals second, int zero_poin
 // for 16, and on Intel's cores loads slow the products down.
 #define TILE_PANELS (LANES == 16 ? 2 : 1)
 #define WIDEST_TILE_ROWS MIN(TILE_ROWS, 6)
-#define UNROLLED_FOR(...) _Pragma("GCC unroll 16") for (__VA_ARGS__)
+#define UNROLLED_FOR(...) UNROLLED(16) for (__VA_ARGS__)
 
 typedef int16_t vwords __attribute__((vector_size(sizeof(vint))));
 

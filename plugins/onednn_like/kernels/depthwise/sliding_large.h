@@ -45,13 +45,12 @@ INLINE void take_column(struct large_band *b, int taps, int lines, int first, in
         // The next channels, of the lines that the band above did not read.
         if (i >= taps - 1) prefetch(b->x[i] + 64);
         const int row = i - (lines - 1);
-        if (row >= 0)
-            UNROLLED_FOR (int column = first; column < end; column++) {
-                const vint w = load_int(b->w + (row * taps + column) * PANEL_BYTES);
-                EACH_LINE
-                    b->sums[line][column] =
-                        accumulate(FLOATS, b->sums[line][column], x[row + line], w);
-            }
+        UNROLLED_FOR (int column = 0; column < taps; column++) {
+            if (row < 0 || column < first || column >= end) continue;
+            const vint w = load_int(b->w + (row * taps + column) * PANEL_BYTES);
+            EACH_LINE
+                b->sums[line][column] = accumulate(FLOATS, b->sums[line][column], x[row + line], w);
+        }
     }
 }
 
@@ -74,7 +73,8 @@ INLINE void slide_large_band(int taps, int lines, const struct convolution *conv
                              const char *w, ptrdiff_t first, const struct band_target *to) {
     const struct axis *down = &conv->axes[1], *across = down + 1;
     const int half = taps / 2;
-    struct large_band b = {.start = to->bias ? load_int(to->bias) : splat_int(0), .w = w, .out = to->out};
+    struct large_band b = {
+        .start = to->bias ? load_int(to->bias) : splat_int(0), .w = w, .out = to->out};
     UNROLLED_FOR (int i = 0; i < lines + taps - 1; i++) {
         const ptrdiff_t input = first - down->before + i;
         b.x[i] = within(down, input) ? x + input * down->x_stride : zeros;
@@ -100,7 +100,7 @@ INLINE void slide_large_band(int taps, int lines, const struct convolution *conv
 
 OUTLINE void slide_large(int lines, const struct convolution *conv, const char *x, const char *w,
                          ptrdiff_t first, const struct band_target *to) {
-#define CASE(filter, band) \
+#define CASE(filter, band)                             \
     if (conv->axes[2].taps == filter && lines == band) \
     return slide_large_band(filter, band, conv, x, w, first, to)
 #if LANES == 16
@@ -141,14 +141,18 @@ static void sliding_large_task(const void *context, ptrdiff_t task, int thread) 
 
     const int in_registers = finishes_in_registers(job);
     const ptrdiff_t pixel_bytes = epilogue->out.strides[0];
-    struct band_target to = {splat(-INFINITY), splat(INFINITY), NULL, NULL, PANEL_BYTES,
-                             s.count * PANEL_BYTES};
+    struct band_target to = {splat(-INFINITY), splat(INFINITY),      NULL, NULL,
+                             PANEL_BYTES,      s.count * PANEL_BYTES};
     if (in_registers)
-        to = (struct band_target){splat(epilogue->lowest), splat(epilogue->highest), NULL, NULL,
+        to = (struct band_target){splat(epilogue->lowest),
+                                  splat(epilogue->highest),
+                                  NULL,
+                                  NULL,
                                   across->position_stride * pixel_bytes,
                                   down->position_stride * pixel_bytes};
 
-    for (ptrdiff_t next = first; next < MIN(first + job->block_channels, job->channels); next += PANEL) {
+    for (ptrdiff_t next = first; next < MIN(first + job->block_channels, job->channels);
+         next += PANEL) {
         // The last panel ends with the last channel, and so may start with some that are done.
         const ptrdiff_t start = panel_start(next, job->channels), done = next - start;
         const char *const w = run->packed + 4 * next * down->taps * across->taps;

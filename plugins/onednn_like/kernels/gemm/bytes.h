@@ -208,7 +208,7 @@ INLINE void store_summed(const struct panel_product *p, int panels) {
 
 // Widens the panels into `fresh`, in the order of widen_rows, and multiplies those.
 INLINE void multiply_as_words(const struct screened *x, struct panel_product m, vint *fresh) {
-    const vint flip = splat_int(x->is_centred ? SIGNS : 0);
+    const vint flip = splat_int(x->is_centred ? (int32_t)SIGNS : 0);
     const char *const bytes = m.panel;
     m.panel = (const char *)fresh, m.segments = 1, m.k_lanes = 2 * GROUP_K_LANES * x->groups;
     for (int n = 0; n < m.panels; n++) {

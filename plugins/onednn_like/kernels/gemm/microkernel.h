@@ -218,14 +218,14 @@ INLINE void multiply_tile(int lane_type, int panels, int rows, int destination, 
     if (__builtin_expect(p->resume, 0))
         EACH_SUM
             sums[n][i][j] = add_sums(lane_type, sums[n][i][j], load_int(KEPT));
-    if (destination == TO_SUMS)
-        EACH_ROW
-            EACH_PANEL
-                EACH_USED_HALF
-    store_int(KEPT, sums[n][i][j]);
-    else if (destination == TO_PLAIN)
-        epilogue_plain(o->out, o->offsets + first, panels, rows, sums);
-    else epilogue_in_registers(destination, o, o->offsets + first, panels, rows, sums);
+    if (destination > TO_PLAIN)
+        return epilogue_in_registers(destination, o, o->offsets + first, panels, rows, sums);
+    if (destination == TO_PLAIN)
+        return epilogue_plain(o->out, o->offsets + first, panels, rows, sums);
+    EACH_ROW
+        EACH_PANEL
+            EACH_USED_HALF
+                store_int(KEPT, sums[n][i][j]);
 #undef KEPT
 }
 

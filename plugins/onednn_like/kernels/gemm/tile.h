@@ -28,7 +28,11 @@ struct sweep {
 #define EACH_PANEL UNROLLED_FOR (int n = 0; n < panels; n++)
 #define EACH_ROW UNROLLED_FOR (int i = 0; i < rows; i++)
 #define EACH_HALF UNROLLED_FOR (int j = 0; j < 2; j++)
-#define EACH_USED_HALF UNROLLED_FOR (int j = 0; j < s->halves; j++)
+// A count that is read from a struct becomes a constant too late for Clang to keep sums in
+// registers.
+#define EACH_USED_HALF \
+    EACH_HALF          \
+        if (j < s->halves)
 
 INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_sums sums,
                           const char *const *table, struct sweep *s) {
@@ -46,9 +50,9 @@ INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_su
             vint weights[TILE_PANELS][2];
             EACH_PANEL
                 EACH_USED_HALF
-            weights[n][j] = load_int(w + n * s->w_gap + j * sizeof(vint));
-            UNROLLED_FOR (int i = 0; i < s->streams; i++)
-                prefetch_far(s->upcoming + i * s->stream_gap);
+                    weights[n][j] = load_int(w + n * s->w_gap + j * sizeof(vint));
+            UNROLLED_FOR (int i = 0; i < TILE_PANELS; i++)
+                if (i < s->streams) prefetch_far(s->upcoming + i * s->stream_gap);
             s->upcoming += s->upcoming_step / 2;
             EACH_ROW {
                 if (lane_type == FLOATS && s->halves == 1) {
@@ -58,7 +62,8 @@ INLINE void sum_tile_in_c(int lane_type, int panels, int rows, int step, tile_su
                 const vint k_lanes = broadcast_k_lane(x[i] + k);
                 EACH_PANEL
                     EACH_USED_HALF
-                sums[n][i][j] = accumulate(lane_type, sums[n][i][j], k_lanes, weights[n][j]);
+                        sums[n][i][j] =
+                            accumulate(lane_type, sums[n][i][j], k_lanes, weights[n][j]);
             }
             __asm__("" : "+r"(k), "+r"(w));  // One index for all rows, not a pointer for each.
         }
