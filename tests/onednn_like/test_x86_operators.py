@@ -70,6 +70,16 @@ def test_results_do_not_depend_on_the_threads(operator, rng, monkeypatch):
         assert_same(ours(operator, *inputs, **arguments, threads=threads), alone)
 
 
+@pytest.mark.parametrize("kind", ["mean", "max", "min"])
+@pytest.mark.parametrize("channels", [5, 40, 150])
+@pytest.mark.parametrize("dtype", [dnn.float32, dnn.float16, dnn.quint8(0.02, 99)], ids=str)
+def test_threads_share_the_rows_of_a_global_pooling(kind, channels, dtype, rng, monkeypatch):
+    monkeypatch.setattr(base, "_GRAIN", 1)
+    x = dnn.relayout(rng.standard_normal((1, channels, 19, 23), np.float32), "NHWC", dtype=dtype)
+    alone, shared = (ours("reduce", x, kind, (2, 3), threads=n).numpy() for n in (1, 3))
+    assert_same(shared, alone)
+
+
 @pytest.mark.parametrize("operator", CALLS)
 def test_offsets_beyond_32_bits(operator, rng):
     shapes, arguments = CALLS[operator]

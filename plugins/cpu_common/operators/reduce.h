@@ -1,41 +1,47 @@
-// Reductions. One task has all of an output, so the order of its sum never depends on the threads.
+// Reductions. One thread adds up all of an output, in an order that never depends on the threads.
 #pragma once
 
 #include "fold.h"
 
 enum { REDUCE_OUTPUTS = 1024, REDUCE_ROWS = 32, STAGED_COLUMNS = 128, REDUCE_RUN = 2048 };
+enum { REDUCE_STEP_RESULTS = 14 << 10 };  // floats on the caller's stack
 
-// Outputs that are neighbours in x: each step folds some rows of them.
+// Folds so many rows of outputs that are neighbours in x.
+OUTLINE void fold_step(const struct reduce_job *job, char *data, ptrdiff_t rows, ptrdiff_t outputs,
+                       float *results) {
+    const struct operand *x = &job->x;
+    const int kind = job->kind;
+    const ptrdiff_t stride = x->strides[job->walk.rank - 1], step = x->strides[job->kept - 1];
+    const int in_place = folds_in_place(kind, x->element, outputs, step);
+    ptrdiff_t offsets[REDUCE_ROWS];
+    for (int r = 0; r < rows; r++) offsets[r] = r * (in_place ? stride : 4 * STAGED_COLUMNS);
+    if (in_place) {
+        const float shift = x->zero_point * (kind == FOLD_SUM ? rows : 1);
+        return fold_rows(kind, x->element, &(struct fold){data, offsets, rows, shift, 1}, outputs,
+                         results);
+    }
+    float staged[REDUCE_ROWS * STAGED_COLUMNS] ALIGNED;
+    for (ptrdiff_t c = 0; c < outputs; c += STAGED_COLUMNS) {
+        const struct block b = {data + c * step, x->element, rows, MIN(STAGED_COLUMNS, outputs - c),
+                                stride,          step};
+        load_reals(staged, STAGED_COLUMNS, b, 1, x->zero_point);
+        fold_rows(kind, F32, &(struct fold){(char *)staged, offsets, rows, 0, 1},
+                  round_up(b.columns, LANES), results + c);
+    }
+}
+
 INLINE void reduce_across(const struct reduce_job *job, const uintptr_t *pointers, position at,
                           ptrdiff_t outputs, float factor, float *results) {
     const struct operand *x = &job->x;
     const int last = job->walk.rank - 1, kind = job->kind;
-    const ptrdiff_t length = job->walk.sizes[last], step = x->strides[job->kept - 1];
-    const int in_place = folds_in_place(kind, x->element, outputs, step);
-    const ptrdiff_t width = in_place ? outputs : STAGED_COLUMNS;
+    const ptrdiff_t length = job->walk.sizes[last];
     union total totals[REDUCE_OUTPUTS / LANES];
-    float staged[REDUCE_ROWS * STAGED_COLUMNS] ALIGNED;
-    ptrdiff_t offsets[REDUCE_ROWS];
-    for (int r = 0; r < REDUCE_ROWS; r++)
-        offsets[r] = r * (in_place ? x->strides[last] : 4 * width);
     clear_totals(kind, totals, outputs);
     do {
         char *data = address_at(x, pointers, at, last);
-        for (ptrdiff_t r = 0; r < length;
-             r += REDUCE_ROWS, data += REDUCE_ROWS * x->strides[last]) {
-            const ptrdiff_t rows = MIN(REDUCE_ROWS, length - r);
-            const float shift = x->zero_point * (kind == FOLD_SUM ? rows : 1);
-            if (in_place)
-                fold_rows(kind, x->element, &(struct fold){data, offsets, rows, shift, 1}, outputs,
-                          results);
-            else
-                for (ptrdiff_t c = 0; c < outputs; c += width) {
-                    const struct block b = {data + c * step,         x->element,       rows,
-                                            MIN(width, outputs - c), x->strides[last], step};
-                    load_reals(staged, width, b, 1, x->zero_point);
-                    fold_rows(kind, F32, &(struct fold){(char *)staged, offsets, rows, 0, 1},
-                              round_up(b.columns, LANES), results + c);
-                }
+        for (ptrdiff_t r = 0; r < length; r += REDUCE_ROWS) {
+            fold_step(job, data + r * x->strides[last], MIN(REDUCE_ROWS, length - r), outputs,
+                      results);
             add_to_totals(kind, totals, results, outputs);
         }
     } while (next_position(at, &job->walk, job->kept, last));
@@ -143,8 +149,42 @@ static void reduce_task(const void *context, ptrdiff_t task, int thread) {
     if (!job->to_integer) store_reals(out, results, REDUCE_OUTPUTS, &job->out, EXACTLY);
 }
 
+// The launch's workspace has a row of results for each step.
+static void fold_step_task(const void *context, ptrdiff_t step, int thread) {
+    const struct launch *launch = context;
+    const struct reduce_job *job = launch->job;
+    const ptrdiff_t outputs = job->walk.sizes[0], first = step * REDUCE_ROWS;
+    fold_step(job, origin_of(&job->x, launch->pointers) + first * job->x.strides[1],
+              MIN(REDUCE_ROWS, job->walk.sizes[1] - first), outputs,
+              (float *)launch->workspace + step * round_up(outputs, 16));
+}
+
+// As reduce_across, but the threads share out its steps, as in the global pooling of one image.
+// So each reads the rows that it wrote in the layer before, and not a part of every row.
+OUTLINE void reduce_by_steps(const struct reduce_job *job, const uintptr_t *pointers) {
+    const ptrdiff_t outputs = job->walk.sizes[0], steps = ceil_div(job->walk.sizes[1], REDUCE_ROWS);
+    float results[REDUCE_STEP_RESULTS] ALIGNED;
+    parallel_for(job->threads, steps, fold_step_task,
+                 &(struct launch){job, pointers, (char *)results});
+    union total totals[REDUCE_OUTPUTS / LANES];
+    clear_totals(job->kind, totals, outputs);
+    for (ptrdiff_t step = 0; step < steps; step++)
+        add_to_totals(job->kind, totals, results + step * round_up(outputs, 16), outputs);
+    finish_totals(job->kind, totals, job->x.scale / (float)job->divisor, results, outputs);
+    const struct block out = {
+        origin_of(&job->out, pointers), job->out.element, 1, outputs, 0, job->out.strides[0]};
+    store_reals(out, results, REDUCE_OUTPUTS, &job->out, EXACTLY);
+}
+
+INLINE int suits_steps(const struct reduce_job *job) {
+    const ptrdiff_t outputs = job->walk.sizes[0], steps = ceil_div(job->walk.sizes[1], REDUCE_ROWS);
+    return job->threads > 1 && job->across && job->walk.rank == 2 && outputs <= REDUCE_OUTPUTS &&
+           steps >= 2 * job->threads && steps * round_up(outputs, 16) <= REDUCE_STEP_RESULTS;
+}
+
 static void run_reduce(const void *reduce, const uintptr_t *pointers, char *workspace) {
     const struct reduce_job *job = reduce;
+    if (suits_steps(job)) return reduce_by_steps(job, pointers);
     const int axis = job->kept - 1;
     const ptrdiff_t parts = ceil_div(job->walk.sizes[axis], job->walk.tile_columns);
     parallel_for(job->threads, positions_in(&job->walk, 0, axis) * parts, reduce_task,
