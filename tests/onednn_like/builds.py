@@ -19,30 +19,26 @@ def native(isa):
     return machine.Machine(isa, kernels) if kernels else None
 
 
+def template_flags(isa, enabled=None):
+    """Those for compiling the kernels of `isa`, with the instructions of the set that is `enabled`."""
+    recipe = runpy.run_path(str(PLUGIN / "build_kernels.py"))
+    includes = [f"-I{PLUGIN / recipe[name]}" for name in ("KERNELS", "COMMON")]
+    return [*includes, *recipe["template_flags"](isa), *recipe["INSTRUCTION_SETS"][enabled or isa][2]]
+
+
 def compile_template(isa, folder, flags=(), compiler="cc"):
     """A library with one instruction set's kernels, through SIMDe if this CPU lacks it."""
-    recipe = runpy.run_path(str(PLUGIN / "build_kernels.py"))
-    enabling = recipe["INSTRUCTION_SETS"][isa][2]
+    usual = template_flags(isa)
     if not native(isa):
         if not native("avx2"):
             pytest.skip("emulation needs AVX2")
         if not Path("/usr/include/simde").exists():
             pytest.skip(f"this CPU lacks {isa}; to emulate it: apt install libsimde-dev")
-        enabling = recipe["INSTRUCTION_SETS"]["avx2"][2] + EMULATION
-    kernels, common = (PLUGIN / recipe[name] for name in ("KERNELS", "COMMON"))
+        usual = template_flags(isa, "avx2") + EMULATION
     library = folder / f"{isa}.so"
-    command = [
-        compiler,
-        "-shared",
-        "-fPIC",
-        "-pthread",
-        f"-I{kernels}",
-        f"-I{common}",
-        "-o",
-        library,
-    ]
-    command += [*recipe["template_flags"](isa), *enabling, *flags]
-    sources = [kernels / "template.c", kernels / "operators.c", *common.rglob("*.c")]
+    command = [compiler, "-shared", "-fPIC", "-pthread", "-o", library, *usual, *flags]
+    sources = [PLUGIN / "kernels" / name for name in ("template.c", "operators.c")]
+    sources += (PLUGIN / "plugdnn_onednn_like/common").rglob("*.c")
     subprocess.run([*command, *sources, "-lm", "-ldl"], check=True)
     return library
 

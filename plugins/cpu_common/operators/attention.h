@@ -37,41 +37,30 @@ struct query_product {
     const float *scales;  // With `in_words`, a and b hold int16 pairs, and these scale the sums.
 };
 
-struct row_sums {
-    vfloat floats[6][PANEL_VECTORS];
-    vint words[6][PANEL_VECTORS];
-};
-
-INLINE void add_step(int vectors, int in_words, int rows, struct row_sums *sums, const float *a,
-                     ptrdiff_t row_step, const float *b) {
-    vfloat queries[PANEL_VECTORS];
-    EACH_OF(v, vectors) queries[v] = load_float(b + v * LANES);
-    EACH_OF(r, rows) EACH_OF(v, vectors) {
-        const float *factor = a + r * row_step;
-        if (in_words) sums->words[r][v] = add_word_products(sums->words[r][v], factor, queries[v]);
-        else sums->floats[r][v] = multiply_add(splat(*factor), queries[v], sums->floats[r][v]);
-    }
-}
-
 INLINE void multiply_rows(int vectors, int in_words, int rows, const struct query_product *p,
                           ptrdiff_t first) {
     const ptrdiff_t row_step = p->row_step, step = p->step;
     const float *a = p->a + first * row_step, *b = p->b, *end = b + p->depth * QUERY_PANEL;
     float *to = p->to + first * QUERY_PANEL;
-    struct row_sums both;
-    vfloat(*const sums)[PANEL_VECTORS] = both.floats;
-    EACH_OF(r, rows) EACH_OF(v, vectors) sums[r][v] = splat(0), both.words[r][v] = splat_int(0);
-    if (in_words) {  // GCC spills the sums if this loop is unrolled.
-        do add_step(vectors, 1, rows, &both, a, row_step, b), a += step;
-        while ((b += QUERY_PANEL) != end);
-        EACH_OF(v, vectors) {
-            const vfloat scale = load_float(p->scales + v * LANES);
-            EACH_OF(r, rows) sums[r][v] = to_float(both.words[r][v]) * scale;
+    vfloat sums[6][PANEL_VECTORS];
+    vint word_sums[6][PANEL_VECTORS];
+    EACH_OF(r, rows) EACH_OF(v, vectors) sums[r][v] = splat(0), word_sums[r][v] = splat_int(0);
+    // Compilers spill the sums if this loop is unrolled.
+    _Pragma("GCC unroll 1") do {
+        vfloat queries[PANEL_VECTORS];
+        EACH_OF(v, vectors) queries[v] = load_float(b + v * LANES);
+        EACH_OF(r, rows) EACH_OF(v, vectors) {
+            const float *factor = a + r * row_step;
+            if (in_words) word_sums[r][v] = add_word_products(word_sums[r][v], factor, queries[v]);
+            else sums[r][v] = multiply_add(splat(*factor), queries[v], sums[r][v]);
         }
-    } else {
-        _Pragma("GCC unroll 2") do add_step(vectors, 0, rows, &both, a, row_step, b), a += step;
-        while ((b += QUERY_PANEL) != end);
+        a += step;
     }
+    while ((b += QUERY_PANEL) != end);
+    if (in_words) EACH_OF(v, vectors) {
+            const vfloat scale = load_float(p->scales + v * LANES);
+            EACH_OF(r, rows) sums[r][v] = to_float(word_sums[r][v]) * scale;
+        }
     if (p->keep) EACH_OF(v, vectors) {
             const vfloat keep = load_float(p->keep + v * LANES);
             EACH_OF(r, rows)
