@@ -20,10 +20,11 @@ def native(isa):
 
 
 def template_flags(isa, enabled=None):
-    """Those for compiling the kernels of `isa`, with the instructions of the set that is `enabled`."""
+    """For the kernels of `isa`, with its own instructions or those of another set."""
     recipe = runpy.run_path(str(PLUGIN / "build_kernels.py"))
     includes = [f"-I{PLUGIN / recipe[name]}" for name in ("KERNELS", "COMMON")]
-    return [*includes, *recipe["template_flags"](isa), *recipe["INSTRUCTION_SETS"][enabled or isa][2]]
+    enabling = recipe["INSTRUCTION_SETS"][enabled or isa][2]
+    return [*includes, *recipe["template_flags"](isa), *enabling]
 
 
 def compile_template(isa, folder, flags=(), compiler="cc"):

@@ -31,11 +31,11 @@ def test_every_path_builds_and_conforms(tmp_path, monkeypatch):
     [("gemm/microkernel.h", "bytes_to_sums"), ("operators/attention.h", "multiply_panel")],
 )
 def test_a_tile_of_sums_stays_in_registers(header, function):
-    """Some loop has at least a whole tile's 24 products, and moves no vector to or from the stack."""
+    """The loops that have a whole tile's 24 products move no vector to or from the stack."""
     source = f'#include "isa.h"\n#include "{header}"\nvoid *kept = {function};'
     command = ["clang", "-S", "-o-", "-xc", "-", *builds.template_flags("avx512_vnni")]
-    code = subprocess.check_output(command, input=source, text=True)
-    loops = [found[2] for found in re.finditer(r"(?=(\.LBB\w+):([^:]*?)j\w+\s+\1\n)", re.sub("#.*", "", code))]
+    code = re.sub("#.*", "", subprocess.check_output(command, input=source, text=True))
+    loops = [found[2] for found in re.finditer(r"(?=(\.LBB\w+):([^:]*?)j\w+\s+\1\n)", code)]
     whole = [loop for loop in loops if len(re.findall("vpdpbusd|vfmadd", loop)) >= 24]
     assert whole
     assert not [loop for loop in whole if re.search(r"%zmm.*%r[sb]p\)|%r[sb]p\).*%zmm", loop)]
