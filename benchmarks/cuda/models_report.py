@@ -9,7 +9,8 @@ import statistics
 from collections import defaultdict
 from pathlib import Path
 
-from models import NINE
+from models import NINE  # It puts the folder above on the path.
+from ratio_plot import plot_ratios
 
 OURS = ("int8", "float16")
 Times = dict[str, dict[str, float]]  # by network, and then by kind
@@ -35,25 +36,6 @@ def print_table(times: Times) -> None:
             print(f"{kind}, over {len(nine)} of the nine: mean {mean:.2f}, worst {min(nine):.2f}")
 
 
-def plot(times: Times, gpu: str, path: Path) -> None:
-    from matplotlib import pyplot
-
-    figure, panel = pyplot.subplots(figsize=(8, 1.5 + 0.45 * len(times)), layout="constrained")
-    for shift, kind in zip((-0.2, 0.2), OURS, strict=True):
-        found = ratios(times, kind)
-        places = [list(times).index(name) + shift for name in found]
-        panel.bar_label(
-            panel.barh(places, list(found.values()), 0.4, label=kind), fmt="%.2f", padding=2
-        )
-    panel.axvline(1, color="k", linewidth=1)
-    panel.set_yticks(range(len(times)), list(times))
-    panel.set(title=f"Speed over torch.compile in float16, {gpu}")
-    panel.margins(x=0.08)
-    panel.invert_yaxis()
-    panel.legend()
-    figure.savefig(path, facecolor="white")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Report on whole networks.")
     parser.add_argument("results", type=Path)
@@ -66,7 +48,8 @@ def main() -> None:
             times[row["name"]][row["kind"]] = row["ms"]
     print_table(times)
     if args.plot:
-        plot(times, rows[0]["gpu"], args.plot)
+        title = f"Speed over torch.compile in float16, {rows[0]['gpu']}"
+        plot_ratios({kind: ratios(times, kind) for kind in OURS}, title, args.plot)
 
 
 if __name__ == "__main__":

@@ -12,16 +12,14 @@ again with z kept, for all of them; that row counts for the worst layer, but not
 
 import argparse
 import ctypes
-import subprocess
-import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from probes import probes
 from rivals import Contestant, rivals
 from turns import seconds_in_turns
 
@@ -52,19 +50,9 @@ def race(entrants: Sequence[Contestant], seconds: float) -> list[float]:
 
 
 @cache
-def _probes() -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("peak.c"), f"{folder}/peak.so"
-        subprocess.run(["cc", "-O2", "-march=native", "-shared", "-o", built, source], check=True)
-        return ctypes.CDLL(built)
-
-
-@cache
 def peak(integer: bool) -> float:
     """Operations a second, on one core."""
-    spin = _probes().spin
-    spin.restype = ctypes.c_double
-    run = partial(spin, integer, ctypes.c_long(1 << 20))
+    run = partial(probes().spin, integer, 1 << 20)
     return float(run()) / seconds_in_turns([run], 0.1)[0]
 
 
@@ -73,7 +61,7 @@ def floor(case: LayerInstance, nbytes: int, threads: int) -> float:
     words = np.ones(nbytes // 4 + 16, np.int32)
     words = words[-words.ctypes.data % 64 // 4 :][: nbytes // 4]  # from a cache line's start
     start, count = ctypes.c_void_p(words.ctypes.data), ctypes.c_long(words.size)
-    (reading,) = seconds_in_turns([partial(_probes().stream, start, count)], 0.06)
+    (reading,) = seconds_in_turns([partial(probes().stream, start, count)], 0.06)
     return max(reading, case.layer.operations / peak(not case.dtypes[0].is_float)) / threads
 
 

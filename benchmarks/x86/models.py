@@ -1,27 +1,30 @@
 """Whole networks at batch 1, beside ONNX Runtime and OpenVINO on the same ONNX files.
 
-    python benchmarks/x86/models.py resnet50.onnx minilm.onnx:16 --threads 1 2
+    python benchmarks/x86/models.py resnet50.onnx bert.onnx:16 --threads 1 2 >> results.jsonl
 
 A number after the file is the size of every open axis but the batch. In int8, each library
 quantises the file itself, on random inputs: this measures speed, and says nothing of accuracy.
+Each line of the output is one race. models_report.py makes a table and a plot of them.
 """
 
 import argparse
+import json
 import tempfile
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
 from typing import Any
 
 import model_rivals
 import numpy as np
 import onnx
 from model_rivals import Feeds, Run
+from probes import multiply_adds
 from turns import seconds_in_turns
 
 import plugdnn as dnn
 
 _CALIBRATION_BATCHES = 16
+_ENTRANTS = ("ours", "ONNX Runtime", "OpenVINO", "control")
 
 
 class Network:
@@ -74,15 +77,17 @@ def _check(name: str, ours: Run, theirs: Run) -> None:
             raise SystemExit(f"{name}: the float32 results differ from ONNX Runtime's")
 
 
-def _race(network: Network, dtype: str, teams: list[int], seconds: float) -> Any:
-    """Milliseconds, by number of threads and by library. All of them take turns in one race."""
+def _race(network: Network, dtype: str, teams: list[int], seconds: float) -> dict[str, list[float]]:
+    """Each entrant's milliseconds, by number of threads. All of them take turns in one race."""
     runs: list[Run] = []
     for threads in teams:
         runs.append(_on_plugdnn(network.ours(dtype), network.feeds, threads))
         runs += model_rivals.runs(network.theirs(dtype), network.feeds, threads)
+        runs.append(multiply_adds(threads))
     if dtype == "float32":
         _check(network.name, *runs[:2])
-    return 1e3 * np.reshape(seconds_in_turns(runs, seconds), (len(teams), -1))
+    times = 1e3 * np.reshape(seconds_in_turns(runs, seconds), (len(teams), -1))
+    return dict(zip(_ENTRANTS, times.T.round(3).tolist(), strict=True))
 
 
 def main() -> None:
@@ -100,20 +105,13 @@ def main() -> None:
     parser.add_argument("--cache", type=Path, help="a folder that keeps the quantised models")
     arguments = parser.parse_args()
 
-    print(f"{'':40}{'ours, ms':>10}{'ONNX Runtime':>14}{'OpenVINO':>10}{'ratio':>8}")
-    ratios: dict[str, list[float]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         (cache := arguments.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
         for network in (Network(argument, cache) for argument in arguments.files):
             for dtype in arguments.dtypes:
-                rows = _race(network, dtype, arguments.threads, arguments.seconds)
-                for threads, (ours, first, second) in zip(arguments.threads, rows, strict=True):
-                    setting, ratio = f"{dtype} x{threads}", min(first, second) / ours
-                    ratios.setdefault(setting, []).append(ratio)
-                    times = f"{ours:10.2f}{first:14.2f}{second:10.2f}{ratio:8.2f}"
-                    print(f"{network.name:28}{setting:12}{times}", flush=True)
-    for setting, each in ratios.items():
-        print(f"{'geometric mean':28}{setting:12}{geometric_mean(each):42.2f}")
+                times = _race(network, dtype, arguments.threads, arguments.seconds)
+                race = {"name": network.name, "dtype": dtype, "threads": arguments.threads}
+                print(json.dumps(race | times), flush=True)
 
 
 if __name__ == "__main__":
