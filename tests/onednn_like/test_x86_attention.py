@@ -5,6 +5,7 @@ import pytest
 
 import plugdnn as dnn
 from core.toys import assert_same
+from plugdnn.backend import Setup, get_algorithm, pose
 from plugdnn_onednn_like.common.operators import base
 from plugdnn_onednn_like.x86 import machine
 
@@ -97,3 +98,16 @@ def test_results_do_not_depend_on_the_threads(qkv, monkeypatch):
 def test_it_needs_no_more_workspace_than_floats_if_that_is_the_limit(qkv):
     limit = attention.plan(*qkv, threads=1).workspace_bytes
     assert np.abs(levels(*qkv, threads=1, workspace_limit=limit) - levels(*qkv)).max() <= 1
+
+
+@pytest.mark.parametrize("length", [40, 64, 145])
+def test_a_job_that_is_cut_short_gives_the_bits_of_a_new_one(qkv, length):
+    out = np.zeros(qkv[0].shape, np.int8)
+    problem, context = pose("attention", *qkv, out=dnn.Tensor(out, dtype=LEVELS))
+    algorithm = get_algorithm("onednn_like.attention.tiles")
+    kernel = algorithm.build(Setup(problem, "", context, {}))
+    workspace = np.empty(algorithm.workspace(problem, "", context), np.uint8)
+    pointers = dict(zip(problem.operands, (each.ctypes.data for each in (*qkv, out)), strict=True))
+    launch = kernel.shortener(problem, dict.fromkeys(pointers, -2))(length)
+    launch(pointers, workspace.ctypes.data, 0)
+    assert_same(out[:, :, :length].astype(int), levels(*qkv[..., :length, :]))

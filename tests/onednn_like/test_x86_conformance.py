@@ -60,7 +60,10 @@ def test_every_kernel_has_a_domain():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", machine.INSTRUCTION_SETS)
 def test_under_address_sanitizer(name, tmp_path):
-    library = builds.compile_template(name, tmp_path, ["-O1", "-g1", "-fsanitize=address"])
+    # Without the last two, the unrolled kernels take several times as long to compile.
+    flags = ["-O1", "-g1", "-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
+    flags += ["--param=asan-instrumentation-with-call-threshold=0"]
+    library = builds.compile_template(name, tmp_path, flags)
     runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
     environment = os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
     subprocess.run([sys.executable, domains.__file__, name, library], env=environment, check=True)

@@ -287,6 +287,9 @@ static void word_attention_task(const void *context, ptrdiff_t task, int thread)
 
 static void run_word_attention(const void *attention, const uintptr_t *pointers, char *workspace) {
     const struct attention_job *job = attention;
+    // The job may have been cut from a longer one, and must give the same bits as a new one.
+    if (MIN(job->queries, job->keys) < LEAST_WORD_LENGTH)
+        return run_attention(job, pointers, workspace);
     ptrdiff_t packed[job->threads];
     for (int i = 0; i < job->threads; i++) packed[i] = -1;
     parallel_for(job->threads, query_blocks(job), word_attention_task,

@@ -4,9 +4,10 @@
 #define MAX_REPEATS 6     // matmul's batch axes
 #define COLUMN_STEP 1088  // 256 floats, in an odd number of cache lines
 #define STACK_SCRATCH 65536
-#define STRIP_TILES 4     // Winograd stages this many tiles at once,
-#define STRIP_K_LANES 64  // this deep.
-#define FRESH_K_LANES 32  // It transforms so much of a panel, if it packs as it goes.
+#define STRIP_TILES 4         // Winograd stages this many tiles at once,
+#define STRIP_K_LANES 64      // this deep.
+#define FRESH_K_LANES 32      // It transforms so much of a panel, if it packs as it goes.
+#define LEAST_WORD_LENGTH 64  // So many queries and keys pay for rounding attention to int16.
 
 // Products work on 32-bit K lanes: one float, two int16 less their zero points, or four bytes.
 enum lane_type { FLOATS, WORDS, BYTES };

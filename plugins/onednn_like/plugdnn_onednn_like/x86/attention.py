@@ -10,7 +10,6 @@ from ..common.operators import attention
 from . import machine
 from .sizes import ceil_div, round_up
 
-_LEAST_QUERIES, _LEAST_KEYS = 64, 64  # that pay for packing k and v, and for packing q
 _LARGEST_HEAD = 1024
 _MOST_PACKED_BYTES = 8 << 20
 
@@ -29,14 +28,13 @@ class Attention(attention.Attention):
 
 
 def _suits_words(problem: Problem) -> bool:
-    queries, head_size = problem.x.shape[2:]
+    cpu, (queries, head_size) = machine.current(), problem.x.shape[2:]
     return (
         problem.out.dtype.name in ("qint8", "quint8")
-        and queries >= _LEAST_QUERIES
-        and problem.operands["k"].shape[2] >= _LEAST_KEYS
+        and min(queries, problem.operands["k"].shape[2]) >= cpu.lib.LEAST_WORD_LENGTH
         and head_size <= _LARGEST_HEAD
         # Without VNNI, AVX-512 has too few ports to multiply int16 any faster than floats.
-        and machine.current().isa != "avx512_bw"
+        and cpu.isa != "avx512_bw"
     )
 
 
