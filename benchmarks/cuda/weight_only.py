@@ -18,7 +18,7 @@ from timing import TORCH
 import plugdnn as dnn
 
 SHAPES = ((4096, 4096), (14336, 4096), (4096, 14336))  # outputs and inputs
-ROWS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 2048, 8192)
+ROWS = (1, 16, 32, 64, 128, 256, 512, 2048, 8192)
 _ROTATED_BYTES = 120e6
 Run = Callable[[int], Any]
 
@@ -62,9 +62,11 @@ def contenders(w: Weights, x: Any, variants: bool) -> dict[str, Run]:
         runs["int4pack"] = lambda i: TORCH._weight_int4pack_mm(
             x, w.theirs[i % len(w.theirs)], w.group_size, w.table
         )
-    if variants and len(x) <= 256:
-        ranking = dnn.inner_product.explain(x, w.ours[0], algo="cuda.*.streaming").ranking
-        for label in (*ranking[0].variants[:6], "cuda.inner_product.dequantise"):
+    if len(x) <= 128:
+        runs["streaming"] = ours(w.ours, algo="cuda.*.streaming")
+    if variants:
+        ranking = dnn.inner_product.explain(x, w.ours[0]).ranking
+        for label in (label for each in ranking[:3] for label in each.variants[:4]):
             runs[label.removeprefix("cuda.inner_product.")] = ours(w.ours, algo=label)
     return runs
 

@@ -9,9 +9,11 @@ import plugdnn as dnn
 from cuda_support.families import grouped_product
 from cuda_support.older_gpus import T4
 from plugdnn import testing
+from plugdnn.backend import get_device
 from plugdnn_cuda.runtime.compiler import compile_source
 from plugdnn_cuda.runtime.device import H100
-from plugdnn_cuda.weight_only import streaming
+from plugdnn_cuda.weight_only import panels, streaming, wgmma
+from plugdnn_cuda.weight_only.tilings import Sizes
 
 STREAMED = {
     "group_sizes": [32, 64, 96, 128, 256],
@@ -19,9 +21,17 @@ STREAMED = {
     "out_channels": [5, 32, 70],
     "rows": [1, 3, 8, 9, 16, 33],
 }
+PACKED = STREAMED | {"out_channels": [5, 64, 70, 264], "rows": [1, 7, 16, 33, 130, 300]}
+TILINGS = ["1x2n8s2b2", "2x1n8s8b2", "2x2n32s3b1", "3x1n128s2b1", "2x1n256s1b1"]
 FACTORS = [
     f"{x}/{w}" for x in ("float16", "bfloat16") for w in ("quint4", "qint4", "quint8", "qint8")
 ]
+
+
+@pytest.fixture
+def hopper():
+    if not get_device("cuda").hardware.is_hopper:
+        pytest.skip("needs a Hopper GPU")
 
 
 def best_program(problem, hardware=H100):
@@ -77,6 +87,44 @@ def test_the_table_gives_each_run_its_group_s_scale_and_zero_point():
         assert record[128 + place] == zeros[output, run // 3] + 8
 
 
+@pytest.mark.parametrize(
+    ("tiling", "dtype", "family", "group_size"),
+    [
+        ("1x2n8s2b2", "bfloat16", dnn.quint4, 128),
+        ("2x2n64s2b1", "float16", dnn.quint8, 32),
+        ("2x1n256s1b1", "float16", dnn.qint4, 64),
+    ],
+)
+def test_wgmmas_overlap_and_their_registers_suffice(tiling, dtype, family, group_size):
+    problem = grouped_product(300, 256, 4096, dtype, family, group_size)
+    tiling = wgmma.tiling_for(problem, tiling, H100)
+    program = wgmma.program_for(problem, tiling, H100)
+    log = compile_source(program.source, "sm_90a", "--ptxas-options=-v").log
+    assert " 0 bytes stack frame" in log and "Performance Loss" not in log
+    # A warpgroup that asks for more registers than its block has waits for ever.
+    loader, multiplier = tiling.registers
+    at_launch = int(re.search(r"Used (\d+) registers", log)[1])
+    assert loader + tiling.warpgroups * multiplier <= (tiling.warpgroups + 1) * at_launch
+
+
+@pytest.mark.parametrize("outputs", [4096, 14336])
+@pytest.mark.parametrize("rows", [1, 16, 100, 512, 5000])
+def test_wgmma_s_tiling_follows_the_rows_and_fills_the_gpu(rows, outputs):
+    problem = grouped_product(rows, outputs, 4096, "float16", dnn.quint4, 128)
+    tiling = wgmma.tiling_for(problem, "auto", H100)
+    assert min(rows, 48) <= tiling.rows <= max(2 * rows, 8)
+    assert tiling.grid(Sizes.of(problem)) >= 0.75 * H100.multiprocessors
+
+
+@pytest.mark.parametrize(("data", "unit"), [(dnn.float16, 2.0**-9), (dnn.bfloat16, 2.0**-6)])
+def test_a_panel_s_scales_keep_their_precision_at_any_size(data, unit):
+    scales = np.geomspace(1e-20, 1e20, 70)[:, None] * [1, 1e-3]
+    w = grouped_product(1, 70, 256, "float16", dnn.qint4, 128).w
+    table, factors = panels.tables(w.replace(dtype=dnn.qint4(scales, group_size=128)), data)
+    stored = table.view(data.unpacked).astype("f8").transpose(0, 2, 1).reshape(128, 2)
+    assert np.allclose((stored * unit * factors[:, None])[:70], scales, rtol=2**-8, atol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("factors", [*FACTORS, "float32/quint4", "float32/qint8"])
 def test_streaming(factors, seed):
@@ -85,24 +133,73 @@ def test_streaming(factors, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("factors", FACTORS)
+def test_wgmma(factors, seed, hopper):
+    algo = "cuda.inner_product.wgmma"
+    testing.check(algo, cases=3, seed=seed, variants=2, dtypes=[factors], **PACKED)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", TILINGS)
+def test_wgmma_reuses_its_stages_and_adds_up_its_teams(tiling, seed, hopper):
+    long = PACKED | {"in_channels": [12320], "out_channels": [264], "dtypes": FACTORS[::4]}
+    testing.check(f"cuda.inner_product.wgmma:{tiling}", cases=1, seed=seed, **long)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("technique", ["direct", "dequantise"])
 def test_any_group_size(technique, seed):
     testing.check(f"cuda.inner_product.{technique}", cases=4, seed=seed, group_sizes=[5, 32, 128])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("narrow", [dnn.float16, dnn.bfloat16])
-@pytest.mark.parametrize(("rows", "technique"), [(4, "streaming"), (200, "dequantise")])
-def test_the_default_for_a_model_s_weights(rows, technique, narrow):
+def model_s_layer(rows, narrow):
+    """Data, weights whose scales fit this type, and their product."""
     rng = np.random.default_rng(0)
     scales = rng.uniform(0.01, 0.02, (96, 4)).astype(narrow.unpacked)
     stored = dnn.quint4(scales, rng.integers(6, 10, scales.shape), group_size=128)
     w = dnn.relayout(rng.standard_normal((96, 512), np.float32) / 20, dtype=stored)
     x = dnn.Tensor(rng.standard_normal((rows, 512)).astype("f2"))
-    plan = dnn.inner_product.plan(x.to("cuda"), w.to("cuda"), out_dtype="float32")
-    assert plan.algo.startswith(f"cuda.inner_product.{technique}")
-    # The plan keeps no float copy of the weights, so it must make one on each run.
-    assert (plan.workspace_bytes >= 2 * 96 * 512) == (technique == "dequantise")
     wanted = x.numpy().astype("f8") @ dnn.relayout(w, dtype="float32").numpy().T
-    error = np.linalg.norm(plan(x.to("cuda")).numpy() - wanted) / np.linalg.norm(wanted)
-    assert error < (2e-5 if technique == "streaming" else 1e-3)  # Streaming rounds no factor.
+    return x.to("cuda"), w.to("cuda"), wanted
+
+
+def error(result, wanted):
+    return np.linalg.norm(result.numpy() - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "elsewhere"), [(4, "streaming"), (200, "dequantise")])
+def test_the_default_for_a_model_s_weights(rows, elsewhere):
+    x, w, wanted = model_s_layer(rows, dnn.float16)
+    plan = dnn.inner_product.plan(x, w, out_dtype="float32")
+    technique = "wgmma" if get_device("cuda").hardware.is_hopper else elsewhere
+    assert plan.algo.startswith(f"cuda.inner_product.{technique}")
+    # The plan keeps no float copy of the weights, so `dequantise` must make one on each run.
+    assert (plan.workspace_bytes >= 2 * 96 * 512) == (technique == "dequantise")
+    assert error(plan(x), wanted) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "technique"), [(4, "streaming"), (200, "wgmma")])
+def test_a_plain_call_packs_weights_only_for_many_rows(rows, technique, hopper):
+    x, w, wanted = model_s_layer(rows, dnn.float16)
+    assert technique in dnn.inner_product.plan(x, dnn.Spec(w.shape, w.dtype, device="cuda")).algo
+    assert error(dnn.inner_product(x, w), wanted) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("narrow", [dnn.float16, dnn.bfloat16])
+def test_streaming_rounds_no_factor(narrow):
+    x, w, wanted = model_s_layer(4, narrow)
+    result = dnn.inner_product(x, w, out_dtype="float32", algo="cuda.*.streaming")
+    assert error(result, wanted) < 2e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_wgmma_takes_scales_outside_float16_s_range(size, hopper):
+    x, w, wanted = model_s_layer(4, dnn.float32)
+    stored = dnn.quint4(w.dtype.scale * size, w.dtype.zero_point, group_size=128)
+    w = dnn.Tensor(w.array, dtype=stored, shape=w.shape)
+    result = dnn.inner_product(x, w, out_dtype="float32", algo="cuda.*.wgmma")
+    assert error(result, wanted * size) < 1e-3

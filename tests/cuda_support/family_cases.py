@@ -152,6 +152,10 @@ OURS = {
         weight_only(3, 4128, "quint4", 128),
         weight_only(37, 80, "qint8", 32),
     ],
+    "inner_product.wgmma": [
+        weight_only(3, 4128, "quint4", 128),
+        weight_only(300, 1040, "qint8", 32),
+    ],
     "inner_product.dequantise": [weight_only(40, 200, "quint4", 64)],
     "epilogue.vector": [
         epilogue("float32", "NCHW", "float16"),

@@ -18,7 +18,7 @@ from plugdnn_cuda.lowering import im2col
 from plugdnn_cuda.relayout import strided
 from plugdnn_cuda.relayout.tiling import Tiling
 from plugdnn_cuda.tools.shapes import Shape
-from plugdnn_cuda.weight_only import streaming
+from plugdnn_cuda.weight_only import panels, streaming, wgmma
 
 INT8 = dnn.qint8(0.1)
 # The algorithm, the groups of its 64 channels, the filter's side, the dtype and the layout.
@@ -72,6 +72,11 @@ def _weight_only(hardware):
     problem = grouped_product(16, 256, 512, "float16", dnn.quint4, 128)
     variant = streaming.tilings(problem, hardware)[0]
     yield streaming.program_for(problem, variant, dnn.float16, hardware).source
+    if hardware.is_hopper:
+        yield wgmma.program_for(
+            problem, wgmma.tiling_for(problem, "auto", hardware), hardware
+        ).source
+        yield panels.packer(problem).source
 
 
 def _fused(hardware):

@@ -51,6 +51,10 @@ template <int... VALUES> struct List {
   }
 };
 
+struct __align__(64) TensorMap {
+  u64 opaque[16];
+};
+
 struct Divisor {
   u64 size;
   u32 magic, shift;

@@ -4,10 +4,6 @@
 
 enum Multiplier { with_wgmma, with_mma, with_wmma, with_dp4a, with_ffma };
 
-struct __align__(64) TensorMap {
-  u64 opaque[16];
-};
-
 // One spatial axis. Outputs in [inner_begin, inner_end) see no padding, and are of class 0.
 // Each of the others is a class of its own.
 struct Axis {

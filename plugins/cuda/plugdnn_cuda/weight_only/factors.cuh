@@ -1,8 +1,11 @@
-// From stored weights and data to the 16-bit factors of mma.sync, with no rounding.
+// From stored weights and data to the 16-bit factors of tensor cores, with no rounding.
 //
 // Pairs     A word of weights holds EACH of them. Masking takes two at a time, i and i + EACH / 2,
 //           so x is paired in the same way. The order of a sum's terms is free.
-// Settings  SRC. WEI: 4 or 8 bits. Zero points count from WEI's lowest value.
+// Levels    A level's bits, taken as a float16 or bfloat16, are that many of the least subnormal:
+//           bfloat16's first normal numbers go on in the same steps. So one fused multiply-add
+//           takes away the zero point, and leaves the weight in units of LEVEL_UNIT.
+// Settings  SRC. WEI: 4 or 8 bits. ZEROS: there are zero points, which count from WEI's lowest.
 #pragma once
 #include "common/epilogue.cuh"
 
@@ -12,47 +15,36 @@ constexpr Type HALF = SRC == f16 ? f16 : bf16;
 constexpr int X_PARTS = SRC == f32 ? 3 : 1;
 
 constexpr u32 twice(u32 half) { return half * 0x10001; }
-// 1024 or 128: the float whose last bit counts 1, so that a level can be put in its mantissa.
-constexpr u32 BASE = HALF == f16 ? 0x6400 : 0x4300, ONE = HALF == f16 ? 0x3C00 : 0x3F80;
-constexpr bool LEVELS_FIT = HALF == f16 || WEIGHT_BITS == 4;
+// The largest power of two, what dividing it by 16 takes from its bits, and 1 level times it.
+constexpr u32 TOP = HALF == f16 ? 0x7800 : 0x7F00, FOUR_BITS = HALF == f16 ? 4 << 10 : 4 << 7;
+constexpr float LEVEL_UNIT = HALF == f16 ? 0x1p-9f : 0x1p-6f;
 
-// a * FACTOR + b, on both halves.
-template <u32 FACTOR = ONE> inline u32 add_pairs(u32 a, u32 b) {
-  if constexpr (HALF == f16)
-    asm("fma.rn.f16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(twice(FACTOR)));
-  else asm("fma.rn.bf16x2 %0, %0, %2, %1;" : "+r"(a) : "r"(b), "r"(twice(FACTOR)));
+// a * b + c, on both halves.
+inline u32 fma_pairs(u32 a, u32 b, u32 c = twice(0x8000)) {
+  if constexpr (HALF == f16) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(a) : "r"(a), "r"(b), "r"(c));
   return a;
 }
 
 // (word & MASK) ^ FLIP. Left to itself, the compiler spends an instruction on each constant.
 template <u32 MASK, u32 FLIP> inline u32 masked(u32 word) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "n"(MASK), "n"(FLIP));
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(word) : "r"(word), "n"(MASK), "n"(FLIP));
   return word;
 }
 
-// What weight_pair adds for a zero point.
-inline u32 offset_for(u32 zero) {
-  if (LEVELS_FIT) return twice(0x8000 | BASE) + twice(zero);
-  const float offset = 0x1p23f + 128 - __uint_as_float(0x4B000000 | zero);
-  return __byte_perm(__float_as_uint(offset), 0, 0x3232);
+// What weight_pair adds for the zero point that is byte i of `zeros`.
+inline u32 offset_for(u32 zeros, int i) {
+  const u32 levels = ZEROS ? __byte_perm(zeros, 0, 0x4040 + 0x0101 * i) : twice(-lowest(WEI));
+  return fma_pairs(levels, twice(0x8000 | TOP));
 }
 
 // Pair i of a word's weights, less their zero point.
 inline u32 weight_pair(u32 word, int i, u32 offset) {
   constexpr u32 SIGN = -lowest(WEI), LEVEL = (1 << WEIGHT_BITS) - 1;
-  if (HALF == f16 && WEIGHT_BITS == 4 && i % 2) {
-    // A byte's high nibble fits the mantissa too, which spares a shift. It counts 16 times there.
-    constexpr u32 SIXTEENTH = 0x2C00, NINE_HUNDRED_SIXTY = 0x6380;  // 1024 - 1024 / 16
-    const u32 levels = masked<twice(0xF0), twice(BASE | SIGN << 4)>(word >> i / 2 * 8);
-    return add_pairs<SIXTEENTH>(levels, add_pairs(offset, twice(NINE_HUNDRED_SIXTY)));
-  }
-  word >>= i * WEIGHT_BITS;
-  if constexpr (LEVELS_FIT)
-    return add_pairs(masked<twice(LEVEL), twice(BASE | SIGN)>(word), offset);
-  // Seven bits fit in the mantissa. The eighth takes away 128 or 256, which leaves level - 128.
-  const u32 low = masked<twice(0x7F), twice(BASE)>(word),
-            high = masked<twice(0x80), twice(0x8000 | BASE | (SIGN ^ 0x80))>(word);
-  return add_pairs(add_pairs(low, high), offset);
+  word >>= i * WEIGHT_BITS / 8 * 8;
+  if (WEIGHT_BITS == 4 && i % 2)  // A high nibble stays where it is, and counts 16 times there.
+    return fma_pairs(masked<twice(0xF0), twice(SIGN << 4)>(word), twice(TOP - FOUR_BITS), offset);
+  return fma_pairs(masked<twice(LEVEL), twice(SIGN)>(word), twice(TOP), offset);
 }
 
 // The EACH values of a row of x that meet one word of weights.

@@ -14,11 +14,7 @@
 #include "common/ampere.cuh"
 #include "common/mma.cuh"
 #include "weight_only/factors.cuh"
-
-struct Matrix {
-  char* base;
-  i64 row_stride, column_stride;
-};
+#include "weight_only/matrix.cuh"
 
 struct StreamingArguments {
   Matrix x, w, bias, z, out, operands[MOST_POST_OPS];
@@ -120,8 +116,7 @@ inline void add_step(Sums& sums, u32 stage, const Places& x, int chunks_left, u3
     u32 offsets[4];
 #pragma unroll
     for (int m = 0; m < 4; ++m)
-      offsets[m] = offset_for(ZEROS ? load_shared<4>(run + SCALE_BYTES + lane / 4 * 4).get<u8>(m)
-                                    : -lowest(WEI));
+      offsets[m] = offset_for(load_shared<4>(run + SCALE_BYTES + lane / 4 * 4).word[0], m);
     Sums unscaled = {};
 #pragma unroll
     for (int c = first; c < first + RUN_CHUNKS; ++c) {
@@ -140,7 +135,7 @@ inline void add_step(Sums& sums, u32 stage, const Places& x, int chunks_left, u3
 }
 
 inline void write_output(const StreamingArguments& a, float sum, i64 row, i64 output) {
-  auto at = [&](const Matrix& m) { return m.base + row * m.row_stride + output * m.column_stride; };
+  auto at = [&](const Matrix& m) { return element(m, row, output); };
   float bias = 0, z = 0;
   if constexpr (FLOAT_BIAS) bias = scaled_bias(a.epilogue, load_bits<BIAS>(at(a.bias), 0));
   if constexpr (RESIDUAL != none)
@@ -186,7 +181,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS) void streaming(
     const int half = i / 4 % 2, block = i / 8, j = i % 4;
     reinterpret_cast<float*>(
         own)[(8 * block + lane % 4 * 2 + j % 2) * PITCH + 16 * half + j / 2 * 8 + lane / 4] =
-        sums[half][block][j];
+        sums[half][block][j] / LEVEL_UNIT;
   }
   __syncthreads();
   share_out<THREADS>(min(a.rows - first_row, ROWS) * ACROSS * OUTPUTS, [&](u32 job) {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,24 +10,30 @@ from numpy.typing import NDArray
 
 import plugdnn
 from plugdnn import DType
-from plugdnn.backend import Context, Fused, Kernel, Launch, Layout, Native, Operand, Setup
+from plugdnn.backend import Context, Fused, Kernel, Launch, Operand, Setup
 from plugdnn_cuda.common.epilogue import (
     ChannelScaling,
     epilogue_arguments,
-    type_objections,
     types_and_steps,
 )
-from plugdnn_cuda.common.images import VECTOR_BYTES, has_whole_chunks
-from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, type_of
+from plugdnn_cuda.common.images import VECTOR_BYTES
+from plugdnn_cuda.runtime.arguments import divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source
-from plugdnn_cuda.runtime.device import CudaAlgorithm, Hardware, gpu_of
-from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
+from plugdnn_cuda.runtime.device import Hardware, gpu_of
+from plugdnn_cuda.runtime.launcher import Grid, Launcher
 from plugdnn_cuda.runtime.program import Program, ceil_div, round_up
+from plugdnn_cuda.weight_only.base import (
+    RESERVED_BYTES,
+    GroupedProduct,
+    matrix,
+    matrix_pointers,
+    run_of,
+    table_of_runs,
+)
 
 _OUTPUTS, _STEP_BYTES = 32, 64  # of a warp, and of each output's weights in one step
 _MOST_ROWS = 32  # of a block
 _MOST_DEFAULT_ROWS = 128  # With more, converting the weights once costs less than for each block.
-_RESERVED_BYTES = 1024  # of shared memory, for each block
 
 
 class Tiling(NamedTuple):
@@ -45,7 +50,7 @@ class Tiling(NamedTuple):
 _TILINGS = {
     str(tiling): tiling
     for across, parts in ((1, 16), (2, 8), (4, 4), (1, 8), (2, 4), (4, 2), (1, 4))
-    for tiling in (Tiling(across, parts, 3), Tiling(across, parts, 2))
+    for tiling in (Tiling(across, parts, 2), Tiling(across, parts, 3))
 }
 
 
@@ -54,14 +59,17 @@ def _step_inputs(w: DType) -> int:
 
 
 def _run(w: Operand) -> int:
-    """The inputs of a step that are sure to share a scale."""
-    size, step = w.dtype.group_size, _step_inputs(w.dtype)
-    return math.gcd(size, step) if size and size < w.shape[1] else step
+    return run_of(w, _step_inputs(w.dtype))
 
 
 def _row_blocks(problem: Fused) -> int:
     rows = problem.x.shape[0]
     return 1 if rows <= 8 else 2 if rows <= 16 or problem.x.itemsize == 4 else _MOST_ROWS // 8
+
+
+def _resident_threads(problem: Fused) -> int:
+    """With 64 registers each, the next layer's block has room to start loading beside this one."""
+    return 1024 if _row_blocks(problem) * problem.x.itemsize == 2 else 512
 
 
 def _blocks(problem: Fused, tiling: Tiling) -> int:
@@ -81,7 +89,7 @@ def tilings(problem: Fused, hardware: Hardware) -> list[str]:
 
     def shared_bytes(tiling: Tiling) -> int:
         each = _warp_bytes(problem.w, plugdnn.float32, tiling.stages, _MOST_ROWS // 8)
-        return tiling.across * tiling.parts * each + _RESERVED_BYTES
+        return tiling.across * tiling.parts * each + RESERVED_BYTES
 
     def cost(tiling: Tiling) -> float:
         """The bytes that the busiest multiprocessor loads, and more if few warps hide the wait."""
@@ -90,7 +98,7 @@ def tilings(problem: Fused, hardware: Hardware) -> list[str]:
         x_bytes = min(rows, _MOST_ROWS) * problem.x.itemsize * _step_inputs(problem.w.dtype)
         # L2, which has x, is about three times as fast as the memory that has the weights.
         step_bytes = tiling.across * _OUTPUTS * _STEP_BYTES + x_bytes / 3
-        warps = min(at_once * tiling.across * tiling.parts, 16)
+        warps = min(at_once * tiling.across * tiling.parts, _resident_threads(problem) // 32)
         return blocks * round_up(steps, tiling.parts) * step_bytes * (1 + 4 / warps)
 
     fitting = (each for each in _TILINGS.values() if shared_bytes(each) <= hardware.shared_bytes)
@@ -106,22 +114,10 @@ def scale_type(w: DType) -> DType:
 
 
 def scale_table(w: Operand, scale: DType) -> NDArray[np.uint8]:
-    """The kernel's `table`. Past the last output and the last input it repeats them."""
-    (outputs, inputs), dtype = w.shape, w.dtype
-    starts = np.arange(0, round_up(inputs, _step_inputs(dtype)), _run(w))
-    groups = np.minimum(starts, inputs - 1) // (dtype.group_size or inputs)
-    places = np.arange(round_up(outputs, _OUTPUTS)).reshape(-1, 4, 8).transpose(0, 2, 1)
-    rows = np.minimum(places, outputs - 1).reshape(-1, 1, _OUTPUTS)
-    tables = [dtype.scale.astype(scale.unpacked)]
-    if dtype.has_zero_point:
-        tables.append((dtype.zero_point.astype(np.int16) - dtype.lowest).astype(np.uint8))
-    runs = (np.ascontiguousarray(table[rows, groups[:, None]]) for table in tables)
-    return np.concatenate([each.view(np.uint8) for each in runs], axis=-1)
-
-
-def _matrix(operand: Operand | None) -> dict[str, int]:
-    row_stride, column_stride = (0, 0, *(operand.logical_strides if operand else ()))[-2:]
-    return {"row_stride": row_stride, "column_stride": column_stride}
+    """The kernel's `table`."""
+    places = np.arange(round_up(w.shape[0], _OUTPUTS)).reshape(-1, 4, 8).transpose(0, 2, 1)
+    scales = w.dtype.scale.astype(scale.unpacked)
+    return table_of_runs(w, scales, _step_inputs(w.dtype), places.reshape(-1, _OUTPUTS))
 
 
 def program_for(problem: Fused, variant: str, scale: DType, hardware: Hardware) -> Program:
@@ -129,9 +125,7 @@ def program_for(problem: Fused, variant: str, scale: DType, hardware: Hardware) 
     (rows, outputs), operands = problem.out.shape, problem.operands
     warps = tiling.across * tiling.parts
     warp_bytes = _warp_bytes(w, scale, tiling.stages, row_blocks)
-    # With 64 registers a thread, the next layer's block has room to start loading beside this one.
-    threads_by_registers = 1024 if row_blocks * problem.x.itemsize == 2 else 512
-    blocks = hardware.shared_bytes // (warps * warp_bytes + _RESERVED_BYTES)
+    blocks = hardware.shared_bytes // (warps * warp_bytes + RESERVED_BYTES)
     settings = types_and_steps(problem) | {
         "WEI": type_of(w),
         "SCALE": {"float16": "f16", "bfloat16": "bf16"}.get(scale.name, "f32"),
@@ -143,13 +137,13 @@ def program_for(problem: Fused, variant: str, scale: DType, hardware: Hardware) 
         "PARTS": tiling.parts,
         "STAGES": tiling.stages,
         "WARP_BYTES": warp_bytes,
-        "BLOCKS": min(blocks, threads_by_registers // (32 * warps)),
+        "BLOCKS": min(blocks, _resident_threads(problem) // (32 * warps)),
     }
     row_bytes = problem.terms * w.dtype.bits // 8
     values: dict[str, Any] = {
-        **{name: _matrix(operands.get(name)) for name in ("x", "bias", "z", "out")},
+        **{name: matrix(operands.get(name)) for name in ("x", "bias", "z", "out")},
         "w": {"row_stride": row_bytes},
-        "operands": [_matrix(operands.get(step.operand or "")) for step in problem.post_ops],
+        "operands": [matrix(operands.get(step.operand or "")) for step in problem.post_ops],
         "epilogue": epilogue_arguments(problem, ChannelScaling(1, 0), problem.x.dtype),
         "row_tiles": divisor(ceil_div(rows, 8 * row_blocks)),
         "rows": rows,
@@ -163,36 +157,15 @@ def program_for(problem: Fused, variant: str, scale: DType, hardware: Hardware) 
     return Program(source, "StreamingArguments", values, grid)
 
 
-class Streaming(CudaAlgorithm[Fused]):
+class Streaming(GroupedProduct):
     name = "cuda.inner_product.streaming"
     summary = "Weights with scales for groups, widened in registers on their way to tensor cores"
     priority = 75
-    takes_group_scales = takes_float8 = True
-
-    def native(self, problem: Fused, context: Context) -> Native | None:
-        if not problem.has_group_scales:
-            return None
-        dense = ("w",) if has_whole_chunks(problem.x) else ("w", "x")
-        nibbles = {n: o for n, o in problem.operands.items() if n != "w" and o.dtype.bits == 4}
-        wider = {name: each.dtype.name.replace("4", "8") for name, each in nibbles.items()}
-        return Native(dict.fromkeys(dense, Layout.logical(2)), wider, VECTOR_BYTES)
 
     def objections(self, problem: Fused, context: Context) -> Iterator[str]:
-        if not problem.has_group_scales:
-            yield "needs weights with a group_size"
-            return
-        yield from type_objections(problem)
-        x, w = problem.x.dtype, problem.w.dtype
-        if x.name != "float16":
-            yield from gpu_of(context).hardware.objections((8, 0), f" for {x.name}")
-        chunk = 8 * VECTOR_BYTES // w.bits
-        if problem.terms % chunk or _run(problem.w) % chunk:
-            yield (
-                f"needs inputs and groups in multiples of {chunk}; got {problem.terms} and "
-                f"{w.group_size}"
-            )
-        if max(problem.out.size, problem.terms) >= NARROW_LIMIT // 2:
-            yield f"takes under 2^30 results and inputs; got {problem.out.size} and {problem.terms}"
+        yield from super().objections(problem, context)
+        if problem.has_group_scales and (name := problem.x.dtype.name) != "float16":
+            yield from gpu_of(context).hardware.objections((8, 0), f" for {name}")
 
     def rank(self, problem: Fused, context: Context) -> float:
         return self.priority if problem.x.shape[0] <= _MOST_DEFAULT_ROWS else 35
@@ -213,11 +186,6 @@ class _StreamingKernel(Kernel[Fused]):
     def bind(self, problem: Fused) -> Launch:
         program = program_for(problem, self._variant, self._scale, self._gpu.hardware)
         arguments = program.record(table=self._table.address)
-        matrices = {
-            n: arguments[n] for n in ("x", "w", "bias", "z", "out") if n in problem.operands
-        }
-        for index, step in enumerate(problem.post_ops):
-            if step.operand:
-                matrices[step.operand] = arguments["operands"][index, ...]
-        pointers = [Pointer(matrix["base"], name) for name, matrix in matrices.items()]
+        operands = [step.operand for step in problem.post_ops]
+        pointers = matrix_pointers(problem, arguments, ("x", "w", "bias", "z", "out"), operands)
         return Launcher(self._gpu, program.source, program.grid, arguments, pointers, [self._table])
