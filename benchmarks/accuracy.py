@@ -1,6 +1,6 @@
 """What int8 costs trained classifiers in accuracy, and what it gains in speed, on one core.
 
-    accuracy.py PHOTOS [MODEL ...] [--quantisers plugdnn onnxruntime nncf] [--scored N]
+    accuracy.py PHOTOS [MODEL ...] [--quantisers plugdnn onnxruntime nncf] [--plot FILE]
 
 A photo's ImageNet class is the number that its file or its folder is named by. With other names, as
 in n01440764/, it is the folder's place in alphabetical order. 64 photos calibrate, and the others
@@ -203,18 +203,36 @@ def print_rows(model: str, rows: dict[str, Row], labels: Any, x: Any) -> None:
     calls = [partial(row.classifier, x) for row in rows.values()]
     times = median_seconds(calls, seconds=1, prepare=lambda index: calls[index]())
     expected = rows["float"].scores
+    was_right = expected.argmax(1) == labels
     for (name, row), seconds in zip(rows.items(), times, strict=True):
         classes, report = row.scores.argmax(1), getattr(row.classifier, "report", None)
         top1, ms = f"{np.mean(classes == labels):.1%}", f"{seconds * 1e3:.1f}"
         if name == "float":
-            print(f"| {model} | float | {top1} | | | | {ms} | |")
+            print(f"| {model} | float | {top1} | | | | | {ms} | |")
             continue
         share = f"{report.int8_share + report.float8_share:.0%}" if report else ""
+        changes = (classes == labels).astype(int) - was_right
+        lost, won, same = sum(changes < 0), sum(changes > 0), classes == expected.argmax(1)
         print(
-            f"| | {name} | {top1} | {np.mean(classes == expected.argmax(1)):.1%} | "
+            f"| | {name} | {top1} | {lost}, {won} | {same.mean():.1%} | "
             f"{distance(row.scores, expected):.3f} | {share} | {ms} | {row.seconds:.0f} |",
             flush=True,
         )
+
+
+def plot(models: Sequence[str], distances: dict[str, list[float]], path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, panel = pyplot.subplots(figsize=(8, 1.5 + 0.35 * len(models)), layout="constrained")
+    for (name, values), marker in zip(distances.items(), "os^D", strict=False):
+        panel.plot(values, [model.split(".")[0] for model in models], marker, label=name)
+    panel.set_xscale("log")
+    panel.xaxis.set_major_formatter("{x:g}")
+    panel.set_xlabel("Distance from the float model's probabilities (less is better)")
+    panel.grid(axis="y")
+    panel.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=len(distances))
+    figure.savefig(path, facecolor="white")
 
 
 def main() -> None:
@@ -227,6 +245,7 @@ def main() -> None:
     parser.add_argument("--calibration", type=int, default=64, help="the number of photos")
     parser.add_argument("--scored", type=int, default=1 << 30, help="score at most so many photos")
     parser.add_argument("--cache", type=Path, help="where to keep the models and their results")
+    parser.add_argument("--plot", type=Path, help="draw the distances in this file")
     arguments = parser.parse_intermixed_args()
     photos = labelled_photos(arguments.photos)
     seen = evenly(photos, arguments.calibration)
@@ -237,8 +256,9 @@ def main() -> None:
     key = hashlib.sha256(repr((seen, scored)).encode()).hexdigest()[:8]
 
     print(f"{len(scored)} photos are scored.\n")
-    print("| Model | Quantiser | Top-1 | Same class | Distance | int8 | ms | Seconds to quantise |")
-    print("|-|-|-|-|-|-|-|-|")
+    print("| Model | Quantiser | Top-1 | Lost, won | Same class | Distance | int8 | ms | Seconds |")
+    print("|-|-|-|-|-|-|-|-|-|")
+    distances: dict[str, list[float]] = {name: [] for name in arguments.quantisers}
     with tempfile.TemporaryDirectory() as scratch, dnn.options(threads=1):
         (cache := arguments.cache or Path(scratch)).mkdir(parents=True, exist_ok=True)
         for model in arguments.models:
@@ -247,7 +267,10 @@ def main() -> None:
             rows = {"float": float_row(file, key, read(scored))}
             for name in arguments.quantisers:
                 rows[name] = int8_row(file, key, name, read(seen), read(scored))
+                distances[name].append(distance(rows[name].scores, rows["float"].scores))
             print_rows(model, rows, labels, next(read(scored)))
+    if arguments.plot:
+        plot(arguments.models, distances, arguments.plot)
 
 
 if __name__ == "__main__":
