@@ -35,7 +35,9 @@ MODEL_FILE = Path(__file__).with_name("cost_model.json")
 REVISIONS = {"hopper": 1, "ampere": 1, "patch": 1, "gradient": 1}
 Floats = NDArray[np.float64]
 
+MOST_TIMED_BYTES, MOST_TIMED_OPERATIONS = 260e6, 6e10
 _WIDEST_CLASSIFIER_IMAGE = 112
+_MANY_CHANNELS = 192  # From here on, a ragged tail wastes little.
 _LAUNCH_CYCLES = 2500
 _PACKING_MICROSECONDS, _PACKED_BYTES = 3, 1e6  # to launch a packing kernel, and in one microsecond
 _L2_BYTES_ALONE, _LEAST_L2_BYTES = 55, 16  # of one multiprocessor in one cycle
@@ -119,10 +121,19 @@ def field_of(gemm: Gemm) -> str:
     if gemm.window.groups > 1:
         is_ragged = any(count.bit_count() > 1 for count in channels)
     else:
-        is_ragged = any(count % 16 and count < 256 for count in channels)
+        is_ragged = any(count % 16 and count < _MANY_CHANNELS for count in channels)
     is_small_image = gemm.dims == 2 and gemm.x.shape[-1] <= _WIDEST_CLASSIFIER_IMAGE
     is_usual = (gemm.is_flat or is_small_image) and not (is_ragged or gemm.has_even_phases)
     return "classifiers" if is_usual else "others"
+
+
+def _was_timed(task: Task) -> bool:
+    """Whether the offline autotuner has run layers as large, on such a GPU."""
+    gemm = task.gemm
+    terms = gemm.group_inputs * sum(which.taps for which in gemm.passes)
+    operations = 2 * gemm.rows(gemm.passes[0]) * gemm.outputs * terms
+    fits = gemm.x.nbytes + gemm.y.nbytes <= MOST_TIMED_BYTES
+    return task.hardware.is_hopper and fits and operations <= MOST_TIMED_OPERATIONS
 
 
 def network_for(family: str, field: str) -> Network:
@@ -269,7 +280,9 @@ def _pass_microseconds(descs: Sequence[KernelDesc], task: Task, which: Pass) -> 
     """For descriptors of one family."""
     estimates = (estimate(desc, task, which) for desc in descs)
     first, features = map(np.array, zip(*estimates, strict=True))
-    times: Floats = first * np.exp(network_for(descs[0].family, field_of(task.gemm))(features))
+    # The classifiers' networks rest on far more times, so they extrapolate better.
+    field = field_of(task.gemm) if _was_timed(task) else "classifiers"
+    times: Floats = first * np.exp(network_for(descs[0].family, field)(features))
     if task.hardware.is_hopper:
         return times
     own = np.array([estimate(desc, task, which, _rates_of(task.hardware))[0] for desc in descs])

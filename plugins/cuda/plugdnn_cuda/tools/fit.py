@@ -124,7 +124,9 @@ def trained(
     scaled, parameters = network.scaled(features), [part for layer in layers for part in layer]
     means, squares = ([np.zeros_like(part) for part in parameters] for _ in range(2))
     anchors = [part * bool(start) for part in parameters]
-    steps = min(_STEPS, 3 * len(wanted))
+    # Few times would be overfitted if they could pull a network far from its start.
+    steps = min(_STEPS, max(len(wanted) // 3, 1000) if start else 3 * len(wanted))
+    decay = _DECAY * (10 if start else 1)
     _, starts, counts = np.unique(shapes, return_index=True, return_counts=True)
     for step in range(steps):
         drawn, rate = rng.integers(len(starts), size=(_SHAPES, 1)), _RATE * (1 - step / steps)
@@ -135,7 +137,7 @@ def trained(
         ):
             mean += 0.1 * (gradient - mean)
             square += 0.01 * (gradient**2 - square)
-            part -= rate * (mean / (np.sqrt(square) + 1e-8) + _DECAY * (part - anchor))
+            part -= rate * (mean / (np.sqrt(square) + 1e-8) + decay * (part - anchor))
     return network
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import plugdnn as dnn
 from plugdnn.backend import pose
-from plugdnn_cuda.igemm.cost_model import field_of
+from plugdnn_cuda.igemm.cost_model import MOST_TIMED_BYTES, MOST_TIMED_OPERATIONS, field_of
 from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.gemm import is_loadable
 from plugdnn_cuda.igemm.operands import reads_ragged_pixels, wants_patch
@@ -28,7 +28,6 @@ _CHANNELS = (*(64, 128, 256, 512) * 4, *(32, 1024, 2048) * 2, 48, 96, 160, 192, 
 _WIDE_IMAGE_CHANNELS = (16, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 _RAGGED_CHANNELS = (16, 24, 24, 40, 56, 72, 88, 120, 184)
 _LENGTHS = (400, 1000, 3000, 8000, 20000, 60000)
-_MOST_BYTES, _MOST_OPERATIONS = 260e6, 6e10
 
 
 class Shape(NamedTuple):
@@ -85,7 +84,7 @@ def sample(prop: str, kind: str, rng: random.Random, fields: Collection[str] = F
         channels = shape.inputs * shape.stride**shape.dims + shape.outputs
         weights = shape.inputs * shape.outputs * shape.taps**shape.dims / shape.groups
         work = 2 * pixels * weights * (8 if kind == "f32" else 1)
-        fits = pixels * channels * SIZES[kind] <= _MOST_BYTES and work <= _MOST_OPERATIONS
+        fits = pixels * channels * SIZES[kind] <= MOST_TIMED_BYTES and work <= MOST_TIMED_OPERATIONS
         # Classifiers trade pixels for channels.
         balanced = is_other or 1500 <= shape.size * max(shape.inputs, shape.outputs) <= 66000
         whole = kind != "u4" or shape.inputs % 32 == shape.outputs % 32 == 0
