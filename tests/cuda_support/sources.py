@@ -17,6 +17,7 @@ from plugdnn_cuda.igemm.generator import pack_source, reduce_source, source_of
 from plugdnn_cuda.lowering import im2col
 from plugdnn_cuda.relayout import strided
 from plugdnn_cuda.relayout.tiling import Tiling
+from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.tools.shapes import Shape
 from plugdnn_cuda.weight_only import panels, streaming, wgmma
 
@@ -94,6 +95,7 @@ def _general():
     conv = pose("conv", x, x, activation="relu")[0]
     relayout = pose("relayout", sums, "NHWC", dtype="bfloat16")[0]
     yield source_for(conv, contractions(conv)[0])
+    yield Source.of("auxiliary/nibble_padding.cu", "nibble_padding", {})
     yield vector.program_for(pose("epilogue", sums, out_dtype="bfloat16")[0]).source
     yield strided.program_for(relayout)[0]
     yield Tiling(relayout, 8 << 10).program().source
