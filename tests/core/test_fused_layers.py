@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from graph_support.fusable import PAIRED, stem_graph
+from graph_support.building import graph_of
+from graph_support.fusable import PAIRED, layer, stem_graph
 from plugdnn.backend import Reference
+from plugdnn.graph import ops
+from plugdnn.graph.sizes import symbol
 
 INT8 = dnn.qint8(0.03)
 
@@ -60,3 +63,28 @@ def test_pointwise_layers_pair_up_with_the_same_bits(network, shape, algo, rng, 
     pairs = [step.algorithms[0] for step in steps if step.operator == "conv_pair"]
     assert pairs == [algo or kernel.name] * 2 and len(steps) == count - 2
     assert np.array_equal(model(x), expected) and expected.std() > 0.5
+
+
+def perceptron(rng, x, **second):
+    first = layer(rng, "inner_product", ops.convert(x, INT8), 8, INT8)
+    y = layer(rng, "inner_product", first, 5, dnn.float16).with_inputs(**second)
+    return graph_of(ops.convert(y, dnn.float32))
+
+
+def test_a_bias_with_two_axes_stays_on_the_channels(rng, install):
+    bias = ops.constant(rng.standard_normal((1, 5), np.float32))
+    graph = perceptron(rng, ops.graph_input("x", (2, 5, 8), "float32"), bias=bias)
+    x = rng.standard_normal((2, 5, 8), np.float32)
+    expected = dnn.Model(graph)(x)
+    install(fused_kernel("conv_pair"))
+    assert np.array_equal(dnn.Model(graph)(x), expected)
+
+
+def test_layers_pair_up_in_a_model_that_needs_long_inputs(rng, install):
+    length = symbol("length")
+    frames = ops.sliced(ops.graph_input("x", (2, length, 8), "float32"), 1, 400, length - 400)
+    graph, x = perceptron(rng, frames), rng.standard_normal((2, 403, 8), np.float32)
+    expected = dnn.Model(graph)(x)
+    install(fused_kernel("conv_pair"))
+    model = dnn.Model(graph)
+    assert "conv_pair" in operators(model, x) and np.array_equal(model(x), expected)

@@ -22,7 +22,7 @@ def stem_graph(rng, x_dtype, activation=RELU, largest_bias=5000, keeps_sums=Fals
     return graph_of(*(ops.convert(each, dnn.float32) for each in [pool, *[conv] * keeps_sums]))
 
 
-def _layer(rng, op, x, outputs, dtype, taps=1, **more):
+def layer(rng, op, x, outputs, dtype, taps=1, **more):
     inputs = x.shape[1 if op == "conv" else -1]
     shape = (outputs, inputs, taps, taps) if op == "conv" else (outputs, inputs)
     scales = rng.uniform(0.7, 1.4, outputs) / (74 * taps * inputs**0.5)
@@ -36,9 +36,9 @@ def bottlenecks(rng, channels=(64, 256)):
     image = ops.graph_input("x", (symbol("n"), channels[1], symbol("h"), symbol("w")), "float32")
     x, relu = ops.convert(image, dnn.qint8(0.03)), {"post_ops": (RELU,)}
     for block in range(3):
-        y = _layer(rng, "conv", x, channels[0], dnn.quint8(0.02 + block / 100), **relu)
-        y = _layer(rng, "conv", y, channels[0], dnn.quint8(0.02), 3, padding=1, **relu)
-        x = _layer(rng, "conv", y, channels[1], dnn.quint8(0.03 + block / 100), z=x, **relu)
+        y = layer(rng, "conv", x, channels[0], dnn.quint8(0.02 + block / 100), **relu)
+        y = layer(rng, "conv", y, channels[0], dnn.quint8(0.02), 3, padding=1, **relu)
+        x = layer(rng, "conv", y, channels[1], dnn.quint8(0.03 + block / 100), z=x, **relu)
     return graph_of(ops.convert(x, dnn.float32))
 
 
@@ -50,8 +50,8 @@ def perceptrons(rng, channels=96):
         factors = ops.constant(rng.uniform(0.3, 1, 4 * channels).astype(np.float32))
         tail = {"post_ops": (dnn.Eltwise("gelu"), "attenuate"), "binary0": factors}
         y = ops.convert(x, dnn.qint8(0.04))
-        y = _layer(rng, "inner_product", y, 4 * channels, dnn.quint8(0.02, 9), **tail)
-        x = _layer(rng, "inner_product", y, channels, dnn.float16, z=x)
+        y = layer(rng, "inner_product", y, 4 * channels, dnn.quint8(0.02, 9), **tail)
+        x = layer(rng, "inner_product", y, channels, dnn.float16, z=x)
     return graph_of(ops.convert(x, dnn.float32))
 
 

@@ -31,9 +31,10 @@ def fuse_layers(graph: Graph, device: Device) -> Graph:
 
 
 def _is_integer(layer: Node) -> bool:
-    """With constant weights and bias."""
-    constants = (layer.inputs[role] for role in ("w", "bias") if role in layer.inputs)
-    return layer.x.dtype.holds_integers and all(each.is_constant for each in constants)
+    """With constant weights, and no bias but a constant one for each channel."""
+    bias = layer.inputs.get("bias")
+    is_plain = bias is None or (bias.is_constant and bias.rank == 1)
+    return layer.x.dtype.holds_integers and layer.inputs["w"].is_constant and is_plain
 
 
 def _has_kernel(kernels: list[Algorithm], device: Device, node: Node) -> bool:
@@ -42,7 +43,8 @@ def _has_kernel(kernels: list[Algorithm], device: Device, node: Node) -> bool:
     sizes: dict[str, int] = defaultdict(lambda: _TYPICAL_SIZE)
 
     def spec(each: Node, layout: str = "any") -> dnn.Spec:
-        return dnn.Spec([evaluate(n, sizes) for n in each.shape], each.dtype, layout, device.name)
+        shape = [max(evaluate(n, sizes), 1) for n in each.shape]  # A model may need longer inputs.
+        return dnn.Spec(shape, each.dtype, layout, device.name)
 
     images = ("NWC", "NHWC", "NDHWC")[node.rank - 3]
     arguments: dict[str, Any] = {**node.attributes, "out": spec(node, images)}
@@ -91,7 +93,7 @@ def _rises_with_its_sums(conv: Node) -> bool:
     if bias := conv.inputs.get("bias"):
         largest_sum = 255 * 255 * conv.inputs["w"].data[0].size
         room = np.inf if bias.dtype.is_float else 2**31 - largest_sum  # Beyond it, sums wrap.
-        if bias.rank != 1 or not np.abs(bias.data.astype(np.float64)).max() < room:
+        if not np.abs(bias.data.astype(np.float64)).max() < room:
             return False
     steps = conv.attributes.get("post_ops", ())
     return all(step.name == "clip" for each in steps for step in each.steps())
@@ -181,4 +183,5 @@ def _pair(first: Node, second: Node) -> Node:
         "out2_dtype": second.dtype,
     }
     shape = tuple(first.shape[axis] for axis in _image_axes(first))
-    return Node("conv_pair", inputs, attributes, shape, first.dtype, f"{first.name}, {second.name}")
+    name = ", ".join(filter(None, (first.name, second.name)))
+    return Node("conv_pair", inputs, attributes, shape, first.dtype, name)
