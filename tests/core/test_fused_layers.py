@@ -88,3 +88,10 @@ def test_layers_pair_up_in_a_model_that_needs_long_inputs(rng, install):
     install(fused_kernel("conv_pair"))
     model = dnn.Model(graph)
     assert "conv_pair" in operators(model, x) and np.array_equal(model(x), expected)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(3, np.int8), (4, np.float32)])
+def test_an_error_says_that_it_is_the_second_layer(channels, dtype):
+    x, w = np.ones((1, 8, 2, 2), np.int8), np.ones((4, 8, 1, 1), np.int8)
+    with pytest.raises(dnn.Error, match="in the second layer"):
+        dnn.operator("conv_pair")(x, w, w2=np.ones((5, channels, 1, 1), dtype))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,15 @@ from plugdnn.tensors.layouts import Layout
 from plugdnn.tensors.operand import Operand
 
 _CONV = Conv()
+
+
+@contextmanager
+def _in_second_layer() -> Iterator[None]:
+    """Its errors are a convolution's, which name the operands as the first layer does."""
+    try:
+        yield
+    except (DTypeError, ShapeError) as error:
+        raise type(error)(f"in the second layer (w2, bias2, z2, out2): {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,9 +106,10 @@ class ConvPair(Operator):
             z=z, activation=activation, post_ops=post_ops,
         )  # fmt: skip
         if set(w2.shape[2:]) != {1}:
-            raise ShapeError(f"w2 has shape {w2.shape}, but must have one tap. Call conv twice.")
+            raise ShapeError(f"w2 has shape {w2.shape}, but must be (OC2, OC, 1...).")
         out = replace(first.out, dtype=x.dtype)
-        second = _CONV.describe(out, w2, bias2, z=z2, activation=activation2)
+        with _in_second_layer():
+            second = _CONV.describe(out, w2, bias2, z=z2, activation=activation2)
         out2 = replace(
             second.out.dense(Layout.channels_last(x.rank)), dtype=as_dtype(out2_dtype).along(1)
         )
@@ -117,7 +128,8 @@ class ConvPair(Operator):
                 f"{problem.out.dtype.name}. Call conv twice."
             )
         _CONV.validate(problem.first)
-        _CONV.validate(problem.second)
+        with _in_second_layer():
+            _CONV.validate(problem.second)
 
     def reference(
         self, problem: ConvolutionPair, values: Mapping[str, Values]
