@@ -173,8 +173,8 @@ OUTLINE void pack_head(const struct query_block *b, const struct packing *p) {
 // Turns a panel's queries into pairs of features, in place. Returns whether the bound holds.
 OUTLINE int pack_queries(const struct attention_job *job, const struct packed_head *head,
                          const struct panel *p, float *steps) {
-    // The rest of the level, and the least move, are for float32's own errors.
-    const float allowed = 0.95f * job->out.scale - 1.5f * head->v_step, least_move = 1e-5f;
+    // The rest of the level is for float32's own errors, and the least move for weight_for's.
+    const float allowed = 0.95f * job->out.scale - 1.5f * head->v_step, least_move = 1e-4f;
     const ptrdiff_t size = job->head_size;
     for (int v = 0; v < p->vectors; v++) {
         float *q = p->q + v * LANES;
@@ -198,6 +198,17 @@ OUTLINE int pack_queries(const struct attention_job *job, const struct packed_he
     return 1;
 }
 
+// FULL_WEIGHT times e^x for x <= 0, good to 8e-5. It has half the instructions of `decay`.
+INLINE vfloat weight_for(vfloat x) {
+    const float magic = 0x1.8p23f + 127, full = FULL_WEIGHT;
+    x = at_least(x, splat(-40));
+    const vfloat whole = multiply_add(x, splat(LOG2_E), splat(magic));
+    const vfloat fraction =
+        FAST_POLYNOMIAL(multiply_add(x, splat(LOG2_E), magic - whole), full * 0.05517167f,
+                        full * 0.24261112f, full * 0.69326098f, full * 0.99992807f);
+    return fraction * (vfloat)((vuint)whole << 23);
+}
+
 // As weigh_scores, but leaves weights in pairs of keys, and gives the `scales` of their sums.
 INLINE void weigh_in_words(int vectors, struct panel_state *state, float *scores, ptrdiff_t keys,
                            float v_step, float *keep, float *scales) {
@@ -210,12 +221,11 @@ INLINE void weigh_in_words(int vectors, struct panel_state *state, float *scores
     }
     for (ptrdiff_t key = 0; key < keys; key += 2) EACH_OF(v, vectors) {
             const float *pair = scores + key * QUERY_PANEL + v * LANES;
-            const vfloat low = decay(load_float(pair) - shifts[v]),
-                         high = decay(load_float(pair + QUERY_PANEL) - shifts[v]);
+            const vfloat low = weight_for(load_float(pair) - shifts[v]),
+                         high = weight_for(load_float(pair + QUERY_PANEL) - shifts[v]);
             totals[v] += low + high;
             store_int(scores + key / 2 * QUERY_PANEL + v * LANES,
-                      paired(nearest_int(low * (float)FULL_WEIGHT),
-                             nearest_int(high * (float)FULL_WEIGHT)));
+                      paired(nearest_int(low), nearest_int(high)));
         }
     EACH_OF(v, vectors) {
         float *highest = state->highest + v * LANES, *total = state->total + v * LANES;
@@ -225,7 +235,7 @@ INLINE void weigh_in_words(int vectors, struct panel_state *state, float *scores
         store_float(highest, after);
         store_float(total, multiply_add(load_float(total), kept, totals[v] * gain));
         store_float(keep + v * LANES, kept);
-        store_float(scales + v * LANES, gain * (v_step / FULL_WEIGHT));
+        store_float(scales + v * LANES, gain * v_step);
     }
 }
 
