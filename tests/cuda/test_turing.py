@@ -19,6 +19,7 @@ from plugdnn_cuda.runtime.compiler import compile_source
 from plugdnn_cuda.runtime.device import H100
 from plugdnn_cuda.tools.shapes import Shape
 
+NEED_HOPPER = ("conv_pair.registers", "conv_pool.stem", "inner_product.wgmma")
 PORTABLE = [each for each in FEATURES if "wgmma" not in each[3] and each[2] != "tf32"]
 
 
@@ -92,7 +93,7 @@ def test_the_catalogue(dtype, seed):
 
 
 @on_turing
-@pytest.mark.parametrize("name", family_cases.OURS)
+@pytest.mark.parametrize("name", [name for name in family_cases.OURS if name not in NEED_HOPPER])
 def test_family(name):
     needs_ampere = name in ("attention.flash", "conv_transpose.chanwise_diagonal")
     for case in family_cases.OURS[name]:

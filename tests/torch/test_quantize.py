@@ -115,8 +115,8 @@ def test_networks_stay_close_and_stay_in_int8(architecture, between_layers, devi
     assert set(precisions(quantised).values()) == {"int8"}
     assert set(precisions(quantised)) < set(dict(model.named_modules()))
     counts = Counter(step.operator for step in pt.export(quantised).explain(x).steps)
-    assert counts["conv"] + counts["inner_product"] == len(precisions(quantised))
-    del counts["conv"], counts["inner_product"]
+    layers = sum(counts.pop(operator, 0) for operator in ("conv", "conv_pool", "inner_product"))
+    assert layers + 2 * counts.pop("conv_pair", 0) == len(precisions(quantised))
     assert counts <= Counter(between_layers) + Counter(relayout=2 * (device == "cuda"))
     with torch.no_grad():
         for batch in x, x[:1], x[:3].contiguous(memory_format=torch.channels_last):
