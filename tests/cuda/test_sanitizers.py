@@ -16,6 +16,8 @@ OUR_PARTS = 7
 PARTS = {f"ours{i}": sanitized.our_samples()[i::OUR_PARTS] for i in range(OUR_PARTS)}
 PARTS["vendor"] = [*family_cases.CUDNN, *family_cases.CUBLASLT]
 PARTS["turing"] = sanitized.TURING
+# racecheck reports hazards inside cuDNN 9.19's own attention kernel.
+NOT_OURS_TO_MEND = "racecheck", "attention.cudnn"
 MOST_SECONDS = 600  # A kernel that deadlocks must fail the test.
 
 
@@ -38,7 +40,8 @@ def test_clean(tool, part, seed):
         pytest.skip("needs the cudnn and cublaslt extras")
     # API errors are expected: cuda-python probes the driver, and a launch probes the context.
     sanitizer = ["compute-sanitizer", "--tool", tool, "--report-api-errors", "no"]
-    program = [sys.executable, "-m", sanitized.__name__, str(seed), *PARTS[part]]
+    samples = [name for name in PARTS[part] if (tool, name) != NOT_OURS_TO_MEND]
+    program = [sys.executable, "-m", sanitized.__name__, str(seed), *samples]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     if part == "turing":
         environment["PLUGDNN_MAX_CAPABILITY"] = "7.5"
@@ -51,5 +54,5 @@ def test_clean(tool, part, seed):
     )
     print(result.stdout[:6000], result.stderr[-2000:])
     assert result.returncode == 0
-    assert result.stdout.count(" took ") == len(PARTS[part])
+    assert result.stdout.count(" took ") == len(samples)
     assert re.search(r"SUMMARY: 0 (errors|hazards)", result.stdout)
