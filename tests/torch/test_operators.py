@@ -88,7 +88,7 @@ def test_the_public_names_and_signatures():
         "accelerate": "model",
         "decelerate": "model",
         "quantize": "model, calibration_batches, *, dtype='int8', keep_float=(), "
-        "any_size=False, tolerance=0.05, exact=False",
+        "any_size=False, tolerance=0.05, exact=False, progress=None",
         "export": "model, batch=None, *, any_size=False",
         "report": "module",
     }
