@@ -23,7 +23,6 @@ from plugdnn_cuda.common.epilogue import (
     types_and_steps,
 )
 from plugdnn_cuda.common.images import VECTOR_BYTES, has_whole_chunks
-from plugdnn_cuda.common.wgmma import wgmma_function
 from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.runtime.arguments import divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source, compile_all
@@ -38,6 +37,21 @@ _AUTOMATIC = "auto"  # the variant that picks a tiling for each call's rows
 _MOST_VARIANTS = 10
 _BOX_BYTES = 128
 _FEW_ROWS = 32  # Up to this, `streaming` is faster than packing the weights on each run.
+
+
+def _instruction(kind: str, rows: int) -> str:
+    """PTX names every register, so wgmma's wrapper is generated."""
+    count = rows // 2
+    places = [f"%{i}" for i in range(count + 4)]
+    sums = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return (
+        f"inline void wgmma(float (&d)[{count}], const int* a, u64 b, int accumulate) {{\n"
+        f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 5}, 0;"\n'
+        f'    "wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{kind}.{kind}"\n'
+        f'    "{{{", ".join(places[:count])}}}, {{{", ".join(places[count:])}}}, %{count + 4},"\n'
+        f'    "p, 1, 1, 0; }}" : {sums}\n'
+        '    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate));\n}\n'
+    )
 
 
 def _has_runs(operand: Operand | None, outputs: int) -> bool:
@@ -82,9 +96,7 @@ def program_for(problem: Fused, tiling: Tiling, hardware: Hardware) -> Program:
         "steps": sizes.steps,
         "stages": stages,
     }
-    instruction = wgmma_function(
-        "wgmma", tiling.rows, type_of(problem.x), type_of(problem.x), a_in_registers=True
-    )
+    instruction = _instruction(type_of(problem.x), tiling.rows)
     source = Source.of(
         "weight_only/wgmma.cu", "grouped_product", settings, instructions=instruction
     )
