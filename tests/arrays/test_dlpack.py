@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import plugdnn as dnn
+from core.toys import OnlyDLPack
 from graph_support.building import conv, graph_of
 from plugdnn.graph import ops
 
@@ -12,30 +13,17 @@ X = np.random.default_rng(0).standard_normal((2, 8, 9, 14), np.float32)[:, ::-1,
 W = np.random.default_rng(1).standard_normal((4, 8, 3, 3), np.float32)
 
 
-class Foreign:
-    """It offers DLPack and nothing else, not even a shape."""
-
-    def __init__(self, array):
-        self._array = array
-
-    def __dlpack__(self, **keywords):
-        return self._array.__dlpack__(**keywords)
-
-    def __dlpack_device__(self):
-        return self._array.__dlpack_device__()
-
-
-class Legacy(Foreign):
+class Legacy(OnlyDLPack):
     def __dlpack__(self, stream=None):
         return self._array.__dlpack__(stream=stream)
 
 
-class Copying(Foreign):
+class Copying(OnlyDLPack):
     def __dlpack__(self, stream=None):
         return self._array.copy().__dlpack__(stream=stream)
 
 
-@pytest.mark.parametrize("kind", [Foreign, Legacy])
+@pytest.mark.parametrize("kind", [OnlyDLPack, Legacy])
 def test_calls_plans_and_models_take_it_and_give_numpy_arrays(kind):
     plan = dnn.conv.plan(kind(X), kind(W))
     rng, node = np.random.default_rng(2), ops.graph_input("x", X.shape, "float32")
@@ -56,26 +44,26 @@ def test_calls_plans_and_models_take_it_and_give_numpy_arrays(kind):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.bool])
 def test_dtypes_that_numpy_would_not_take(dtype):
     x = torch.arange(-6, 6).reshape(3, 4).to(dtype).T
-    np.testing.assert_array_equal(dnn.Tensor(Foreign(x)).numpy(), x.float())
-    np.testing.assert_array_equal(dnn.relayout(Foreign(x), "NC").numpy(), x.float())
+    np.testing.assert_array_equal(dnn.Tensor(OnlyDLPack(x)).numpy(), x.float())
+    np.testing.assert_array_equal(dnn.relayout(OnlyDLPack(x), "NC").numpy(), x.float())
 
 
 def test_out_is_written_in_place_unless_it_is_read_only():
     out = np.zeros_like(expected := dnn.conv(X, W))
-    dnn.conv(X, W, out=Foreign(out))
+    dnn.conv(X, W, out=OnlyDLPack(out))
     np.testing.assert_array_equal(out, expected)
     out.flags.writeable = False
     with pytest.raises(dnn.ArgumentError, match="read-only"):
-        dnn.conv(X, W, out=Foreign(out))
+        dnn.conv(X, W, out=OnlyDLPack(out))
 
 
 def test_what_cannot_be_read_in_place_is_refused():
-    elsewhere = Foreign(X)
+    elsewhere = OnlyDLPack(X)
     elsewhere.__dlpack_device__ = lambda: (8, 0)
     for error, message, x in [
         (dnn.DTypeError, "exports a copy", Copying(X)),
-        (dnn.DTypeError, "complex64 is not a supported", Foreign(X.astype(np.complex64))),
-        (dnn.DTypeError, "cannot be read in place", Foreign(X.astype(">f4"))),
+        (dnn.DTypeError, "complex64 is not a supported", OnlyDLPack(X.astype(np.complex64))),
+        (dnn.DTypeError, "cannot be read in place", OnlyDLPack(X.astype(">f4"))),
         (dnn.DeviceError, "device type 8", elsewhere),
     ]:
         with pytest.raises(error, match=message):
@@ -88,6 +76,6 @@ def test_on_a_gpu_results_are_cupys():
 
     with cupy.cuda.Stream(non_blocking=True):
         x, w = cupy.asarray(X), cupy.asarray(W)
-        y = dnn.conv(Foreign(x), Foreign(w))
+        y = dnn.conv(OnlyDLPack(x), OnlyDLPack(w))
         np.testing.assert_allclose(y.get(), dnn.conv(X, W), 1e-4, 1e-4)
-        np.testing.assert_array_equal(dnn.Tensor(Foreign(x)).numpy(), X)
+        np.testing.assert_array_equal(dnn.Tensor(OnlyDLPack(x)).numpy(), X)

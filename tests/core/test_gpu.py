@@ -7,22 +7,11 @@ import numpy as np
 import pytest
 
 import plugdnn as dnn
-from core.toys import assert_close, assert_same, channels_last, quantised, values
+from core.toys import OnlyDLPack, assert_close, assert_same, channels_last, quantised, values
 from cuda_support.libraries import STALL_CYCLES, CuPy, PyTorch
 from plugdnn.backend import get_device
 
 pytestmark = pytest.mark.gpu
-
-
-class OnlyDLPack:
-    def __init__(self, array):
-        self._array = array
-
-    def __dlpack__(self, **keywords):
-        return self._array.__dlpack__(**keywords)
-
-    def __dlpack_device__(self):
-        return self._array.__dlpack_device__()
 
 
 @pytest.fixture(params=[CuPy, PyTorch], ids=lambda library: library.__name__)
