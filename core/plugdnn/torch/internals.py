@@ -7,9 +7,11 @@ through the dispatcher or to PyTorch's own layer.
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -190,6 +192,8 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return dict(model.named_children()).get("_orig_mod", model)
 
 
+# Watching weights
+
 # Whether anything has asked to write to a tensor's memory since it was marked
 is_marked = _private("torch:_C._is_cow_tensor", lambda tensor: False)
 _lazy_clone = _private("torch:_lazy_clone", lambda tensor: None)
@@ -198,6 +202,43 @@ _lazy_clone = _private("torch:_lazy_clone", lambda tensor: None)
 def mark_copy_on_write(tensor: Tensor) -> None:
     with suppress(RuntimeError):  # Its memory is shared, or mapped from a file.
         _lazy_clone(tensor)
+
+
+_storage_use_count = _private("torch:_C._storage_Use_Count")
+_use_count = _private("torch:Tensor._use_count")
+
+
+def other_holders(storage: torch.UntypedStorage, tensors: Sequence[Tensor]) -> int:
+    """How many references C++ has to the storage or to these tensors of it, beyond their own."""
+    if _storage_use_count is None or _use_count is None:
+        return 1
+    views = Counter(id(each._base) for each in tensors)  # A view holds its base.
+    of_tensors = sum(max(0, _use_count(each) - 1 - views[id(each)]) for each in tensors)
+    return int(_storage_use_count(storage._cdata) - 1 - len(tensors) + of_tensors)
+
+
+@cache
+def replay_counter() -> Callable[[], int]:
+    """A function whose result changes whenever PyTorch has replayed a CUDA graph."""
+    numbers, last = count(1), [0]
+
+    def note(graph: object) -> None:
+        last[0] = next(numbers)
+
+    if register := getattr(torch.cuda.graphs, "register_graph_replay_end_hook", None):
+        register(note)
+        return lambda: last[0]
+    # On the base class, which a `graph.replay` that was bound earlier also reaches.
+    base = _private("torch:_C._CUDAGraph")
+    if (replay := getattr(base, "replay", None)) is None:
+        return numbers.__next__
+
+    def counted(graph: object) -> None:
+        replay(graph)
+        note(graph)
+
+    base.replay = counted
+    return lambda: last[0]
 
 
 def is_module_state(node: fx.Node, example: Any) -> bool:
