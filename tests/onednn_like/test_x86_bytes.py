@@ -104,3 +104,21 @@ def test_outputs_that_no_tap_reaches_are_the_bias(isa, taps, dilation, x_dtype, 
     plan = dnn.conv_transpose.plan(*operands, **arguments, algo="onednn_like.conv_transpose.igemm")
     expected = dnn.conv_transpose(*operands, **arguments, algo="reference.*")
     np.testing.assert_array_equal(plan(x).numpy(), expected.numpy())
+
+
+@pytest.mark.parametrize(
+    ("members", "side", "dtype", "layout", "suits_gemm"),
+    [
+        (8, 14, "uint8", "NHWC", True),
+        (4, 14, "uint8", "NHWC", False),
+        (8, 7, "uint8", "NHWC", False),
+        (8, 14, "int8", "NHWC", False),
+        (8, 14, "uint8", "NCHW", False),
+    ],
+)
+def test_groups_of_8_go_to_vnni_where_it_is_faster(members, side, dtype, layout, suits_gemm, isa):
+    x, w = dnn.Spec((1, 64, side, side), dtype, layout), np.ones((64, members, 3, 3), np.int8)
+    plan = dnn.conv.plan(x, w, groups=64 // members, padding=1)
+    # The portable kernels' vectors are too short for a group of 8.
+    is_gemm = (suits_gemm and isa.endswith("vnni")) or (isa == "portable" and members == 8)
+    assert (plan.algo.partition(":")[0] == "onednn_like.conv.igemm") == is_gemm

@@ -8,8 +8,9 @@ from functools import cache
 
 from plugdnn.backend import Context, Convolution, Layout
 
+from ..common.job import stored_as
 from . import geometry, machine
-from .algorithm import FusedAlgorithm, KernelConfig, Tasks, lane_type_for, threads
+from .algorithm import FusedAlgorithm, KernelConfig, LaneType, Tasks, lane_type_for, threads
 from .depthwise_ring import ring_for, suits_ring
 from .sizes import ceil_div, even_share, odd_lines, round_up
 
@@ -25,6 +26,7 @@ _SLIDING_K_LANES = 6
 _TRANSPOSED_BYTES = 512 << 10
 _LARGE_BAND_LINES = {(16, 5): 4, (16, 7): 3, (8, 5): 2}  # by lanes and taps
 _LARGE_BAND_BYTES = 48 << 10  # of sums that wait for the epilogue, on the stack
+_LEAST_GEMM_PIXELS = 100  # of an image, to repay a GEMM's set-up for each group
 
 
 def _stalls_sliding(problem: Convolution) -> bool:
@@ -73,6 +75,16 @@ def _can_transpose(problem: Convolution, conv: geometry.Geometry) -> bool:
     return dense_planes and out.logical_strides == out.dense(Layout.logical(4)).logical_strides
 
 
+def _is_faster_as_gemm(problem: Convolution) -> bool:
+    """Groups are multiplied here as floats. At 8 channels VNNI wins, if it can read x in place."""
+    x = problem.x
+    if problem.operator != "conv" or problem.w.shape[1] < 8 or not x.is_plain:
+        return False
+    in_place = stored_as(x) == "uint8" and x.logical_strides[1] == 1
+    is_large = math.prod(problem.out.shape[2:]) >= _LEAST_GEMM_PIXELS
+    return lane_type_for(problem) is LaneType.BYTES and in_place and is_large
+
+
 class Depthwise(FusedAlgorithm[Convolution]):
     technique = "depthwise"
     summary = "Groups of 1, 2, 4 or 8 channels with any filter, in float or exact 8-bit integers"
@@ -84,7 +96,8 @@ class Depthwise(FusedAlgorithm[Convolution]):
         yield from geometry.phase_objections(problem)
 
     def rank(self, problem: Convolution, context: Context) -> float:
-        return self.priority if (problem.weight_groups or 1) > 1 else 45
+        is_grouped = (problem.weight_groups or 1) > 1
+        return self.priority if is_grouped and not _is_faster_as_gemm(problem) else 45
 
     def configure(self, problem: Convolution, variant: str, context: Context) -> KernelConfig:
         cpu, phases, channels = machine.current(), geometry.of_phases(problem), problem.x.shape[1]
