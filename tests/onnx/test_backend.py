@@ -28,7 +28,6 @@ FALLING_BACK = (
     "training_dropout(_default)?(_mask)?",
     "cast(like)?_no_saturate_.*",
     "maxpool_with_argmax_.*",
-    "mod_.*float.*",
     "pow_types_int(32|64)_.*",
     "resize_.*(cubic|antialias|tf_crop_and_resize).*",
     "scatter_elements_(with_duplicate_indices|with_reduction_.*|mean.*)",

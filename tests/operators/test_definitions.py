@@ -48,6 +48,26 @@ def test_elementwise(text, inputs, expected):
     assert as_expression(str(parsed)) == parsed
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("text", "function"),
+    [("x0 // x1", np.floor_divide), ("x0 % x1", np.mod), ("fmod(x0, x1)", np.fmod)],
+)
+def test_division_of_any_floats_is_exact(text, function, device):
+    rng = np.random.default_rng(0)
+    special = np.float32([0, -0.0, 1, -1, 0.1, 3, 1e-45, 3.4e38, np.inf, -np.inf, np.nan])
+    any_bits = rng.integers(0, 2**32, (2, 5000), np.uint32).view(np.float32)
+    near = np.float32(rng.standard_normal((2, 20000)) * 2.0 ** rng.integers(0, 28, (2, 20000)))
+    a, b = np.hstack([np.reshape(np.meshgrid(special, special), (2, -1)), any_bits, near])
+    with np.errstate(all="ignore"):
+        expected = function(a, b)
+    inputs = (torch.tensor(each, device=device) for each in (a, b))
+    actual = dnn.operator("elementwise")(*inputs, expression=text).cpu().numpy()
+    np.testing.assert_array_equal(actual, expected)
+    if text != "x0 % x1":  # There a zero has the dividend's sign, as in PyTorch.
+        assert (np.signbit(actual) == np.signbit(expected))[actual == 0].all()
+
+
 @pytest.mark.parametrize(
     "text",
     [

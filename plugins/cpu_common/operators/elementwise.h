@@ -37,6 +37,17 @@ OUTLINE vfloat from_libm(int op, vfloat x, vfloat y) {
     return x;
 }
 
+// Doubles are exact while the quotient has at most 24 bits, and far quicker than the C library.
+OUTLINE vfloat exact_remainder(vfloat x, vfloat y) {
+    EACH_LANE(i) {
+        const double quotient = (double)x[i] / y[i];
+        if (fabs(quotient) < 0x1p24 && fabsf(y[i]) < INFINITY)
+            x[i] = copysignf(x[i] - (double)(int)quotient * y[i], x[i]);
+        else x[i] = fmodf(x[i], y[i]);
+    }
+    return x;
+}
+
 INLINE void run_on_reals(const struct instruction *step, const struct float_rows *registers,
                          struct float_rows to, ptrdiff_t rows, ptrdiff_t columns) {
     const int op = step->op, *args = step->args;
@@ -56,6 +67,7 @@ INLINE void run_on_reals(const struct instruction *step, const struct float_rows
     case CEIL: MAP(-floored(-X(0))); break;
     case TO_FLOAT16: MAP(rounded_to(F16, X(0))); break;
     case TO_BFLOAT16: MAP(rounded_to(BF16, X(0))); break;
+    case FMOD: MAP(exact_remainder(X(0), X(1))); break;
     case SIN ... POWER: MAP(from_libm(op, X(0), X(1))); break;
     default: map_activation(op, step->alpha, step->beta, to, from[0], rows, columns);
     }

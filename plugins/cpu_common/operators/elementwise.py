@@ -25,6 +25,7 @@ _ON_FLAGS = {"bit_and": "OP_MIN", "bit_or": "OP_MAX", "bit_xor": "OP_NE"}
 _OWN_OPCODES = {
     "where": "WHERE", "neg": "NEG", "floor": "FLOOR", "ceil": "CEIL", "float16": "TO_FLOAT16",
     "bfloat16": "TO_BFLOAT16", "sin": "SIN", "cos": "COS", "erf": "ERF", "power": "POWER",
+    "fmod": "FMOD",
 }  # fmt: skip
 _FIXED = ("LOAD_REAL", "LOAD_INTEGER", "REAL_CONSTANT", "INTEGER_CONSTANT")
 _UNBOUNDED = (-math.inf, math.inf)

@@ -33,6 +33,7 @@ enum opcode {
     CEIL,
     TO_FLOAT16,
     TO_BFLOAT16,
+    FMOD,
     SIN,
     COS,
     ERF,

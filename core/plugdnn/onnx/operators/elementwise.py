@@ -160,7 +160,7 @@ def _are_sizes(call: Call) -> bool:
 @imports("Mod")
 def _mod(call: Call) -> Node:
     if call.x.dtype.is_float:
-        raise Unsupported("plugdnn has no exact remainder of floats")
+        return call.compute("fmod(x0, x1)" if call["fmod"] else "x0 % x1", *call.inputs)
     text = f"{_TRUNCATED}; x0 - t * x1" if call["fmod"] and not _are_sizes(call) else "x0 % x1"
     return call.compute(text, *call.inputs, dtype=call.x.dtype)
 

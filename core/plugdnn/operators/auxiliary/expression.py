@@ -21,7 +21,8 @@ _MAX_TEXT = 1 << 14
 FUNCTIONS = {
     **dict.fromkeys(("neg", "floor", "ceil", "sin", "cos", "erf", "logical_not"), 1),
     **dict.fromkeys(("float", "int", "bool", "float16", "bfloat16"), 1),
-    **dict.fromkeys(("add", "sub", "mul", "div", "floor_div", "mod", "power", "min", "max"), 2),
+    **dict.fromkeys(("add", "sub", "mul", "div", "floor_div", "mod", "fmod", "power"), 2),
+    **dict.fromkeys(("min", "max"), 2),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "bit_and", "bit_or", "bit_xor"), 2),
     "where": 3,
 }

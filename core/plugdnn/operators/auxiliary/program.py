@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from plugdnn.errors import DTypeError
-from plugdnn.operators.auxiliary.expression import Expression, Instruction
+from plugdnn.operators.auxiliary.expression import Expression, Instruction, as_expression
 from plugdnn.operators.post_ops import ELTWISE, Eltwise, activate
 from plugdnn.tensors import dtypes
 from plugdnn.tensors.dtypes import DType, Values
@@ -64,6 +64,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **APPROXIMATE,
     "floor_div": np.floor_divide,  # of integers
     "div": np.divide,
+    "fmod": np.fmod,  # C's, which is exact
     "floor": np.floor,
     "ceil": np.ceil,
     "float": lambda x: x,  # from an integer, rounded to nearest
@@ -71,6 +72,14 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "float16": lambda x: x.astype(np.float16),
     "bfloat16": lambda x: x.astype(dtypes.bfloat16.unpacked),
     "where": np.where,
+}
+# PyTorch's // and % of floats. 0.1 goes into 1.0 only 9 times, although 1.0 / 0.1 rounds to 10.
+_REMAINDER = "r = fmod(x0, x1); signs_differ = (r != 0.0) & ((r < 0.0) != (x1 < 0.0))"
+_DIVISIONS = {
+    "mod": f"{_REMAINDER}; where(signs_differ, r + x1, r)",
+    "floor_div": f"""{_REMAINDER}; q = (x0 - r) / x1 - signs_differ
+        whole = where(q == 0.0, x0 / x1 * 0.0, floor(q) + (q - floor(q) > 0.5))
+        where(x1 == 0.0, x0 / x1, whole)""",
 }
 
 
@@ -126,10 +135,15 @@ class _Compiler:
         self._inputs = inputs
         self._steps: list[Primitive] = []
 
-    def expression(self, expression: Expression) -> _Typed:
+    def expression(self, expression: Expression, inputs: Sequence[_Typed] = ()) -> _Typed:
+        """`inputs` stand for x0, x1 and so on, in place of the program's own."""
         results: list[_Typed] = []
         for instruction in expression.instructions:
-            results.append(self._instruction(instruction, [results[a] for a in instruction.args]))
+            op, args, parameters = instruction
+            if op == "input" and inputs:
+                results.append(inputs[int(parameters[0])])
+            else:
+                results.append(self._instruction(instruction, [results[a] for a in args]))
         return results[-1]
 
     def finish(self, result: _Typed) -> Program:
@@ -211,9 +225,8 @@ class _Compiler:
 
     def _division(self, op: str, a: _Typed, b: _Typed) -> _Typed:
         if a.kind == "real":
-            quotient = self._emit("floor", "real", self._emit("div", "real", a, b))
-        else:
-            quotient = self._emit("floor_div", "integer", a, b)
+            return self.expression(as_expression(_DIVISIONS[op]), [a, b])
+        quotient = self._emit("floor_div", "integer", a, b)
         if op == "floor_div":
             return quotient
         return self._emit("sub", a.kind, a, self._emit("mul", a.kind, quotient, b))

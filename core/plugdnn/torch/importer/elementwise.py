@@ -17,8 +17,7 @@ from plugdnn.torch.importer.converter import AtenCall, as_node, axis_in, convert
 
 _SAME_NAME = "sigmoid tanh silu mish hardswish hardsigmoid exp log sqrt sin cos erf neg"
 _TRUNCATED = "where(t < 0, ceil(t), floor(t))"
-_SIGNS_DIFFER = "(x2 != 0) & ((x2 < 0) != (x1 < 0))"  # of a remainder x2 and its divisor x1
-_STEPS = "floor", "ceil", "round", "trunc", "sign", "floor_divide", "remainder"
+_STEPS = "floor", "ceil", "round", "trunc", "sign", "floor_divide", "remainder", "fmod"
 _EXPRESSIONS = {
     **{name: f"{name}(x0)" for name in _SAME_NAME.split()},
     **dict.fromkeys(("mul", "multiply"), "x0 * x1"),
@@ -110,10 +109,6 @@ def _sum(call: AtenCall, a: Any, b: Any, alpha: Any) -> Node:
 
 @converts("div.Tensor_mode div.Scalar_mode floor_divide")
 def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None = "floor") -> Node:
-    if rounding == "floor" and call.dtype.is_float:
-        a, b = promoted(call, a), promoted(call, b)
-        whole = f"round((x0 - x2) / x1) - ({_SIGNS_DIFFER})"
-        return call.compute(f"where(x1 == 0, x0 / x1, {whole})", a, b, _fmod(call, a, b))
     of_integers = "t = x0 // x1; t + int((t < 0) & (t * x1 != x0))"
     truncated = f"t = x0 / x1; {_TRUNCATED}" if call.dtype.is_float else of_integers
     return _computed(
@@ -121,30 +116,12 @@ def _divide(call: AtenCall, a: Any, b: Any, rounding: str | None = "floor") -> N
     )
 
 
-@converts("remainder")
+@converts("remainder fmod")
 def _remainder(call: AtenCall, a: Any, b: Any) -> Node:
-    a, b = (_rounded(call, each, call.dtype) for each in (a, b))
-    if not call.dtype.is_float:
-        return call.compute("x0 % x1", a, b)
-    return call.compute(f"where({_SIGNS_DIFFER}, x2 + x1, x2)", a, b, _fmod(call, a, b))
-
-
-def _fmod(call: AtenCall, a: Any, b: Any) -> Node:
-    """C's, which is exact: 0.1 goes into 1.0 only 9 times, although 1.0 / 0.1 rounds to 10.
-
-    Each round takes a mantissa's worth of bits off the quotient. Dekker's method splits the
-    factors into halves, whose products give the rounding error of the whole product.
-    """
-    real, splitter = (dnn.float64, 2**27 + 1) if call.dtype.bits == 64 else (dnn.float32, 2**12 + 1)
-    one_round = f"""b = abs(x1); q = floor(x0 / b); p = q * b
-        t = q * {splitter}; qh = t - (t - q); t = b * {splitter}; bh = t - (t - b)
-        error = qh * bh - p + qh * (b - bh) + (q - qh) * bh + (q - qh) * (b - bh)
-        x0 - p - where(abs(error) < inf, error, 0)"""
-    rest = call.compute("abs(x0)", as_node(a), dtype=real)
-    for _ in range(2):
-        rest = call.compute(one_round, rest, b, dtype=real)
-    signed = "r = x2 % abs(x1); where(abs(x0) < abs(x1), x0, where(x0 < 0, -r, r))"
-    return call.compute(signed, a, b, rest, dtype=real)
+    of_integers = "r = x0 % x1; where((r != 0) & ((x0 < 0) != (x1 < 0)), r - x1, r)"
+    truncated = "fmod(x0, x1)" if call.dtype.is_float else of_integers
+    operands = (_rounded(call, each, call.dtype) for each in (a, b))
+    return call.compute(truncated if call.operator == "fmod" else "x0 % x1", *operands)
 
 
 @converts("pow")

@@ -31,6 +31,7 @@ _REAL = _ON_BOTH | {
     "sub": "__fsub_rn({}, {})",
     "mul": "__fmul_rn({}, {})",
     "div": "__fdiv_rn({}, {})",
+    "fmod": "fmodf({}, {})",
     "neg": "-{}",
     "min": "smaller({}, {})",
     "max": "larger({}, {})",
