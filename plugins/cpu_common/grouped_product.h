@@ -26,10 +26,14 @@ enum { GROUPED_PANEL = GROUPED_VECTORS * LANES, GROUPED_TILE_ROWS = 6 };
 // The padding keeps them from sharing cache sets.
 enum { FEW_ROWS_DEPTH = 512, TILE_DEPTH = LANES == 16 ? 128 : 256, X_PADDING = 16 };
 
-// An includer defines PIN_VECTOR, which hides a value from the compiler. It may also bring a
-// version of this that keeps the sums in their registers.
+// An includer defines PIN_VECTOR, which hides a value from the compiler. It may also bring versions
+// of these that keep the sums in their registers, or that load the four inputs around x[at] at
+// once. `at` is a constant after unrolling.
+#ifndef LOAD_FACTOR
+#define LOAD_FACTOR(x, at) (x)[at]
+#endif
 #ifndef ADD_PRODUCT
-#define ADD_PRODUCT(sum, factor, v) sum = multiply_add(splat(factor), v, sum)
+#define ADD_PRODUCT(sum, factor, at, v) sum = multiply_add(splat(factor), v, sum)
 #endif
 
 // Without the condition, Clang turns such loops into memset and memcpy, and keeps sums in memory.
@@ -125,12 +129,16 @@ INLINE void multiply_levels(int bits, int rows, int vectors, const struct groupe
                     vfloat w[GROUPED_VECTORS];
                     EACH_VECTOR w[v] = (vfloat)(halves[v] & masks[i]) - offsets[v][i];
                     EACH_ROW {
-                        const float factor = x[r * x_pitch + half * per_half + i];
-                        EACH_VECTOR ADD_PRODUCT(sums[r + i % chains * rows][v], factor, w[v]);
+                        const ptrdiff_t at = r * x_pitch + half * per_half + i;
+                        const __auto_type factor = LOAD_FACTOR(x, at);
+                        EACH_VECTOR ADD_PRODUCT(sums[r + i % chains * rows][v], factor, at, w[v]);
                     }
                 }
             }
             words += GROUPED_PANEL, x += 2 * per_half;
+#ifdef __aarch64__
+            OPAQUE(k);  // or GCC would work out both pointers again after each group
+#endif
         } while ((k += 2 * per_half) < end);
         EACH_VECTOR {
             const vfloat scale = load_float(scales + channel + v * LANES);
@@ -143,11 +151,23 @@ INLINE void multiply_levels(int bits, int rows, int vectors, const struct groupe
     }
 }
 
+// How many of a panel's vectors are decoded at a time.
+INLINE int vectors_for(int bits, int rows) {
+#ifdef __aarch64__
+    // The most that do not spill. NEON takes no operand from memory, so the offsets, the masks and
+    // each row's inputs all need registers beside the sums.
+    if (bits == 4) return rows <= 4 ? 2 : 1;
+    return rows <= 2 ? 4 : rows <= 7 ? 2 : 1;
+#else
+    return rows <= 4 ? GROUPED_VECTORS : 2;
+#endif
+}
+
 INLINE void decode_for_rows(int rows, const struct grouped_panel *p, ptrdiff_t row) {
-    const int vectors = rows <= 4 ? GROUPED_VECTORS : 2;
+    const int vectors = p->job->bits == 4 ? vectors_for(4, rows) : vectors_for(8, rows);
     for (ptrdiff_t channel = 0; channel < GROUPED_PANEL; channel += vectors * LANES) {
-        if (p->job->bits == 4) multiply_levels(4, rows, vectors, p, row, channel);
-        else multiply_levels(8, rows, vectors, p, row, channel);
+        if (p->job->bits == 4) multiply_levels(4, rows, vectors_for(4, rows), p, row, channel);
+        else multiply_levels(8, rows, vectors_for(8, rows), p, row, channel);
     }
 }
 

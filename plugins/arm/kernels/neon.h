@@ -37,6 +37,13 @@
 #define vmmlaq_s32(sums, a, b) ADD_PRODUCTS("smmla %0.4s, %1.16b, %2.16b", sums, a, b, 0)
 #endif
 
+// When registers are scarce, GCC spills around the intrinsic, whose sum it may move elsewhere.
+#define FMLA_IN_PLACE(sums, w, x, lane)                                                  \
+    ({                                                                                   \
+        __asm__("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sums) : "w"(w), "w"(x), "i"(lane)); \
+        sums;                                                                            \
+    })
+
 #define UNROLLED_FOR(...) UNROLLED(32) for (__VA_ARGS__)
 
 // Hides a pointer's value from the optimiser. A run of loads then keeps its post-increment form,

@@ -4,8 +4,10 @@
 #define larger_bytes vmaxq_u8
 #define PANEL_VECTORS 4
 #define PIN_VECTOR(v) __asm__ volatile("" : "+w"(v))
-#define ADD_PRODUCT(sum, factor, v) \
-    __asm__ volatile("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(factor), "w"(v))
+
+// One load serves four inputs, since FMLA takes its factor from any lane.
+#define LOAD_FACTOR(x, at) vld1q_f32((x) + (at) / 4 * 4)
+#define ADD_PRODUCT(sum, factor, at, v) FMLA_IN_PLACE(sum, v, factor, (at) % 4)
 
 // Each TBX looks up 64 entries, and leaves the other bytes as they are.
 #define look_up_vectors look_up_vectors

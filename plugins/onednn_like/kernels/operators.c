@@ -4,7 +4,7 @@
 #define larger_bytes(a, b) ((sixteen_bytes)_mm_max_epu8((__m128i)(a), (__m128i)(b)))
 
 #if LANES > 4 && !defined(EMULATED)
-#define ADD_PRODUCT(sum, factor, v) \
+#define ADD_PRODUCT(sum, factor, at, v) \
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(splat(factor)), "v"(v))
 #endif
 

@@ -52,6 +52,14 @@ def test_weights_in_groups(conforms, rows):
     conforms("arm.inner_product.grouped", 3, group_sizes=[8, 24, 32, 128], **sizes)
 
 
+@pytest.mark.parametrize("dtype", ["quint4", "qint8"])
+def test_each_tile_that_decodes_weights_in_registers(holds, dtype):
+    w = Array((19, 44), dtype, zero_point=True, group_size=16)
+    for rows in range(1, 9):
+        case = Case("inner_product", x=Array((rows, 44)), w=w, out=Array())
+        holds("arm.inner_product.grouped", case)
+
+
 @pytest.mark.parametrize("dtypes", [BYTES, ["float32"]], ids=["int8", "float32"])
 def test_depthwise(conforms, dtypes):
     conforms("arm.conv.depthwise", 4, dims=[1, 2, 2, 2], groups=["depthwise"], dtypes=dtypes)

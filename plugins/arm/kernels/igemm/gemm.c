@@ -62,13 +62,6 @@ INLINE void store_rows(struct product *p, int32x4_t acc[][4], int rows, int quad
 #define MULTIPLY_ADD vdotq_laneq_s32
 #include "igemm/gemm_by_lane.h"
 
-// With registers this scarce, GCC spills around the intrinsic, whose sum it may move elsewhere.
-#define FMLA_IN_PLACE(sums, w, x, lane)                                                  \
-    ({                                                                                   \
-        __asm__("fmla %0.4s, %1.4s, %2.s[%3]" : "+w"(sums) : "w"(w), "w"(x), "i"(lane)); \
-        sums;                                                                            \
-    })
-
 #define NAME(name) fmla_##name
 #define TARGET
 #define ELEMENT float
