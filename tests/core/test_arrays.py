@@ -1,5 +1,8 @@
 """Taking NumPy, PyTorch and JAX arrays in, and handing the same kind back."""
 
+import copy
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +47,29 @@ def test_bfloat16_has_the_same_bits_in_each_library(x):
     assert_same(torch.from_numpy(x).bfloat16(), expected)
     assert_same(dnn.relayout(torch.from_numpy(x), dtype=torch.bfloat16), expected)
     assert_same(dnn.relayout(jax.device_put(x, CPU), dtype=jnp.bfloat16), expected)
+
+
+@pytest.mark.parametrize(
+    "dtype", [dnn.bfloat16, dnn.qfloat8_e4m3(0.5), dnn.qfloat8_e5m2(0.5)], ids=str
+)
+@pytest.mark.parametrize(
+    ("library", "device"),
+    [
+        *((library, "cpu") for library in KINDS),
+        *(pytest.param(library, "cuda", marks=pytest.mark.gpu) for library in ("numpy", "torch")),
+    ],
+)
+def test_narrow_floats_are_pickled_and_copied(library, device, dtype, x):
+    whole = dnn.relayout(KINDS[library][1](x), "NHWC", dtype=dtype).to(device)
+    for tensor in whole, dnn.Tensor(whole.array[:, 1:3], "NHWC", dtype):
+        for other in pickle.loads(pickle.dumps(tensor)), copy.deepcopy(tensor), copy.copy(tensor):
+            assert type(other.array) is type(tensor.array)
+            assert (other.device, other.dtype, other.layout) == (tensor.device, dtype, "NHWC")
+            assert other.numpy().tobytes() == tensor.numpy().tobytes()
+    expected, other = whole.numpy().tobytes(), copy.deepcopy(whole)
+    if library != "jax":
+        dnn.relayout(dnn.Tensor(KINDS[library][1](-x)).to(device), out=whole)
+        assert other.numpy().tobytes() == expected != whole.numpy().tobytes()
 
 
 def test_nothing_is_copied_on_the_way_in(x, w):

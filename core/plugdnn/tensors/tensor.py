@@ -158,8 +158,17 @@ class Tensor:
             "the array as it lies use .array."
         )
 
-    def __reduce__(self) -> tuple[type[Tensor], tuple[object, ...]]:
-        return Tensor, (self.array, self.layout, self.dtype, self.shape)
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        description, stored = (self.layout, self.dtype, self.shape), self.dtype.storage
+        if not stored.name.startswith(self._library.pickled_as_bits):
+            return Tensor, (self.array, *description)
+        bits = self._library.reinterpreted(self.array, np.dtype(f"int{8 * stored.itemsize}"))
+        return Tensor._from_bits, (bits, *description)
+
+    @staticmethod
+    def _from_bits(bits: Any, layout: Layout, dtype: DType, shape: tuple[int, ...]) -> Tensor:
+        """Pickles refer to it by this name."""
+        return Tensor(library_of(bits).reinterpreted(bits, dtype.storage), layout, dtype, shape)
 
     def __repr__(self) -> str:
         return f"<Tensor {self.shape} {self.dtype} {self.layout} on {self.device}>"

@@ -35,6 +35,8 @@ class ArrayLibrary(ABC):
     claim: Callable[[Any], None] | None = None
     # Whether memory that is taken while a CUDA graph is captured stays that graph's.
     allocates_for_graphs = False
+    # How the names begin of the dtypes that it can pickle or copy only as integers.
+    pickled_as_bits: tuple[str, ...] = ()
 
     @abstractmethod
     def facts(self, array: Any) -> ArrayFacts: ...
@@ -96,6 +98,10 @@ class ArrayLibrary(ABC):
     def view(self, raw: Any, offset: int, shape: Shape, strides: Shape, dtype: Any) -> Any:
         """An array that lies in an array of bytes. Only a Device's own library needs this."""
         return np.ndarray(shape, dtype, raw, offset, strides)
+
+    def reinterpreted(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        """A view of the same bits as another dtype of that width."""
+        return array.view(dtype)
 
     def moved(self, array: Any, device: str) -> Any | None:
         """A copy on another device, if this library has arrays there."""

@@ -27,6 +27,8 @@ def float8_as_bytes(array: Any) -> Any:
 
 
 class CuPy(ArrayLibrary):
+    pickled_as_bits = ("float8", "bfloat16")
+
     def __init__(self) -> None:
         self.cupy = import_module("cupy")
 

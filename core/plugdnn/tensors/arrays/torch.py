@@ -24,6 +24,7 @@ from plugdnn.tensors.operand import dense_strides
 
 class PyTorch(ArrayLibrary):
     allocates_for_graphs = True
+    pickled_as_bits = ("float8",)  # It writes such a pickle, but cannot read it.
 
     def __init__(self) -> None:
         self.torch = import_module("torch")
@@ -121,6 +122,9 @@ class PyTorch(ArrayLibrary):
         same_width = getattr(self.torch, f"int{8 * array.element_size()}")
         host: Values = array.detach().cpu().view(same_width).numpy()
         return host.view(as_dtype(array.dtype).storage)
+
+    def reinterpreted(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        return array.view(getattr(self.torch, dtype.name))
 
     def moved(self, array: Any, device: str) -> Any | None:
         return array.to(device)
