@@ -57,6 +57,7 @@ NATIVE = {
     "roundings": lambda x: [
         ints(x) // 0.1, ints(x) % 0.1, ints(x) % -0.3, (ints(x) * 2**30 + 2**12) % 3.0,
         x % math.inf, ints(x) * 1e30 % 0.7, ints(x) * 1e30 // -0.7, ints(x).double() * 1e200 % 3.3,
+        (ints(x) - 1e-5).half().div(1, rounding_mode="floor"),
         (ints(x) * 1e30).fmod(-0.7), ints(x).fmod(-2), ints(x).fmod(0.3),
         x.div(-math.inf, rounding_mode="floor"), ints(x) // TENTH, ints(x).double() % 0.1, x // 0.0,
         x * 0 + 0.1 == TENTH, ints(x) + 2049 == (x * 0 + 2048).half(), (ints(x) + 2**40).relu(),

@@ -63,6 +63,20 @@ def test_settings_can_be_read_but_parts_cannot_be_run(encoder):
         pt.report(model)
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_assignment_either_counts_or_says_that_it_does_not(encoder):
+    model, int8, x = copy.deepcopy(encoder)
+    for value in (5,), [5], None, torch.ones(1), abs:
+        with pytest.warns(dnn.QuantizationWarning, match="setting stride does not change"):
+            int8.layers[0].stride = value
+    for owner, name in (int8, "layers"), (int8.layers, "2"):
+        with pytest.raises(dnn.ArgumentError, match="cannot be replaced"):
+            setattr(owner, name, torch.nn.Identity())
+    int8.total = torch.full_like(int8.total, 5)
+    with torch.no_grad():
+        assert_near(int8(x.requires_grad_()), model.layers(x) + 6)
+
+
 @pytest.mark.parametrize(("name", "cure"), [("save", "export"), ("report", "report")])
 def test_asking_for_a_models_member_names_the_function(encoder, name, cure):
     with pytest.raises(AttributeError, match=f"Use plugdnn.torch.{cure}"):
@@ -88,7 +102,8 @@ def test_half_and_back_loses_nothing(encoder, device):
         assert y.dtype == dtype
         assert_near(y, expected)
     assert pt.export(int8.half()).inputs["x"].dtype == dnn.float16
-    assert torch.equal(int8.float()(x.clone().requires_grad_()), expected)
+    with pytest.warns(dnn.QuantizationWarning, match="none flows back"):
+        assert torch.equal(int8.float()(x.clone().requires_grad_()), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

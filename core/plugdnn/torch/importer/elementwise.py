@@ -254,7 +254,8 @@ def _shows_rounding(source: fx.Node, dtype: dnn.DType) -> bool:
     """Passes may skip a plain conversion's rounding. A wider result or a step would show that."""
     for user in source.users:
         name, result = str(user.target).removeprefix("aten.").split(".")[0], user.meta.get("val")
-        if name in _STEPS or (isinstance(result, Tensor) and DTYPES.get(result.dtype) != dtype):
+        is_step = name in _STEPS or (name == "div" and str(user.target).endswith("_mode"))
+        if is_step or (isinstance(result, Tensor) and DTYPES.get(result.dtype) != dtype):
             return True
         is_same = name == "clone" or getattr(user.target, "is_view", False)
         if is_same and _shows_rounding(user, dtype):

@@ -86,10 +86,18 @@ def read(owner: Any, description: Description, name: str) -> Any:
     )
 
 
-def warn_of_change(description: Description, name: str, value: Any) -> None:
-    """Assigning a threshold or a flag is how one steers a float model. A graph has frozen it."""
-    kind_name, _, values, _ = description
-    if isinstance(value, int | float | str) and name in values and _pickled(value) != values[name]:
+def check_change(description: Description, name: str, value: Any) -> None:
+    """A new threshold or head is how one steers a float model. A graph has frozen both."""
+    kind_name, _, values, children = description
+    if name in children and not isinstance(value, Settings):
+        raise dnn.ArgumentError(
+            f"{name} is part of a quantised {kind_name}'s graph, and cannot be replaced. Replace "
+            "it in the float model, and quantise that again."
+        )
+    is_setting = value is None or isinstance(
+        value, int | float | str | tuple | list | dict | Tensor
+    )
+    if (is_setting or callable(value)) and name in values and _pickled(value) != values[name]:
         warnings.warn(
             f"setting {name} does not change what this quantised {kind_name} computes. If forward "
             "reads it, set it on the float model, and quantise that again.",
@@ -110,7 +118,7 @@ class Settings:
         return read(self, self._description, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        warn_of_change(self._description, name, value)
+        check_change(self._description, name, value)
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,6 +33,17 @@ class _Route(NamedTuple):
 
     places: list[int]  # of the graph's inputs among the arguments
     call: Caller
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        warnings.warn(
+            "an input requires a gradient, but none flows back through a quantised model. Use the "
+            "float model for that, or else call this one under torch.no_grad().",
+            dnn.QuantizationWarning,
+            stacklevel=2,
+        )
+    return tensor.detach()
 
 
 class QuantizedModule(nn.Module):
@@ -77,8 +89,8 @@ class QuantizedModule(nn.Module):
         return attributes.read(self, self._description, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_description" in vars(self):
-            attributes.warn_of_change(self._description, name, value)
+        if "_description" in vars(self) and name not in self._buffers:
+            attributes.check_change(self._description, name, value)
         super().__setattr__(name, value)
 
     def __getitem__(self, key: int | slice | str) -> Any:
@@ -117,7 +129,7 @@ class QuantizedModule(nn.Module):
         if self._state_names:
             inputs += map(self.get_buffer, self._state_names)
         try:
-            return call([each.detach() if each.requires_grad else each for each in inputs])
+            return call([_detached(each) if each.requires_grad else each for each in inputs])
         except dnn.ShapeError as error:
             if "outside the table" in str(error):
                 raise
