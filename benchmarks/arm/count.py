@@ -104,7 +104,7 @@ def count_model(file: str) -> None:
     agreement = np.corrcoef(logits[0], output_of(rival)[0])[0, 1]
     print(
         f"{Path(file).stem}: plugdnn {ours / 1e6:.1f} M, LiteRT {theirs / 1e6:.1f} M, "
-        f"ratio {ours / theirs:.3f}; the logits' correlation is {agreement:.3f}",
+        f"ratio {theirs / ours:.2f}; the logits' correlation is {agreement:.3f}",
         flush=True,
     )
 
