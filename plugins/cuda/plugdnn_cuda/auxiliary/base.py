@@ -27,7 +27,7 @@ from plugdnn.backend import (
     in_sequence,
 )
 from plugdnn_cuda.auxiliary import nibbles
-from plugdnn_cuda.runtime.arguments import divisor, type_of
+from plugdnn_cuda.runtime.arguments import divisor, has_fast_division, type_of
 from plugdnn_cuda.runtime.compiler import Source, compile_all
 from plugdnn_cuda.runtime.device import Cuda, CudaAlgorithm, Hardware, gpu_of
 from plugdnn_cuda.runtime.launcher import Grid, Launcher, Pointer
@@ -43,11 +43,6 @@ def only_moves(x: Operand, out: Operand) -> bool:
     return x.dtype == out.dtype and x.dtype.name != "qint32"
 
 
-def _has_fast_division(dtype: DType) -> bool:
-    """A reciprocal and two FMAs round correctly only where no step overflows or underflows."""
-    return dtype.holds_integers and dtype.bits == 8 and 2.0**-60 < float(dtype.scale) < 2.0**60
-
-
 @lru_cache(maxsize=4096)
 def _scaling(dtype: DType) -> bytes:
     """The struct Scaling."""
@@ -55,7 +50,7 @@ def _scaling(dtype: DType) -> bytes:
         return _NO_SCALING
     scale, zero = float(dtype.scale), int(dtype.zero_point)
     low, high = dtype.lowest - zero, dtype.highest - zero
-    if not _has_fast_division(dtype):
+    if not has_fast_division(dtype):
         return struct.pack("f12xif8x", scale, zero, 2**23 - low)
     shrink = 2.0 ** -math.frexp(256 * scale)[1]
     bounds = low * scale, high * scale
@@ -127,7 +122,7 @@ class Dispatch(NamedTuple):
 
 def source_for(template: str, out: Operand, program: str = "", **settings: Any) -> Source:
     """The kernel named after its file, with these settings and those that values.cuh asks for."""
-    is_fast = _has_fast_division(out.dtype)
+    is_fast = has_fast_division(out.dtype)
     is_centred = is_fast and not out.dtype.zero_point
     settings.update(DST=type_of(out), FAST_DIVISION=is_fast, CENTRED=is_centred)
     return _source(template, tuple(settings.items()), program)

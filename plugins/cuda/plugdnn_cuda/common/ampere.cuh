@@ -6,10 +6,10 @@
 constexpr bool ASYNC_COPIES = __CUDA_ARCH__ >= 800;
 
 template <int N = 16> inline Bytes<N> load_shared(u32 address) {
-  return *static_cast<const Bytes<N>*>(__cvta_shared_to_generic(address));
+  return in_shared<Bytes<N>>(address);
 }
 template <int N> inline void store_shared(u32 address, const Bytes<N>& bytes) {
-  *static_cast<Bytes<N>*>(__cvta_shared_to_generic(address)) = bytes;
+  in_shared<Bytes<N>>(address) = bytes;
 }
 
 // Up to 16 bytes, then zeros. The address is aligned to PIECE bytes and, below 16, so is the end.

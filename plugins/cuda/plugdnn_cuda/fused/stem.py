@@ -12,7 +12,13 @@ from plugdnn.backend import Convolution, Operand, PooledConvolution
 from plugdnn_cuda.common.image_convolution import ImageConvolution, epilogue_settings
 from plugdnn_cuda.common.images import image_of
 from plugdnn_cuda.common.wgmma import wgmma_function
-from plugdnn_cuda.runtime.arguments import NARROW_LIMIT, divisor, type_name, type_of
+from plugdnn_cuda.runtime.arguments import (
+    NARROW_LIMIT,
+    divisor,
+    has_fast_division,
+    type_name,
+    type_of,
+)
 from plugdnn_cuda.runtime.compiler import Source
 from plugdnn_cuda.runtime.device import Hardware
 from plugdnn_cuda.runtime.launcher import Grid
@@ -22,7 +28,6 @@ _MOST_TAPS, _MOST_DEPTH, _THREADS, _TILE_CHANNELS = 7, 7, 128, 64
 # wgmma's groups of 8 chunks lie this far apart, so that a warp's stores spread over the banks.
 _GROUP_BYTES = 144
 _RING_LINES, _STAGED_PIXEL_BYTES = 16, 80
-_SCALES = 2.0**-60, 2.0**60  # between which a division by multiply-adds is correctly rounded
 
 
 class Stem(ImageConvolution):
@@ -33,8 +38,7 @@ class Stem(ImageConvolution):
     def limits(self, problem: Convolution, hardware: Hardware) -> Iterator[str]:
         stem = cast(PooledConvolution, problem)
         window, pool, x_dtype = stem.window, stem.pool, stem.x_dtype
-        if not hardware.is_hopper:
-            yield "needs compute capability 9.0; got {}.{}".format(*hardware.capability)
+        yield from hardware.hopper_objections()
         if (window.stride, window.dilation, window.groups) != ((2, 2), (1, 1), 1):
             yield f"needs a dense 2-D convolution with stride 2; got {window}"
         if stem.in_channels > 4 or max(window.kernel) > _MOST_TAPS:
@@ -48,7 +52,7 @@ class Stem(ImageConvolution):
             yield "needs weights with no zero point"
         if stem.operands.keys() - {"x", "w", "bias", "out"}:
             yield "takes no residual and no Binary post-op"
-        if x_dtype and not _SCALES[0] < x_dtype.scale < _SCALES[1]:
+        if x_dtype and not has_fast_division(x_dtype):
             yield f"needs an x_dtype with a scale between 2^-60 and 2^60; got {x_dtype}"
         if max(map(_plane_bytes, (stem.x, stem.out))) >= NARROW_LIMIT:
             yield "needs the pixels of an image to lie within 2 GiB"

@@ -74,6 +74,11 @@ def offset_of(field: Any, whole: Any) -> int:
     return int(field.ctypes.data - whole.ctypes.data)
 
 
+def has_fast_division(dtype: DType) -> bool:
+    """A reciprocal and two FMAs round correctly only where no step overflows or underflows."""
+    return dtype.holds_integers and dtype.bits == 8 and 2.0**-60 < float(dtype.scale) < 2.0**60
+
+
 def divisor(size: int) -> dict[str, int]:
     """n // size is (n * magic // 2^32 + n) >> shift, for n below 2^31."""
     shift = min((size - 1).bit_length(), 31)

@@ -67,6 +67,11 @@ class Hardware(NamedTuple):
                 *least, purpose, *self.capability
             )
 
+    def hopper_objections(self) -> Iterator[str]:
+        """Later GPUs have no wgmma either."""
+        if not self.is_hopper:
+            yield "needs compute capability 9.0; got {}.{}".format(*self.capability)
+
     def tensor_core_objections(self, dtype: DType) -> Iterator[str]:
         if dtype.name == "bfloat16":
             yield from self.objections((8, 0), " for bfloat16")
@@ -88,6 +93,7 @@ class Hardware(NamedTuple):
 
 
 H100 = Hardware((9, 0), 132, 228 << 10)
+MOST_SHARED_BYTES = 227 << 10  # of one block, on any GPU
 
 
 class Cuda(Device):

@@ -87,8 +87,7 @@ struct Fragment {
     for (int run = 0; run < RUNS; ++run) {
       const u32 table = panel + LEVEL_BYTES + run * RUN_BYTES;
       scales[run] = load_shared<4>(table + 2 * output);
-      if (ZEROS)
-        zeros[run] = *static_cast<const u16*>(__cvta_shared_to_generic(table + 2 * PANEL + output));
+      if (ZEROS) zeros[run] = in_shared<u16>(table + 2 * PANEL + output);
     }
   }
 

@@ -23,6 +23,7 @@ from plugdnn_cuda.common.epilogue import (
     types_and_steps,
 )
 from plugdnn_cuda.common.images import VECTOR_BYTES, has_whole_chunks
+from plugdnn_cuda.common.wgmma import wgmma_function
 from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.runtime.arguments import divisor, type_of
 from plugdnn_cuda.runtime.compiler import Source, compile_all
@@ -37,21 +38,6 @@ _AUTOMATIC = "auto"  # the variant that picks a tiling for each call's rows
 _MOST_VARIANTS = 10
 _BOX_BYTES = 128
 _FEW_ROWS = 32  # Up to this, `streaming` is faster than packing the weights on each run.
-
-
-def _instruction(kind: str, rows: int) -> str:
-    """PTX names every register, so wgmma's wrapper is generated."""
-    count = rows // 2
-    places = [f"%{i}" for i in range(count + 4)]
-    sums = ", ".join(f'"+f"(d[{i}])' for i in range(count))
-    return (
-        f"inline void wgmma(float (&d)[{count}], const int* a, u64 b, int accumulate) {{\n"
-        f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 5}, 0;"\n'
-        f'    "wgmma.mma_async.sync.aligned.m64n{rows}k16.f32.{kind}.{kind}"\n'
-        f'    "{{{", ".join(places[:count])}}}, {{{", ".join(places[count:])}}}, %{count + 4},"\n'
-        f'    "p, 1, 1, 0; }}" : {sums}\n'
-        '    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate));\n}\n'
-    )
 
 
 def _has_runs(operand: Operand | None, outputs: int) -> bool:
@@ -96,7 +82,9 @@ def program_for(problem: Fused, tiling: Tiling, hardware: Hardware) -> Program:
         "steps": sizes.steps,
         "stages": stages,
     }
-    instruction = _instruction(type_of(problem.x), tiling.rows)
+    instruction = wgmma_function(
+        "wgmma", tiling.rows, type_of(problem.x), type_of(problem.x), a_in_registers=True
+    )
     source = Source.of(
         "weight_only/wgmma.cu", "grouped_product", settings, instructions=instruction
     )
@@ -119,8 +107,7 @@ class Wgmma(GroupedProduct):
         yield from super().objections(problem, context)
         if not problem.has_group_scales:
             return
-        if not (hardware := gpu_of(context).hardware).is_hopper:
-            yield "needs compute capability 9.0; got {}.{}".format(*hardware.capability)
+        yield from gpu_of(context).hardware.hopper_objections()
         if problem.x.itemsize != 2:
             yield f"needs data in float16 or bfloat16; got {problem.x.dtype.name}"
         yield from fusion_objections(problem)

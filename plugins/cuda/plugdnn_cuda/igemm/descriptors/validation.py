@@ -16,8 +16,8 @@ from plugdnn_cuda.igemm.descriptors.config import (
     KernelConfig,
 )
 from plugdnn_cuda.igemm.descriptors.notation import Taps, Tile
+from plugdnn_cuda.runtime.device import MOST_SHARED_BYTES
 
-_MOST_SHARED_BYTES = 227 << 10
 _TYPES = {
     "wgmma": (*NIBBLES, "s8", "u8", *FLOAT8S, "f16", "bf16", "tf32"),
     "mma": ("s8", "u8", *FLOAT8S, "f16", "bf16", "tf32"),
@@ -58,7 +58,7 @@ def violations(d: KernelConfig) -> Iterator[str]:
         yield from _hopper(d)
     elif d.teams > 1 or d.unroll != Taps() or d.resident or d.stream_k:
         yield "teams, unroll, resident and stream_k need wgmma, and fwd or bwd_d"
-    elif d.family != "patch" and d.control_bytes + d.ring_bytes > _MOST_SHARED_BYTES:
+    elif d.family != "patch" and d.control_bytes + d.ring_bytes > MOST_SHARED_BYTES:
         yield f"{d.ring_bytes} bytes of stages do not fit in shared memory"
     yield from _gradient(d) if d.prop == "bwd_w" else _convolution(d)
 
@@ -125,7 +125,7 @@ def _hopper(d: KernelConfig) -> Iterator[str]:
     multicast, split = d.cluster.ow, d.cluster.ic
     weights = (2 - d.resident) * d.outputs * d.k_tile_bytes * d.step_taps
     least = weights + 2 * d.pixels * d.x_k_tile_bytes + 4 * (split - 1) * d.pixels * d.outputs
-    if d.control_bytes + least > _MOST_SHARED_BYTES:
+    if d.control_bytes + least > MOST_SHARED_BYTES:
         yield f"the fewest stages, {least} bytes, do not fit in shared memory"
     if d.cluster.oc > 1 or multicast not in (1, 2, 4) or split > 8 or min(multicast, split) > 1:
         yield "a cluster is ow2, ow4, or ic2 to ic8"

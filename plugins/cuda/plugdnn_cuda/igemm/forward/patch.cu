@@ -12,7 +12,8 @@
 // Sum     Runs over (tap, word of the pixel) with no gaps, so 7 x 7 x 3 bytes cost 49 words. A
 //         table gives each word's place in the patch, and sends those past the end to word 0.
 //         If PACKS_TAPS, x has one channel of bytes, and a pixel's word also holds the next three
-//         of its line. It then serves four taps, so 7 x 7 bytes cost 14 words.
+//         of its line. It then serves four taps, so 7 x 7 bytes cost 14 words. Word 0 may then
+//         hold anything, since it meets only zero weights.
 // Keeps   The patch is refilled only after the barrier that follows its last use.
 #include "igemm/forward/warp.cuh"
 
