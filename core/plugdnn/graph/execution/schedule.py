@@ -13,6 +13,7 @@ from plugdnn import Binary, Eltwise
 from plugdnn.backend import get_operator
 from plugdnn.graph import ops
 from plugdnn.graph.execution import placement
+from plugdnn.graph.execution.in_place import over_residuals
 from plugdnn.graph.execution.regions import Order, Region, Storage, channels_last, dense, logical
 from plugdnn.graph.ir import CONVOLUTIONS, LEAVES, VIEWS, Graph, Node, Requirement
 from plugdnn.graph.shapes import margins
@@ -66,6 +67,8 @@ def schedule(graph: Graph, input_orders: Sequence[Order | None], replayed: bool)
                 reason = f"{node.op} {node.name!r} cannot give the shape {node.shape}"
                 reason += f" from {sources}" * bool(sources)
                 requirements[margin] = Requirement(margin, reason)
+    moved = over_residuals([step.operands for step in steps])
+    steps = [step._replace(operands=each) for step, each in zip(steps, moved, strict=True)]
     return Schedule(
         steps, body, scheduler.outputs, list(requirements.values()), None in input_orders
     )
