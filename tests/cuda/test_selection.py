@@ -204,6 +204,17 @@ def test_the_autotuner_draws_from_many_fields():
     assert any(shape.groups > 1 for shape in shapes) and any(shape.inputs % 16 for shape in shapes)
 
 
+@pytest.mark.parametrize("kind", ["f16", "u8"])
+def test_a_few_rows_spread_large_weights_over_the_gpu(kind):
+    """Their time is that of reading the weights, which a few multiprocessors cannot do at speed."""
+    rng = random.Random(0)
+    for shape in (sample("fwd", kind, rng, ["language"])._replace(batch=1) for _ in range(10)):
+        task = shape.task()
+        best = catalogue.ranked(task)[0]
+        assert field_of(task.gemm) == "language" and best.fma == "wgmma"
+        assert task.schedule(best, task.gemm.passes[0]).blocks >= 32
+
+
 def test_tf32_leaves_a_gradient_s_type_alone():
     x = dnn.Spec((2, 32, 8, 8), "float32", "NHWC")
     problem, _ = pose("conv_backward_weights", x, x, (32, 32, 1, 1), out_dtype="float16")

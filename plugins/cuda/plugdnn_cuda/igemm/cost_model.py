@@ -5,8 +5,8 @@ the offline autotuner fits to measurements, corrects it for what a roofline cann
 overlap. The measurements are Hopper's. On another GPU they stand for what a tiling costs in
 instructions and latency, and a second roofline, at the card's own rates, bounds the time too.
 
-Layers that are unlike an image classifier's have networks of their own, so that fitting either
-field leaves the other's choices alone.
+Layers that are unlike an image classifier's have networks of their own, so that fitting one
+field leaves the others' choices alone.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ REVISIONS = {"hopper": 1, "ampere": 1, "patch": 1, "gradient": 1}
 Floats = NDArray[np.float64]
 
 MOST_TIMED_BYTES, MOST_TIMED_OPERATIONS = 260e6, 6e10
+MOST_CLASSIFIER_WEIGHTS = 1e7
 _WIDEST_CLASSIFIER_IMAGE = 112
 _MANY_CHANNELS = 192  # From here on, a ragged tail wastes little.
 _LAUNCH_CYCLES = 2500
@@ -116,7 +117,13 @@ def networks() -> Mapping[str, Network]:
 
 
 def field_of(gemm: Gemm) -> str:
-    """Classifiers have products and small 2-D images, with channels and groups that fill tiles."""
+    """Classifiers have products and small 2-D images, with channels and groups that fill tiles.
+
+    A language model's products have so many weights that they come from memory, and not from L2.
+    """
+    is_large = gemm.group_inputs * gemm.outputs >= MOST_CLASSIFIER_WEIGHTS
+    if is_large and gemm.is_flat and gemm.prop == "fwd":
+        return "language"
     channels = gemm.group_inputs, gemm.group_outputs
     if gemm.window.groups > 1:
         is_ragged = any(count.bit_count() > 1 for count in channels)
@@ -128,12 +135,13 @@ def field_of(gemm: Gemm) -> str:
 
 
 def _was_timed(task: Task) -> bool:
-    """Whether the offline autotuner has run layers as large, on such a GPU."""
+    """Whether the offline autotuner has run layers as large in its field, on such a GPU."""
     gemm = task.gemm
     terms = gemm.group_inputs * sum(which.taps for which in gemm.passes)
     operations = 2 * gemm.rows(gemm.passes[0]) * gemm.outputs * terms
     fits = gemm.x.nbytes + gemm.y.nbytes <= MOST_TIMED_BYTES
-    return task.hardware.is_hopper and fits and operations <= MOST_TIMED_OPERATIONS
+    is_within = fits and operations <= MOST_TIMED_OPERATIONS
+    return task.hardware.is_hopper and (is_within or field_of(gemm) == "language")
 
 
 def network_for(family: str, field: str) -> Network:
@@ -172,6 +180,8 @@ def estimate(
     rate = min(_L2_BYTES_ALONE, rates.l2 * count / busy)
     x_time, w_time = x_bytes * (4 if desc.family == "patch" else 1) / rate, w_loads * w_bytes / rate
     read = min(gemm.x.size, gemm.rows(which) * which.taps * gemm.inputs) * gemm.x.dtype.bits / 8
+    if field_of(gemm) == "language":
+        read += gemm.group_inputs * gemm.outputs * desc.element_bytes
     written = gemm.rows(which) * gemm.outputs * gemm.y.dtype.bits / 8
     residuals = (gemm.z is not None) + sum(form in ("axb", "any") for form, _ in desc.operands)
     written *= desc.phases

@@ -8,15 +8,16 @@ import random
 import time
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
-from plugdnn.backend import get_device, in_sequence
+from plugdnn.backend import Launch, get_device, in_sequence
 from plugdnn_cuda.common.epilogue import ChannelScaling
 from plugdnn_cuda.igemm import catalogue
-from plugdnn_cuda.igemm.cost_model import REVISIONS, predict
+from plugdnn_cuda.igemm.cost_model import REVISIONS, field_of, predict
 from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.forward.kernel import convolvers
@@ -25,7 +26,7 @@ from plugdnn_cuda.igemm.gradient.kernel import launchers
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.compiler import cache_path
 from plugdnn_cuda.runtime.device import Cuda
-from plugdnn_cuda.tools.shapes import INTEGER_KINDS, Shape, sample
+from plugdnn_cuda.tools.shapes import INTEGER_KINDS, MOST_WEIGHT_BYTES, Shape, sample
 from plugdnn_cuda.tools.space import space
 
 # Direction, type, whether to leave out wgmma, and the share of the time. bwd_d has fwd's kernels,
@@ -40,8 +41,9 @@ _OTHERS = (
     ("fwd", "u8", False, 48), ("fwd", "f16", False, 38), ("bwd_d", "u8", False, 7),
     ("bwd_d", "f16", False, 7),
 )  # fmt: skip
-RECIPES = {"classifiers": _CLASSIFIERS, "others": _OTHERS}
-_POOL_BYTES, _WEIGHT_BYTES, _ROTATED_BYTES = 832 << 20, 96 << 20, 150e6
+_LANGUAGE = (("fwd", "f16", False, 60), ("fwd", "u8", False, 25), ("fwd", "s8", False, 15))
+RECIPES = {"classifiers": _CLASSIFIERS, "others": _OTHERS, "language": _LANGUAGE}
+_POOL_BYTES, _WEIGHT_BYTES, _ROTATED_BYTES = 832 << 20, 2 * MOST_WEIGHT_BYTES, 150e6
 _TIMED, _CONSIDERED, _NEEDED = 28, 90, 8
 _HOPELESS = math.log(3)  # times the best guess
 _turn: Any = None
@@ -105,7 +107,7 @@ def _pools() -> tuple[Any, Any]:
     for start in range(0, _POOL_BYTES + _WEIGHT_BYTES, part.nbytes):
         gpu.copy(inputs.address + start, values.address, part.nbytes)
     gpu.synchronize()
-    return inputs, gpu.allocate(_POOL_BYTES + 4 * _WEIGHT_BYTES)
+    return inputs, gpu.allocate(_POOL_BYTES + _WEIGHT_BYTES)
 
 
 def microseconds(descs: Sequence[KernelDesc], task: Task) -> list[float]:
@@ -121,13 +123,20 @@ def microseconds(descs: Sequence[KernelDesc], task: Task) -> list[float]:
         here, there = (j * pitch % (_POOL_BYTES // pitch * pitch) for j in (i, i + copies))
         others = dict.fromkeys(("z", "dy", *gemm.binaries), inputs + there)
         calls.append({"x": inputs + here, "bias": weights, "out": outputs + here, **others})
-    scaling, launches = ChannelScaling(0.01, 0), []
-    for desc in descs:
+    weight_copies = [weights]
+    if field_of(gemm) == "language":  # In a model, such weights leave L2 between two calls.
+        nbytes = gemm.inputs * gemm.outputs * descs[0].element_bytes
+        weight_copies = [weights + i * nbytes for i in range(math.ceil(_ROTATED_BYTES / nbytes))]
+
+    def launch(desc: KernelDesc, address: int) -> Launch:
         if desc.prop == "bwd_w":
-            launches.append(in_sequence(launchers(desc, gemm, gpu)))
-        else:
-            launches.append(in_sequence(list(convolvers(desc, gemm, gpu, scaling, weights))))
-    runs = [[partial(launch, pointers, workspace) for pointers in calls] for launch in launches]
+            return in_sequence(launchers(desc, gemm, gpu))
+        return in_sequence(list(convolvers(desc, gemm, gpu, ChannelScaling(0.01, 0), address)))
+
+    runs = []
+    for desc in descs:
+        launches = cycle(launch(desc, address) for address in weight_copies)
+        runs.append([partial(next(launches), pointers, workspace) for pointers in calls])
     with _turn:
         return [round(1e6 * gpu.seconds(each), 3) for each in runs]
 

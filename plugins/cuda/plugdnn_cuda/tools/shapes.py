@@ -9,7 +9,12 @@ from typing import NamedTuple
 
 import plugdnn as dnn
 from plugdnn.backend import pose
-from plugdnn_cuda.igemm.cost_model import MOST_TIMED_BYTES, MOST_TIMED_OPERATIONS, field_of
+from plugdnn_cuda.igemm.cost_model import (
+    MOST_CLASSIFIER_WEIGHTS,
+    MOST_TIMED_BYTES,
+    MOST_TIMED_OPERATIONS,
+    field_of,
+)
 from plugdnn_cuda.igemm.descriptors.config import SIZES
 from plugdnn_cuda.igemm.gemm import is_loadable
 from plugdnn_cuda.igemm.operands import reads_ragged_pixels, wants_patch
@@ -21,12 +26,14 @@ _DTYPES = {
     "tf32": dnn.float32, "f32": dnn.float32, "e4m3": dnn.qfloat8_e4m3(0.01),
 }  # fmt: skip
 INTEGER_KINDS = {"s8": 0.6, "u8": 0.25, "u4": 0.15}  # They share descriptors, in these shares.
-FIELDS = ("classifiers", "others")
+FIELDS = ("classifiers", "others", "language")
 _BATCHES = (1, 1, 1, 1, 2, 4, 8, 16, 32, 32, 64, 64, 64, 128, 256)
 _SIZES = (7, 8, 10, 14, 16, 19, 20, 28, 32, 38, 40, 56, 64, 75, 112)
 _CHANNELS = (*(64, 128, 256, 512) * 4, *(32, 1024, 2048) * 2, 48, 96, 160, 192, 320, 384, 768, 1536)
 _WIDE_IMAGE_CHANNELS = (16, 32, 32, 48, 64, 64, 96, 128, 128, 192, 256, 320, 512)
 _RAGGED_CHANNELS = (16, 24, 24, 40, 56, 72, 88, 120, 184)
+_TOKENS = (1, 1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1500, 2048)
+MOST_WEIGHT_BYTES, _MOST_LANGUAGE_OPERATIONS = 192 << 20, 1.3e11
 _LENGTHS = (400, 1000, 3000, 8000, 20000, 60000)
 
 
@@ -78,7 +85,10 @@ class Shape(NamedTuple):
 def sample(prop: str, kind: str, rng: random.Random, fields: Collection[str] = FIELDS) -> Shape:
     """One of these fields of the cost model, as the generator takes it with no conversion."""
     while True:
-        is_other = rng.choice(sorted(fields)) == "others" and prop != "bwd_w"
+        field = rng.choice(sorted(fields))
+        if field == "language" and prop == "fwd":
+            return _draw_language(kind, rng)
+        is_other = field == "others" and prop != "bwd_w"
         shape = (_draw_other if is_other else _draw)(prop, kind, rng)
         pixels = shape.batch * (shape.size / shape.stride) ** shape.dims
         channels = shape.inputs * shape.stride**shape.dims + shape.outputs
@@ -88,12 +98,24 @@ def sample(prop: str, kind: str, rng: random.Random, fields: Collection[str] = F
         # Classifiers trade pixels for channels.
         balanced = is_other or 1500 <= shape.size * max(shape.inputs, shape.outputs) <= 66000
         whole = kind != "u4" or shape.inputs % 32 == shape.outputs % 32 == 0
-        if not (fits and weights < 1e7 and balanced and whole):
+        if not (fits and weights < MOST_CLASSIFIER_WEIGHTS and balanced and whole):
             continue
         gemm = shape.task().gemm
         is_read = is_loadable(gemm.x) or reads_ragged_pixels(gemm) or wants_patch(gemm, H100)
         if is_read and (not is_other or field_of(gemm) == "others"):
             return shape
+
+
+def _draw_language(kind: str, rng: random.Random) -> Shape:
+    """The projections of a wide transformer, for some tokens."""
+    while True:
+        width, rows = 256 * rng.randint(6, 32), rng.choice(_TOKENS)
+        other = int(width * rng.choice((1, 1, 1.5, 2.7, 3, 3.5, 4, 7))) // 128 * 128
+        inputs, outputs = rng.choice(((width, other), (other, width)))
+        weights = inputs * outputs
+        is_timely = 2 * rows * weights <= _MOST_LANGUAGE_OPERATIONS
+        if is_timely and MOST_CLASSIFIER_WEIGHTS <= weights <= MOST_WEIGHT_BYTES // SIZES[kind]:
+            return Shape("fwd", kind, rows, 1, inputs, outputs, 1, 1, dims=1)
 
 
 def _draw_other(prop: str, kind: str, rng: random.Random) -> Shape:
