@@ -94,6 +94,8 @@ def assert_follows(compiled, net, x, runs):
 @pytest.mark.parametrize("lent", ["detached", "buffer", "state_dict", "slice"])
 def test_writes_through_dlpack_are_seen(runs, comparisons, device, lent, is_made_first):
     net, x = network(device)
+    # An array that is older than the first search of a GPU's tensors counts as lent for good.
+    aliases.search([x])
     compiled, state = torch.compile(net, backend=backend), net.state_dict()
     if not is_made_first:
         compiled(x)
