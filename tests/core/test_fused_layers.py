@@ -1,12 +1,14 @@
 """Layers that a device fuses. Here the CPU gets a kernel for them, which is the reference."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 
 import plugdnn as dnn
 from graph_support.building import graph_of
-from graph_support.fusable import PAIRED, layer, stem_graph
-from plugdnn.backend import Reference
+from graph_support.fusable import PAIRED, layer, stem_graph, two_stages
+from plugdnn.backend import Reference, get_operator
 from plugdnn.graph import ops
 from plugdnn.graph.sizes import symbol
 
@@ -65,6 +67,31 @@ def test_pointwise_layers_pair_up_with_the_same_bits(network, shape, algo, rng, 
     assert np.array_equal(model(x), expected) and expected.std() > 0.5
 
 
+@pytest.mark.parametrize("rereads", [False, True])
+@pytest.mark.parametrize("algo", [None, "generic.conv_pair.in_turn"])
+def test_pairs_store_only_what_is_read(rereads, algo, rng, install):
+    """The kernel spoils every pixel that it need not write."""
+    graph, x = two_stages(rng, rereads), rng.standard_normal((2, 64, 7, 6), np.float32)
+    expected = dnn.Model(graph).run({"x": x})
+
+    kernel = install(fused_kernel("conv_pair"), fused_kernel("conv"))
+    kernel.rank = lambda problem, context: 30 if algo else 50
+    seen, reference = [], get_operator("conv_pair").reference
+
+    def sparing(problem, values):
+        results = reference(problem, values)
+        seen.append((problem.shortcut is not None, problem.out_stride))
+        out = np.full_like(results["out"], 201)
+        problem.wanted("out", out)[...] = problem.wanted("out", results["out"])
+        return {**results, "out": out}
+
+    with patch.object(get_operator("conv_pair"), "reference", sparing):
+        results = dnn.Model(graph).run({"x": x})
+    assert all(np.array_equal(results[k], y) and y.std() > 0.5 for k, y in expected.items())
+    fused = [(False, (1, 1))] * 2 if rereads else [(True, (1, 1)), (False, (2, 2))]
+    assert seen == ([] if algo else fused)
+
+
 def perceptron(rng, x, **second):
     first = layer(rng, "inner_product", ops.convert(x, INT8), 8, INT8)
     y = layer(rng, "inner_product", first, 5, dnn.float16).with_inputs(**second)
@@ -95,3 +122,24 @@ def test_an_error_says_that_it_is_the_second_layer(channels, dtype):
     x, w = np.ones((1, 8, 2, 2), np.int8), np.ones((4, 8, 1, 1), np.int8)
     with pytest.raises(dnn.Error, match="in the second layer"):
         dnn.operator("conv_pair")(x, w, w2=np.ones((5, channels, 1, 1), dtype))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"w0": None}, "needs x0, w0 and z_dtype"),
+        ({"z": np.ones((1, 4, 2, 2), np.int8)}, "takes z's place"),
+        ({"z_dtype": "float16"}, "an integer type as wide"),
+        ({"x0": np.ones((1, 8, 4, 4), np.int8)}, r"the shortcut gives shape \(1, 4, 4, 4\)"),
+        ({"x0": np.ones((1, 7, 2, 2), np.int8)}, "in the shortcut"),
+        ({"w0": np.ones((4, 8, 2, 2), np.int8)}, "w0 has shape"),
+        ({"out_stride": 0}, "out_stride must be from 1"),
+    ],
+)
+def test_a_bad_shortcut_or_stride_is_named(change, message):
+    x, w = np.ones((1, 8, 2, 2), np.int8), np.ones((4, 8, 1, 1), np.int8)
+    arguments = {"w2": w[:, :4], "x0": x, "w0": w, "z_dtype": "int8"}
+    out, out2 = dnn.operator("conv_pair")(x, w, **arguments)
+    assert (out == 16).all() and (out2 == 64).all()
+    with pytest.raises(dnn.Error, match=message):
+        dnn.operator("conv_pair")(x, w, **arguments | change)

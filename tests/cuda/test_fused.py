@@ -6,7 +6,7 @@ import pytest
 import plugdnn as dnn
 from cuda_support import family_cases
 from cuda_support.families import case_problem
-from graph_support.fusable import bottlenecks, perceptrons, stem_graph
+from graph_support.fusable import bottlenecks, perceptrons, stem_graph, two_stages
 from plugdnn import testing
 from plugdnn.backend import get_algorithm, get_device
 from plugdnn_cuda.fused.pair import program_for
@@ -18,7 +18,7 @@ PAIRS = {
     "dims": 2,
     "dtypes": ["qint8", "quint8/qint8", "quint8"],
     "zero_points": ["x", "z", "out"],
-    "layouts": dict.fromkeys(("x", "z", "out", "z2"), "NHWC"),
+    "layouts": dict.fromkeys(("x", "z", "out", "z2", "x0"), "NHWC"),
     "views": ["dense"],
     "in_channels": [16, 48, 64, 96, 128, 144, 256],
     "out_channels": [64, 128, 320],
@@ -62,10 +62,10 @@ def on_hopper(test):
 
 
 def test_their_products_run_together():
-    stem, paired = (
-        case_problem(family_cases.OURS[n.removeprefix("cuda.")][0]) for n in (STEM, PAIR)
-    )
-    for program in get_algorithm(STEM).program(stem, "", H100), program_for(paired, 4, H100):
+    stem = case_problem(family_cases.OURS["conv_pool.stem"][0])
+    pairs = map(case_problem, family_cases.OURS["conv_pair.registers"][:2])
+    programs = [program_for(pair, 4, H100) for pair in pairs]
+    for program in get_algorithm(STEM).program(stem, "", H100), *programs:
         log = compile_source(program.source, "sm_90a", "--ptxas-options=-v").log
         assert "serialized" not in log and " 0 bytes stack frame" in log
 
@@ -93,12 +93,13 @@ def test_fixed_cases(name):
 @on_hopper
 @pytest.mark.parametrize("sizes", [range(1, 12), [(130, 131)]], ids=["few tiles", "many"])
 def test_random_pairs(sizes, seed):
-    testing.check(PAIR, cases=5, seed=seed, variants=1, sizes=sizes, **PAIRS)
+    testing.check(PAIR, cases=8, seed=seed, variants=1, sizes=sizes, **PAIRS)
 
 
 @on_hopper
 @pytest.mark.parametrize(
-    ("network", "shape"), [(bottlenecks, (1, 256, 56, 56)), (perceptrons, (1, 3001, 96))]
+    ("network", "shape"),
+    [(bottlenecks, (1, 256, 56, 56)), (two_stages, (1, 64, 57, 56)), (perceptrons, (1, 3001, 96))],
 )
 def test_pairs_give_the_cpus_bits_at_any_batch(network, shape, seed):
     """The later calls are replays, in which layers walk their tensors in both directions."""

@@ -124,6 +124,17 @@ OURS = {
     "conv_pair.registers": [
         pair((64, 256, 64), (9, 11), z="out", activation="relu", out2_dtype=qint8(0.4)),
         pair(
+            (64, 256, 64),
+            (10, 13),
+            activation="relu",
+            out2_dtype=qint8(0.4),
+            x0=Array((3, 48, 10, 13), "quint8", "NHWC", zero_point=True),
+            w0=Array((256, 48, 1, 1), "qint8", axis=0),
+            bias0=Array((256,), "int32"),
+            z_dtype=qint8(0.03),
+            out_stride=2,
+        ),
+        pair(
             (96, 192, 80),
             (7, 5),
             zero_point=True,

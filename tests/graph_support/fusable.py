@@ -42,6 +42,20 @@ def bottlenecks(rng, channels=(64, 256)):
     return graph_of(ops.convert(x, dnn.float32))
 
 
+def two_stages(rng, rereads=False):
+    """A ResNet's blocks that have a 1x1 layer in their shortcuts, around one that has none."""
+    image = ops.graph_input("x", (symbol("n"), 64, symbol("h"), symbol("w")), "float32")
+    x, relu, read = ops.convert(image, dnn.qint8(0.03)), {"post_ops": (RELU,)}, []
+    for width, stride in (64, 1), (64, 1), (128, 2):
+        y, z = layer(rng, "conv", x, width, dnn.quint8(0.02), **relu), x
+        y = layer(rng, "conv", y, width, dnn.quint8(0.02), 3, padding=1, stride=stride, **relu)
+        if x.shape[1] != 4 * width:
+            z = layer(rng, "conv", x, 4 * width, dnn.qint8(0.05), stride=stride)
+        x = layer(rng, "conv", y, 4 * width, dnn.quint8(0.03), z=z, **relu)
+        read.append(z if stride == 1 and not read else x)
+    return graph_of(*(ops.convert(each, dnn.float32) for each in (read if rereads else [x])))
+
+
 def perceptrons(rng, channels=96):
     """Two blocks, with GELU, equalised channels and a float16 residual."""
     tokens = ops.graph_input("x", (symbol("n"), symbol("length"), channels), "float32")

@@ -40,7 +40,7 @@ class DataGradientAsTranspose(Wrapper):
 
 class PairInTurn(Wrapper[ConvolutionPair]):
     name = "generic.conv_pair.in_turn"
-    summary = "Runs the two convolutions one after the other"
+    summary = "Runs the convolutions one after the other"
     takes_float8 = True
 
     def penalty(self, problem: ConvolutionPair) -> float:
@@ -55,10 +55,9 @@ class PairInTurn(Wrapper[ConvolutionPair]):
         return dict.fromkeys(free, Layout.channels_last(problem.x.rank))
 
     def stages(self, problem: ConvolutionPair, variant: str, context: Context) -> Sequence[Stage]:
-        wires = {name: Wire(problem.operand_of_second(name)) for name in problem.second.operands}
         return [
-            Stage("first", problem.first, main=True),
-            Stage("second", problem.second, wires, main=True),
+            Stage(key, layer, {n: Wire(problem.operand_of(key, n)) for n in layer.operands}, True)
+            for key, layer in problem.layers.items()
         ]
 
 

@@ -121,6 +121,10 @@ class Problem(Frozen):
                 parts[name], offsets[name] = part
         return self.with_operands(**parts), offsets
 
+    def wanted(self, name: str, values: Values) -> Values:
+        """The part of an output's logical values that an algorithm must write."""
+        return values
+
     def padded_channels(self, in_multiple: int, out_multiple: int) -> Self | None:
         """The same problem on channels padded with real zeros, if it has such a form."""
         return self if in_multiple == out_multiple == 1 else None

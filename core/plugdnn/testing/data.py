@@ -111,6 +111,8 @@ def sample(case: Case) -> Sample:
             drift *= abs(np.nansum(centred)) / max(centred.size, 1) / typical
             if name == factors[-1]:
                 typical *= size * math.hypot(math.sqrt(_terms(problem)), drift * _terms(problem))
+        elif name == "w0":  # A pair's shortcut gives the residual.
+            typical *= math.sqrt(arrays[name].shape[1])
         if dtype.is_quantised:
             scale = rng.uniform(0.7, 1.4, np.shape(dtype.scale)) / typical
             scale = 2 ** np.rint(np.log2(scale)) if dyadic else scale

@@ -191,7 +191,18 @@ class Draw:
             "activation2": pick((None, *EXACT)),
             "out2_dtype": pick((dnn.qint8(scale), dnn.quint8(scale, 100), *FLOATS[:2])),
         }
-        return self.fused(arguments, 1, _BYTES)
+        arguments["out_stride"] = self.axes((1, 1, 2, 2, 3), len(space))
+        arguments = self.fused(arguments, 1, _BYTES)
+        if self.x_type in _BYTES and arguments.get("z") != "out" and pick((0, 1)):
+            inputs = self.size(self.domain.in_channels)
+            arguments |= {
+                "x0": self.array("x", (batch, inputs, *space), self.x_type),
+                "w0": self.array("w", (middle, inputs, *(1 for _ in space)), self.w_type, 0),
+                "bias0": pick((None, Array((middle,), "int32"), Array((middle,)))),
+                "z_dtype": pick((dnn.qint8(0.03), dnn.quint8(0.03, 100))),
+                "z": None,
+            }
+        return arguments
 
     def inner_product(self) -> dict[str, Any]:
         domain, pick = self.domain, self.pick

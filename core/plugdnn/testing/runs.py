@@ -61,7 +61,7 @@ class Harness:
         # A broadcast view keeps only some of the values that it is given.
         self._values = {name: self._placed[name].values() for name in sample.values}
         self._problem, self._expected = replace(sample, values=self._values).expected()
-        self._unjudged = self._exact = np.zeros(self._problem.out.shape, bool)
+        self._unjudged = self._exact = np.zeros((), bool)
         if self._problem.x.dtype.is_float and isinstance(self._problem, Fused | WeightGradient):
             if sample.case.values in ("huge", "infinite"):
                 # Sums with an outlier may overflow, and their size would hide all other errors.
@@ -117,14 +117,14 @@ class Harness:
         for name, placed in self._placed.items():
             if damage := placed.damage(written=placed is self._placed["out"]):
                 raise AssertionError(f"{name}: {damage}")
-        return results["out"]
+        return self._problem.wanted("out", results["out"])
 
     def _mismatch(self, name: str, actual: Values) -> str | None:
         problem, subject = self._problem, self._subject
         expected, dtype = np.asarray(self._expected[name]), problem.operands[name].dtype
         operator = get_operator(problem.operator)
         levels = max(operator.allowed_levels(problem), not subject.algorithm.exact)
-        got, wanted = actual.astype(np.float64), expected.astype(np.float64)
+        got, wanted = (problem.wanted(name, each).astype(np.float64) for each in (actual, expected))
         if subject.may_spread and any(
             np.isnan(v.astype(np.float32)).any() for v in self._values.values()
         ):

@@ -129,11 +129,10 @@ class Trial:
                 actual = _values(
                     self.context.device.library.to_numpy(stored), -operand.span[0], operand
                 )
+                actual, wanted = part.wanted(name, actual), part.wanted(name, expected[name])
                 if _magnifies_errors(part):
-                    actual = _without_outliers(actual, expected[name])
-                if wrong := mismatch(
-                    actual, expected[name], operand.dtype, levels, error, allow_tf32=tf32
-                ):
+                    actual = _without_outliers(actual, wanted)
+                if wrong := mismatch(actual, wanted, operand.dtype, levels, error, allow_tf32=tf32):
                     raise ArithmeticError(f"{name} is wrong: {wrong}")
 
     def _parts(self) -> list[tuple[Problem, dict[str, int]]]:

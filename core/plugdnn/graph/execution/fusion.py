@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -27,7 +29,9 @@ def fuse_layers(graph: Graph, device: Device) -> Graph:
     if not (kernels := [a for a in found if a.device == device.kind and not a.last_resort]):
         return graph
     has_kernel = partial(_has_kernel, kernels, device)
-    return _fuse_pairs(rewrite(graph, partial(_pooled_convolution, has_kernel)), has_kernel)
+    graph = _fuse_pairs(rewrite(graph, partial(_pooled_convolution, has_kernel)), has_kernel)
+    graph = rewrite(graph, partial(_pair_with_shortcut, has_kernel))
+    return transform(graph, partial(_with_out_stride, graph))
 
 
 def _is_integer(layer: Node) -> bool:
@@ -49,7 +53,7 @@ def _has_kernel(kernels: list[Algorithm], device: Device, node: Node) -> bool:
     images = ("NWC", "NHWC", "NDHWC")[node.rank - 3]
     arguments: dict[str, Any] = {**node.attributes, "out": spec(node, images)}
     for role, each in node.inputs.items():
-        arguments[role] = spec(each, images if role in ("x", "z", "z2") else "any")
+        arguments[role] = spec(each, images if role in ("x", "z", "z2", "x0") else "any")
     binaries = (arguments.pop(role) for role in node.inputs if role.startswith("binary"))
     steps = node.attributes.get("post_ops", ())
     arguments["post_ops"] = [
@@ -146,8 +150,13 @@ def _is_pointwise(node: Node) -> bool:
         return False
     if node.op == "inner_product":
         return True
-    ones = {*node.inputs["w"].shape[2:], *node["stride"], node["groups"]}
-    return ones == {1} and not any(n != 0 for pair in node["padding"] for n in pair)
+    return _has_one_tap(node) and {*node["stride"], node["groups"]} == {1}
+
+
+def _has_one_tap(conv: Node) -> bool:
+    """And no padding."""
+    is_padded = any(n != 0 for pair in conv["padding"] for n in pair)
+    return set(conv.inputs["w"].shape[2:]) == {1} and not is_padded
 
 
 def _image_axes(layer: Node) -> tuple[int, ...]:
@@ -185,3 +194,30 @@ def _pair(first: Node, second: Node) -> Node:
     shape = tuple(first.shape[axis] for axis in _image_axes(first))
     name = ", ".join(filter(None, (first.name, second.name)))
     return Node("conv_pair", inputs, attributes, shape, first.dtype, name)
+
+
+def _pair_with_shortcut(has_kernel: HasKernel, pair: Node, is_only_use: IsOnlyUse) -> Node | None:
+    """A pair takes in the 1x1 convolution that makes its residual."""
+    z = pair.inputs.get("z") if pair.op == "conv_pair" else None
+    if z is None or z.op != "conv" or not (_is_pointwise(z) and is_only_use(z)):
+        return None
+    if "z" in z.inputs or z.attributes.get("post_ops") or z.shape != pair.shape:
+        return None
+    inputs = {role: each for role, each in pair.inputs.items() if role != "z"}
+    inputs |= {f"{role}0": each for role, each in z.inputs.items()}
+    name = ", ".join(filter(None, (z.name, pair.name)))
+    fused = replace(pair, inputs=inputs, name=name).with_attributes(z_dtype=z.dtype)
+    return fused if has_kernel(fused) else None
+
+
+def _with_out_stride(graph: Graph, old: Node, node: Node) -> Node:
+    """A pair need not write the pixels that all of its readers skip."""
+    if old.op != "conv_pair" or old in graph.outputs.values():
+        return node
+    strides = []
+    for reader in (user for user in graph.users[old] if user.op != "out2"):
+        roles = [role for role, each in reader.inputs.items() if each is old]
+        if reader.op != "conv" or roles != ["x"] or not _has_one_tap(reader):
+            return node
+        strides.append(reader["stride"])
+    return node.with_attributes(out_stride=tuple(map(math.gcd, *strides))) if strides else node

@@ -24,7 +24,7 @@ def wanted_orders(graph: Graph) -> dict[Node, Order]:
     wanted: dict[Node, Order] = {}
     for node in reversed(graph.nodes):
         if node.op in CONVOLUTIONS:
-            wish, roles = channels_last(node.rank), ["x", "z", "z2"]
+            wish, roles = channels_last(node.rank), ["x", "z", "z2", "x0"]
         elif node.op == "inner_product" or (node.op == "normalize" and node["kind"] != "group"):
             wish, roles = logical(node.rank), ["x", "z"]
         elif node in wanted and node.op == "permute":

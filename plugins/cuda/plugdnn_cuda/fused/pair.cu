@@ -1,6 +1,6 @@
 // Two pointwise convolutions of bytes. The second takes the first's outputs from registers.
 //
-// Block   Keeps both layers' weights in shared memory. Its warpgroups each take tiles of 64 pixels,
+// Block   Keeps the layers' weights in shared memory. Its warpgroups each take tiles of 64 pixels,
 //         and never wait for one another.
 // Tile    x stays in registers. For each span of 64 channels, the first layer's products and
 //         epilogue give bytes that lie just as wgmma's A must. They are stored, and multiplied
@@ -8,7 +8,11 @@
 // Loads   The first layer's residual comes two spans ahead, by cp.async. x and the second's go
 //         straight to registers, from lines that were prefetched into L2. A pixel past the end
 //         reads the last one, and stores nothing.
-// Settings  WARPGROUPS. CONSTANT: all but x, z and z2 are. Each layer has its own: pair_layer.cuh.
+// Shortcut  A third layer may make that residual, span by span, in registers.
+// Settings  WARPGROUPS and SHORTCUT. CONSTANT: all but the images are. ROW_BITS and COLUMN_BITS:
+// the
+//         first result is not stored where a pixel's place has one of them. Each layer has its own
+//         settings too: pair_layer.cuh.
 #include "common/activations.cuh"
 #include "common/bytes.cuh"
 #include "common/epilogue_arguments.cuh"
@@ -27,15 +31,15 @@ inline char* address_of(const Rows& tensor, u32 row, int byte) {
 }
 
 struct PairLayer {
-  Rows z, out;
+  Rows x, z, out;
   const char *w, *bias, *operands[MOST_OPERANDS];
   i64 bias_stride, operand_strides[MOST_OPERANDS];
   EpilogueArguments epilogue;
 };
 
 struct PairArguments {
-  PairLayer first, second;
-  Rows x;
+  PairLayer first, second, shortcut;
+  Divisor rows, columns;  // of an image
   u32 pixels, tiles;
   int backwards;  // whether tiles are taken from the last to the first
 };
@@ -60,6 +64,13 @@ struct RowPair {
     return other;
   }
 
+  // Whether the first layer's result is stored.
+  bool is_wanted(const PairArguments& a, int i) const {
+    u32 rest = read[i];
+    const u32 column = fast_divmod(rest, a.columns), row = fast_divmod(rest, a.rows);
+    return exists[i] && !(column & COLUMN_BITS) && !(row & ROW_BITS);
+  }
+
   // Starts them on their way into L2. The four threads that have them each ask for half a span.
   void prefetch(const Rows& tensor, int element_bytes, int channels) const {
     const char* const row = address_of(tensor, threadIdx.x % 2 ? read[1] : read[0], 0);
@@ -74,14 +85,17 @@ struct RowPair {
 
 constexpr int THREADS = 128 * WARPGROUPS, SPANS = first::SPANS;
 
+constexpr bool LOADS_RESIDUAL = first::RESIDUAL != none && !SHORTCUT;
+
+// After them comes the shortcut's table, or else the ring.
 struct Tables {
   first::Table first;
   second::Table second;
 };
 
-// The first layer's residuals, on their way. Each thread has slots of its own, after the tables.
+// The first layer's residuals, on their way. Each thread has slots of its own.
 struct ResidualRing {
-  static constexpr int CHUNKS = first::RESIDUAL == none ? 0 : size_of(first::RESIDUAL);
+  static constexpr int CHUNKS = LOADS_RESIDUAL ? size_of(first::RESIDUAL) : 0;
   static constexpr int AHEAD = SPANS < 2 ? 1 : 2, SLOT_BYTES = 2 * CHUNKS * 16 * THREADS;
   u32 start, slot = 0;
 
@@ -109,22 +123,33 @@ struct ResidualRing {
     slot = slot == AHEAD ? 0 : slot + 1;
   }
 };
-static_assert(sizeof(Tables) + (ResidualRing::AHEAD + 1) * ResidualRing::SLOT_BYTES <= SHARED_BYTES,
+constexpr int RING_BYTES = (ResidualRing::AHEAD + 1) * ResidualRing::SLOT_BYTES;
+static_assert(sizeof(Tables) + (SHORTCUT ? sizeof(shortcut::Table) : RING_BYTES) <= SHARED_BYTES,
               "the host reserves too little shared memory");
 
-inline void load_x(const PairArguments& a, const RowPair& rows, int own,
-                   Bytes<16> (&x)[first::INPUT_SPANS][2]) {
-#pragma unroll
-  for (int span = 0; span < first::INPUT_SPANS; ++span)
-#pragma unroll
-    for (int i = 0; i < 2; ++i)  // Channels past the end have weights of 0.
-      x[span][i].load(address_of(a.x, rows.read[i], min(64 * span + own, first::INPUTS - 16)));
-}
+// The layer that makes the residuals instead. It borrows the first layer's sums.
+struct Shortcut {
+  const PairLayer& layer;
+  shortcut::Table& table;
+  shortcut::Inputs x;
+  shortcut::Fragments fragments[shortcut::INPUT_SPANS];
+
+  void compute(int (&sums)[32], int span, int own, first::Residuals (&z)[2]) const {
+    table.start(sums, fragments, span);
+    wgmma_wait<0>();
+    pin(sums);
+    shortcut::Residuals unused[2];
+    shortcut::Outputs levels[2];
+    table.finish(layer, sums, 64 * span + own, unused, levels);
+    for (int i = 0; i < 2 * SHORTCUT; ++i) z[i].part<16>(0) = levels[i].part<16>(0);
+  }
+};
 
 extern "C" __global__ __launch_bounds__(THREADS,
                                         1) void pair(const __grid_constant__ PairArguments a) {
   extern __shared__ __align__(128) char shared[];
   Tables& tables = *reinterpret_cast<Tables*>(shared);
+  Shortcut shortcut = {a.shortcut, *reinterpret_cast<shortcut::Table*>(shared + sizeof(Tables))};
   if (!CONSTANT) wait_for_earlier_kernels();
   const int own = threadIdx.x % 4 * 16;  // the first of its channels in each span
   // The shuffle tells the compiler that the warpgroup's number is uniform.
@@ -132,17 +157,20 @@ extern "C" __global__ __launch_bounds__(THREADS,
   const u32 step = WARPGROUPS * gridDim.x;
   RowPair rows(a, index);
   tables.first.load_weights<THREADS>(a.first), tables.second.load_weights<THREADS>(a.second);
+  if (SHORTCUT) shortcut.table.load_weights<THREADS>(a.shortcut);
   publish_shared_memory();
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
   constexpr int AHEAD = ResidualRing::AHEAD;
   ResidualRing ring = {u32(shared_address(shared) + sizeof(Tables) + 16 * threadIdx.x)};
-  Bytes<16> x[first::INPUT_SPANS][2];
-  load_x(a, rows, own, x);
+  first::Inputs x;
+  x.load(a.first, rows, own);
+  if (SHORTCUT) shortcut.x.load(a.shortcut, rows, own);
   for (int span = 0; span < AHEAD; ++span) ring.request(a.first.z, rows, 64 * span + own, span);
   __syncthreads();
   tables.first.fill_constants<THREADS>(a.first), tables.second.fill_constants<THREADS>(a.second);
+  if (SHORTCUT) shortcut.table.fill_constants<THREADS>(a.shortcut);
   __syncthreads();
 
   int sums[32] = {}, second_sums[second::COLUMNS / 2] = {};
@@ -150,38 +178,38 @@ extern "C" __global__ __launch_bounds__(THREADS,
   for (; index < a.tiles; index += step) {
     const RowPair next(a, index + step);
     auto prefetch = [&] {
-      next.prefetch(a.x, 1, first::INPUTS);
+      next.prefetch(a.first.x, 1, first::INPUTS);
+      if (SHORTCUT) next.prefetch(a.shortcut.x, 1, shortcut::INPUTS);
       if (second::RESIDUAL != none)
         rows.prefetch(a.second.z, size_of(second::RESIDUAL), second::OUTPUTS);
     };
     // Behind the stream of a residual, lines that come too early leave L2 before they are used.
-    if (first::RESIDUAL == none) prefetch();
+    if (!LOADS_RESIDUAL) prefetch();
     first::Fragments fragments[first::INPUT_SPANS];
-#pragma unroll
-    for (int k = 0; k < first::INPUT_SPANS; ++k) fragments[k] = first::Fragments(x[k]);
+    x.unpack(fragments);
+    if (SHORTCUT) shortcut.x.unpack(shortcut.fragments);
+    const bool is_wanted[] = {rows.is_wanted(a, 0), rows.is_wanted(a, 1)};
 #pragma unroll 1
     for (int span = 0; span < SPANS; ++span) {
-      wgmma_begin();
-#pragma unroll
-      for (int k = 0; k < first::INPUT_SPANS; ++k)
-        tables.first.multiply(sums, fragments[k], k, 64 * span, k);
-      wgmma_commit();
-      if (first::RESIDUAL != none && span == SPANS - AHEAD) prefetch();
-      const bool wraps = span + AHEAD >= SPANS;
       first::Residuals z[2];
+      if (SHORTCUT) shortcut.compute(sums, span, own, z);
+      tables.first.start(sums, fragments, span);
+      if (LOADS_RESIDUAL && span == SPANS - AHEAD) prefetch();
+      const bool wraps = span + AHEAD >= SPANS;
       ring.exchange(a.first.z, next.or_else(wraps, rows), 64 * (span + AHEAD - wraps * SPANS) + own,
                     z);
       wgmma_wait<0>();
       pin(sums);
       first::Outputs outputs[2];
       tables.first.finish(a.first, sums, 64 * span + own, z, outputs);
-      first::store(a.first, rows, 64 * span + own, outputs);
+      first::store(a.first, rows, is_wanted, 64 * span + own, outputs);
       const second::Fragments between(outputs);
       wgmma_begin();
       tables.second.multiply(second_sums, between, span, 0, span);
       wgmma_commit();
     }
-    load_x(a, next, own, x);
+    x.load(a.first, next, own);
+    if (SHORTCUT) shortcut.x.load(a.shortcut, next, own);
     second::Residuals second_z[second::SPANS][2];
 #pragma unroll
     for (int span = 0; span < second::SPANS; ++span)
@@ -193,7 +221,7 @@ extern "C" __global__ __launch_bounds__(THREADS,
       second::Outputs outputs[2];
       tables.second.finish(a.second, second_sums + 32 * span, 64 * span + own, second_z[span],
                            outputs);
-      second::store(a.second, rows, 64 * span + own, outputs);
+      second::store(a.second, rows, rows.exists, 64 * span + own, outputs);
     }
     rows = next;
   }

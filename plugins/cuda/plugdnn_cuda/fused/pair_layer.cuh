@@ -1,4 +1,4 @@
-// One of pair.cu's two layers: its weights and constants in shared memory, and its epilogue.
+// One of pair.cu's layers: its weights and constants in shared memory, and its epilogue.
 // Each layer has a copy of this file, with its own settings, in a namespace.
 //
 // A thread has two rows, and 16 adjacent channels of each span of 64. The weights are permuted to
@@ -26,6 +26,29 @@ struct Fragments {
     pin(steps[0]), pin(steps[1]);
   }
 };
+
+// A thread's two rows of x.
+struct Inputs {
+  Bytes<16> spans[INPUT_SPANS][2];
+
+  void load(const PairLayer& layer, const RowPair& rows, int own) {
+#pragma unroll
+    for (int span = 0; span < INPUT_SPANS; ++span)
+#pragma unroll
+      for (int i = 0; i < 2; ++i)  // Channels past the end have weights of 0.
+        spans[span][i].load(address_of(layer.x, rows.read[i], min(64 * span + own, INPUTS - 16)));
+  }
+
+  void unpack(Fragments (&fragments)[INPUT_SPANS]) const {
+#pragma unroll
+    for (int span = 0; span < INPUT_SPANS; ++span) fragments[span] = Fragments(spans[span]);
+  }
+};
+
+// Where a channel's constants lie: so that four threads' loads of four fall in different banks.
+inline int slot_of(int channel) {
+  return channel & ~60 | (channel & 48) >> 2 | (channel & 12) << 2;
+}
 
 struct __align__(128) Table {
   uint4 weights[4 * INPUT_SPANS][COLUMNS];  // by 16 bytes of the sum
@@ -56,24 +79,24 @@ struct __align__(128) Table {
     const EpilogueArguments& e = layer.epilogue;
     share_out<THREADS>(COLUMNS, [&](int i) {
       const int channel = min(i, OUTPUTS - 1), column = i & ~62 | (i & 48) >> 3 | (i & 14) << 2;
-      int integer_bias = 0, total = 0;
+      int integer_bias = 0, total = 0, slot = slot_of(i);
       Bits<BIAS> bias = 0;
       if constexpr (BIAS != none) bias = load_bits<BIAS>(layer.bias, channel * layer.bias_stride);
       if constexpr (INTEGER_BIAS) integer_bias = as_integer<BIAS>(bias);
-      if constexpr (FLOAT_BIAS) float_biases[i] = scaled_bias(e, bias);
+      if constexpr (FLOAT_BIAS) float_biases[slot] = scaled_bias(e, bias);
       for_operands([&](auto operand) {
         using O = decltype(operand);
         const Place place = {layer.operands[O::INDEX], channel * layer.operand_strides[O::INDEX]};
-        operands[O::INDEX][i] = operand_value<O::STEP>(place, e);
+        operands[O::INDEX][slot] = operand_value<O::STEP>(place, e);
       });
-      multipliers[i] = multiplier_of(e, channel);
+      multipliers[slot] = multiplier_of(e, channel);
 #pragma unroll 1
       for (int k = 0; k < (e.x_zero ? 4 * INPUT_SPANS : 0); ++k) {
         const uint4 w = weights[k][column];
         for (u32 word : Bytes<16>{w.x, w.y, w.z, w.w}.word)
           total = dot_bytes<WEI, u8>(word, ones(4), total);
       }
-      integer_biases[i] = integer_bias - e.x_zero * total;
+      integer_biases[slot] = integer_bias - e.x_zero * total;
     });
   }
 
@@ -90,13 +113,21 @@ struct __align__(128) Table {
     }
   }
 
+  // Starts the whole sums of one span of outputs.
+  template <int N> void start(int (&sums)[N], const Fragments (&x)[INPUT_SPANS], int span) const {
+    wgmma_begin();
+#pragma unroll
+    for (int k = 0; k < INPUT_SPANS; ++k) multiply(sums, x[k], k, 64 * span, k);
+    wgmma_commit();
+  }
+
   // `sums` are one span's, and `channel` is the thread's first in it.
   void finish(const PairLayer& layer, const int* sums, int channel, Residuals (&z)[2],
               Outputs (&outputs)[2]) const {
 #pragma unroll
     for (int piece = 0; piece < 4; ++piece) {
       auto four = [&](const auto* table) {
-        return *reinterpret_cast<const Bytes<16>*>(table + channel + 4 * piece);
+        return *reinterpret_cast<const Bytes<16>*>(table + slot_of(channel) + 16 * piece);
       };
       const Bytes<16> scales = four(multipliers), integers = four(integer_biases);
       const Bytes<16> floats = FLOAT_BIAS ? four(float_biases) : scales;
@@ -132,10 +163,10 @@ inline void load_residuals(const PairLayer& layer, const RowPair& rows, int chan
       z[i].load(address_of(layer.z, rows.read[i], bytes_of(RESIDUAL, channel)));
 }
 
-inline void store(const PairLayer& layer, const RowPair& rows, int channel,
-                  const Outputs (&outputs)[2]) {
+inline void store(const PairLayer& layer, const RowPair& rows, const bool (&is_wanted)[2],
+                  int channel, const Outputs (&outputs)[2]) {
 #pragma unroll
   for (int i = 0; i < 2; ++i)
-    if (rows.exists[i] && (OUTPUTS % 64 == 0 || channel < OUTPUTS))
+    if (is_wanted[i] && (OUTPUTS % 64 == 0 || channel < OUTPUTS))
       outputs[i].store(address_of(layer.out, rows.read[i], bytes_of(DST, channel)));
 }
