@@ -92,6 +92,23 @@ def test_pairs_store_only_what_is_read(rereads, algo, rng, install):
     assert seen == ([] if algo else fused)
 
 
+def test_shortcuts_whose_scales_print_alike_keep_their_own(rng, install):
+    x = ops.convert(ops.graph_input("x", (2, 8, 5, 5), "float32"), INT8)
+
+    def tower(scale):
+        y = layer(rng, "conv", x, 8, INT8, z=layer(rng, "conv", x, 8, dnn.qint8(scale)))
+        return ops.convert(layer(rng, "conv", y, 8, INT8), dnn.float32)
+
+    graph, given = graph_of(tower(0.016), tower(0.024)), rng.standard_normal(x.shape, np.float32)
+    expected = dnn.Model(graph).run({"x": given})
+    install(fused_kernel("conv_pair"), fused_kernel("conv"))
+    with np.printoptions(precision=2):
+        results = (model := dnn.Model(graph)).run({"x": given})
+    pairs = [step for step in model.explain(given).steps if step.operator.startswith("conv")]
+    assert [step.algorithms[0] for step in pairs] == ["toy.conv_pair.fused"] * 2
+    assert all(np.array_equal(results[name], y) for name, y in expected.items())
+
+
 def perceptron(rng, x, **second):
     first = layer(rng, "inner_product", ops.convert(x, INT8), 8, INT8)
     y = layer(rng, "inner_product", first, 5, dnn.float16).with_inputs(**second)

@@ -81,7 +81,9 @@ def form_key(step: ScheduledStep) -> Hashable:
         for name, (storage, offset, shape, strides, dtype) in step.operands.items()
     )  # fmt: skip
     constants = tuple((n, node.shape, node.dtype.form()) for n, node in step.constants.items())
-    return step.operator, operands, constants, repr(step.parameters)
+    # A dtype's text rounds its scale, which is part of the form where it is no operand's.
+    dtypes = tuple(each for each in step.parameters.values() if isinstance(each, dnn.DType))
+    return step.operator, operands, constants, repr(step.parameters), dtypes
 
 
 def has_open_sizes(step: ScheduledStep) -> bool:
