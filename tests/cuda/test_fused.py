@@ -1,5 +1,7 @@
 """The kernels that run several layers in one pass."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -68,6 +70,20 @@ def test_their_products_run_together():
     for program in get_algorithm(STEM).program(stem, "", H100), *programs:
         log = compile_source(program.source, "sm_90a", "--ptxas-options=-v").log
         assert "serialized" not in log and " 0 bytes stack frame" in log
+
+
+@pytest.mark.parametrize("name", ["w", "w2", "w0"])
+def test_a_pair_needs_dense_weights(name):
+    pair = case_problem(family_cases.OURS["conv_pair.registers"][1])
+    assert get_algorithm(PAIR).native(pair, None).layouts[name] == pair.operands[name].layout
+
+
+@on_hopper
+@pytest.mark.parametrize("name", ["w", "w2", "w0"])
+def test_a_pairs_weights_may_be_transposed(name):
+    case = family_cases.OURS["conv_pair.registers"][1]
+    transposed = replace(case.arrays[name], layout="IOHW")
+    testing.check_case("generic.conv_pair.relayout", case.with_arrays({name: transposed}), device="cuda")
 
 
 @on_hopper

@@ -91,13 +91,13 @@ template <Type T, int BYTES> inline float centred_at(const Bytes<BYTES>& z, int 
   else if constexpr (is_float8(T))  // Neighbours share a conversion.
     return as_float<f16>(widen_float8s<T == e4m3>(z.word[i / 4] >> i % 4 / 2 * 16) >> i % 2 * 16);
   else if constexpr (size_of(T) > 1) return centred<T>(z.template get<T>(i), zero_point);
-  else if constexpr (!is_nibble(
-                         T)) {  // A byte added to 1.5 * 2^23's bits spares a slow conversion.
+  else if constexpr (!is_nibble(T)) {
+    // Added to the bits of 1.5 * 2^23, a byte makes it that much more, and needs no conversion.
     const u32 word = z.word[i / 4], pick = 1 << i % 4 * 8;
     const u32 bits = T == s8 ? __dp4a(int(word), int(pick), int(ROUNDING_BITS))
                              : __dp4a(word, pick, ROUNDING_BITS);
     return __fsub_rn(__uint_as_float(bits), 0x1.8p23f + float(zero_point));
-  } else {  // So does a nibble in the mantissa of 2^23.
+  } else {  // Likewise a nibble in the mantissa of 2^23.
     constexpr int OFFSET = -lowest(T);
     const u32 bytes = z.word[i / 8] >> i % 2 * 4 & 0x0F0F0F0F;
     const u32 bits =

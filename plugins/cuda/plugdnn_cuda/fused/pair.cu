@@ -8,11 +8,9 @@
 // Loads   The first layer's residual comes two spans ahead, by cp.async. x and the second's go
 //         straight to registers, from lines that were prefetched into L2. A pixel past the end
 //         reads the last one, and stores nothing.
-// Shortcut  A third layer may make that residual, span by span, in registers.
-// Settings  WARPGROUPS and SHORTCUT. CONSTANT: all but the images are. ROW_BITS and COLUMN_BITS:
-// the
-//         first result is not stored where a pixel's place has one of them. Each layer has its own
-//         settings too: pair_layer.cuh.
+// Third   With SHORTCUT, another layer makes that residual, span by span, in registers.
+// Settings  WARPGROUPS and SHORTCUT. CONSTANT: all but the images are. ROW_STRIDE and COLUMN_STRIDE
+//         lie between the stored pixels of the first result. pair_layer.cuh has each layer's.
 #include "common/activations.cuh"
 #include "common/bytes.cuh"
 #include "common/epilogue_arguments.cuh"
@@ -68,7 +66,7 @@ struct RowPair {
   bool is_wanted(const PairArguments& a, int i) const {
     u32 rest = read[i];
     const u32 column = fast_divmod(rest, a.columns), row = fast_divmod(rest, a.rows);
-    return exists[i] && !(column & COLUMN_BITS) && !(row & ROW_BITS);
+    return exists[i] && column % COLUMN_STRIDE == 0 && row % ROW_STRIDE == 0;
   }
 
   // Starts them on their way into L2. The four threads that have them each ask for half a span.

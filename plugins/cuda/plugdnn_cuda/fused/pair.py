@@ -37,7 +37,7 @@ _MOST_CHANNELS = 256  # of x and of out2, which stay in registers
 # Below this, L2 holds much of what lies between the layers, and separate kernels are as quick.
 _FEWEST_BYTES_SAVED = 24 << 20
 _RING_SLOTS = 3
-# What the two layers' namespaces have in common.
+# What the layers' namespaces have in common.
 _SHARED_HEADERS = ("common/activations.cuh", "common/bytes.cuh", "common/epilogue_arguments.cuh")
 
 
@@ -50,14 +50,14 @@ class Pair(CudaAlgorithm[ConvolutionPair]):
 
     def native(self, problem: ConvolutionPair, context: Context) -> Native:
         layout = Layout.logical(problem.x.rank)
-        return Native({"w": layout, "w2": layout}, alignment=16)
+        return Native(dict.fromkeys(("w", "w2", "w0"), layout), alignment=16)
 
     def objections(self, problem: ConvolutionPair, context: Context) -> Iterator[str]:
         return limits(problem, gpu_of(context).hardware)
 
     def rank(self, problem: ConvolutionPair, context: Context) -> float:
         """Every multiprocessor starts by loading all the weights, which the saving must repay."""
-        tensors = 2 - 1 / math.prod(problem.out_stride) + 2 * (problem.shortcut is not None)
+        tensors = 2 - 1 / math.prod(_stored_strides(problem)) + 2 * (problem.shortcut is not None)
         weights = sum(layer.w.size for layer in problem.layers.values())
         loaded = weights * gpu_of(context).hardware.multiprocessors
         return self.priority if tensors * problem.out.size - loaded >= _FEWEST_BYTES_SAVED else 30
@@ -107,6 +107,11 @@ def _tiled(channels: int) -> int:
     return round_up(channels, _SPAN)
 
 
+def _stored_strides(pair: ConvolutionPair) -> list[int]:
+    """Along rows and columns, and powers of two. Storing more than is wanted does no harm."""
+    return [stride & -stride for stride in (1, *pair.out_stride)[-2:]]
+
+
 def _shared_bytes(pair: ConvolutionPair, warpgroups: int) -> int:
     z = pair.operands.get("z")
     nbytes = warpgroups * _RING_SLOTS * _TILE_PIXELS * _SPAN * z.itemsize if z else 0
@@ -125,14 +130,13 @@ def program_for(pair: ConvolutionPair, warpgroups: int, hardware: Hardware) -> P
     else:
         layers += "namespace shortcut = first;\n"  # Its code must compile, though it never runs.
     tabled = (o for name, o in pair.inputs if name not in ("x", "x0", "z", "z2"))
-    # A pixel is skipped if its place has one of these bits. Storing too many does no harm.
-    *_, row_bits, column_bits = 0, *((stride & -stride) - 1 for stride in pair.out_stride)
+    row_stride, column_stride = _stored_strides(pair)
     settings = {
         "WARPGROUPS": warpgroups,
         "SHARED_BYTES": (shared_bytes := _shared_bytes(pair, warpgroups)),
         "SHORTCUT": pair.shortcut is not None,
-        "ROW_BITS": row_bits,
-        "COLUMN_BITS": column_bits,
+        "ROW_STRIDE": row_stride,
+        "COLUMN_STRIDE": column_stride,
         "CONSTANT": all(operand.constant for operand in tabled),
     }
     pixels = pair.out.size // pair.out.shape[1]
