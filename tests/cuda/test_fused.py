@@ -83,7 +83,9 @@ def test_a_pair_needs_dense_weights(name):
 def test_a_pairs_weights_may_be_transposed(name):
     case = family_cases.OURS["conv_pair.registers"][1]
     transposed = replace(case.arrays[name], layout="IOHW")
-    testing.check_case("generic.conv_pair.relayout", case.with_arrays({name: transposed}), device="cuda")
+    testing.check_case(
+        "generic.conv_pair.relayout", case.with_arrays({name: transposed}), device="cuda"
+    )
 
 
 @on_hopper
