@@ -16,6 +16,7 @@ from plugdnn_cuda.runtime.program import ceil_div, round_up
 
 _RESERVED_BYTES = 1024  # of each block's shared memory, by the driver
 _MOST_BOX_ROWS = 1024
+_FEWEST_SPARED_ROWS = 8  # Fewer would not repay a second tensor map.
 PANEL_BYTES = 128
 # A cluster lies within one group of multiprocessors, so large ones leave some idle.
 _USABLE = {3: 0.91, 4: 0.88, 5: 0.8, 6: 0.8, 7: 0.8, 8: 0.88}
@@ -163,6 +164,16 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
         cluster if cluster > 1 else _neighbours(blocks, across, hardware.multiprocessors),
         _pace(desc, blocks, hardware),
     )  # fmt: skip
+
+
+def spared_rows(desc: KernelDesc, gemm: Gemm, which: Pass, planned: Schedule) -> int:
+    """The rows past the end that hopper.cu's last tile does not load.
+
+    TMA takes about twice as long to fill such a row with zeros as to load a real one. That shows
+    only where a block has few tiles.
+    """
+    beyond = -gemm.rows(which, desc.has_halo) % desc.pixels
+    return beyond if beyond >= _FEWEST_SPARED_ROWS and planned.rounds <= 2 else 0
 
 
 def _ampere(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Schedule:

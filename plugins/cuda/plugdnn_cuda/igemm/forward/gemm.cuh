@@ -13,7 +13,7 @@
 #include "common/operands.cuh"
 
 struct ConvArguments {
-  TensorMap maps[2];  // of x, and of weights that are read in place
+  TensorMap maps[3];  // of x, of weights that are read in place, and of x's last tile
   Pixels x, z, out;
   const char *packed, *bias;
   const int *totals, *missing;
@@ -27,8 +27,9 @@ struct ConvArguments {
   int images, in_channels, out_channels, group_outputs, group_inputs;
   int row_tiles, k_tiles, taps, classes, constant;
   int x_stages, w_stages, x_stage_bytes, x_load_bytes;
-  int backwards;  // whether tiles are taken from the last to the first
-  int pace;       // cycles between the loads that first fill x's ring
+  int tail_bytes;  // of a load for the last tile, or 0 if that is like the others
+  int backwards;   // whether tiles are taken from the last to the first
+  int pace;        // cycles between the loads that first fill x's ring
   EpilogueArguments epilogue;
   Pixels operands[MOST_OPERANDS];
   Bands bands;

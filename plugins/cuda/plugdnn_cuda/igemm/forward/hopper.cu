@@ -12,6 +12,7 @@
 //         A BOX is a halo round a rectangle 8 pixels wide, so its size does not grow with the
 //         image's. wgmma takes each group of 8 rows from the next line of the box.
 //         TMA pads with 0. If PADS_STAGES, the table's warps write x's zero point over that.
+//         A short last tile may load only its own rows. The rest hold anything, and are not stored.
 //         If x is aligned to only X_PIECE bytes, which TMA cannot address, x's warp and the table's
 //         fill the same stages with cp.async, and pad them with the zero point.
 //         Nibbles stay packed in the stage, and are widened in registers on their way to wgmma.
@@ -35,6 +36,7 @@ inline void initialise(const Block& b, int warp) {
   Control& c = b.control;
   if (elect_one()) {
     if ((warp == 2 && !COPIES_X) || (warp == 3 && IN_PLACE)) prefetch_map(b.maps + warp % 2);
+    if (warp == 1 && b.a.tail_bytes) prefetch_map(b.maps + 2);
 #pragma unroll 1
     for (int i = warp; i < b.a.x_stages; i += MATH_WARPS) {
       // Each copying lane arrives for its copies, and each warp for its plain stores.

@@ -29,6 +29,9 @@ inline void load_x(const Block& b) {
   u32 due = clock(), paced_loads = HALO || RESIDENT || !a.pace ? 0 : a.x_stages;
   for (;; corner = Corner(a, tile)) {
     const Loads loads = b.loads_in(tile);
+    const bool is_tail = !BOX && a.tail_bytes && tile >= a.row_tiles - 1;
+    const TensorMap* const map = b.maps + 2 * is_tail;
+    const u32 bytes = is_tail ? a.tail_bytes : HALO ? a.x_load_bytes : ROWS * X_K_TILE;
     Walk<HALO> walk(a, loads.first);
 #pragma unroll 1
     for (int load = loads.first; load < loads.end; ++load, walk.advance(a), x.advance(a.x_stages)) {
@@ -41,10 +44,10 @@ inline void load_x(const Block& b) {
       barrier_wait(b.barrier(b.control.x_empty, x.stage), x.parity ^ 1);
       const int channel = first_input + walk.k_tile * (X_K_TILE / size_of(SRC));
       if (!elect_one()) continue;
-      barrier_expect(full, HALO ? a.x_load_bytes : ROWS * X_K_TILE);
+      barrier_expect(full, bytes);
       const u32 stage = b.x_ring + x.stage * a.x_stage_bytes;
-      if constexpr (BOX) load_box<DIMS>(stage, b.maps, full, channel, corner.along, corner.image);
-      else load_pixels<DIMS>(stage, b.maps, full, channel, corner.along, corner.image, walk.tap.by);
+      if constexpr (BOX) load_box<DIMS>(stage, map, full, channel, corner.along, corner.image);
+      else load_pixels<DIMS>(stage, map, full, channel, corner.along, corner.image, walk.tap.by);
     }
     if (!b.has(tile += b.tile_step)) return;
   }

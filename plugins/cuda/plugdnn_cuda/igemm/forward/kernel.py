@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,7 +23,14 @@ from plugdnn_cuda.igemm import tensor_map
 from plugdnn_cuda.igemm.descriptors.descriptor import KernelDesc
 from plugdnn_cuda.igemm.gemm import Gemm, Pass, in_bytes, pixel_pitch
 from plugdnn_cuda.igemm.generator import pack_source, source_of
-from plugdnn_cuda.igemm.schedule import Schedule, columns_of, k_tiles_of, rectangles, schedule
+from plugdnn_cuda.igemm.schedule import (
+    Schedule,
+    columns_of,
+    k_tiles_of,
+    rectangles,
+    schedule,
+    spared_rows,
+)
 from plugdnn_cuda.igemm.task import Task
 from plugdnn_cuda.runtime.arguments import address_strides, divisor, record, struct_type
 from plugdnn_cuda.runtime.device import Cuda, gpu_of
@@ -156,7 +164,8 @@ def convolvers(
             pointers += _pointers(desc, gemm, arguments, offsets, packed_at)
         complete = None
         if desc.family == "hopper":
-            maps = "x" * (not desc.copies_x), "w" * desc.reads_weights_in_place
+            has_tail = bool(phases["arguments"]["tail_bytes"].any())
+            maps = "x" * (not desc.copies_x), "w" * desc.reads_weights_in_place, "x" * has_tail
             starts = range(0, phases.nbytes, phases.itemsize)
             complete = tensor_map.address_writer(gpu, maps, starts)
         shared_bytes = max(planned.shared_bytes for planned in schedules)
@@ -192,14 +201,19 @@ def _values(
     grid, patch = which.grid(desc.access == "halo"), [1]
     if desc.rectangle_width:
         grid, patch = rectangles(desc, which)
-    maps: list[Any] = [[], []]
+    maps: list[Any] = [[], [], []]
+    tail_bytes = 0
     if desc.family == "hopper" and not desc.copies_x:
         kind, row_bytes = desc.factor_types[0], desc.x_k_tile_bytes
         if desc.access == "box":
             maps[0] = tensor_map.encode_boxes(gpu, gemm.x, kind, row_bytes, patch)
         else:
             box, axes = (planned.x_load_bytes // row_bytes, row_bytes), which.axes[: desc.dims]
-            maps[0] = tensor_map.encode(gpu, gemm.x, kind, box, axes, desc.has_halo)
+            maps[0] = maps[2] = tensor_map.encode(gpu, gemm.x, kind, box, axes, desc.has_halo)
+            if spared := spared_rows(desc, gemm, which, planned):
+                box = box[0] - spared, row_bytes
+                maps[2] = tensor_map.encode(gpu, gemm.x, kind, box, axes, desc.has_halo)
+                tail_bytes = math.prod(box)
     if desc.reads_weights_in_place:
         maps[1] = tensor_map.encode_filters(gpu, problem.w, desc)
     return {
@@ -218,6 +232,7 @@ def _values(
         "images": gemm.rows(which) if flat else gemm.images,
         "in_channels": gemm.inputs,
         "classes": which.classes,
+        "tail_bytes": tail_bytes,
         "constant": all(operand.constant for operand in tabled if operand),
         "epilogue": epilogue_arguments(problem, scaling, problem.x.dtype),
         **{name: getattr(planned, name) for name in _SCHEDULED},
