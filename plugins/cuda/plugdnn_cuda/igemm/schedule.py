@@ -169,8 +169,8 @@ def _hopper(desc: KernelDesc, gemm: Gemm, which: Pass, hardware: Hardware) -> Sc
 def spared_rows(desc: KernelDesc, gemm: Gemm, which: Pass, planned: Schedule) -> int:
     """The rows past the end that hopper.cu's last tile does not load.
 
-    TMA takes about twice as long to fill such a row with zeros as to load a real one. That shows
-    only where a block has few tiles.
+    TMA takes longer to fill such a row with zeros than to load a real one. That shows only
+    where a block has few tiles.
     """
     beyond = -gemm.rows(which, desc.has_halo) % desc.pixels
     return beyond if beyond >= _FEWEST_SPARED_ROWS and planned.rounds <= 2 else 0
