@@ -24,11 +24,12 @@ from graph_support.building import (
     random_inputs,
     weights,
 )
-from plugdnn.backend import PlanFamily, Planning, tuning_file
+from plugdnn.backend import PlanFamily, Planning, get_device
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Requirement
 from plugdnn.graph.sizes import symbol
 from plugdnn.selection.selector import Selector
+from plugdnn.tuning.store import TuningResult, store_tuning_results, tuning_versions
 from plugdnn.tuning.stored_choices import TunedSelector
 
 N, W = symbol("n"), symbol("w")
@@ -382,12 +383,20 @@ def test_nearby_sizes_share_their_choices_unless_one_was_tuned(rng, monkeypatch,
         result = model(*arrays)
     assert_close(result, interpret(graph, arrays))
 
+    def pretend_to_tune(operator):
+        key = get_device("cpu").description, tuning_versions(), "", f"{operator}()"
+        assert store_tuning_results([TuningResult(*key, "any", 1.0)])
+
+    pretend_to_tune("conv")
+    with monkeypatch.context() as patch:  # Results for other operators cost no lookup.
+        patch.delattr(TunedSelector, "_key")
+        model(*random_inputs(graph, rng, n=1, w=21))
+
     def prefer_the_reference(selector, query):
         is_tuned = query.problem.out.shape == (20, 64) and query.algo is None
         return selector.decide_by_rank(query._replace(algo="reference.*")) if is_tuned else None
 
     monkeypatch.setattr(TunedSelector, "stored", prefer_the_reference)
-    cache_dir.mkdir()
-    tuning_file().touch()
+    pretend_to_tune("inner_product")
     steps = dnn.Model.from_graph(graph).explain(*arrays).steps
     assert steps[0].algorithms[0].startswith("reference.inner_product")

@@ -125,9 +125,9 @@ class Planning:
         selection = self._selection(choice, route, _fixed_sizes(typical))
         return selection._replace(resizer=Resizer(form, choice, route, context))
 
-    def was_tuned(self, pose: Callable[[], Problem]) -> bool:
+    def was_tuned(self, operator: str, pose: Callable[[], Problem]) -> bool:
         selector = self._selector
-        return selector.has_store and selector.stored(selector.query(pose())) is not None
+        return selector.has_stored(operator) and selector.stored(selector.query(pose())) is not None
 
     def _may_stand_in(self, query: Query) -> bool:
         """Not for a tuned problem, nor for a kernel whose variant is compiled for its shape."""

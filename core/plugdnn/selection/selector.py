@@ -73,8 +73,6 @@ class Verdict(NamedTuple):
 class Selector:
     """Chooses by rank, and runs nothing. Calls use the subclass that `selector_for` gives."""
 
-    has_store = False  # whether `stored` may find anything
-
     def __init__(self, context: Context) -> None:
         self.context = context
         self._chosen: dict[Query, Choice | None] = {}
@@ -92,6 +90,10 @@ class Selector:
     @delaying_fork()
     def choose(self, query: Query) -> Choice | None:
         return outcome(self._choosing(query))
+
+    def has_stored(self, operator: str) -> bool:
+        """Whether `stored` may find anything for it, which is far cheaper to ask."""
+        return False
 
     def stored(self, query: Query) -> Choice | None:
         """What tuning found earlier. Only a subclass knows of any."""

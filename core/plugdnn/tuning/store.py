@@ -73,6 +73,12 @@ def results_for(key: tuple[str, str, str, str]) -> list[TuningResult] | None:
     return _read(f"WHERE {_KEY}", key)
 
 
+def tuned_operators(device: str, versions: str) -> set[str]:
+    """Those that have any result with this device and these versions."""
+    one_each = "WHERE device = ? AND versions = ? GROUP BY substr(problem, 1, instr(problem, '('))"
+    return {each.problem.partition("(")[0] for each in _read(one_each, (device, versions)) or []}
+
+
 @delaying_fork()
 def _read(clause: str, parameters: tuple[str, ...] = ()) -> list[TuningResult] | None:
     """None if there is no file, or it is damaged or stays locked."""

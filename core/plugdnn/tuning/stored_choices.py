@@ -22,17 +22,24 @@ class TunedSelector(Selector):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         # One plan makes many lookups, and must not wait out a stuck writer for each.
-        self.has_store = os.path.exists(store.tuning_file())
+        self._has_store = os.path.exists(store.tuning_file())
+
+    def has_stored(self, operator: str) -> bool:
+        return self._has_store and operator in self._tuned_operators
 
     def stored(self, query: Query) -> Choice | None:
-        found = store.results_for(self._key(query)) if self.has_store else None
-        self.has_store = found is not None
+        found = store.results_for(self._key(query)) if self._has_store else None
+        self._has_store = found is not None
         return self.decide_by_rank(query._replace(algo=_record(found[0]).algo)) if found else None
 
     def keep(self, query: Query, choice: Choice, seconds: float) -> bool:
         """Store a measurement, and say whether that worked."""
         result = TuningResult(*self._key(query), choice.label, seconds)
         return store.store_tuning_results([_record(result)])
+
+    @cached_property
+    def _tuned_operators(self) -> set[str]:
+        return store.tuned_operators(self.context.device.description, self._versions)
 
     @cached_property
     def _versions(self) -> str:

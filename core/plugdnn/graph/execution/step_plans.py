@@ -141,7 +141,7 @@ class _Round:
         for form in forms:
             axis = self._typical.one_axis.get(form)
             length = axis and axis.length(self._sizes)
-            if length and not self._planning.was_tuned(self._pose(form)):
+            if length and not self._was_tuned(form):
                 self._lengths[form] = length
             else:
                 self._selections[form] = self._resized(form) or self._selected(form)
@@ -163,6 +163,9 @@ class _Round:
     def _pose(self, place: int) -> Callable[[], Problem]:
         return partial(self._forms.pose, self._poser, place)
 
+    def _was_tuned(self, form: int) -> bool:
+        return self._planning.was_tuned(self._forms.steps[form].operator, self._pose(form))
+
     def _shortener(self, place: int) -> Callable[[int], BoundPlan | None] | None:
         typical, form = self._typical, self._forms.alike[place]
         if place not in typical.shorteners:
@@ -176,7 +179,7 @@ class _Round:
         if form not in self._typical.resizable:
             return None
         resized = self._forms.open[form].resized(*self._typical.resizable[form], self._sizes)
-        return None if not resized or self._planning.was_tuned(self._pose(form)) else resized
+        return None if not resized or self._was_tuned(form) else resized
 
     def _selected(self, form: int) -> Selection | None:
         if form not in self._posed and not self._poser.is_empty(self._forms.steps[form]):
