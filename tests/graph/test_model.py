@@ -24,7 +24,7 @@ from graph_support.building import (
     random_inputs,
     weights,
 )
-from plugdnn.backend import PlanFamily, Planning, get_device
+from plugdnn.backend import PlanFamily, Planning, get_device, pose, tuning_file
 from plugdnn.graph import ops
 from plugdnn.graph.ir import Requirement
 from plugdnn.graph.sizes import symbol
@@ -371,6 +371,18 @@ def test_a_long_chain_of_steps_is_joined(rng):
     for arrays in (random_inputs(graph, rng, n=n) for n in (3, 3, 50, 3)):
         assert_close(model(*arrays), interpret(graph, arrays))
     assert len(model.explain(*arrays).steps) == 150
+
+
+def test_a_tuning_file_that_cannot_be_read_is_tried_once(monkeypatch, cache_dir):
+    """Each try may wait out a stuck writer."""
+    cache_dir.mkdir()
+    tuning_file().touch()
+    reads = []
+    monkeypatch.setattr("plugdnn.tuning.store._read", lambda *query: reads.append(query))
+    problem, context = pose("relayout", dnn.Spec((2, 3), "float32"), "CN")
+    selector = TunedSelector(context)
+    assert not selector.has_stored("relayout") and selector.stored(selector.query(problem)) is None
+    assert len(reads) == 1
 
 
 def test_nearby_sizes_share_their_choices_unless_one_was_tuned(rng, monkeypatch, cache_dir):

@@ -73,10 +73,11 @@ def results_for(key: tuple[str, str, str, str]) -> list[TuningResult] | None:
     return _read(f"WHERE {_KEY}", key)
 
 
-def tuned_operators(device: str, versions: str) -> set[str]:
-    """Those that have any result with this device and these versions."""
+def tuned_operators(device: str, versions: str) -> set[str] | None:
+    """Those that have any result with this device and these versions, if the file can be read."""
     one_each = "WHERE device = ? AND versions = ? GROUP BY substr(problem, 1, instr(problem, '('))"
-    return {each.problem.partition("(")[0] for each in _read(one_each, (device, versions)) or []}
+    found = _read(one_each, (device, versions))
+    return None if found is None else {each.problem.partition("(")[0] for each in found}
 
 
 @delaying_fork()

@@ -39,7 +39,9 @@ class TunedSelector(Selector):
 
     @cached_property
     def _tuned_operators(self) -> set[str]:
-        return store.tuned_operators(self.context.device.description, self._versions)
+        found = store.tuned_operators(self.context.device.description, self._versions)
+        self._has_store = found is not None
+        return found or set()
 
     @cached_property
     def _versions(self) -> str:
